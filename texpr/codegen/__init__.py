@@ -1,0 +1,1 @@
+"""The tile IR, the loop IR, and the passes and printers that targets share."""

@@ -1,0 +1,1 @@
+"""The two ways to write an operator: Python builders and .tx text."""

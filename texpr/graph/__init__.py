@@ -1,0 +1,1 @@
+"""Whole-program passes that do not depend on the machine."""

@@ -1,0 +1,1 @@
+"""Formulas: dtypes, indices, scalar expressions, stages, and the NumPy reference."""

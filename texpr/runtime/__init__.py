@@ -1,0 +1,1 @@
+"""Modules, argument binding and the compile cache."""

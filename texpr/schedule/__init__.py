@@ -1,0 +1,1 @@
+"""Machine descriptions, fusion, plans and tiling."""

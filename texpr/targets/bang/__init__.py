@@ -1,0 +1,1 @@
+"""Cambricon MLU: BANG C, and a simulator that runs it on the host."""
