@@ -1,0 +1,111 @@
+// Sums, extremes and pooling. The device's order of summation is unknown; here it is left to right, in float.
+#include "machine.h"
+
+namespace bangsim {
+namespace {
+
+[[gnu::noinline]] void group_sum(const char* name, Line line, Type type, void* dst, const void* src,
+                                 unsigned n) {
+  enter(name, line);
+  positive("the count", n);
+  uint64_t size = n * size_of(type), group = 128 / size_of(type);
+  if (n % group) fail("the count is %u, and must fill whole groups of 128 bytes", n);
+  destination(dst, size);
+  source("src", src, size, dst, size, Overlap::Same);
+  machine.report.vector_elements += n;
+  float* values = lanes<float>[0];
+  load(values, src, type, n);
+  // Only the first lane of each group is written.
+  for (uint64_t first = 0; first < n; first += group) {
+    for (uint64_t i = 1; i < group; ++i) values[first] += values[first + i];
+    store(static_cast<char*>(dst) + first * size_of(type), type, values + first, 1);
+  }
+}
+
+[[gnu::noinline]] void extreme(const char* name, Line line, Op op, Type type, void* dst, const void* src,
+                               unsigned n) {
+  enter(name, line);
+  positive("the count", n);
+  uint32_t best = 0;
+  uint64_t width = size_of(type);
+  destination(dst, width + sizeof best);
+  source("src", src, n * width, dst, width + sizeof best, Overlap::Same);
+  machine.report.vector_elements += n;
+  float* values = lanes<float>[0];
+  load(values, src, type, n);
+  // A NaN wins in element 0 and is skipped elsewhere.
+  for (uint32_t i = 1; i < n; ++i)
+    if (op == Op::Max ? beats_max(values[best], values[i]) : beats_min(values[best], values[i])) best = i;
+  store(dst, type, values + best, 1);
+  memcpy(static_cast<char*>(dst) + width, &best, sizeof best);
+}
+
+struct Pool {
+  uint64_t channels, height, width, kernel_h, kernel_w, stride_w, stride_h;
+};
+
+void fold(Op op, float* __restrict into, const float* __restrict row, size_t n) {
+  if (op == Op::Add)
+    for (size_t i = 0; i < n; ++i) into[i] += row[i];
+  else if (op == Op::Max)
+    for (size_t i = 0; i < n; ++i) into[i] = beats_max(into[i], row[i]) ? row[i] : into[i];
+  else
+    for (size_t i = 0; i < n; ++i) into[i] = beats_min(into[i], row[i]) ? row[i] : into[i];
+}
+
+[[gnu::noinline]] void pool(const char* name, Line line, Op op, Type type, void* dst, const void* src,
+                            const Pool& p) {
+  enter(name, line);
+  positive("the channel count", p.channels);
+  positive("the height", p.height);
+  positive("the width", p.width);
+  positive("the window's size", p.kernel_h && p.kernel_w);
+  positive("a stride", p.stride_h && p.stride_w);
+  if (p.kernel_h > p.height || p.kernel_w > p.width)
+    fail("a window of %lu by %lu does not fit in %lu by %lu", p.kernel_h, p.kernel_w, p.height, p.width);
+  uint64_t window = p.kernel_h * p.kernel_w;
+  if (window > 65536) fail("the window has %lu elements, and may have 65536", window);
+  uint64_t rows = (p.height - p.kernel_h) / p.stride_h + 1, columns = (p.width - p.kernel_w) / p.stride_w + 1;
+  uint64_t inputs = times(p.height * p.width, p.channels), outputs = times(rows * columns, p.channels);
+  destination(dst, times(outputs, size_of(type)));
+  source("src", src, times(inputs, size_of(type)), dst, outputs * size_of(type), Overlap::Apart);
+  machine.report.vector_elements += outputs * window;
+  float *values = lanes<float>[0], *results = lanes<float>[1];
+  load(values, src, type, inputs);
+  for (uint64_t row = 0; row < rows; ++row)
+    for (uint64_t column = 0; column < columns; ++column) {
+      float* result = results + (row * columns + column) * p.channels;
+      const float* corner = values + (row * p.stride_h * p.width + column * p.stride_w) * p.channels;
+      memcpy(result, corner, p.channels * sizeof(float));
+      for (uint64_t y = 0; y < p.kernel_h; ++y)
+        for (uint64_t x = y == 0; x < p.kernel_w; ++x)
+          fold(op, result, corner + (y * p.width + x) * p.channels, p.channels);
+    }
+  store(dst, type, results, outputs);
+}
+
+}  // namespace
+}  // namespace bangsim
+
+using namespace bangsim;
+
+#define DEFINE(T, name, op) \
+  void name(T* dst, const T* src, unsigned n, Line line) { group_sum(#name, line, type_of<T>, dst, src, n); }
+BANGSIM_GROUP_SUM(DEFINE)
+#undef DEFINE
+
+#define DEFINE(T, name, op)                                \
+  void name(T* dst, const T* src, unsigned n, Line line) { \
+    extreme(#name, line, Op::op, type_of<T>, dst, src, n); \
+  }
+BANGSIM_EXTREME(DEFINE)
+#undef DEFINE
+
+#define DEFINE(T, name, op)                                                                                \
+  void name(T* dst, const T* src, unsigned channels, unsigned height, unsigned width, unsigned kernel_h,   \
+            unsigned kernel_w, unsigned stride_w, unsigned stride_h, Line line) {                          \
+    pool(#name, line, Op::op, type_of<T>, dst, src,                                                        \
+         {channels, height, width, kernel_h, kernel_w, stride_w, stride_h});                               \
+  }
+BANGSIM_POOL(DEFINE)
+#undef DEFINE
