@@ -1,0 +1,178 @@
+"""The builders that take a function of indices: compute, the reductions and scatter; and scan."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from texpr.dsl import shapes, trace
+from texpr.dsl.ranges import BoundsChecker, infer_extent
+from texpr.dsl.scalar import Scalar, apply, scalar, size, widened
+from texpr.dsl.tensor import Tensor, elementwise, finish, reduce_axes, reduced, tensor, unwidened
+from texpr.errors import InvalidType, InvalidValue
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import BOOL, promote
+from texpr.ir.index import Index, Var
+from texpr.ir.primitives import COMBINERS
+from texpr.ir.program import Scan, Scatter
+
+Formula = Callable[..., Any]
+
+
+def _index_names(fn: Formula, count: int | None, keyword: str) -> list[str]:
+    """One name for each index that `fn` takes. `count` is how many sizes the user gave."""
+    if not callable(fn):
+        raise InvalidType(f"expected a function of the indices, such as lambda i: x[i], not {fn!r}")
+    names = []
+    for parameter in inspect.signature(fn).parameters.values():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            if count is None:
+                raise InvalidValue(f"*{parameter.name} takes its count from {keyword}, which is not given")
+            names += [f"{parameter.name}{n}" for n in range(count - len(names))]
+        elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD:
+            names.append(parameter.name)
+    if count is not None and count != len(names):
+        raise InvalidValue(f"the function takes {len(names)} indices, but {keyword} has {count} sizes")
+    return names
+
+
+def _listed(sizes: Any) -> list[Any] | None:
+    return None if sizes is None else list(sizes) if isinstance(sizes, tuple | list) else [sizes]
+
+
+def _bind(
+    names: Sequence[str], extents: Sequence[Index | None], fn: Formula, keyword: str
+) -> tuple[list[Var], Scalar]:
+    """Calls `fn` on indices of unknown range, then gives each its range."""
+    unbounded = [Var(name) for name in names]
+    value = scalar(fn(*map(scalar, unbounded))).settled()
+    axes = [
+        Var(var.name, infer_extent(var, value.expr, keyword) if extent is None else extent)
+        for var, extent in zip(unbounded, extents)
+    ]
+    return axes, Scalar(ex.substitute(value.expr, dict(zip(unbounded, axes))), value.dtype)
+
+
+def compute_named(names: Sequence[str], shape: Sequence[Any], fn: Formula, name: str, keyword: str) -> Tensor:
+    extents = [
+        None if given is None else shapes.extent_of(given, f"the size of axis {index} of {name}")
+        for index, given in zip(names, shape)
+    ]
+    return finish(name, *_bind(names, extents, fn, keyword), unproved=True)
+
+
+def compute(fn: Formula, shape: Any = None, *, name: str | None = None) -> Tensor:
+    """A tensor with one axis for each parameter of `fn`, which gives the element at those indices."""
+    sizes = _listed(shape)
+    names = _index_names(fn, None if sizes is None else len(sizes), "shape=")
+    return compute_named(names, sizes or [None] * len(names), fn, name or trace.stage_name("compute"), "shape=")
+
+
+def reduce_named(combine: str, names: Sequence[str], sizes: Sequence[Any], fn: Formula, keyword: str) -> Scalar:
+    extents = [None if given is None else size(given, "an extent") for given in sizes]
+    for position, extent in enumerate(extents):
+        if extent is not None and extent.is_size:
+            shapes.extent_of(extent, f"the extent of {names[position]}")
+    if combine.startswith("arg") and len(names) != 1:
+        raise InvalidValue(f"{combine} takes one index, not {len(names)}")
+    return reduced(combine, *_bind(names, extents, fn, keyword))
+
+
+def _reduction(combine: str, summary: str) -> Callable[..., Any]:
+    def function(x: Any, axis: Any = None, keepdims: bool = False, *, extent: Any = None) -> Any:
+        if not callable(x):
+            if extent is not None:
+                raise InvalidType(f"tx.{combine} takes extent= with a function of an index, not with a tensor")
+            if isinstance(x, Scalar):
+                raise InvalidType(
+                    f"tx.{combine} reduces a tensor or a function, as in tx.{combine}(lambda k: x[k]); "
+                    "for two values use tx.maximum, tx.minimum or an operator"
+                )
+            return reduce_axes(combine, tensor(x), axis, keepdims)
+        if axis is not None or keepdims:
+            raise InvalidType(f"tx.{combine} takes axis= and keepdims= with a tensor; a function takes extent=")
+        sizes = _listed(extent)
+        names = _index_names(x, None if sizes is None else len(sizes), "extent=")
+        return reduce_named(combine, names, sizes or [None] * len(names), x, "extent=")
+
+    function.__name__ = function.__qualname__ = combine
+    function.__doc__ = f"{summary} of `(fn, *, extent=None)` or of `(tensor, axis=None, keepdims=False)`."
+    return function
+
+
+REDUCTIONS = {
+    combine: _reduction(combine, summary)
+    for combine, summary in {
+        "sum": "The sum",
+        "mean": "The mean",
+        "prod": "The product",
+        "max": "The largest value",
+        "min": "The smallest value",
+        "argmax": "The first position of the largest value",
+        "argmin": "The first position of the smallest value",
+    }.items()
+}
+
+
+def _check_combine(combine: Any) -> None:
+    if not isinstance(combine, str) or combine not in COMBINERS:
+        raise InvalidValue(f"combine must be one of {', '.join(COMBINERS)}, not {combine!r}")
+
+
+def scan(x: Any, axis: int, combine: str = "sum") -> Tensor:
+    """The running sum, "prod", "max" or "min" along an axis."""
+    _check_combine(combine)
+    source = tensor(x)
+    if combine == "sum" and not source.dtype.is_float and source.dtype.size < 4:
+        source = elementwise("cast", widened, [source])
+    if source.dtype is BOOL:
+        return scan(source.astype("u8"), axis, combine).astype(BOOL)
+    wide = source.dtype.computed
+    stage = source.stage if source.stage.dtype is wide else source.astype(wide).stage
+    number = shapes.axis_number(axis, source.ndim)
+    return Tensor(Scan(trace.stage_name("scan"), wide, source.dims, stage, number, combine), source.dtype)
+
+
+def scatter_named(target: Tensor, axes: Sequence[Var], value: Scalar, where: Any, combine: str | None) -> Tensor:
+    places = list(where) if isinstance(where, tuple | list) else [where]
+    if len(places) != target.ndim:
+        raise InvalidValue(f"{target!r} has {target.ndim} axes, but the scatter gives {len(places)} subscripts")
+    if not (value.dtype.is_float and target.dtype.is_float) and promote(target.dtype, value.dtype) != target.dtype:
+        raise InvalidType(f"cannot scatter {value.dtype} values into {target!r}; convert them with tx.cast")
+    stage = target.stage
+    if combine is not None:
+        _check_combine(combine)
+        if target.dtype is BOOL:
+            return scatter_named(target.astype("u8"), axes, value, where, "max" if combine == "sum" else combine).astype(BOOL)
+        if stage.dtype is not stage.dtype.computed:
+            stage = target.astype(stage.dtype.computed).stage
+    checker = BoundsChecker(axes)
+    at = [checker.index(size(place, "a subscript")) for place in places]
+    at = [x + n if x.const is not None and x.const < 0 else x for x, n in zip(at, stage.shape)]
+    subscripts = tuple(checker.subscript(stage, axis, x) for axis, x in enumerate(at))
+    written = ex.cast(unwidened(checker.expr(value.settled().expr), stage.dtype), stage.dtype)
+    name = trace.stage_name("scatter")
+    return Tensor(Scatter(name, stage.dtype, stage.shape, stage, tuple(axes), subscripts, written, combine), target.dtype)
+
+
+def scatter(target: Any, values: Any, fn: Formula, combine: str | None = None) -> Tensor:
+    """`target` with `values[i...]` written at `fn(i...)`. The last write wins, unless `combine` is given."""
+    values = tensor(values)
+    names = _index_names(fn, values.ndim, f"{values!r}")
+    axes = [Var(name, extent) for name, extent in zip(names, values.dims)]
+    point = list(map(ix.index, axes))
+    return scatter_named(tensor(target), axes, values.at(point), fn(*map(scalar, point)), combine)
+
+
+def equal(a: Any, b: Any) -> Any:
+    """`a == b`, also for dims, whose own `==` compares their spelling."""
+    return elementwise("equal", lambda x, y: apply("eq", x, y), [a, b])
+
+
+def require(condition: Any) -> None:
+    """States a fact about the dims. It is checked at each call, and the compiler uses it."""
+    value = scalar(condition)
+    if value.dtype is not BOOL or ex.loads(value.expr) or not all(var.is_dim for var in value.expr.free):
+        raise InvalidType(f"tx.require takes a comparison of dims, not {value}")
+    hint = "; compare dims with tx.equal, not ==" if condition is False else ""
+    trace.require(value.expr, f"a requirement does not hold{hint}")

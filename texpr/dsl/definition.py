@@ -1,0 +1,168 @@
+"""An op before it is compiled: its parameters, and a function that builds its stages."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from texpr.dsl import trace
+from texpr.dsl.scalar import Scalar
+from texpr.dsl.tensor import Tensor, tensor
+from texpr.errors import InvalidType, InvalidValue
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Stage
+from texpr.ir.index import Var
+from texpr.ir.program import Compute, Input, Program, TensorType, compute
+from texpr.ir.solve import solution_steps, solve
+from texpr.ir.text import Printer
+
+REQUIRED = inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: TensorType | None = None
+    default: Any = REQUIRED
+    keyword_only: bool = False
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    parameters: tuple[Parameter, ...]
+    build: Callable[[dict[str, Any]], Any]  # from arguments by name to a tensor, a tuple or a dict
+    place: str  # where it is written
+    output_names: tuple[str, ...] | None = None  # for a tuple; by default out, or out0, out1, ...
+    rest: str | None = None  # the parameter that takes any further positional arguments, as a list
+
+    def __post_init__(self) -> None:
+        with trace.tracing(self.name):
+            solution_steps([p.type.shape for p in self.parameters if p.type is not None])
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of a call, by name and in the order of the parameters."""
+        positional = [p.name for p in self.parameters if not p.keyword_only and p.name != self.rest]
+        given = dict(zip(positional, args))
+        if self.rest is not None:
+            given[self.rest] = list(args[len(positional) :])
+        elif len(args) > len(positional):
+            raise InvalidType(f"{self.name} takes {len(positional)} arguments, but {len(args)} were given")
+        self.check_names(kwargs)
+        if twice := given.keys() & kwargs.keys():
+            raise InvalidType(f"{self.name} got two values for {', '.join(sorted(twice))}")
+        given.update(kwargs)
+        if missing := [p.name for p in self.parameters if p.name not in given and p.default is REQUIRED]:
+            raise InvalidType(f"{self.name} is missing {', '.join(missing)}")
+        return {p.name: given.get(p.name, p.default) for p in self.parameters}
+
+    def check_names(self, names: Mapping[str, Any]) -> None:
+        known = [p.name for p in self.parameters]
+        if unknown := [name for name in names if name not in known]:
+            raise InvalidType(f"{self.name} has no parameter {unknown[0]!r}; it has {', '.join(known)}")
+
+    def inline(self, arguments: dict[str, Any]) -> Any:
+        """Builds its stages into the op that calls it, after checking the declared types."""
+        typed = [(p.name, p.type) for p in self.parameters if p.type is not None]
+        for name, declared in typed:
+            value = arguments[name]
+            is_number = isinstance(value, int | float | np.generic) or (isinstance(value, Scalar) and value.weak)
+            given = arguments[name] = tensor(value).astype(declared.dtype) if is_number else tensor(value)
+            if given.dtype is not declared.dtype or given.ndim != len(declared.shape):
+                raise InvalidType(f"{self.name} takes {name}: {Printer().type(declared)}, but got {given!r}")
+        actual = [arguments[name].dims for name, _ in typed]
+        dims = solve(solution_steps([declared.shape for _, declared in typed]), actual)
+        for (name, declared), sizes in zip(typed, actual):
+            reason = f"{self.name} takes {name}: {Printer().type(declared)}, but got {arguments[name]!r}"
+            for extent, size in zip(declared.shape, sizes):
+                trace.require_equal(ix.substitute(extent, dims), size, reason)
+        for var, value in dims.items():
+            trace.require(ex.compare("le", 0, value), f"{var} of {self.name} is {value}, which is negative")
+        return self.build(arguments)
+
+    def program(self, arguments: Mapping[str, Any], declared_dims: set[Var]) -> Program:
+        """Traces it. An argument that is a type, or a list of types, is an input."""
+        inputs: list[Input] = []
+
+        def symbolic(name: str, value: Any) -> Any:
+            if isinstance(value, TensorType):
+                inputs.append(Input(name, value.dtype, value.shape, value.inout))
+                return Tensor(inputs[-1])
+            if isinstance(value, list | tuple) and value and all(isinstance(v, TensorType) for v in value):
+                return [symbolic(f"{name}_{position}", item) for position, item in enumerate(value)]
+            return value
+
+        with trace.tracing(self.name) as state:
+            state.may_be_one = declared_dims
+            values = {name: symbolic(name, value) for name, value in arguments.items()}
+            solution_steps([stage.shape for stage in inputs])
+            result = self.build(values)
+            with trace.at(self.place, None):
+                outputs = self._outputs(result, inputs)
+                program = Program(self.name, tuple(inputs), outputs, tuple(state.guards.values()))
+                _check_closed(program)
+        return program
+
+    def _outputs(self, result: Any, inputs: list[Input]) -> dict[str, Stage]:
+        if not isinstance(result, dict):
+            many = isinstance(result, tuple | list)
+            values = list(result) if many else [result]
+            names = [f"out{position}" for position in range(len(values))] if many else ["out"]
+            result = dict(zip(self.output_names or names, values))
+        if not result or any(value is None for value in result.values()):
+            raise InvalidValue("an op must return a tensor, a tuple of tensors or a dict of them")
+        outputs = {str(name): _rounded(tensor(value)) for name, value in result.items()}
+        for state in inputs:
+            if not state.inout:
+                continue
+            if state.name not in outputs:
+                raise InvalidValue(f'{state.name} is inout, so return its new value: {{"{state.name}": ...}}')
+            new = outputs[state.name]
+            reason = f"the new value of {state!r} is {new.dtype}{list(new.shape)}"
+            if new.dtype is not state.dtype or len(new.shape) != len(state.shape):
+                raise InvalidType(reason)
+            for old_size, new_size in zip(state.shape, new.shape):
+                trace.require_equal(old_size, new_size, reason)
+        return outputs
+
+
+def _rounded(output: Tensor) -> Stage:
+    """The stage of an output, in the type that the formula gives it."""
+    stage = output.stage
+    if isinstance(stage, Compute) and stage.dtype is not output.dtype:
+        return compute(stage.name, stage.axes, ex.cast(stage.body, output.dtype))
+    return output.astype(output.dtype).stage
+
+
+def _check_closed(program: Program) -> None:
+    dims = set(program.dims)
+    for stage in program.stages:
+        if isinstance(stage, Input) and stage not in program.inputs:
+            raise InvalidValue(f"{stage!r} belongs to another op; pass it as an argument")
+        used = {var for extent in stage.shape for var in extent.free}
+        used |= {var for var in stage.body.free if var.is_dim} if isinstance(stage, Compute) else set()
+        if unknown := sorted(var.name for var in used - dims):
+            raise InvalidValue(f"{stage.name} uses the dim {unknown[0]}, which no input has")
+
+
+def from_function(function: Callable[..., Any], types: Mapping[str, TensorType]) -> Definition:
+    name = getattr(function, "__name__", "op").strip("<>")
+    found = list(inspect.signature(function).parameters.values())
+    if any(p.kind is p.VAR_KEYWORD for p in found):
+        raise InvalidType(f"op {name} cannot take **keywords: each parameter needs a name")
+    rest = next((p.name for p in found if p.kind is p.VAR_POSITIONAL), None)
+    parameters = [Parameter(p.name, types.get(p.name), p.default, p.kind is p.KEYWORD_ONLY) for p in found]
+
+    def build(arguments: dict[str, Any]) -> Any:
+        positional = [arguments[p.name] for p in parameters if not p.keyword_only and p.name != rest]
+        keywords = {p.name: arguments[p.name] for p in parameters if p.keyword_only}
+        return function(*positional, *(arguments[rest] if rest else ()), **keywords)
+
+    code = getattr(function, "__code__", None)
+    place = f"{code.co_filename}:{code.co_firstlineno}" if code else name
+    definition = Definition(name, tuple(parameters), build, place, rest=rest)
+    definition.check_names(types)
+    return definition

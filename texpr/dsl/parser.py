@@ -1,0 +1,296 @@
+"""Gives .tx text its meaning, by calling the same builders as the Python form."""
+
+import contextlib
+import functools
+import inspect
+import json
+import math
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from texpr.dsl import build, constants, functions, syntax, trace
+from texpr.dsl.definition import REQUIRED, Definition, Parameter
+from texpr.dsl.ranges import infer_extent
+from texpr.dsl.scalar import Scalar, Value, scalar, size
+from texpr.dsl.syntax import Node, name_of, symbol_of
+from texpr.dsl.tensor import Tensor, tensor
+from texpr.errors import InvalidType, InvalidValue, OutOfRange, ParseError, TexprError
+from texpr.ir import dtypes
+from texpr.ir import expr as ex
+from texpr.ir.index import Var
+from texpr.ir.solve import solution_steps, solve
+
+Library = Mapping[str, Callable[..., Any]]
+
+_LITERALS = {"inf": math.inf, "nan": math.nan, "true": True, "false": False, "None": None}
+_LITERALS |= {"True": True, "False": False}
+_BUILDERS: Library = {**functions.BY_NAME, **build.REDUCTIONS, "scan": build.scan, "equal": build.equal}
+_ATTRIBUTES = ("T", "ndim", "dtype", "reshape", "transpose", "astype")
+_UNARY: dict[str, Callable[[Any], Any]] = {"-": operator.neg, "+": operator.pos, "~": operator.invert}
+
+
+class Source:
+    """The ops of one text. They may call each other, and the functions of `library`."""
+
+    def __init__(self, text: str, origin: str, folder: Path, library: Library) -> None:
+        self.origin, self.folder, self.library = origin, folder, library
+        self.ops: dict[str, Definition] = {}
+        for node in syntax.parse(text, "file", origin).children:
+            name = name_of(node.children[0])
+            with trace.tracing(name), trace.at(self.place(node), None):
+                if name in self.ops:
+                    raise ParseError("an op of this name is already defined")
+                parameters = tuple(self._parameter(child) for child in node.children[1:-2] if child is not None)
+                outputs = tuple(map(name_of, node.children[-2].children))
+                for names in ([p.name for p in parameters], outputs):
+                    if len(set(names)) < len(names):
+                        raise ParseError(f"a name stands twice in ({', '.join(names)})")
+                solution_steps([p.type.shape for p in parameters if p.type is not None])
+            run = functools.partial(self._run, name, node)
+            self.ops[name] = Definition(name, parameters, run, self.place(node), outputs)
+
+    def place(self, node: Node) -> str:
+        return f"{self.origin}:{node.meta.line}"
+
+    def _parameter(self, node: Node) -> Parameter:
+        name, declared, default = node.children
+        value = REQUIRED if default is None else _Scope(self, {}, ()).value(default)
+        return Parameter(name_of(name), declared and syntax.type_of(declared), value)
+
+    def _run(self, name: str, node: Node, arguments: dict[str, Any], callers: tuple[str, ...] = ()) -> Any:
+        definition = self.ops[name]
+        typed = [(p.type.shape, arguments[p.name].dims) for p in definition.parameters if p.type is not None]
+        dims = solve(solution_steps([shape for shape, _ in typed]), [actual for _, actual in typed])
+        names = {var.name: scalar(value) if value.const is None else value.const for var, value in dims.items()}
+        scope = _Scope(self, names | arguments, (*callers, name))
+        outputs = definition.output_names or ()
+        scope.replaceable = set(outputs) & arguments.keys()
+        for statement in node.children[-1].children:
+            scope.execute(statement)
+        with trace.at(definition.place, None):
+            if missing := [output for output in outputs if output not in scope.names]:
+                raise InvalidValue(f"the output {missing[0]} is never defined")
+        results = tuple(scope.names[output] for output in outputs)
+        return results[0] if len(results) == 1 else results
+
+    def call(self, name: str, callers: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
+        if name in callers:
+            raise InvalidValue(f"ops cannot be recursive: {' calls '.join((*callers, name))}")
+        op = self.ops[name]
+        assert isinstance(op.build, functools.partial)
+        nested = Definition(name, op.parameters, functools.partial(op.build, callers=callers), op.place)
+        return nested.inline(op.bind(args, kwargs))
+
+
+class _Scope:
+    def __init__(self, source: Source, names: Any, callers: tuple[str, ...]) -> None:
+        self.source, self.names, self.callers = source, names, callers
+        self.replaceable: set[str] = set()  # inputs that are also outputs
+
+    def execute(self, statement: Node) -> None:
+        if statement.data == "require":
+            with trace.at(self.source.place(statement), None):
+                build.require(scalar(self.value(statement.children[0])))
+            return
+        targets, sources = (side.children for side in statement.children)
+        heads = [target.children[0] if target.data == "subscript" else target for target in targets]
+        with trace.at(self.source.place(statement), None):
+            if any(head.data != "name" for head in heads) or (heads != targets and len(targets + sources) > 2):
+                raise ParseError("the left side must be one name with indices, or a list of names")
+            names = [name_of(head) for head in heads]
+            trace.current().stage_name = names[0]
+            if heads != targets:
+                indices, sizes, formula = self._binder(targets[0], sources[0])
+                values = [build.compute_named(indices, sizes, formula, names[0], "its range, as in [i < N]")]
+            else:
+                values = [self.value(source) for source in sources]
+                if len(values) == 1 and len(names) > 1 and isinstance(values[0], tuple | list):
+                    values = list(values[0])
+            if len(values) != len(names):
+                raise InvalidValue(f"{len(names)} names are given {len(values)} values")
+            for name, value in zip(names, values):
+                if name in self.names and name not in self.replaceable:
+                    raise InvalidValue(f"{name} is already defined")
+                self.replaceable.discard(name)
+                self.names[name] = value
+
+    def _inner(self, names: Mapping[str, Any]) -> "_Scope":
+        return _Scope(self.source, ChainMap(dict(names), self.names), self.callers)
+
+    def _indices(self, head: Node) -> tuple[list[str], list[Any]]:
+        """The names and extents in `[i, j < N]`."""
+        names: list[str] = []
+        sizes = []
+        for item in head.children[1:]:
+            bounded = item.data == "compare" and len(item.children) == 3 and symbol_of(item.children[1]) == "<"
+            index = item.children[0] if bounded else item
+            if index.data != "name":
+                raise ParseError("an index is declared as `i` or as `i < extent`")
+            name = name_of(index)
+            if name in self.names or name in names:
+                kind = "a tensor" if isinstance(self.names.get(name), Tensor) else "another name"
+                raise InvalidValue(f"the index {name} shadows {kind}")
+            names.append(name)
+            sizes.append(self.value(item.children[2]) if bounded else None)
+        return names, sizes
+
+    def _binder(self, head: Node, body: Node) -> tuple[list[str], list[Any], Callable[..., Any]]:
+        names, sizes = self._indices(head)
+        return names, sizes, lambda *indices: self._inner(dict(zip(names, indices))).value(body)
+
+    def value(self, node: Node | None) -> Any:
+        if node is None:
+            return None
+        try:
+            return getattr(self, f"_{node.data}")(*node.children)
+        except TexprError:
+            raise
+        except (TypeError, ArithmeticError, IndexError) as error:  # Python's own, from numbers and lists
+            kind = InvalidType if isinstance(error, TypeError) else OutOfRange if isinstance(error, IndexError) else InvalidValue
+            raise kind(str(error)) from error
+
+    def _name(self, token: str) -> Any:
+        name = name_of(Node("name", [token]))
+        if name in self.names:
+            return self.names[name]
+        if name in _LITERALS:
+            return _LITERALS[name]
+        with contextlib.suppress(InvalidType):
+            return dtypes.dtype_of(name)
+        raise InvalidValue(f"{name} is not defined")
+
+    def _number(self, token: str) -> int | float:
+        return int(token) if token.isdigit() and len(token) < 100 else float(token)
+
+    def _string(self, token: str) -> Any:
+        try:
+            return json.loads(token)
+        except ValueError as error:
+            raise ParseError(f"the string {token} has a bad escape") from error
+
+    def _sequence(self, *items: Node) -> list[Any]:
+        return [self.value(item) for item in items]
+
+    def _slice(self, *parts: Node | None) -> slice:
+        return slice(*map(self.value, parts))
+
+    def _ellipsis(self) -> Any:
+        return ...
+
+    def _keyword(self, name: Node, value: Node) -> None:
+        raise ParseError(f"did not expect {name_of(name)}= here")
+
+    def _unary(self, symbol: Node, operand: Node) -> Any:
+        value = self.value(operand)
+        return _UNARY[symbol_of(symbol)](scalar(value) if isinstance(value, bool) else value)
+
+    def _binary(self, left: Node, symbol: Node, right: Node) -> Any:
+        chain = [(symbol, right)]
+        while left.data == "binary":  # a long sum is a deep tree
+            left, symbol, right = left.children
+            chain.append((symbol, right))
+        result = self.value(left)
+        for symbol, right in reversed(chain):
+            other = self.value(right)
+            if symbol_of(symbol) in ("**", "<<") and isinstance(other, int) and other > 64:
+                result = result if isinstance(result, Value) else scalar(result)  # not a huge Python integer
+            result = syntax.OPERATORS[symbol_of(symbol)](result, other)
+        return result
+
+    def _compare(self, *parts: Node) -> Any:
+        values = [self.value(part) for part in parts[::2]]
+        tests = (syntax.OPERATORS[symbol_of(s)](a, b) for a, s, b in zip(values, parts[1::2], values[1:]))
+        return functools.reduce(operator.and_, tests)
+
+    def _subscript(self, base: Node, *items: Node) -> Any:
+        value, key = self.value(base), tuple(map(self.value, items))
+        if isinstance(value, Scalar) and not key:
+            return value
+        return value[key if isinstance(value, Tensor) or len(key) != 1 else key[0]]
+
+    def _attribute(self, base: Node, name: str) -> Any:
+        value = self.value(base)
+        if isinstance(value, Tensor) and name == "shape":
+            return [scalar(extent) if extent.const is None else extent.const for extent in value.dims]
+        if not isinstance(value, Value) or name not in _ATTRIBUTES or not hasattr(value, name):
+            raise InvalidValue(f"{value!r} has no attribute {name}")
+        return getattr(value, name)
+
+    def _call(self, callee: Node, *arguments: Node) -> Any:
+        if callee.data == "subscript" and callee.children[0].data == "name":
+            return self._reduction(name_of(callee.children[0]), callee, arguments)
+        name = name_of(callee) if callee.data == "name" else None
+        if name not in self.source.ops:
+            if name == "let" and arguments:
+                return self._let(arguments)
+            if name == "constant":
+                return self._constant(arguments)
+            if name == "cast" and len(arguments) == 2 and arguments[1].data == "name":
+                return functions.cast(self.value(arguments[0]), name_of(arguments[1]))
+        function = self._function(callee) if name is None else self._named_function(name)
+        args = [self.value(argument) for argument in arguments if argument.data != "keyword"]
+        keywords = {name_of(a.children[0]): self.value(a.children[1]) for a in arguments if a.data == "keyword"}
+        return function(*args, **keywords)
+
+    def _function(self, callee: Node) -> Any:
+        if callee.data == "attribute" and callee.children[0].data == "name":
+            owner, name = name_of(callee.children[0]), str(callee.children[1])
+            if owner == "ops" and owner not in self.names and name in self.source.library:
+                return self.source.library[name]
+        function = self.value(callee)
+        if not inspect.ismethod(function):
+            raise InvalidType(f"{function!r} cannot be called")
+        return function
+
+    def _named_function(self, name: str) -> Any:
+        # Inside `op softmax`, a call of softmax means the library's.
+        if name in self.source.ops and (name not in self.callers or name not in {*_BUILDERS, *self.source.library}):
+            return functools.partial(self.source.call, name, self.callers)
+        if name not in _BUILDERS and name not in self.source.library:
+            raise InvalidValue(f"there is no function or op called {name}")
+        return _BUILDERS.get(name) or self.source.library[name]
+
+    def _let(self, arguments: tuple[Node, ...]) -> Any:
+        scope = self._inner({})
+        for binding in arguments[:-1]:
+            if binding.data != "keyword":
+                raise ParseError("let takes name = value pairs, then one expression")
+            scope.names[name_of(binding.children[0])] = scope.value(binding.children[1])
+        return scope.value(arguments[-1])
+
+    def _constant(self, arguments: tuple[Node, ...]) -> Tensor:
+        declared = None
+        if len(arguments) > 1 and arguments[-1].data in ("name", "subscript"):
+            *rest, last = arguments
+            head, *sizes = last.children if last.data == "subscript" else [last]
+            shape = [syntax.dim_of(extent).const for extent in sizes] if last.data == "subscript" else None
+            declared, arguments = (dtypes.dtype_of(name_of(head)), shape), tuple(rest)
+        return constants.read([self.value(argument) for argument in arguments], declared, self.source.folder)
+
+    def _reduction(self, name: str, head: Node, arguments: tuple[Node, ...]) -> Any:
+        if name == "scatter":
+            return self._scatter(head, arguments)
+        if name not in build.REDUCTIONS:
+            raise InvalidValue(f"{name}[...](...) is not a reduction; they are {', '.join(build.REDUCTIONS)}")
+        if len(arguments) != 1:
+            raise ParseError(f"{name}[...] takes one expression")
+        return build.reduce_named(name, *self._binder(head, arguments[0]), "its range, as in [k < N]")
+
+    def _scatter(self, head: Node, arguments: tuple[Node, ...]) -> Tensor:
+        if len(arguments) not in (3, 4):
+            raise ParseError('a scatter is scatter[i](target, values[i], [where[i]]), with an optional "sum"')
+        names, sizes, formula = self._binder(head, arguments[1])
+        free = [Var(name) for name in names]
+        value = scalar(formula(*map(scalar, free))).settled()
+        axes = [
+            Var(var.name, infer_extent(var, value.expr, "its range") if given is None else size(given, "a range"))
+            for var, given in zip(free, sizes)
+        ]
+        value = Scalar(ex.substitute(value.expr, dict(zip(free, axes))), value.dtype)
+        where = self._inner(dict(zip(names, map(scalar, axes)))).value(arguments[2])
+        combine = [a.children[1] if a.data == "keyword" else a for a in arguments[3:]]
+        target = tensor(self.value(arguments[0]))
+        return build.scatter_named(target, axes, value, where, self.value(combine[0]) if combine else None)

@@ -1,0 +1,217 @@
+"""Scalars in formulas: Python's operators, and the rules that give each result its type."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from texpr.dsl import dims, trace
+from texpr.errors import InvalidType, InvalidValue
+from texpr.ir import expr as ex
+from texpr.ir import primitives
+from texpr.ir.dtypes import BF16, BOOL, F32, F64, I8, I32, I64, U64, DType, dtype_of, promote
+from texpr.ir.expr import Const, Expr, Op
+from texpr.ir.index import Atom, Index
+from texpr.ir.text import show
+
+_FLOAT_ONLY = {*primitives.MATH, "div", "sqrt", "copysign"}
+_INT_ONLY = {"and", "or", "xor", "not", "shl", "shr"}
+_ROUNDING = {"floor", "ceil", "round", "trunc"}
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "and": "and", "or": "or", "xor": "xor"}
+_MIRRORED = {"gt": "lt", "ge": "le"}
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: "Value", *others: Any) -> Any:
+        return self._apply(name, *others, self) if reflected else self._apply(name, self, *others)
+
+    return method
+
+
+class Value:
+    """What scalars and whole tensors share."""
+
+    __array_ufunc__ = None  # makes NumPy defer to the reflected operators
+    __hash__ = object.__hash__
+
+    def _apply(self, name: str, *operands: Any) -> Any:
+        raise NotImplementedError
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __neg__, __invert__, __abs__ = map(_operator, ("neg", "not", "abs"))
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __bool__(self) -> NoReturn:
+        raise InvalidType(
+            "an expression has no truth value until the op runs: use tx.where(condition, a, b) for `if`, "
+            "& | ~ for `and`, `or` and `not`, and tx.maximum or tx.minimum for max and min"
+        )
+
+
+class Scalar(Value):
+    """One element. `expr` has the type that `dtype` is computed in.
+
+    A weak scalar (a number, an index or a dim) takes the type of what it meets. Until then a weak
+    float is built in f64, so that it loses nothing if it meets an f64.
+    """
+
+    def __init__(self, expr: Expr, dtype: DType | None = None, weak: bool = False) -> None:
+        self.dtype, self.weak = dtype or expr.dtype, weak
+        self.expr = expr if weak else ex.cast(expr, self.dtype.computed)
+
+    def _apply(self, name: str, *operands: Any) -> Any:
+        if any(isinstance(operand, Value) and not isinstance(operand, Scalar) for operand in operands):
+            return NotImplemented
+        return apply(name, *operands)
+
+    def to(self, dtype: DType) -> Expr:
+        """Its value in a type that arithmetic runs in."""
+        if self.weak and isinstance(self.expr, Const) and self.dtype.is_int and dtype.is_int:
+            if not dtype.lowest <= self.expr.value <= dtype.highest:
+                raise InvalidValue(f"the number {self.expr.value} does not fit {dtype}")
+        if self.weak and self.dtype.is_float and dtype is not F64:
+            return ex.cast(_ToF32().expr(self.expr), dtype)
+        return ex.cast(self.expr, dtype)
+
+    def settled(self) -> "Scalar":
+        """The same value, no longer weak."""
+        return Scalar(self.to(self.dtype), self.dtype) if self.weak else self
+
+    def astype(self, dtype: Any) -> "Scalar":
+        dtype = dtype_of(dtype)
+        source = self.expr if isinstance(self.expr, Const) else self.settled().expr
+        return Scalar(ex.cast(source, dtype), dtype)
+
+    def __index__(self) -> NoReturn:
+        raise InvalidType(
+            f"{self} has no value until the op runs, so Python cannot use it as a number: "
+            "use tx functions (tx.sqrt, not math.sqrt), and wrap an array in tx.constant to subscript it"
+        )
+
+    __float__ = __int__ = __index__
+
+    def __repr__(self) -> str:
+        return show(self.settled().expr)
+
+
+class _ToF32(ex.Rewriter):
+    """Rebuilds the f64 arithmetic of a weak float in f32."""
+
+    def expr(self, root: Expr) -> Expr:
+        if root.dtype is not F64:
+            return root
+        if root not in self.done:
+            if isinstance(root, Op) and root.op != "cast":
+                self.done[root] = ex.op(root.op, *map(self.expr, root.args))
+            else:
+                self.done[root] = ex.cast(root.args[0] if isinstance(root, Op) else root, F32)
+        return self.done[root]
+
+
+def scalar(value: Any) -> Scalar:
+    """Anything that may stand in a formula, as a scalar."""
+    if isinstance(value, Scalar):
+        return value
+    if isinstance(value, Index | Atom):
+        return Scalar(ex.value_of(value), I64, weak=True)
+    if isinstance(value, bool | np.bool_):
+        return Scalar(ex.const(value, BOOL), BOOL, weak=True)
+    if isinstance(value, int | np.integer):
+        if not I64.lowest <= int(value) <= U64.highest:
+            raise InvalidValue(f"the number {value} does not fit in 64 bits")
+        dtype = I64 if int(value) <= I64.highest else U64
+        return Scalar(ex.const(value, dtype), dtype, weak=True)
+    if isinstance(value, float | np.floating | BF16.numpy.type):
+        return Scalar(ex.const(value, F64), F32, weak=True)
+    if dims.is_sympy(value):
+        return scalar(dims.from_sympy(value, apply))
+    if isinstance(value, Value) and getattr(value, "ndim", None) == 0:
+        return scalar(value[()])  # type: ignore[index]
+    if isinstance(value, Value):
+        raise InvalidType(f"a formula works on one element at a time, but {value!r} has no subscripts")
+    if isinstance(value, np.ndarray):
+        if not value.ndim:
+            return scalar(value[()])
+        raise InvalidType("an array in a formula must be wrapped in tx.constant and given subscripts")
+    raise InvalidType(f"expected a number or an expression, not {type(value).__name__}")
+
+
+def size(value: Any, what: str) -> Index:
+    """An integer, a dim or an index expression, as an index."""
+    number = scalar(value)
+    if not number.dtype.is_int:
+        raise InvalidType(f"{what} must be an integer, but {number} is {number.dtype}")
+    return ex.index_of(number.expr)
+
+
+def _common_type(operands: list[Scalar]) -> DType:
+    strong = [operand.dtype for operand in operands if not operand.weak]
+    dtype = functools.reduce(promote, strong, BOOL)
+    for operand in operands:
+        if operand.weak and operand.dtype is not BOOL and not dtype.is_float:
+            dtype = operand.dtype if operand.dtype.is_float or dtype is BOOL else dtype
+    return dtype
+
+
+def apply(name: str, *values: Any) -> Scalar:
+    """A primitive, "gt" or "ge" on scalars of any types."""
+    if name in _MIRRORED:
+        return apply(_MIRRORED[name], *reversed(values))
+    operands = [scalar(value) for value in values]
+    condition = [operands.pop(0).astype(BOOL).expr] if name in ("select", "branch") else []
+    dtype, weak = _common_type(operands), all(operand.weak for operand in operands)
+    if name in primitives.COMPARISONS:
+        # An index or a large number must not wrap to fit a narrow operand.
+        if dtype.is_int and dtype is not U64 and not all(_fits(operand, dtype) for operand in operands):
+            dtype = I64
+        compared = I8 if dtype is BOOL else dtype.computed
+        return Scalar(ex.op(name, *(operand.to(compared) for operand in operands)), BOOL, weak)
+    if name in _INT_ONLY and dtype.is_float:
+        raise InvalidType(
+            f"bitwise {name} needs integers or bools, not {' and '.join(str(o.dtype) for o in operands)}; "
+            "comparisons need brackets: (a < b) & (c < d)"
+        )
+    if not dtype.is_float and (name in _ROUNDING or (name == "abs" and dtype.kind != "i")):
+        return operands[0]
+    if name in _FLOAT_ONLY and not dtype.is_float:
+        dtype = F32
+    if dtype is BOOL and not condition and name != "not":
+        if name in ("sub", "neg"):
+            raise InvalidType("bools cannot be subtracted or negated: use ^ or ~, or tx.cast")
+        name, dtype = (_ON_BOOLS[name], BOOL) if name in _ON_BOOLS else (name, I8)
+    inner = F64 if weak and dtype.is_float else dtype.computed
+    arguments = (operand.to(inner) for operand in operands)
+    return Scalar(ex.op(name, *condition, *arguments, facts=trace.current().facts), dtype, weak)
+
+
+def _fits(operand: Scalar, dtype: DType) -> bool:
+    if not operand.weak:
+        return True
+    return isinstance(operand.expr, Const) and bool(dtype.lowest <= operand.expr.value <= dtype.highest)
+
+
+def widened(term: Scalar) -> Scalar:
+    """A term of a sum. Narrow integers are multiplied and added in i32, and bools are counted."""
+    term = term.settled()
+    if term.dtype is BOOL:
+        return term.astype(I64)
+    if not term.dtype.is_int or term.dtype.size >= 4:
+        return term
+    wide = [ex.cast(factor, I32) for factor in ex.factors(term.expr)]
+    return Scalar(functools.reduce(functools.partial(ex.op, "mul"), wide))

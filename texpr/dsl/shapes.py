@@ -1,0 +1,137 @@
+"""NumPy's shape rules (broadcasting, slicing, reshaping) on symbolic sizes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from texpr.dsl import trace
+from texpr.dsl.scalar import size
+from texpr.errors import InvalidType, InvalidValue
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.index import Index
+
+Shape = tuple[Index, ...]
+Point = Sequence[Index]
+Reindex = Callable[[Point], Point]
+
+
+def show(shape: Point) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def extent_of(value: Any, what: str) -> Index:
+    """A size that a user gave. It may not depend on data or be negative."""
+    extent = size(value, what)
+    if not extent.is_size:
+        raise InvalidValue(f"{what} must be made of dims and integers: a shape cannot depend on data or indices")
+    trace.require(ex.compare("le", 0, extent), f"{what} is {extent}, which is negative")
+    return extent
+
+
+def axis_number(axis: Any, rank: int) -> int:
+    if not isinstance(axis, int | np.integer):
+        raise InvalidType(f"an axis must be an integer, not {axis!r}")
+    if not -rank <= axis < rank:
+        raise InvalidValue(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return int(axis) % rank
+
+
+def axis_numbers(axes: Any, rank: int) -> list[int]:
+    if axes is None:
+        return list(range(rank))
+    numbers = [axis_number(axis, rank) for axis in (axes if isinstance(axes, tuple | list) else [axes])]
+    if len(set(numbers)) < len(numbers):
+        raise InvalidValue(f"the axes {axes} name one axis twice")
+    return numbers
+
+
+def _stretches(extent: Index, other: Index) -> bool:
+    """Whether `extent` is a declared dim that may be 1 while `other` is not."""
+    var = extent.var
+    if var is None or var not in trace.current().may_be_one or trace.proves(extent - 2):
+        return False
+    return ix.substitute(other, {var: 1}) is not ix.ONE
+
+
+def _broadcast_sizes(a: Index, b: Index, reason: str) -> Index:
+    if a is ix.ONE or b is ix.ONE or ix.equal(a, b, trace.current().facts):
+        return b if a is ix.ONE else a
+    stretching = [extent for extent, other in ((a, b), (b, a)) if _stretches(extent, other)]
+    if not stretching:
+        return trace.require_equal(a, b, reason)
+    condition = ex.compare("eq", a, b)
+    for extent in stretching:
+        condition = ex.op("or", condition, ex.compare("eq", extent, 1))
+    trace.require(condition, reason)
+    if len(stretching) == 1:
+        return b if stretching[0] is a else a
+    return ix.maximum(a, b) * ix.minimum(ix.minimum(a, b), 1)
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape:
+    reason = f"the shapes {' and '.join(map(show, shapes))} do not broadcast"
+    result = [ix.ONE] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            result[axis] = _broadcast_sizes(result[axis], extent, reason)
+    return tuple(result)
+
+
+def broadcast_point(point: Point, full: Shape, shape: Shape) -> Point:
+    """Where a tensor of `shape`, broadcast to `full`, holds the element at `point`."""
+    facts, skip = trace.current().facts, len(full) - len(shape)
+    return [
+        ix.ZERO if n is ix.ONE else i if ix.equal(n, whole, facts) else ix.minimum(i, n - 1)
+        for i, whole, n in zip(point[skip:], full[skip:], shape)
+    ]
+
+
+def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
+    """The start, step and length of a slice, clamped as in Python."""
+    facts = trace.current().facts
+    step = 1 if part.step is None else size(part.step, "a slice's step").const
+    if not step:
+        raise InvalidValue(f"a slice's step must be a fixed integer other than 0, not {part.step}")
+
+    def bound(value: Any, default: Index) -> tuple[Index, Index]:
+        """The bound limited from below only, and from above only."""
+        if value is None:
+            return default, default
+        x = size(value, "a slice's bound")
+        if not x.is_size:
+            raise InvalidValue("a slice's bounds must be dims or integers; use tx.compute for other windows")
+        if trace.proves(-x - 1):
+            return ix.maximum(extent + x, -(step < 0), facts), extent + x
+        trace.require(ex.compare("le", 0, x), f"the slice bound {x} is negative")
+        return x, ix.minimum(x, extent - (step < 0), facts)
+
+    if step > 0:
+        start, stop = bound(part.start, ix.ZERO)[0], bound(part.stop, extent)[1]
+        return start, step, ix.maximum(ix.ceildiv(stop - start, step), 0, facts)
+    start, stop = bound(part.start, extent - 1)[1], bound(part.stop, ix.index(-1))[0]
+    return start, step, ix.maximum(ix.ceildiv(start - stop, -step), 0, facts)
+
+
+def reshaped(old: Shape, wanted: Sequence[Any]) -> tuple[Shape, Reindex]:
+    """The new shape, with any -1 worked out, and the map from its points to the old ones."""
+    sizes = [size(value, "a size") for value in wanted]
+    reason = f"cannot reshape {show(old)} into {show(sizes)}"
+    known = [extent_of(extent, "a size") for extent in sizes if extent.const != -1]
+    if len(known) < len(sizes) - 1:
+        raise InvalidValue(f"{reason}: only one size may be -1")
+    new = tuple(ix.product(old) // ix.product(known) if extent.const == -1 else extent for extent in sizes)
+    trace.require_equal(ix.product(old), ix.product(new), reason)
+    same = next((axis for axis, (a, b) in enumerate(zip(old, new)) if a is not b), min(len(old), len(new)))
+
+    def reindex(point: Point) -> Point:
+        flat, found = ix.ZERO, []
+        for i, extent in zip(point[same:], new[same:]):
+            flat = flat * extent + i
+        for extent in reversed(old[same + 1 :]):
+            flat, remainder = ix.divide(flat, extent)
+            found.append(remainder)
+        return [*point[:same], *([flat] if same < len(old) else []), *reversed(found)]
+
+    return new, reindex

@@ -1,0 +1,110 @@
+"""Turns .tx text and type strings into syntax trees."""
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
+from lark.lark import PostLex
+
+from texpr.errors import InvalidType, InvalidValue, ParseError
+from texpr.ir import index as ix
+from texpr.ir.dtypes import dtype_of
+from texpr.ir.index import Index
+from texpr.ir.program import TensorType
+
+Node = Tree[Any]
+
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod},
+    **{"/": operator.truediv, "**": operator.pow, "@": operator.matmul},
+    **{"&": operator.and_, "|": operator.or_, "^": operator.xor, "<<": operator.lshift, ">>": operator.rshift},
+    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
+    **{"==": operator.eq, "!=": operator.ne},
+}
+_TOKEN_WORDS = {"NAME": "a name", "NUMBER": "a number", "_NL": "the end of the line", "$END": "the end of the text"}
+
+
+class _JoinBracketedLines(PostLex):
+    always_accept = ("_NL",)
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        depth = 0
+        for token in stream:
+            depth += (token in ("(", "[")) - (token in (")", "]"))
+            if token.type != "_NL" or depth <= 0:
+                yield token
+
+
+@functools.cache
+def _parser() -> Lark:
+    grammar = Path(__file__).with_name("grammar.lark").read_text()
+    return Lark(grammar, parser="lalr", start=["file", "type"], postlex=_JoinBracketedLines(), propagate_positions=True)
+
+
+def parse(text: str, start: str, origin: str) -> Node:
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    try:
+        return _parser().parse(text, start=start)
+    except UnexpectedInput as error:
+        raise ParseError(_syntax_message(error, text, origin)) from None
+
+
+def _syntax_message(error: UnexpectedInput, text: str, origin: str) -> str:
+    line, column = error.line, error.column
+    if isinstance(error, UnexpectedToken):
+        problem = f"did not expect {_TOKEN_WORDS.get(error.token.type) if error.token in ('', chr(10)) else repr(str(error.token))}"
+        if error.token.type == "$END":
+            line, column = error.token.end_line or 1, error.token.end_column or 1
+        patterns = {terminal.name: terminal.pattern.value for terminal in _parser().terminals}
+        wanted = sorted(error.accepts or error.expected)
+        closers = [name for name in wanted if patterns.get(name) in (")", "]")]
+        wanted = closers or [name for name in wanted if name not in ("QUOTED", "STRING", "_REQUIRE")]
+        if len(wanted) <= 4:
+            problem += "; expected " + " or ".join(_TOKEN_WORDS.get(n) or repr(patterns[n]) for n in wanted)
+    else:
+        assert isinstance(error, UnexpectedCharacters)
+        problem = f"did not expect {error.char!r}"
+    source = [*text.split("\n"), ""][line - 1]
+    caret = re.sub(r"[^\t]", " ", source[: column - 1]) + "^"
+    return f"{origin}:{line}:{column}: syntax error: {problem}\n  {source}\n  {caret}"
+
+
+def name_of(node: Node) -> str:
+    text = str(node.children[0])
+    if not text.startswith("`"):
+        return text
+    return re.sub(r"\\(.)", lambda match: {"n": "\n", "r": "\r"}.get(match[1], match[1]), text[1:-1])
+
+
+def symbol_of(node: Node) -> str:
+    return str(node.children[0])
+
+
+def dim_of(node: Node) -> Index:
+    if node.data == "name":
+        return ix.index(ix.dim(name_of(node)))
+    if node.data == "number" and symbol_of(node).isdigit():
+        return ix.index(int(symbol_of(node)))
+    if node.data == "binary" and (symbol := symbol_of(node.children[1])) in ("+", "-", "*", "//", "%"):
+        return ix.index(OPERATORS[symbol](dim_of(node.children[0]), dim_of(node.children[2])))
+    raise InvalidValue("a dim is a whole number, a name, or those joined by + - * // and %")
+
+
+def type_of(node: Node) -> TensorType:
+    qualifier, dtype, shape = node.children
+    if qualifier not in (None, "inout"):
+        raise InvalidValue(f"only inout may stand before a dtype, not {qualifier}")
+    sizes = () if shape is None else tuple(map(dim_of, shape.children))
+    if any(size.const is not None and size.const < 0 for size in sizes):
+        raise InvalidValue(f"the shape {list(sizes)} has a negative size")
+    return TensorType(dtype_of(str(dtype)), sizes, qualifier is not None)
+
+
+def parse_type(text: Any, name: str) -> TensorType:
+    if not isinstance(text, str):
+        raise InvalidType(f'the type of {name} must be text such as "f32[B, H]", not {text!r}')
+    return type_of(parse(text.strip(), "type", f"the type of {name}"))

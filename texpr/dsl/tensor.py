@@ -1,0 +1,259 @@
+"""Symbolic tensors, and the whole-tensor operations that are right by construction."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from texpr.dsl import shapes, trace
+from texpr.dsl.dims import to_sympy
+from texpr.dsl.ranges import BoundsChecker
+from texpr.dsl.scalar import Scalar, Value, apply, scalar, size, widened
+from texpr.dsl.shapes import Point, Shape
+from texpr.errors import InvalidType, InvalidValue
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir import program
+from texpr.ir.dtypes import BOOL, DType, dtype_of
+from texpr.ir.expr import Expr, Op, Stage
+from texpr.ir.index import Index, Var
+
+
+class Tensor(Value):
+    """A tensor inside an op. It has a shape and a dtype, but no values until the op runs."""
+
+    def __init__(self, stage: Stage, dtype: DType | None = None) -> None:
+        self.stage = stage
+        self.dtype = dtype or stage.dtype  # f16 where the stage holds the unrounded f32
+
+    @property
+    def dims(self) -> Shape:
+        return self.stage.shape
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Its sizes: ints, and sympy expressions for those that are symbolic."""
+        return tuple(map(to_sympy, self.dims))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def at(self, point: Point) -> Scalar:
+        return Scalar(ex.load(self.stage, point), self.dtype)
+
+    def broadcast_at(self, point: Point, full: Shape) -> Scalar:
+        return self.at(shapes.broadcast_point(point, full, self.dims))
+
+    def _apply(self, name: str, *operands: Any) -> Any:
+        return elementwise(name, lambda *values: apply(name, *values), operands)
+
+    def astype(self, dtype: Any) -> "Tensor":
+        if self.dtype is self.stage.dtype is dtype_of(dtype):
+            return self
+        return define("cast", self.dims, lambda point: self.at(point).astype(dtype))
+
+    def reshape(self, *shape: Any) -> "Tensor":
+        new, reindex = shapes.reshaped(self.dims, _unpacked(shape))
+        return define("reshape", new, lambda point: self.at(reindex(point)))
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        order = shapes.axis_numbers(list(_unpacked(axes)), self.ndim) or list(reversed(range(self.ndim)))
+        if len(order) != self.ndim:
+            raise InvalidValue(f"transpose needs all {self.ndim} axes of {self!r}, but got {order}")
+        shape = [self.dims[axis] for axis in order]
+        return define("transpose", shape, lambda point: self.at([point[order.index(a)] for a in range(self.ndim)]))
+
+    def __matmul__(self, other: Any) -> "Tensor":
+        return matmul(self, tensor(other))
+
+    def __rmatmul__(self, other: Any) -> "Tensor":
+        return matmul(tensor(other), self)
+
+    def __getitem__(self, key: Any) -> Any:
+        """One element if every axis has a scalar subscript; otherwise a tensor, as in NumPy."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        given = [item for item in items if item is not None and item is not ...]
+        whole = len(given) != len(items) or any(_is_ranged(item) for item in items)
+        if len(given) > self.ndim or (len(given) < self.ndim and any(map(_varies, given))):
+            raise InvalidValue(f"{self!r} has {self.ndim} axes, but {len(given)} subscripts are given")
+        if whole or len(given) < self.ndim:
+            return self._view(items, self.ndim - len(given))
+        return self.at([_subscript(item, extent) for item, extent in zip(items, self.dims)])
+
+    def _view(self, items: list[Any], skipped: int) -> "Tensor":
+        if any(map(_varies, items)):
+            raise InvalidValue(f"a read of {self!r} mixes indices with slices; give each axis an index")
+        dots = [position for position, item in enumerate(items) if item is ...] or [len(items)]
+        gathers = [item for item in items if _is_ranged(item) and not isinstance(item, slice)]
+        if len(dots) > 1 or len(gathers) > 1:
+            raise InvalidValue("a subscript may hold one ... and one tensor at most; use tx.compute for more")
+        items[dots[0] : dots[0] + 1] = [slice(None)] * skipped
+        shape: list[Index] = []
+        readers: list[Callable[[Point], Index]] = []
+        extents = iter(self.dims)
+        for item in items:
+            if item is None:
+                shape.append(ix.ONE)
+            else:
+                readers.append(_axis_reader(item, next(extents), shape))
+        unproved = any(item is not None and not isinstance(item, slice) for item in items)
+        return define("slice", shape, lambda point: self.at([read(point) for read in readers]), unproved)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise InvalidType("tensors cannot be assigned to; use tx.scatter or tx.where to make a new one")
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.dims or self.dims[0].const is None:
+            raise InvalidType(f"cannot loop over {self!r}, whose first size is not fixed")
+        return (self[row] for row in range(self.dims[0].const))
+
+    def __repr__(self) -> str:
+        return f"{self.stage.name}: {self.dtype}{shapes.show(self.dims)}"
+
+
+def _unpacked(values: tuple[Any, ...]) -> Sequence[Any]:
+    return values[0] if len(values) == 1 and isinstance(values[0], tuple | list) else values
+
+
+def _is_ranged(item: Any) -> bool:
+    return isinstance(item, slice | list) or (isinstance(item, Tensor | np.ndarray) and item.ndim > 0)
+
+
+def _varies(item: Any) -> bool:
+    """Whether it depends on the indices of a formula that is being built."""
+    return isinstance(item, Scalar) and not all(var.is_dim for var in item.expr.free)
+
+
+def _subscript(item: Any, extent: Index) -> Index:
+    x = size(item, "a subscript")
+    return x + extent if x.const is not None and x.const < 0 else x
+
+
+def _axis_reader(item: Any, extent: Index, shape: list[Index]) -> Callable[[Point], Index]:
+    """Adds the axes that `item` makes to `shape`, and gives the subscript that it stands for."""
+    first = len(shape)
+    if isinstance(item, slice):
+        start, step, length = shapes.sliced(item, extent)
+        shape.append(length)
+        return lambda point: start + step * point[first]
+    if _is_ranged(item):
+        chosen = tensor(item)
+        shape += chosen.dims
+        return lambda point: size(chosen.at(point[first : first + chosen.ndim]), "a subscript")
+    return lambda point: _subscript(item, extent)
+
+
+def constant(array: Any) -> Tensor:
+    """A weight: its values are known at compile time, so it is folded and prepacked."""
+    if isinstance(array, Value):
+        raise InvalidType(f"tx.constant takes an array, not the symbolic {array!r}")
+    if not isinstance(array, np.ndarray | np.generic):
+        array = np.from_dlpack(array) if hasattr(array, "__dlpack__") else np.array(array)
+        array = array.astype(np.float32) if array.dtype == np.float64 and array.base is None else array
+    # A copy, so that later changes to the caller's array cannot reach some kernels and miss others.
+    values = np.array(array, dtype_of(array.dtype).numpy, order="C")
+    return Tensor(program.constant(trace.stage_name("constant"), values))
+
+
+def tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, np.ndarray | list | tuple):
+        return constant(value)
+    return define("scalar", (), lambda point: value, unproved=True)
+
+
+def finish(name: str, axes: Sequence[Var], value: Scalar, unproved: bool) -> Tensor:
+    """The stage that holds `value` at each point of `axes`."""
+    value = value.settled()
+    if stray := sorted(var.name for var in value.expr.free - set(axes) if not var.is_dim):
+        raise InvalidValue(f"the index {stray[0]} is used outside the tx.compute or reduction that it belongs to")
+    body = BoundsChecker(axes).expr(value.expr) if unproved else value.expr
+    return Tensor(program.compute(name, axes, unwidened(body, value.dtype)), value.dtype)
+
+
+def unwidened(e: Expr, dtype: DType) -> Expr:
+    """A value that was widened from the narrow float `dtype` is stored as that, with nothing lost."""
+    is_widened = isinstance(e, Op) and e.op == "cast" and e.args[0].dtype is dtype
+    return e.operands()[0] if is_widened else e
+
+
+def define(kind: str, shape: Sequence[Index], formula: Callable[[Point], Any], unproved: bool = False) -> Tensor:
+    """A stage of a known shape. Unless `unproved`, the caller vouches for its subscripts."""
+    axes = program.axes_for(shape)
+    point = [ix.ZERO if axis.size is ix.ONE else ix.index(axis) for axis in axes]
+    return finish(trace.stage_name(kind), axes, scalar(formula(point)), unproved)
+
+
+def elementwise(name: str, function: Callable[..., Scalar], operands: Sequence[Any]) -> Any:
+    """`function` of scalars, or of the elements of tensors broadcast together."""
+    is_whole = [isinstance(x, Tensor) or (isinstance(x, np.ndarray) and x.ndim > 0) for x in operands]
+    if not any(is_whole) or any(map(_varies, operands)):
+        return function(*map(scalar, operands))
+    # A scalar that reads a tensor becomes one, which checks its subscripts.
+    values = [tensor(x) if whole or _reads(scalar(x)) else x for x, whole in zip(operands, is_whole)]
+    full = shapes.broadcast([x.dims for x in values if isinstance(x, Tensor)])
+
+    def formula(point: Point) -> Scalar:
+        return function(*(x.broadcast_at(point, full) if isinstance(x, Tensor) else scalar(x) for x in values))
+
+    return define(name, full, formula)
+
+
+def _reads(value: Scalar) -> bool:
+    return bool(ex.loads(value.expr))
+
+
+def reduced(combine: str, axes: Sequence[Var], term: Scalar) -> Scalar:
+    """A reduction over axes whose extents are known."""
+    count = ix.product(ix.maximum(axis.size, 0, trace.current().facts) for axis in axes)
+    if combine == "mean":
+        return apply("div", reduced("sum", axes, term if term.dtype.is_float else term.astype("f32")), count)
+    term = widened(term) if combine == "sum" else term.settled()
+    if combine.startswith("arg"):
+        if count.is_size:
+            trace.require(ex.compare("lt", 0, count), f"{combine} needs at least one element")
+        return Scalar(ex.reduce(combine, axes, (term.astype("u8") if term.dtype is BOOL else term).expr))
+    if term.dtype is BOOL:
+        return reduced(combine, axes, term.astype("u8")).astype(BOOL)
+    return Scalar(ex.reduce(combine, axes, term.expr), term.dtype)
+
+
+def reduce_axes(combine: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
+    numbers = sorted(shapes.axis_numbers(axis, x.ndim))
+    if combine.startswith("arg") and len(numbers) != 1:
+        if axis is not None:
+            raise InvalidValue(f"{combine} takes one axis, not {axis}")
+        flat = reduce_axes(combine, x.reshape(-1), 0, False)
+        return flat.reshape([1] * x.ndim) if keepdims else flat
+    kept = [a for a in range(x.ndim) if keepdims or a not in numbers]
+
+    def formula(point: Point) -> Scalar:
+        axes = {a: Var("k", x.dims[a]) for a in numbers}
+        at = [ix.index(axes[a]) if a in axes else point[kept.index(a)] for a in range(x.ndim)]
+        return reduced(combine, list(axes.values()), x.at(at))
+
+    return define(combine, [ix.ONE if a in numbers else x.dims[a] for a in kept], formula)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if not a.ndim or not b.ndim:
+        raise InvalidValue(f"@ needs at least one axis on each side, but got {a!r} and {b!r}")
+    rows, columns = a.dims[-2:-1], b.dims[-1:] if b.ndim > 1 else ()
+    inner = b.dims[-1 - len(columns)]
+    depth = trace.require_equal(a.dims[-1], inner, f"the inner sizes of {a!r} @ {b!r} differ")
+    batch = shapes.broadcast([a.dims[:-2], b.dims[:-2]])
+
+    def formula(point: Point) -> Scalar:
+        k, outer, rest = Var("k", depth), point[: len(batch)], point[len(batch) :]
+        left = a.at([*shapes.broadcast_point(outer, batch, a.dims[:-2]), *rest[: len(rows)], ix.index(k)])
+        right = b.at([*shapes.broadcast_point(outer, batch, b.dims[:-2]), ix.index(k), *rest[len(rows) :]])
+        term = apply("mul", left, right)
+        return reduced("max" if term.dtype is BOOL else "sum", [k], term)
+
+    return define("matmul", (*batch, *rows, *columns), formula)

@@ -1,0 +1,139 @@
+"""What is collected while an op's function runs on symbolic tensors: guards, and where they arose."""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FrameType
+
+from texpr.errors import InvalidValue, TexprError
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Const, Expr
+from texpr.ir.index import Call, Facts, Index, Var
+from texpr.ir.program import Guard
+from texpr.ir.text import show
+
+_DSL = str(Path(__file__).parent)
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+@dataclass
+class Trace:
+    op: str
+    guards: dict[Expr, Guard] = field(default_factory=dict)
+    facts: Facts = ()
+    may_be_one: set[Var] = field(default_factory=set)  # declared dims, which broadcast at run time
+    place: str | None = None  # set by front ends whose source is not Python
+    stage_name: str | None = None  # what those front ends call the stages being made
+
+
+_active: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def active() -> bool:
+    return _active.get() is not None
+
+
+def current() -> Trace:
+    return _active.get() or Trace("")
+
+
+@contextlib.contextmanager
+def tracing(op: str) -> Iterator[Trace]:
+    """Runs the body as the definition of `op`, and says in its errors where the mistake is."""
+    trace = Trace(op)
+    token = _active.set(trace)
+    try:
+        yield trace
+    except TexprError as error:
+        place, step = None, error.__traceback__
+        while step is not None:
+            if _is_users(step.tb_frame):
+                place = f"{step.tb_frame.f_code.co_filename}:{step.tb_lineno}"
+            step = step.tb_next
+        error.args = (f"op {op} ({trace.place or place or location()}): {error}",)
+        raise
+    finally:
+        _active.reset(token)
+
+
+@contextlib.contextmanager
+def at(place: str, stage_name: str | None) -> Iterator[None]:
+    """Names the source of the stages and guards that the body makes. An error leaves it in force."""
+    trace = current()
+    outer = trace.place, trace.stage_name
+    trace.place, trace.stage_name = place, stage_name
+    yield
+    trace.place, trace.stage_name = outer
+
+
+def _is_users(frame: FrameType) -> bool:
+    name = frame.f_code.co_filename
+    return not name.startswith(_PACKAGE) and name != contextlib.__file__
+
+
+def location() -> str:
+    if (place := current().place) is not None:
+        return place
+    frame = sys._getframe()
+    while frame.f_back is not None and not _is_users(frame):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+@functools.lru_cache(maxsize=256)
+def _assignments(code: CodeType) -> dict[int, str]:
+    """For each bytecode offset whose result goes straight into a variable, that variable."""
+    found = {}
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for before, step in zip(steps, steps[1:], strict=False):  # noqa: RUF007
+        if step.opname.startswith(("STORE_FAST", "STORE_NAME", "STORE_DEREF", "STORE_GLOBAL")):
+            name = step.argval if isinstance(step.argval, str) else step.argval[0]
+            found.update(dict.fromkeys(range(before.offset, step.offset), name))
+    return found
+
+
+def stage_name(fallback: str) -> str:
+    """The variable that the caller is about to assign, or else `fallback`."""
+    if (name := current().stage_name) is not None:
+        return name
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_DSL):
+        frame = frame.f_back
+    return _assignments(frame.f_code).get(frame.f_lasti, fallback)
+
+
+def require(condition: Expr, reason: str, error: type[TexprError] = InvalidValue) -> None:
+    """Refuses the op now if `condition` cannot hold; otherwise checks it at each call, unless it must hold."""
+    trace = current()
+    condition = ex.Rewriter(facts=trace.facts).expr(condition)
+    if isinstance(condition, Const):
+        if not condition.value:
+            raise error(reason)
+    elif condition not in trace.guards:
+        message = f"{show(condition)} must hold ({location()}: {reason})"
+        trace.guards[condition] = Guard(condition, message, error)
+        trace.facts += ex.facts_of(condition)
+
+
+def require_equal(a: Index, b: Index, reason: str) -> Index:
+    """Requires two sizes to agree, and returns the simpler one."""
+    if a is b:
+        return a
+    a, b = sorted((a, b), key=lambda x: (len(list(x.calls())), len(x.free), len(x.terms)))
+    clamp = b.atom
+    if isinstance(clamp, Call) and clamp.op == "min" and a in (clamp.a, clamp.b):
+        require(ex.compare("le", a, clamp.b if a is clamp.a else clamp.a), reason)
+    else:
+        require(ex.compare("eq", b, a), reason)
+    return a
+
+
+def proves(x: Index) -> bool:
+    """Whether the guards so far show that `x >= 0`."""
+    return ix.nonneg(x, current().facts)

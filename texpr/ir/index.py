@@ -1,0 +1,482 @@
+"""Index algebra: interned integer polynomials over variables and floordiv, mod, min and max atoms.
+
+Equal polynomials are the same object. Division rounds down, as in Python, and gives 0 for a
+divisor of 0; the simplifier takes a divisor that cannot be negative to be positive.
+"""
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, Union
+
+IndexLike: TypeAlias = Union["Index", "Atom", int]
+Monomial: TypeAlias = tuple["Atom", ...]
+Facts: TypeAlias = tuple["Index", ...]  # each is known to be at least 0
+
+_serials = itertools.count()
+_interned: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
+
+
+class _Arithmetic:
+    __slots__ = ()
+
+    def __add__(self: Any, other: IndexLike) -> "Index":
+        return _polynomial(index(self).terms + index(other).terms)
+
+    def __sub__(self: Any, other: IndexLike) -> "Index":
+        return _polynomial([*index(self).terms, *((m, -c) for m, c in index(other).terms)])
+
+    def __rsub__(self: Any, other: IndexLike) -> "Index":
+        return index(other) - index(self)
+
+    def __mul__(self: Any, other: IndexLike) -> "Index":
+        return _polynomial(
+            (tuple(sorted(m + n, key=_key)) if m and n else m or n, c * d)
+            for m, c in index(self).terms
+            for n, d in index(other).terms
+        )
+
+    def __neg__(self: Any) -> "Index":
+        return index(self) * -1
+
+    def __floordiv__(self: Any, other: IndexLike) -> "Index":
+        return divide(index(self), index(other))[0]
+
+    def __mod__(self: Any, other: IndexLike) -> "Index":
+        return divide(index(self), index(other))[1]
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class Atom(_Arithmetic):
+    """A factor that the polynomial does not look into."""
+
+    key: tuple[Any, ...]  # orders atoms: a larger key is defined in terms of smaller ones
+    free: frozenset["Var"]
+    nonnegative: bool
+    data: tuple["Data", ...] = ()
+
+
+class Var(Atom):
+    """A loop variable in [0, extent), or a named value. Each is distinct from all others."""
+
+    is_dim = False
+
+    def __init__(self, name: str, extent: IndexLike | None = None, *, signed: bool = False) -> None:
+        self.name = name
+        self.extent = None if extent is None else index(extent)
+        self.nonnegative = not signed
+        self.key = (next(_serials), 0, name)
+        self.free = frozenset([self])
+
+    @property
+    def size(self) -> "Index":
+        assert self.extent is not None, f"{self.name} has no extent"
+        return self.extent
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Call(Atom):
+    """`op` is "//", "%", "min" or "max"."""
+
+    def __init__(self, op: str, a: "Index", b: "Index") -> None:
+        self.op, self.a, self.b = op, a, b
+        self.free = a.free | b.free
+        self.data = tuple(dict.fromkeys(a.data + b.data))
+        inner = [atom.key for atom in (*a.atoms(), *b.atoms())]
+        self.key = (max(k[0] for k in inner), 1 + max(k[1] for k in inner), op, a.key(), b.key())
+        if op == "max":
+            self.nonnegative = nonneg(a) or nonneg(b)
+        else:
+            self.nonnegative = nonneg(b) and (op == "%" or nonneg(a))
+
+
+class Data(Atom):
+    """An integer read from tensors. `value` is a scalar expression; `extent` bounds it if known."""
+
+    def __init__(self, value: Any, extent: "Index | None") -> None:
+        self.value, self.extent = value, extent
+        self.free = value.free
+        self.data = (self,)
+        self.nonnegative = extent is not None
+        self.key = (next(_serials), 0, "")
+
+
+class Index(_Arithmetic):
+    """A sum of terms, each an integer times a product of atoms."""
+
+    __slots__ = ("__weakref__", "const", "data", "free", "terms")
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+        atoms = self.atoms()
+        self.free: frozenset[Var] = frozenset().union(*(atom.free for atom in atoms))
+        self.data: tuple[Data, ...] = tuple(dict.fromkeys(d for atom in atoms for d in atom.data))
+        self.const = None if atoms else sum(c for _, c in terms)
+
+    def atoms(self) -> list[Atom]:
+        return list(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+
+    def key(self) -> tuple[Any, ...]:
+        return tuple((tuple(map(_key, m)), c) for m, c in self.terms)
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom, if the index is nothing more than one."""
+        if len(self.terms) == 1 and self.terms[0][1] == 1 and len(self.terms[0][0]) == 1:
+            return self.terms[0][0][0]
+        return None
+
+    @property
+    def var(self) -> Var | None:
+        atom = self.atom
+        return atom if isinstance(atom, Var) else None
+
+    @property
+    def is_size(self) -> bool:
+        """Whether it is known before any kernel runs."""
+        return not self.data and all(var.is_dim for var in self.free)
+
+    def split(self, atom: Atom) -> tuple["Index", "Index"]:
+        """`a` and `r` such that this is `a * atom + r` and `atom` is no factor in `r`."""
+        return (
+            _polynomial((_without(m, (atom,)), c) for m, c in self.terms if atom in m),
+            _polynomial((m, c) for m, c in self.terms if atom not in m),
+        )
+
+    def stride(self, var: Var) -> "Index | None":
+        """How much it grows with each step of `var`, or None if that varies."""
+        a, rest = self.split(var)
+        return None if var in a.free or var in rest.free else a
+
+    def calls(self) -> Iterator[Call]:
+        """All of its floordiv, mod, min and max atoms, innermost first."""
+        for atom in self.atoms():
+            if isinstance(atom, Call):
+                yield from atom.a.calls()
+                yield from atom.b.calls()
+                yield atom
+
+    def __repr__(self) -> str:
+        return show(self)
+
+
+def _key(atom: Atom) -> tuple[Any, ...]:
+    return atom.key
+
+
+def _term_order(term: tuple[Monomial, int]) -> tuple[Any, ...]:
+    """Outer variables first, then terms in dims alone, then the constant."""
+    keys = [atom.key for atom in reversed(term[0])]
+    return (not keys, bool(keys) and keys[0][0] < 0, keys)
+
+
+def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Index:
+    total: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        total[monomial] = total.get(monomial, 0) + coefficient
+    kept = [term for term in total.items() if term[1]]
+    key = tuple(sorted(kept, key=_term_order) if len(kept) > 1 else kept)
+    found: Index | None = _interned.get(key)
+    return found if found is not None else _interned.setdefault(key, Index(key))
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial:
+    rest = list(monomial)
+    for factor in factors:
+        rest.remove(factor)
+    return tuple(rest)
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(value: int) -> Index:
+    return _polynomial([((), value)])
+
+
+def index(value: IndexLike) -> Index:
+    if isinstance(value, Index):
+        return value
+    return _polynomial([((value,), 1)]) if isinstance(value, Atom) else _constant(int(value))
+
+
+ZERO, ONE = index(0), index(1)
+
+
+def dim(name: str) -> Var:
+    """The symbolic size called `name`."""
+    var = Var(name)
+    var.is_dim, var.key = True, (-1, 0, name)
+    found: Var = _interned.setdefault(("dim", name), var)
+    return found
+
+
+def data(value: Any, extent: Index | None = None) -> Index:
+    found: Data = _interned.setdefault(("data", value), Data(value, extent))
+    return index(found)
+
+
+def _call(op: str, a: Index, b: Index) -> Index:
+    found: Call | None = _interned.get((op, a, b))
+    return index(found if found is not None else _interned.setdefault((op, a, b), Call(op, a, b)))
+
+
+def total(values: Iterable[IndexLike]) -> Index:
+    return _polynomial(term for value in values for term in index(value).terms)
+
+
+def product(values: Iterable[IndexLike]) -> Index:
+    return functools.reduce(lambda a, b: a * b, values, ONE)  # type: ignore[arg-type,return-value]
+
+
+def ceildiv(a: IndexLike, b: IndexLike) -> Index:
+    return (index(a) - 1) // b + 1 if index(b).const is not None else (index(a) + b - 1) // b
+
+
+def round_up(a: IndexLike, multiple: IndexLike) -> Index:
+    return ceildiv(a, multiple) * multiple
+
+
+def _extreme(op: str, a: Index, b: Index, facts: Facts) -> Index:
+    for first, second in ((a, b), (b, a)):
+        if nonneg(second - first, facts):
+            return first if op == "min" else second
+    a, b = sorted((a, b), key=lambda side: (side.const is not None, side.key()))
+    return _call(op, a, b)
+
+
+def minimum(a: IndexLike, b: IndexLike, facts: Facts = ()) -> Index:
+    return _extreme("min", index(a), index(b), facts)
+
+
+def maximum(a: IndexLike, b: IndexLike, facts: Facts = ()) -> Index:
+    return _extreme("max", index(a), index(b), facts)
+
+
+def _take_multiples(x: Index, d: Index) -> tuple[Index, Index]:
+    """`q` and `r` such that `x = q * d + r`, with the evident multiples of `d` in `q`."""
+    lead, factor = d.terms[0]
+    quotient = []
+    for monomial, coefficient in x.terms:
+        divides = all(monomial.count(atom) >= lead.count(atom) for atom in lead)
+        if divides and (coefficient % factor == 0 or not monomial):
+            quotient.append((_without(monomial, lead), coefficient // factor))
+    q = _polynomial(quotient)
+    r = x - q * d
+    return (q, r) if len(d.terms) == 1 or len(r.terms) < len(x.terms) else (ZERO, x)
+
+
+def _common_factors(x: Index, d: Index) -> Iterator[Index]:
+    if len(d.terms) == 1:
+        lead, factor = d.terms[0]
+        for monomial, coefficient in x.terms:
+            shared = tuple(dict.fromkeys(atom for atom in lead if atom in monomial))
+            common = _polynomial([(shared, math.gcd(coefficient, factor))])
+            if monomial and common is not ONE and common is not d:
+                yield common
+
+
+def divide(x: Index, d: Index, facts: Facts = ()) -> tuple[Index, Index]:
+    """The quotient and the remainder."""
+    if d.const is not None:
+        if d.const == 0:
+            return ZERO, ZERO
+        if d.const < 0:
+            q, r = divide(-x, -d, facts)
+            return q, -r
+    q, r = _take_multiples(x, d)
+    if r is ZERO or (nonneg(r, facts) and nonneg(d - 1 - r, facts)):
+        return q, r
+    if not nonneg(d, facts):
+        return _call("//", x, d), _call("%", x, d)
+    for factor in _common_factors(r, d):
+        high, low = _take_multiples(r, factor)
+        if nonneg(low, facts) and nonneg(factor - 1 - low, facts):
+            high_q, high_r = divide(high, _take_multiples(d, factor)[0], facts)
+            return q + high_q, high_r * factor + low
+    inner = r.atom
+    if isinstance(inner, Call) and inner.op == "//" and nonneg(inner.b):
+        return q + divide(inner.a, inner.b * d, facts)[0], _call("%", r, d)
+    if isinstance(inner, Call) and inner.op == "%" and _take_multiples(inner.b, d)[1] is ZERO:
+        return q + _call("//", r, d), divide(inner.a, d, facts)[1]
+    return q + _call("//", r, d), _call("%", r, d)
+
+
+def call(op: str, a: Index, b: Index, facts: Facts = ()) -> Index:
+    return _extreme(op, a, b, facts) if op in ("min", "max") else divide(a, b, facts)[op == "%"]
+
+
+def recombine(x: Index) -> Index:
+    """Turns `d * (a // d) + a % d` back into `a`: a flat offset undoes a reshape."""
+    for atom in x.atoms():
+        if isinstance(atom, Call) and atom.op == "%":
+            quotient = atom.a // atom.b
+            coefficient, rest = x.split(atom)
+            joined = rest + coefficient * (atom.a - quotient * atom.b)
+            if len(list(joined.calls())) < len(list(x.calls())) - 1 and atom not in joined.atoms():
+                return recombine(joined)
+    return x
+
+
+def replace(x: Index, leaf: Callable[[Var | Data], IndexLike], facts: Facts = ()) -> Index:
+    """Rebuilds `x`, simplified under `facts`, with `leaf` of each variable and data atom."""
+    if x.const is not None:
+        return x
+    new: dict[Atom, IndexLike] = {}
+    for atom in x.atoms():
+        if isinstance(atom, Call):
+            new[atom] = call(atom.op, replace(atom.a, leaf, facts), replace(atom.b, leaf, facts), facts)
+        else:
+            assert isinstance(atom, Var | Data)
+            new[atom] = leaf(atom)
+    if x.atom is not None:
+        return index(new[x.atom])
+    return total(product([coefficient, *(new[atom] for atom in m)]) for m, coefficient in x.terms)
+
+
+def substitute(x: Index, values: Mapping[Var, IndexLike], facts: Facts = ()) -> Index:
+    """Replaces variables in an index that reads no data."""
+    if not facts and x.free.isdisjoint(values):
+        return x
+    return replace(x, lambda atom: values.get(atom, atom) if isinstance(atom, Var) else atom, facts)
+
+
+def evaluate(x: Index, values: Mapping[Var, int]) -> int:
+    result = 0
+    for monomial, term in x.terms:
+        for atom in monomial:
+            if isinstance(atom, Call):
+                a, b = evaluate(atom.a, values), evaluate(atom.b, values)
+                if atom.op in ("min", "max"):
+                    term *= min(a, b) if atom.op == "min" else max(a, b)
+                else:
+                    term *= divmod(a, b)[atom.op == "%"] if b else 0
+            else:
+                assert isinstance(atom, Var)
+                term *= values[atom]
+        result += term
+    return result
+
+
+def show(x: Index, spell: Callable[[Atom], str | None] = lambda atom: None) -> str:
+    """`x` in Python's syntax. `spell` may give the text of an atom, which must bind tightly."""
+
+    def operand(side: Index) -> str:
+        bare = isinstance(side.atom, Var | Data) or (side.const is not None and side.const >= 0)
+        return show(side, spell) if bare else f"({show(side, spell)})"
+
+    def factor(atom: Atom, alone: bool) -> str:
+        if (spelled := spell(atom)) is not None:
+            return spelled
+        if isinstance(atom, Call) and atom.op in ("min", "max"):
+            return f"{atom.op}imum({show(atom.a, spell)}, {show(atom.b, spell)})"
+        if isinstance(atom, Call):
+            text = f"{operand(atom.a)} {atom.op} {operand(atom.b)}"
+            return text if alone else f"({text})"
+        return repr(atom.value if isinstance(atom, Data) else atom)
+
+    text = ""
+    for monomial, coefficient in sorted(x.terms, key=lambda term: term[1] < 0):
+        alone = len(monomial) == 1 and (coefficient == 1 or (coefficient == -1 and bool(text)))
+        factors = [factor(atom, alone) for atom in reversed(monomial)]
+        if abs(coefficient) != 1 or not factors:
+            factors.insert(0, str(abs(coefficient)))
+        sign = (" - " if text else "-") if coefficient < 0 else " + " if text else ""
+        text += sign + " * ".join(factors)
+    return text or "0"
+
+
+def nonneg(x: IndexLike, facts: Facts = ()) -> bool:
+    """True if `x >= 0` is proved; False means unknown."""
+    x = index(x)
+    if x.const is not None:
+        return x.const >= 0
+    if _evident(x):
+        return True
+    # A remembered query would keep the tensors that it reads alive.
+    holds_data = x.data or any(var.extent is not None and var.extent.data for var in x.free)
+    if holds_data or any(fact.data for fact in facts):
+        return _Prover().prove(x, facts)
+    return _remembered(x, facts)
+
+
+def in_range(x: Index, extent: Index, facts: Facts = ()) -> bool:
+    return nonneg(x, facts) and nonneg(extent - 1 - x, facts)
+
+
+def equal(a: Index, b: Index, facts: Facts = ()) -> bool:
+    return a is b or (nonneg(a - b, facts) and nonneg(b - a, facts))
+
+
+def _evident(x: Index) -> bool:
+    return all(c > 0 and all(atom.nonnegative for atom in m) for m, c in x.terms)
+
+
+@functools.lru_cache(maxsize=1 << 13)
+def _remembered(x: Index, facts: Facts) -> bool:
+    return _Prover().prove(x, facts)
+
+
+class _Prover:
+    """Fourier-Motzkin elimination, innermost atom first, with a budget of steps."""
+
+    def __init__(self) -> None:
+        self.steps = 120
+
+    def prove(self, x: Index, facts: Facts) -> bool:
+        if x.const is not None:
+            return x.const >= 0
+        if _evident(x):
+            return True
+        self.steps -= 1
+        if self.steps < 0:
+            return False
+        atom = max(x.atoms(), key=_key)
+        a, rest = x.split(atom)
+        sign = 1 if self.prove(a, facts) else -1 if self.prove(-a, facts) else 0
+        if not sign:
+            return False
+        if isinstance(atom, Var) and atom.extent is not None and atom.extent.const is None:
+            facts = tuple(dict.fromkeys((*facts, atom.extent - 1)))  # the variable has a value
+        for scale, bound in self.bounds(atom, sign, facts):
+            if self.prove(a * bound + rest * scale, facts):
+                return True
+        if isinstance(atom, Call) and atom.op == ("min" if sign > 0 else "max"):
+            if all(self.prove(a * side + rest, facts) for side in (atom.a, atom.b)):
+                return True
+        for fact in facts:
+            weight, others = fact.split(atom)
+            if weight.const is not None and weight.const * sign > 0:
+                unused = tuple(other for other in facts if other is not fact)
+                if self.prove(rest * abs(weight.const) - a * others * sign, unused):
+                    return True
+        return False
+
+    def bounds(self, atom: Atom, sign: int, facts: Facts) -> Iterator[tuple[int, Index]]:
+        """Pairs `(c, b)` with `c * atom >= b` if `sign` is positive, else `c * atom <= b`."""
+        if sign > 0 and atom.nonnegative:
+            yield 1, ZERO
+        if isinstance(atom, Var | Data):
+            if sign < 0 and atom.extent is not None:
+                yield 1, atom.extent - 1
+            return
+        assert isinstance(atom, Call)
+        if atom.op == ("max" if sign > 0 else "min"):
+            yield from ((1, atom.a), (1, atom.b))
+        elif atom.op == "%" and sign < 0 and self.prove(atom.b, facts):
+            yield 1, atom.b - 1
+            if self.prove(atom.a, facts):
+                yield 1, atom.a
+        elif atom.op == "//" and self.prove(atom.b, facts):
+            var = atom.a.var
+            if sign < 0 and var is not None and var.extent is not None:
+                whole, left = _take_multiples(var.extent, atom.b)
+                yield 1, whole - 1 if left is ZERO else (var.extent - 1) // atom.b
+            if atom.b.const is not None:
+                yield atom.b.const, atom.a - (atom.b - 1 if sign > 0 else 0)
+            elif sign < 0 and self.prove(atom.a, facts):
+                yield 1, atom.a

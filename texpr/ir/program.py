@@ -1,0 +1,179 @@
+"""Programs: a DAG of pure stages, with named inputs and outputs and guards on the dims."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from texpr.errors import InvalidValue, TexprError
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import Array, DType, dtype_of
+from texpr.ir.expr import Expr, Load, Rewriter, Stage
+from texpr.ir.index import Facts, Index, IndexLike, Var
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: tuple[Index, ...]
+    inout: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Input(Stage):
+    inout: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Stage):
+    array: Array
+    source: tuple[str, str] | None = None  # the safetensors file and key that it came from
+
+
+@dataclass(eq=False, repr=False)
+class Compute(Stage):
+    axes: tuple[Var, ...]
+    body: Expr
+
+    def at(self, subscripts: Sequence[IndexLike]) -> Expr:
+        return ex.substitute(self.body, dict(zip(self.axes, subscripts)))
+
+
+@dataclass(eq=False, repr=False)
+class Scan(Stage):
+    source: Stage
+    axis: int
+    combine: str
+
+
+@dataclass(eq=False, repr=False)
+class Scatter(Stage):
+    """`target` with `value` written at `subscripts`, for each point of `axes` in order."""
+
+    target: Stage
+    axes: tuple[Var, ...]
+    subscripts: tuple[Index, ...]
+    value: Expr
+    combine: str | None
+
+
+def constant(name: str, array: Array, source: tuple[str, str] | None = None) -> Constant:
+    return Constant(name, dtype_of(array.dtype), tuple(map(ix.index, array.shape)), array, source)
+
+
+def compute(name: str, axes: Sequence[Var], body: Expr) -> Compute:
+    return Compute(name, body.dtype, tuple(axis.size for axis in axes), tuple(axes), body)
+
+
+def axes_for(shape: Sequence[Index]) -> tuple[Var, ...]:
+    return tuple(Var(f"i{position}", extent) for position, extent in enumerate(shape))
+
+
+def copy_of(stage: Stage, name: str) -> Compute:
+    axes = axes_for(stage.shape)
+    return compute(name, axes, ex.load(stage, axes))
+
+
+def formulas(stage: Stage) -> list[Expr]:
+    if isinstance(stage, Scatter):
+        return [*(atom.value for x in stage.subscripts for atom in x.data), stage.value]
+    return [stage.body] if isinstance(stage, Compute) else []
+
+
+def producers(stage: Stage) -> list[Stage]:
+    whole = [stage.source] if isinstance(stage, Scan) else [stage.target] if isinstance(stage, Scatter) else []
+    return list(dict.fromkeys(whole + [read.stage for e in formulas(stage) for read in ex.loads(e)]))
+
+
+def toposort(roots: Iterable[Stage]) -> list[Stage]:
+    order: list[Stage] = []
+    seen: set[Stage] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        stage, expanded = stack.pop()
+        if expanded:
+            order.append(stage)
+        elif stage not in seen:
+            seen.add(stage)
+            stack += [(stage, True), *((source, False) for source in reversed(producers(stage)))]
+    return order
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A condition on the dims, checked at each call. `reason` says what needs it, and where."""
+
+    condition: Expr
+    reason: str
+    error: type[TexprError] = InvalidValue
+
+
+@dataclass(eq=False)
+class Program:
+    name: str
+    inputs: tuple[Input, ...]
+    outputs: dict[str, Stage]
+    guards: tuple[Guard, ...] = ()
+    stages: list[Stage] = field(init=False)  # all that the outputs need, producers first
+
+    def __post_init__(self) -> None:
+        self.stages = toposort(self.outputs.values())
+
+    @property
+    def facts(self) -> Facts:
+        return tuple(fact for guard in self.guards for fact in ex.facts_of(guard.condition))
+
+    @property
+    def dims(self) -> list[Var]:
+        """The symbolic sizes, in order of first appearance."""
+        shapes = (extent for stage in self.inputs for extent in stage.shape)
+        return list(dict.fromkeys(v for x in shapes for v in sorted(x.free, key=lambda v: v.name)))
+
+    def consumers(self) -> dict[Stage, list[Stage]]:
+        found: dict[Stage, list[Stage]] = {stage: [] for stage in (*self.inputs, *self.stages)}
+        for stage in self.stages:
+            for source in producers(stage):
+                found[source].append(stage)
+        return found
+
+
+class StageRewriter(Rewriter):
+    """Rebuilds a stage over the stages that replace its producers. Passes override `read`."""
+
+    def __init__(
+        self, new: Mapping[Stage, Stage], values: Mapping[Var, IndexLike] | None = None, facts: Facts = ()
+    ) -> None:
+        super().__init__(values, facts)
+        self.new = new
+
+    def visit(self, node: Expr) -> Expr:
+        if isinstance(node, Load):
+            return self.read(node.stage, tuple(map(self.index, node.subscripts)))
+        return super().visit(node)
+
+    def read(self, stage: Stage, subscripts: tuple[Index, ...]) -> Expr:
+        return ex.load(self.new.get(stage, stage), subscripts)
+
+    def stage(self, old: Stage) -> Stage:
+        if isinstance(old, Compute):
+            axes = self.bind(old.axes)
+            return compute(old.name, axes, self.expr(old.body))
+        if isinstance(old, Scan):
+            source = self.new.get(old.source, old.source)
+            return replace(old, shape=source.shape, source=source)
+        if isinstance(old, Scatter):
+            target, axes = self.new.get(old.target, old.target), self.bind(old.axes)
+            at = tuple(map(self.index, old.subscripts))
+            return Scatter(old.name, old.dtype, target.shape, target, axes, at, self.expr(old.value), old.combine)
+        shape = tuple(map(self.index, old.shape))
+        return old if shape == old.shape else replace(old, shape=shape)
+
+
+def transform(program: Program, rebuild: Callable[[Stage, dict[Stage, Stage]], Stage]) -> Program:
+    """Maps each stage, producers first. `rebuild` also gets the stages that are mapped already."""
+    new: dict[Stage, Stage] = {}
+    for stage in (*program.inputs, *program.stages):
+        if stage not in new:
+            new[stage] = rebuild(stage, new)
+    inputs = tuple(stage for stage in map(new.get, program.inputs) if isinstance(stage, Input))
+    outputs = {name: new[stage] for name, stage in program.outputs.items()}
+    return Program(program.name, inputs, outputs, program.guards)

@@ -1,0 +1,238 @@
+"""Prints formulas in the .tx syntax."""
+
+import hashlib
+import json
+import math
+import re
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import BOOL, F32, I64
+from texpr.ir.expr import Check, Const, Expr, IndexValue, Load, Op, Reduce, Stage
+from texpr.ir.index import Atom, Data, Index, Var
+from texpr.ir.program import Compute, Constant, Input, Program, Scan, Scatter, TensorType
+
+# Python's precedence; a higher number binds tighter.
+INFIX = {
+    **{op: (symbol, 1) for op, symbol in (("lt", "<"), ("le", "<="), ("eq", "=="), ("ne", "!="))},
+    **{"or": ("|", 2), "xor": ("^", 3), "and": ("&", 4), "shl": ("<<", 5), "shr": (">>", 5)},
+    **{"add": ("+", 6), "sub": ("-", 6), "mul": ("*", 7), "div": ("/", 7)},
+    **{"floordiv": ("//", 7), "mod": ("%", 7)},
+}
+_UNARY, _ATOM = 8, 9
+_FUNCTIONS = {"max": "maximum", "min": "minimum", "pow": "power", "select": "where", "branch": "where"}
+_ESCAPES = {"\\": "\\\\", "`": "\\`", "\n": "\\n", "\r": "\\r"}
+_LARGEST_LITERAL = 1024
+
+# Large constants that have no file are printed as a digest, which finds them here while they live.
+constants_by_digest: "weakref.WeakValueDictionary[str, Constant]" = weakref.WeakValueDictionary()
+
+
+class Names:
+    """Hands out names that are all different."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.taken = set(taken)
+        self.tried: Counter[str] = Counter()
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self.taken:
+            self.tried[wanted] += 1
+            name = f"{wanted}_{self.tried[wanted]}"
+        self.taken.add(name)
+        return name
+
+
+def quote(name: str) -> str:
+    if re.fullmatch(r"[^\W\d]\w*", name):
+        return name
+    return "`" + "".join(_ESCAPES.get(char, char) for char in name) + "`"
+
+
+class Printer:
+    """Prints expressions. A subclass may rename stages and variables."""
+
+    def __init__(self) -> None:
+        self.names: dict[Stage | Var, str] = {}
+        self.shared: dict[Expr, str] = {}
+
+    def name(self, thing: Stage | Var) -> str:
+        return quote(self.names.get(thing, thing.name))
+
+    def bind(self, axis: Var) -> str:
+        return f"{self.name(axis)} < {self.index(axis.size)}"
+
+    def type(self, of: Stage | TensorType) -> str:
+        prefix = "inout " if getattr(of, "inout", False) else ""
+        return f"{prefix}{of.dtype}[{self.indices(of.shape)}]"
+
+    def index(self, x: Index) -> str:
+        return self.expr(x.atom.value) if isinstance(x.atom, Data) else ix.show(x, self._atom)
+
+    def indices(self, xs: Sequence[Index]) -> str:
+        return ", ".join(map(self.index, xs))
+
+    def _atom(self, atom: Atom) -> str | None:
+        if isinstance(atom, Data):
+            return self.expr(atom.value, _ATOM)
+        return self.name(atom) if isinstance(atom, Var) else None
+
+    def literal(self, value: Any, dtype: Any) -> str:
+        if dtype is BOOL:
+            return "true" if value else "false"
+        return str(np.float32(value)) if dtype.computed is F32 else repr(value)
+
+    def expr(self, root: Expr, context: int = 0) -> str:
+        if root in self.shared:
+            return self.shared[root]
+        text, level = self._expr(root)
+        return text if level >= context else f"({text})"
+
+    def _expr(self, node: Expr) -> tuple[str, int]:
+        if isinstance(node, Const):
+            text = self.literal(node.value, node.dtype)
+            if node.dtype not in (F32, I64, BOOL):
+                return f"cast({text}, {node.dtype})", _ATOM
+            return text, _UNARY if text[0] == "-" else _ATOM
+        if isinstance(node, IndexValue):
+            return self.index(node.index), _ATOM if node.index.var else 6
+        if isinstance(node, Load):
+            subscripts = f"[{self.indices(node.subscripts)}]" if node.subscripts else ""
+            return self.name(node.stage) + subscripts, _ATOM
+        if isinstance(node, Check):
+            return self._expr(node.value)
+        if isinstance(node, Reduce):
+            return f"{node.combine}[{', '.join(map(self.bind, node.axes))}]({self.expr(node.body)})", _ATOM
+        assert isinstance(node, Op)
+        if node.op in ("cast", "bitcast"):
+            return f"{node.op}({self.expr(node.args[0])}, {node.dtype})", _ATOM
+        if node.op in ("neg", "not"):
+            return "-~"[node.op == "not"] + self.expr(node.args[0], _UNARY), _UNARY
+        if node.op in INFIX:
+            symbol, level = INFIX[node.op]
+            a, b = node.args
+            return f"{self._operand(a, level + (level == 1))} {symbol} {self._operand(b, level + 1)}", level
+        return f"{_FUNCTIONS.get(node.op, node.op)}({', '.join(map(self.expr, node.args))})", _ATOM
+
+    def _operand(self, node: Expr, context: int) -> str:
+        """A literal beside a typed operand takes that type, so it needs no cast."""
+        if isinstance(node, Const):
+            return self.literal(node.value, node.dtype)
+        return self.expr(node, context)
+
+    def definition(self, stage: Stage) -> str:
+        if isinstance(stage, Compute):
+            axes = f"[{', '.join(map(self.bind, stage.axes))}]"
+            return f"{self.name(stage)}{axes} = {self.formula(stage.body)}"
+        if isinstance(stage, Scan):
+            return f'{self.name(stage)} = scan({self.name(stage.source)}, {stage.axis}, "{stage.combine}")'
+        if isinstance(stage, Scatter):
+            combine = f', "{stage.combine}"' if stage.combine else ""
+            return (
+                f"{self.name(stage)} = scatter[{', '.join(map(self.bind, stage.axes))}]"
+                f"({self.name(stage.target)}, {self.formula(stage.value)}, [{self.indices(stage.subscripts)}]{combine})"
+            )
+        assert isinstance(stage, Constant)
+        return f"{self.name(stage)} = constant({self._contents(stage)}, {self.type(stage)})"
+
+    def formula(self, root: Expr) -> str:
+        """An expression, with large parts that it uses twice named by `let`, so that text stays linear."""
+        sizes: dict[Expr, int] = {}
+        uses: Counter[Expr] = Counter()
+        for node in ex.walk(root):
+            children = (*node.operands(), *node.scoped())
+            uses.update(children)
+            sizes[node] = min(1 + sum(sizes[child] for child in children), 100)
+        bindings = []
+        outer = self.shared
+        self.shared = dict(outer)
+        for node in ex.walk(root):
+            if node.free <= root.free and uses[node] > 1 and sizes[node] > 12 and not isinstance(node, Check):
+                text = self.expr(node)
+                self.shared[node] = self.temporary(len(bindings))
+                bindings.append(f"{self.shared[node]} = {text}")
+        text = self.expr(root)
+        self.shared = outer
+        return f"let({', '.join(bindings)}, {text})" if bindings else text
+
+    def temporary(self, number: int) -> str:
+        return f"v{number}"
+
+    def _contents(self, stage: Constant) -> str:
+        if stage.source is not None:
+            return ", ".join(map(json.dumps, stage.source))
+        if stage.array.size <= _LARGEST_LITERAL:
+            values = stage.array.astype(stage.dtype.computed.numpy).ravel().tolist()
+            return f"[{', '.join(self.literal(value, stage.dtype) for value in values)}]"
+        digest = hashlib.sha256(f"{stage.dtype}{stage.shape}".encode() + stage.array.tobytes()).hexdigest()
+        constants_by_digest[digest] = stage
+        return f'"sha256:{digest}"'
+
+
+class _ProgramPrinter(Printer):
+    """Renames whatever would clash, so that the text parses back."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.given = {stage.name for stage in program.inputs}
+        self.names = {stage: stage.name for stage in program.inputs}
+        for name, stage in program.outputs.items():
+            if name not in self.given:
+                self.names.setdefault(stage, name)
+        self.given |= program.outputs.keys()
+        self.tensors = Names(self.given | {"inf", "nan", "true", "false"})
+        for thing in (*program.dims, *program.stages):
+            if thing not in self.names:
+                self.names[thing] = self.tensors.fresh(thing.name)
+        self.local: set[str] = set()
+
+    def _local(self, wanted: str) -> str:
+        name, count = wanted, 0
+        while name in self.local or name in self.tensors.taken:
+            count += 1
+            name = f"{wanted}{count}"
+        self.local.add(name)
+        return name
+
+    def bind(self, axis: Var) -> str:
+        self.names[axis] = self._local(axis.name)
+        return super().bind(axis)
+
+    def temporary(self, number: int) -> str:
+        return self._local(super().temporary(number))
+
+    def definition(self, stage: Stage) -> str:
+        self.local = set()
+        return super().definition(stage)
+
+    def literal(self, value: Any, dtype: Any) -> str:
+        text = super().literal(value, dtype)
+        if text.lstrip("-") not in self.given:
+            return text
+        if dtype is BOOL:
+            return f"(0 == {int(not value)})"
+        return "(1e999 - 1e999)" if math.isnan(value) else text.replace("inf", "1e999")
+
+
+def program_text(program: Program) -> str:
+    printer = _ProgramPrinter(program)
+    inputs = ", ".join(f"{printer.name(stage)}: {printer.type(stage)}" for stage in program.inputs)
+    outputs = ", ".join(map(quote, program.outputs))
+    lines = [f"require {printer.expr(guard.condition)}" for guard in program.guards]
+    lines += [printer.definition(stage) for stage in program.stages if not isinstance(stage, Input)]
+    aliases = {name: stage for name, stage in program.outputs.items() if printer.names[stage] != name}
+    if aliases:
+        lines.append(f"{', '.join(map(quote, aliases))} = {', '.join(map(printer.name, aliases.values()))}")
+    outputs = outputs if len(program.outputs) == 1 else f"({outputs})"
+    return "\n  ".join([f"op {quote(program.name)}({inputs}) -> {outputs} {{", *lines]) + "\n}\n"
+
+
+def show(e: Expr) -> str:
+    return Printer().formula(e)
