@@ -100,18 +100,14 @@ def _reduction(combine: str, summary: str) -> Callable[..., Any]:
     return function
 
 
-REDUCTIONS = {
-    combine: _reduction(combine, summary)
-    for combine, summary in {
-        "sum": "The sum",
-        "mean": "The mean",
-        "prod": "The product",
-        "max": "The largest value",
-        "min": "The smallest value",
-        "argmax": "The first position of the largest value",
-        "argmin": "The first position of the smallest value",
-    }.items()
-}
+sum = _reduction("sum", "The sum")
+mean = _reduction("mean", "The mean")
+prod = _reduction("prod", "The product")
+max = _reduction("max", "The largest value")
+min = _reduction("min", "The smallest value")
+argmax = _reduction("argmax", "The first position of the largest value")
+argmin = _reduction("argmin", "The first position of the smallest value")
+REDUCTIONS = {function.__name__: function for function in (sum, mean, prod, max, min, argmax, argmin)}
 
 
 def _check_combine(combine: Any) -> None:

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +45,9 @@ class Expr:
     def __post_init__(self) -> None:
         parts: tuple[Expr | Index, ...] = (*self.operands(), *self.scoped(), *self.indices())
         self.free = frozenset().union(*(part.free for part in parts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _intern, (type(self), *(getattr(self, part.name) for part in fields(self) if part.init))
 
 
 @dataclass(eq=False)
@@ -122,10 +125,10 @@ _Node = TypeVar("_Node", bound=Expr)
 _interned: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
 
 
-def _intern(kind: type[_Node], *fields: Any) -> _Node:
-    key = (kind, fields[0], repr(fields[1])) if kind is Const else (kind, *fields)
+def _intern(kind: type[_Node], *parts: Any) -> _Node:
+    key = (kind, parts[0], repr(parts[1])) if kind is Const else (kind, *parts)
     found: _Node | None = _interned.get(key)
-    return found if found is not None else _interned.setdefault(key, kind(*fields))
+    return found if found is not None else _interned.setdefault(key, kind(*parts))
 
 
 def const(value: Any, dtype: DType) -> Const:

@@ -65,7 +65,7 @@ class Var(Atom):
 
     is_dim = False
 
-    def __init__(self, name: str, extent: IndexLike | None = None, *, signed: bool = False) -> None:
+    def __init__(self, name: str, extent: IndexLike | None = None, signed: bool = False) -> None:
         self.name = name
         self.extent = None if extent is None else index(extent)
         self.nonnegative = not signed
@@ -79,6 +79,9 @@ class Var(Atom):
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (dim, (self.name,)) if self.is_dim else (Var, (self.name, self.extent, not self.nonnegative))
 
 
 class Call(Atom):
@@ -165,6 +168,16 @@ class Index(_Arithmetic):
     def __repr__(self) -> str:
         return show(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling goes through the constructors, which intern."""
+        if isinstance(atom := self.atom, Call):
+            return _call, (atom.op, atom.a, atom.b)
+        if isinstance(atom, Data):
+            return data, (atom.value, atom.extent)
+        if self.const is not None or atom is not None:
+            return index, (self.const if atom is None else atom,)
+        return _sum_of_products, ([[c, *map(index, monomial)] for monomial, c in self.terms],)
+
 
 def _key(atom: Atom) -> tuple[Any, ...]:
     return atom.key
@@ -231,6 +244,10 @@ def total(values: Iterable[IndexLike]) -> Index:
 
 def product(values: Iterable[IndexLike]) -> Index:
     return functools.reduce(lambda a, b: a * b, values, ONE)  # type: ignore[arg-type,return-value]
+
+
+def _sum_of_products(terms: Iterable[Iterable[IndexLike]]) -> Index:
+    return total(map(product, terms))
 
 
 def ceildiv(a: IndexLike, b: IndexLike) -> Index:
@@ -335,7 +352,7 @@ def replace(x: Index, leaf: Callable[[Var | Data], IndexLike], facts: Facts = ()
             new[atom] = leaf(atom)
     if x.atom is not None:
         return index(new[x.atom])
-    return total(product([coefficient, *(new[atom] for atom in m)]) for m, coefficient in x.terms)
+    return _sum_of_products([coefficient, *(new[atom] for atom in m)] for m, coefficient in x.terms)
 
 
 def substitute(x: Index, values: Mapping[Var, IndexLike], facts: Facts = ()) -> Index:

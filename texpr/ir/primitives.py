@@ -36,6 +36,7 @@ EXACT: dict[str, Callable[..., Any]] = {
     "floordiv": np.floor_divide,
     "mod": np.remainder,
     "fmod": np.fmod,
+    "quotient": lambda a, b: (a - np.fmod(a, b)) // b,  # integer division as in C
     "pow": _power,
     "max": np.maximum,
     "min": np.minimum,

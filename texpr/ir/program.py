@@ -113,20 +113,20 @@ class Program:
     inputs: tuple[Input, ...]
     outputs: dict[str, Stage]
     guards: tuple[Guard, ...] = ()
+    dims: tuple[Var, ...] = ()  # those of the inputs as they were declared, which passes keep
     stages: list[Stage] = field(init=False)  # all that the outputs need, producers first
 
     def __post_init__(self) -> None:
         self.stages = toposort(self.outputs.values())
+        sizes = (sorted(x.free, key=lambda var: var.name) for stage in self.inputs for x in stage.shape)
+        self.dims = self.dims or tuple(dict.fromkeys(var for free in sizes for var in free))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"stages": self.stages} | vars(self)  # producers first, so that pickle does not recurse deeply
 
     @property
     def facts(self) -> Facts:
         return tuple(fact for guard in self.guards for fact in ex.facts_of(guard.condition))
-
-    @property
-    def dims(self) -> list[Var]:
-        """The symbolic sizes, in order of first appearance."""
-        shapes = (extent for stage in self.inputs for extent in stage.shape)
-        return list(dict.fromkeys(v for x in shapes for v in sorted(x.free, key=lambda v: v.name)))
 
     def consumers(self) -> dict[Stage, list[Stage]]:
         found: dict[Stage, list[Stage]] = {stage: [] for stage in (*self.inputs, *self.stages)}
@@ -176,4 +176,4 @@ def transform(program: Program, rebuild: Callable[[Stage, dict[Stage, Stage]], S
             new[stage] = rebuild(stage, new)
     inputs = tuple(stage for stage in map(new.get, program.inputs) if isinstance(stage, Input))
     outputs = {name: new[stage] for name, stage in program.outputs.items()}
-    return Program(program.name, inputs, outputs, program.guards)
+    return replace(program, inputs=inputs, outputs=outputs)

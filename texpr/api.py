@@ -1,0 +1,141 @@
+"""Loading, parsing and compiling: the functions that take a program in any of its forms."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from texpr import ops
+from texpr.errors import InvalidType, InvalidValue, MissingFile, ParseError
+from texpr.operator import Op
+from texpr.pipeline import build
+from texpr.runtime.module import Module
+from texpr.targets.registry import Options
+
+_SUFFIXES = (".tx", ".py", ".onnx")
+
+
+def _from_text(text: str, origin: str, folder: Path) -> dict[str, Op]:
+    from texpr.dsl.parser import Source
+
+    library = {name: getattr(ops, name) for name in ops.__all__}
+    return {name: Op(definition) for name, definition in Source(text, origin, folder, library).ops.items()}
+
+
+def _decoded(path: Path) -> str:
+    raw = path.read_bytes()
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ParseError(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
+
+
+def _from_python(path: Path) -> dict[str, Op]:
+    spec = importlib.util.spec_from_file_location(f"texpr_loaded_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, folder := str(path.resolve().parent))  # as when it is run
+    try:
+        spec.loader.exec_module(module)
+    except SyntaxError as error:
+        caret = " " * ((error.offset or 1) - 1) + "^"
+        raise ParseError(f"{error.filename}:{error.lineno}: {error.msg}\n  {(error.text or '').rstrip()}\n  {caret}") from None
+    finally:
+        sys.path.remove(folder)
+    found = {name: value for name, value in vars(module).items() if isinstance(value, Op)}
+    return {name: value for name, value in found.items() if value.__module__ == spec.name} or found
+
+
+def _from_onnx(model: Any) -> Op:
+    from texpr.onnx.importer import import_model
+
+    return Op(import_model(model))
+
+
+def load_all(source: str | os.PathLike[str]) -> dict[str, Op]:
+    """The ops of a file by name; just one if the path ends in `:name`."""
+    text, name = os.fspath(source), None
+    head, _, tail = text.rpartition(":")
+    if head.lower().endswith(_SUFFIXES) and not os.path.isfile(text):
+        text, name = head, tail
+    path = Path(text)
+    if not os.path.isfile(path):
+        raise MissingFile(f"{path} is a folder, not a file" if os.path.isdir(path) else f"there is no file {path}")
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise InvalidValue(f"cannot tell what {path} holds: its name must end in {', '.join(_SUFFIXES)}")
+    if not os.access(path, os.R_OK):
+        raise InvalidValue(f"no permission to read {path}")
+    if suffix == ".onnx":
+        found = {(model := _from_onnx(path)).__name__: model}
+    else:
+        found = _from_python(path) if suffix == ".py" else _from_text(_decoded(path), str(path), path.parent)
+    return _narrowed(found, name, str(path))
+
+
+def _narrowed(found: dict[str, Op], name: str | None, origin: str) -> dict[str, Op]:
+    if not found:
+        raise InvalidValue(f"{origin} defines no op")
+    if name is not None and name not in found:
+        raise InvalidValue(f"{origin} has no op {name!r}; it has {', '.join(found)}")
+    return found if name is None else {name: found[name]}
+
+
+def _only(found: dict[str, Op], origin: str, how: str) -> Op:
+    if len(found) > 1:
+        raise InvalidValue(f"{origin} has several ops ({', '.join(found)}); choose one {how}")
+    (chosen,) = found.values()
+    if chosen._is_complete():
+        chosen._program()  # so that mistakes are reported now
+    return chosen
+
+
+def load(source: str | os.PathLike[str]) -> Op:
+    """Reads "model.onnx", "ops.tx:name" or "ops.py:name". The name is optional if there is one op."""
+    if not isinstance(source, str | os.PathLike):
+        raise InvalidType(f"tx.load takes a path, not {type(source).__name__}")
+    found = load_all(source)
+    return _only(found, os.fspath(source), f"as in {os.fspath(source)}:{next(iter(found))}")
+
+
+def parse(text: str, name: str | None = None) -> Op:
+    """Reads .tx text. `name` chooses among several ops."""
+    if not isinstance(text, str):
+        raise InvalidType(f"tx.parse takes text, not {type(text).__name__}")
+    return _only(_narrowed(_from_text(text, "<text>", Path()), name, "the text"), "the text", "by name")
+
+
+def as_op(program: Any) -> Op:
+    if isinstance(program, Op):
+        return program
+    if isinstance(program, str | os.PathLike):
+        found = load_all(program)
+        return next(iter(found.values())) if len(found) == 1 else load(program)
+    if type(program).__name__ == "ModelProto":
+        return _from_onnx(program)
+    hint = "; decorate the function with tx.op" if callable(program) else ""
+    raise InvalidType(f"tx.compile takes an op, a path or an onnx.ModelProto, not {type(program).__name__}{hint}")
+
+
+def compile(
+    program: Any,
+    target: str = "cpu",
+    *,
+    simulate: bool = False,
+    types: Mapping[str, str] | None = None,
+    dims: Mapping[str, int] | None = None,
+    params: Mapping[str, Any] | None = None,
+    threads: int | None = None,
+) -> Module:
+    """Compiles an op, a path or an `onnx.ModelProto` once, for every size that its dims allow.
+
+    `simulate` runs an accelerator's source on this host. `types` gives or replaces input types,
+    `dims` fixes some dims, and `params` sets compile-time parameters.
+    """
+    for name, value in (("types", types), ("dims", dims), ("params", params)):
+        if value is not None and not isinstance(value, Mapping):
+            raise InvalidType(f"{name}= takes a dict by name, not {value!r}")
+    return build(as_op(program)._program(types, dims, params), target, Options(simulate, threads))

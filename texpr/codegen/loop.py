@@ -1,0 +1,319 @@
+"""The loop IR: loops, conditions, and scalar or vector instructions on registers.
+
+An address is a `Load` of a flat buffer. Indices here read no data: a `Let` brings a value into them.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from texpr.codegen.tile import Buffer
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import BOOL, I64, DType
+from texpr.ir.expr import Const, Load
+from texpr.ir.index import Index, IndexLike, Var
+from texpr.ir.primitives import COMPARISONS
+from texpr.ir.text import Names, Printer
+
+
+@dataclass(eq=False)
+class Reg:
+    """Assigned once, unless it is `mutable`; then its first assignment declares it."""
+
+    dtype: DType
+    lanes: int = 1
+    mutable: bool = False
+    name: str = "t"
+
+
+Operand: TypeAlias = Reg | Const | Index  # a constant fills as many lanes as it must
+Argument: TypeAlias = Operand | Load | Buffer | str  # a str is one of the target's own words
+
+
+def dtype_of(operand: Operand) -> DType:
+    return I64 if isinstance(operand, Index) else operand.dtype
+
+
+def lanes_of(operand: Operand) -> int:
+    return operand.lanes if isinstance(operand, Reg) else 1
+
+
+@dataclass(frozen=True)
+class Let:
+    var: Var
+    value: Operand
+
+
+@dataclass(frozen=True)
+class Compute:
+    """A primitive or a cast; or "copy", "splat", "iota", "any" (of a mask), or "shuffle" by `order`."""
+
+    result: Reg
+    op: str
+    args: tuple[Operand, ...]
+    order: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Read:
+    """Consecutive elements, or those at `offsets` from the address. Masked lanes read as 0."""
+
+    result: Reg
+    address: Load
+    mask: Reg | None = None
+    offsets: Reg | None = None
+
+
+@dataclass(frozen=True)
+class Write:
+    address: Load
+    value: Operand
+    mask: Reg | None = None
+    offsets: Reg | None = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    var: Var
+    start: Index
+    stop: Index
+    step: Index
+    body: Sequence["Statement"]
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Operand
+    body: Sequence["Statement"]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Puts `buffer` at a byte offset in `within`."""
+
+    buffer: Buffer
+    within: Buffer
+    offset: Index
+
+
+@dataclass(frozen=True)
+class Call:
+    """An intrinsic, or a helper function."""
+
+    name: str
+    args: tuple[Argument, ...]
+    result: Reg | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    tasks: Index
+    args: tuple[Buffer | Index, ...]
+
+
+@dataclass(frozen=True)
+class Comment:
+    text: str
+
+
+Statement: TypeAlias = Let | Compute | Read | Write | Loop | If | Place | Call | Launch | Comment
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: tuple[Buffer | Var, ...]
+    body: Sequence[Statement]
+    kind: Literal["host", "kernel", "helper"]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class Builder:
+    body: list[Statement] = field(default_factory=list)
+
+    def emit(self, statement: Statement) -> None:
+        self.body.append(statement)
+
+    def let(self, name: str, value: Operand) -> Index:
+        if isinstance(value, Index) and (value.const is not None or value.var is not None):
+            return value
+        var = Var(name, signed=not (isinstance(value, Index) and ix.nonneg(value)))
+        self.emit(Let(var, value))
+        return ix.index(var)
+
+    def splat(self, value: Operand, lanes: int) -> Operand:
+        if lanes_of(value) == lanes or isinstance(value, Const):
+            return value
+        return self.make("splat", dtype_of(value), lanes, value)
+
+    def make(self, op: str, dtype: DType, lanes: int, *args: Operand, order: Sequence[int] = ()) -> Reg:
+        result = Reg(dtype, lanes)
+        self.emit(Compute(result, op, args, tuple(order)))
+        return result
+
+    def op(self, name: str, *args: Operand, dtype: DType | None = None) -> Reg:
+        """A primitive on operands of which some may be scalars."""
+        lanes = max(map(lanes_of, args))
+        dtype = dtype or (BOOL if name in COMPARISONS else dtype_of(args[-1]))
+        return self.make(name, dtype, lanes, *(self.splat(arg, lanes) for arg in args))
+
+    def compare(self, name: str, a: IndexLike, b: IndexLike) -> Operand:
+        known = ex.compare(name, a, b)
+        return known if isinstance(known, Const) else self.op(name, ix.index(a), ix.index(b))
+
+    def shuffle(self, a: Reg, b: Reg, order: Sequence[int]) -> Reg:
+        return self.make("shuffle", a.dtype, len(order), a, b, order=order)
+
+    def variable(self, name: str, value: Operand, lanes: int) -> Reg:
+        cell = Reg(dtype_of(value), lanes, True, name)
+        self.assign(cell, value)
+        return cell
+
+    def assign(self, cell: Reg, value: Operand) -> None:
+        self.emit(Compute(cell, "copy", (self.splat(value, cell.lanes),)))
+
+    def read(self, address: Load, lanes: int = 1, mask: Reg | None = None, offsets: Reg | None = None) -> Reg:
+        result = Reg(address.dtype, lanes)
+        self.emit(Read(result, address, mask, offsets))
+        return result
+
+    def write(self, address: Load, value: Operand, lanes: int = 1, mask: Reg | None = None, offsets: Reg | None = None) -> None:
+        if lanes_of(value) != lanes:
+            value = self.make("splat", address.dtype, lanes, value)
+        self.emit(Write(address, value, mask, offsets))
+
+    def call(self, name: str, *args: Argument) -> None:
+        self.emit(Call(name, args))
+
+    @contextlib.contextmanager
+    def _nested(self) -> Iterator[list[Statement]]:
+        outer, self.body = self.body, []
+        yield self.body
+        self.body = outer
+
+    @contextlib.contextmanager
+    def loop(self, var: Var, start: IndexLike, stop: IndexLike, step: IndexLike = 1) -> Iterator[None]:
+        with self._nested() as body:
+            yield
+        if not ix.nonneg(ix.index(start) - stop):
+            self.emit(Loop(var, ix.index(start), ix.index(stop), ix.index(step), body))
+
+    @contextlib.contextmanager
+    def when(self, condition: Operand) -> Iterator[None]:
+        with self._nested() as body:
+            yield
+        if not isinstance(condition, Const):
+            self.emit(If(condition, body))
+        elif condition.value:
+            self.body += body
+
+
+def statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | If):
+            yield from statements(statement.body)
+
+
+def inputs_of(statement: Statement) -> list[Argument]:
+    match statement:
+        case Let(_, value) | If(value, _):
+            return [value]
+        case Compute(_, _, args, _) | Call(_, args, _):
+            return list(args)
+        case Read(_, address, mask, offsets):
+            return [part for part in (address, mask, offsets) if part is not None]
+        case Write(address, value, mask, offsets):
+            return [part for part in (address, value, mask, offsets) if part is not None]
+        case Loop(_, start, stop, step, _):
+            return [start, stop, step]
+        case Place(_, within, offset):
+            return [within, offset]
+        case Launch(_, tasks, passed):
+            return [tasks, *passed]
+    return []
+
+
+def _defined_by(statement: Statement) -> Reg | Var | Buffer | None:
+    if isinstance(statement, Compute | Read | Call):
+        return statement.result
+    return statement.var if isinstance(statement, Let) else statement.buffer if isinstance(statement, Place) else None
+
+
+def needs_of(argument: Argument) -> list[object]:
+    """The registers, variables and buffers that an argument refers to."""
+    if isinstance(argument, Load):
+        return [argument.stage, *needs_of(argument.subscripts[0])]
+    if isinstance(argument, Index):
+        assert not argument.data, f"{argument} reads data"
+        return list(argument.free)
+    return [argument] if isinstance(argument, Reg | Buffer) else []
+
+
+def prune(body: Sequence[Statement], needed: set[object] | None = None) -> list[Statement]:
+    """Drops the definitions that nothing uses."""
+    needed = set() if needed is None else needed
+    kept: list[Statement] = []
+    for statement in reversed(body):
+        defined = _defined_by(statement)
+        pure = not isinstance(statement, Call) and not (isinstance(defined, Reg) and defined.mutable)
+        if defined is not None and pure and defined not in needed:
+            continue
+        if isinstance(statement, Loop):
+            statement = Loop(statement.var, statement.start, statement.stop, statement.step, prune(statement.body, needed))
+        elif isinstance(statement, If):
+            statement = If(statement.condition, prune(statement.body, needed))
+        needed.update(need for argument in inputs_of(statement) for need in needs_of(argument))
+        kept.append(statement)
+    return kept[::-1]
+
+
+def verify(function: Function, given: Sequence[object] = ()) -> None:
+    """Asserts that all is defined before it is used, and that lanes and types agree."""
+
+    def check(body: Sequence[Statement], known: set[object]) -> None:
+        for statement in body:
+            for need in (need for argument in inputs_of(statement) for need in needs_of(argument)):
+                assert need in known, f"{function.name}: {need} is not defined"
+            if isinstance(statement, Write):
+                assert dtype_of(statement.value) is statement.address.dtype, f"{function.name}: {statement}"
+            if isinstance(statement, Compute) and statement.op not in ("splat", "any", "shuffle"):
+                lanes = {lanes_of(arg) for arg in statement.args if not isinstance(arg, Const)}
+                assert lanes <= {statement.result.lanes}, f"{function.name}: {statement}"
+            if isinstance(statement, Loop | If):
+                check(statement.body, known | {statement.var} if isinstance(statement, Loop) else set(known))
+            known.add(_defined_by(statement))
+
+    check(function.body, {*function.parameters, *given})
+
+
+def show(function: Function) -> str:
+    text, names = Printer(), Names()
+    registers: dict[Reg, str] = {}
+
+    def word(part: Argument) -> str:
+        if isinstance(part, Reg):
+            return registers.get(part) or registers.setdefault(part, f"%{names.fresh(part.name)}")
+        if isinstance(part, Index | Buffer):
+            return text.index(part) if isinstance(part, Index) else text.name(part)
+        return part if isinstance(part, str) else text.expr(part)
+
+    def lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
+        for step in body:
+            name = getattr(step, "op", None) or getattr(step, "name", None) or getattr(step, "kernel", None)
+            action = f"{name or type(step).__name__.lower()}({', '.join(map(word, inputs_of(step)))})"
+            defined = _defined_by(step)
+            if isinstance(step, Loop | If):
+                yield indent + (f"for {step.var} in {action}:" if isinstance(step, Loop) else f"{action}:")
+                yield from lines(step.body, indent + "  ")
+            elif isinstance(defined, Reg):
+                yield f"{indent}{word(defined)}: {defined.dtype}x{defined.lanes} = {action}"
+            elif not isinstance(step, Comment):
+                yield indent + (f"{text.name(defined)} = " if defined else "") + action
+
+    head = f"{function.kind} {function.name}({', '.join(map(text.name, function.parameters))}):"
+    return "\n".join([head, *lines(function.body, "  ")])

@@ -1,0 +1,89 @@
+"""Lowers the tile IR's control flow and maps to loops of explicit vectors, or of scalars."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+from texpr.codegen import loop, tile
+from texpr.codegen.expand import Expander, Rule
+from texpr.codegen.reduce import INDEPENDENT, heaviest, lane_cost, spread_cost
+from texpr.codegen.tile import Contract, Map
+from texpr.codegen.vectorize import Context, Emitter
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Expr, Load
+from texpr.ir.index import Index, IndexLike, Var
+
+
+def restricted(op: Map, ranges: Mapping[Var, tuple[IndexLike, IndexLike]]) -> Map:
+    """The map over a part of its axes: for each, a start and a length."""
+    axes = {axis: Var(axis.name, length) for axis, (_, length) in ranges.items()}
+    values = {axis: axes[axis] + start for axis, (start, _) in ranges.items()}
+    out = ex.substitute(op.out, values)
+    assert isinstance(out, Load)
+    return Map(tuple(axes.get(axis, axis) for axis in op.axes), out, ex.substitute(op.value, values))
+
+
+class Lowering:
+    """Walks a kernel's body. A target supplies `contract`, and may do better for some maps."""
+
+    def __init__(self, context: Context, rules: Sequence[Rule]) -> None:
+        self.context, self.builder, self.rules = context, context.builder, rules
+
+    def block(self, body: Sequence[tile.Statement]) -> None:
+        builder = self.builder
+        for step in body:
+            if isinstance(step, tile.Let):
+                builder.emit(loop.Let(step.var, step.value))
+            elif isinstance(step, tile.For):
+                with builder.loop(step.var, 0, step.var.size):
+                    self.block(step.body)
+            elif isinstance(step, tile.If):
+                with builder.when(Emitter(self.context).value(step.condition)):
+                    self.block(step.body)
+            elif isinstance(step, Map):
+                self.map(step)
+            else:
+                self.contract(step)
+
+    def contract(self, op: Contract) -> None:
+        raise NotImplementedError
+
+    def expanded(self, e: Expr) -> Expr:
+        return Expander(self.rules).expr(e)
+
+    def map(self, op: Map) -> None:
+        out, value = self.expanded(op.out), self.expanded(op.value)
+        assert isinstance(out, Load)
+        axis, lanes = self._lanes(op)
+        outer = [other for other in op.axes if other is not axis]
+        with contextlib.ExitStack() as blocks:
+            emitter = Emitter(self.context)
+            for other in outer:
+                blocks.enter_context(self.builder.loop(other, 0, other.size))
+            if axis is None:
+                emitter.store(out, emitter.value(value))
+                return
+            emitter = blocks.enter_context(emitter.hoisted([value, *out.operands()], axis, axis.size))
+            for strip in emitter.strips(axis, ix.ZERO, axis.size, lanes):
+                strip.store(out, strip.value(value))
+
+    def _lanes(self, op: Map) -> tuple[Var | None, int]:
+        """The axis to spread over lanes, if any, and how many lanes to take at a time."""
+        vector, total = self.context.vector, heaviest(op.value)
+        if vector == 1:
+            return (op.axes[-1] if op.axes else None), 1
+        reads = ex.loads(total.body) if total else [*ex.loads(op.value), op.out]
+        arithmetic = ex.cost(total.body if total else op.value) / 2
+        costs: dict[Var | None, float] = {
+            axis: lane_cost(reads, axis, vector) + arithmetic / vector for axis in reversed(op.axes)
+        }
+        costs[None] = lane_cost(reads, None, vector) + arithmetic
+        if total is not None:
+            costs[None] = min(costs[None], spread_cost(total, vector) + arithmetic / vector)
+        axis = min(costs, key=costs.__getitem__)
+        gathers = axis is not None and any(_stride(read, axis) not in (ix.ZERO, ix.ONE) for read in reads)
+        return axis, vector * (1 if gathers or arithmetic > 40 else INDEPENDENT if total else 2)
+
+
+def _stride(read: Load, axis: Var) -> Index | None:
+    return read.subscripts[0].stride(axis)

@@ -1,0 +1,210 @@
+"""The tile IR: loops around operations on whole tiles.
+
+A buffer is flat, so a read is `Load(buffer, [offset])`. An operation's axes range over the valid
+part of a tile, whose extent may be known only at run time; its buffers have room for a full tile.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import I32, DType
+from texpr.ir.expr import Check, Expr, Load, Reduce, Stage
+from texpr.ir.index import Index, IndexLike, Var
+from texpr.ir.text import Printer
+
+WORKERS = Var("workers")  # how many cores run the tasks of a kernel
+LOCAL_ALIGNMENT = 128
+
+
+@dataclass(eq=False, repr=False)
+class Buffer(Stage):
+    local: bool  # in a core's own memory, rather than global
+
+    @property
+    def bytes(self) -> Index:
+        return self.shape[0] * self.dtype.size
+
+    def at(self, offset: IndexLike) -> Load:
+        return ex.load(self, [offset])
+
+
+def buffer(name: str, dtype: DType, size: IndexLike, *, local: bool) -> Buffer:
+    return Buffer(name, dtype, (ix.index(size),), local)
+
+
+FAULT = buffer("fault", I32, 1, local=False)  # 0, or the number of a Check that failed
+
+
+def buffer_of(read: Load) -> Buffer:
+    assert isinstance(read.stage, Buffer), f"{read.stage} is not a buffer"
+    return read.stage
+
+
+@dataclass(frozen=True)
+class Let:
+    var: Var
+    value: Index
+
+
+@dataclass(frozen=True)
+class For:
+    var: Var
+    body: Sequence["Statement"]
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: Sequence["Statement"]
+
+
+@dataclass(frozen=True)
+class Map:
+    """`out = value` at each point of `axes`, in any order. With a bare load it copies; it may reduce."""
+
+    axes: tuple[Var, ...]
+    out: Load
+    value: Expr
+
+    @property
+    def kind(self) -> str:
+        return "copy" if isinstance(self.value, Load) else "reduce" if ex.contains(self.value, Reduce) else "map"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Rows that are `stride` elements apart, from `start`."""
+
+    start: Load
+    stride: Index
+
+
+@dataclass(frozen=True)
+class Contract:
+    """One slab of `c = a @ b`, which is `m` by `n` with `k` terms.
+
+    `b` is in panels of `block[1]` columns, which are `b.stride` apart and padded with zeros.
+    The first slab overwrites `c`, and the others add to it. An `epilogue` runs after the last, in
+    place of that update: its two axes are those of `c`, and it reads the sum as `result`.
+    """
+
+    m: Index
+    n: Index
+    k: Index
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    block: tuple[int, int]  # rows and columns that are computed at once
+    first: Expr
+    last: Expr
+    epilogue: Map | None
+    upcoming: Load | None  # the part of a global `b` that is likely to be needed next
+
+    @property
+    def result(self) -> Load:
+        assert self.epilogue is not None
+        i, j = self.epilogue.axes
+        return buffer_of(self.c.start).at(self.c.start.subscripts[0] + i * self.c.stride + j)
+
+
+Statement: TypeAlias = Let | For | If | Map | Contract
+
+
+@dataclass(eq=False)
+class Kernel:
+    """`body` runs once for each value of `task`, on any core and in any order."""
+
+    name: str
+    parameters: tuple[Buffer, ...]
+    sizes: tuple[Let, ...]  # tile sizes and counts, from the dims
+    task: Var
+    locals: tuple[Buffer, ...]
+    body: Sequence[Statement]
+    dims: tuple[Var, ...]
+    notes: tuple[str, ...]  # the formulas and the plan, for whoever reads the generated code
+    temporaries: tuple[Buffer, ...] = ()  # locals that the target may use for values inside a map
+
+    def layout(self) -> tuple[dict[Buffer, Index], Index]:
+        """The byte offset of each local buffer, and their total size."""
+        offsets, end = {}, ix.ZERO
+        for local in self.locals:
+            offsets[local] = end
+            end = end + ix.round_up(local.bytes, LOCAL_ALIGNMENT)
+        return offsets, end
+
+    def maps(self) -> Iterator[Map]:
+        for statement in statements(self.body):
+            op = statement.epilogue if isinstance(statement, Contract) else statement
+            if isinstance(op, Map):
+                yield op
+
+    def checks(self) -> list[Check]:
+        found = (node for op in self.maps() for e in (op.out, op.value) for node in ex.walk(e))
+        return [node for node in found if isinstance(node, Check)]
+
+
+def statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from statements(statement.body)
+
+
+def verify(kernel: Kernel) -> None:
+    """Asserts that each variable is bound before it is used, and that each buffer is the kernel's."""
+    buffers = {*kernel.parameters, *kernel.locals}
+
+    def uses(bound: set[Var], *parts: Expr | Index) -> None:
+        for part in parts:
+            assert part.free <= bound, f"{kernel.name}: {set(part.free - bound)} is not bound"
+            for read in ex.loads(part) if isinstance(part, Expr) else ():
+                assert read.stage in buffers, f"{kernel.name}: {read.stage} is not one of its buffers"
+
+    def check(body: Sequence[Statement], bound: set[Var]) -> set[Var]:
+        for step in body:
+            if isinstance(step, Let):
+                uses(bound, step.value)
+                bound = bound | {step.var}
+            elif isinstance(step, For):
+                uses(bound, step.var.size)
+                check(step.body, bound | {step.var})
+            elif isinstance(step, If):
+                uses(bound, step.condition)
+                check(step.body, bound)
+            elif isinstance(step, Map):
+                assert step.out.dtype is step.value.dtype, f"{kernel.name}: {step.out.stage} gets {step.value.dtype}"
+                uses(bound, *(axis.size for axis in step.axes))
+                uses(bound | set(step.axes), step.out, step.value)
+            else:
+                uses(bound, step.m, step.n, step.k, step.a.start, step.b.start, step.c.start, step.first, step.last)
+                check([step.epilogue] if step.epilogue else [], bound)
+        return bound
+
+    check([For(kernel.task, kernel.body)], check(kernel.sizes, {*kernel.dims, WORKERS}))
+
+
+def show(kernel: Kernel) -> str:
+    text = Printer()
+
+    def lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
+        for step in body:
+            if isinstance(step, Let):
+                yield f"{indent}{step.var} = {text.index(step.value)}"
+            elif isinstance(step, For | If):
+                head = f"for {text.bind(step.var)}" if isinstance(step, For) else f"if {text.expr(step.condition)}"
+                yield f"{indent}{head}:"
+                yield from lines(step.body, indent + "  ")
+            elif isinstance(step, Map):
+                axes = ", ".join(map(text.bind, step.axes))
+                yield f"{indent}{step.kind}[{axes}] {text.expr(step.out)} = {text.formula(step.value)}"
+            else:
+                a, b, c = (f"{text.expr(x.start)}:{text.index(x.stride)}" for x in (step.a, step.b, step.c))
+                yield f"{indent}contract[{text.indices([step.m, step.n, step.k])}] {c} = {a} @ {b}"
+                yield from lines([If(step.last, [step.epilogue])] if step.epilogue else [], indent + "  ")
+
+    head = f"kernel {kernel.name}({', '.join([*(f'{text.name(p)}: {p.dtype}' for p in kernel.parameters), *map(text.name, kernel.dims)])}):"
+    declared = [f"  local {text.name(local)}: {text.type(local)}" for local in kernel.locals]
+    return "\n".join([head, *lines(kernel.sizes, "  "), *declared, *lines([For(kernel.task, kernel.body)], "  ")])

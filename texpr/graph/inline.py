@@ -1,0 +1,150 @@
+"""Decides which stages are stored, and folds the others into the formulas that read them.
+
+This is prologue and epilogue fusion. Consumers are settled first, so that each stage sees every
+place where it would be evaluated.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from texpr.graph.axes import estimate, split_axes
+from texpr.ir import expr as ex
+from texpr.ir import reference
+from texpr.ir.expr import Expr, Load, Reduce, Stage
+from texpr.ir.index import Index, Var
+from texpr.ir.program import (
+    Compute,
+    Constant,
+    Input,
+    Program,
+    Scan,
+    Scatter,
+    StageRewriter,
+    constant,
+    formulas,
+    producers,
+    transform,
+)
+
+_LONGEST_CHAIN = 48  # bounds both recursion and the size of a kernel
+_MOST_COPIES = 4
+_CHEAP = 2  # instructions that cost less than a trip through memory
+
+
+@dataclass(frozen=True)
+class _Use:
+    root: Stage  # the stored stage whose formula reads it
+    subscripts: tuple[Index, ...]
+    loops: tuple[Var, ...]
+    nested: bool  # inside a reduction or a branch
+
+
+def _elements(sizes: Sequence[Index]) -> int:
+    return math.prod(map(estimate, sizes))
+
+
+class _Planner:
+    def __init__(self, program: Program) -> None:
+        self.readers = program.consumers()
+        self.stored: set[Stage] = set(program.outputs.values())
+        self.uses: dict[Stage, dict[_Use, None]] = defaultdict(dict)
+        self.chain: dict[Stage, int] = defaultdict(int)
+        self.reducing: set[Stage] = set()  # roots that have their one reduction
+        self.inlined: set[Stage] = set()
+        for stage in reversed(program.stages):
+            self._place(stage)
+
+    def _place(self, stage: Stage) -> None:
+        uses = list(self.uses.pop(stage, ()))
+        if isinstance(stage, Compute) and stage not in self.stored and self._pays(stage, uses):
+            self.inlined.add(stage)
+            for use in uses:
+                self._record(stage.at(use.subscripts), use.root, use.loops, use.nested)
+            for source in producers(stage):
+                self.chain[source] = max(self.chain[source], self.chain[stage] + 1)
+            return
+        if isinstance(stage, Scan | Scatter):
+            self.stored.add(stage.source if isinstance(stage, Scan) else stage.target)
+        for formula in formulas(stage):
+            assert isinstance(stage, Compute | Scatter)
+            self._record(formula, stage, stage.axes, False)
+
+    def _record(self, formula: Expr, root: Stage, loops: tuple[Var, ...], nested: bool) -> None:
+        for node in ex.walk(formula, scopes=False):
+            if isinstance(node, Load):
+                self.uses[node.stage][_Use(root, node.subscripts, loops, nested)] = None
+            if isinstance(node, Reduce):
+                self.reducing.add(root)
+            for inner in node.scoped():
+                self._record(inner, root, loops + node.axes if isinstance(node, Reduce) else loops, True)
+
+    def _pays(self, stage: Compute, uses: list[_Use]) -> bool:
+        if self.chain[stage] >= _LONGEST_CHAIN or len(uses) > _MOST_COPIES:
+            return False
+        size = _elements(stage.shape)
+        once = sum(_elements([axis.size for axis in use.loops]) for use in uses) <= 1.1 * size
+        if ex.contains(stage.body, Reduce):
+            return once and len(uses) == 1 and self._is_epilogue(uses[0])
+        if once:
+            return True
+        # Recomputing must not just move the store to a producer, nor read more than a store would.
+        large = [read.stage for read in ex.loads(stage.body) if 2 * _elements(read.stage.shape) > size]
+        stored_anyway = all(isinstance(s, Input | Constant) or len(self.readers[s]) > 1 for s in large)
+        gathers = any(x.data for read in ex.loads(stage.body) for x in read.subscripts)
+        return ex.cost(stage.body) <= _CHEAP and len(large) <= 1 and stored_anyway and not gathers
+
+    def _is_epilogue(self, use: _Use) -> bool:
+        if use.nested or use.root in self.reducing or not isinstance(use.root, Compute):
+            return False
+        _, values = split_axes(use.loops, use.subscripts)
+        plain = (ex.substitute_index(x, values) for x in use.subscripts)
+        return not any(x.data or any(x.calls()) for x in plain)
+
+
+class _Inliner(StageRewriter):
+    def __init__(self, new: dict[Stage, Stage], inlined: set[Stage]) -> None:
+        super().__init__(new)
+        self.inlined = inlined
+        self.opened: dict[tuple[Stage, tuple[Index, ...]], Expr] = {}
+
+    def read(self, stage: Stage, subscripts: tuple[Index, ...]) -> Expr:
+        if not isinstance(stage, Compute) or stage not in self.inlined:
+            return super().read(stage, subscripts)
+        if (stage, subscripts) not in self.opened:
+            self.opened[stage, subscripts] = self.expr(stage.at(subscripts))
+        return self.opened[stage, subscripts]
+
+
+def inline(program: Program) -> tuple[Program, dict[str, list[str]]]:
+    """The program with only its stored stages, and the names of those fused into each."""
+    inlined = _Planner(program).inlined
+    fused: dict[str, list[str]] = {}
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        if stage in inlined:
+            return stage
+        inliner = _Inliner(new, inlined)
+        result = inliner.stage(stage)
+        fused[stage.name] = list(dict.fromkeys(source.name for source, _ in inliner.opened))
+        return result
+
+    return transform(program, rebuild), fused
+
+
+def fold_constants(program: Program) -> Program:
+    """Computes now each stored stage that depends on constants alone."""
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        result = StageRewriter(new).stage(stage)
+        sources = producers(result)
+        if not sources or not all(isinstance(source, Constant) for source in sources):
+            return result
+        sizes = [*result.shape, *(x for x in result.subscripts)] if isinstance(result, Scatter) else result.shape
+        sizes = [*sizes, *(axis.size for axis in getattr(result, "axes", ()))]
+        if any(var.is_dim for part in (*sizes, *formulas(result)) for var in part.free):
+            return result
+        return constant(stage.name, reference.evaluate_stage(result, {}, {}).copy())
+
+    return transform(program, rebuild)

@@ -1,0 +1,185 @@
+"""Passes that bring every way of writing a formula to one form, before anything is fused."""
+
+import functools
+from collections.abc import Sequence
+
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
+from texpr.ir.index import Call, Facts, Index, IndexLike, Var
+from texpr.ir.program import Compute, Constant, Input, Program, StageRewriter, compute, transform
+from texpr.ir.text import Names
+
+
+def _dim_values(facts: Facts) -> dict[Var, IndexLike]:
+    """Dims that the guards fix in terms of others: `a == b`, or `h == 64 * (h // 64)`."""
+    values: dict[Var, IndexLike] = {}
+    multiples: dict[Var, IndexLike] = {}
+    for zero in (ix.substitute(fact, values) for fact in facts if -fact in facts):
+        for var in sorted(zero.free, key=lambda var: var.name, reverse=True):
+            scale = zero.stride(var)
+            if scale is not None and scale.const in (1, -1) and ix.nonneg(value := var - zero * scale):
+                if not any(value.calls()):
+                    values = {old: ix.substitute(ix.index(x), {var: value}) for old, x in values.items()}
+                    values[var] = value
+                    break
+        rest = zero.atom
+        if isinstance(rest, Call) and rest.op == "%" and rest.a.var is not None and rest.b.const is not None:
+            multiples.setdefault(rest.a.var, rest.a // rest.b * rest.b)
+    multiples = {var: value for var, value in multiples.items() if var not in values}
+    return {var: ix.substitute(ix.index(value), multiples) for var, value in values.items()} | multiples
+
+
+def _is_view(stage: Stage) -> bool:
+    """Whether reading it through its formula costs next to nothing."""
+    if not isinstance(stage, Compute):
+        return False
+    if isinstance(stage.body, Load):
+        # A reshape's floordiv and mod are better undone where its source is computed.
+        return not any(x.data or any(c.op in "//%" for c in x.calls()) for x in stage.body.subscripts)
+    return not ex.contains(stage.body, Load) and not ex.contains(stage.body, Reduce) and ex.cost(stage.body) <= 4
+
+
+class _ThroughViews(StageRewriter):
+    def read(self, stage: Stage, subscripts: tuple[Index, ...]) -> Expr:
+        source = self.new[stage]
+        if isinstance(source, Compute) and _is_view(source):
+            return _literal(source.at(subscripts))
+        return _literal(ex.load(source, subscripts))
+
+
+def _literal(e: Expr) -> Expr:
+    if isinstance(e, Load) and isinstance(e.stage, Constant):
+        at = tuple(x.const for x in e.subscripts)
+        if all(i is not None and 0 <= i < n for i, n in zip(at, e.stage.array.shape)):
+            return ex.const(e.stage.array[at], e.dtype)
+    return e
+
+
+def simplify(program: Program) -> Program:
+    """Uses what the guards say, dissolves views and scalar constants, and makes names distinct."""
+    values = _dim_values(program.facts)
+    facts = tuple(ix.substitute(fact, values) for fact in program.facts)
+    facts = tuple(dict.fromkeys(fact for fact in facts if fact.const is None))
+    names = Names(stage.name for stage in program.inputs)
+    outputs = {stage: name for name, stage in reversed(program.outputs.items()) if stage.name == "compute"}
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        result = _ThroughViews(new, values, facts).stage(stage)
+        if isinstance(result, Constant):
+            return Constant(names.fresh(stage.name), result.dtype, result.shape, result.array)
+        if not isinstance(result, Input):
+            result.name = names.fresh(outputs.get(stage, stage.name))
+        return result
+
+    return transform(program, rebuild)
+
+
+def _always_in_range(e: Expr, facts: Facts = ()) -> bool:
+    return all(ix.in_range(x, n, facts) for r in ex.loads(e) for x, n in zip(r.subscripts, r.stage.shape))
+
+
+class _Hoister(StageRewriter):
+    """Gives each reduction a stage of its own, over just the axes that it depends on."""
+
+    def __init__(self, new: dict[Stage, Stage], name: str, facts: Facts) -> None:
+        super().__init__(new)
+        self.name, self.known = name, facts
+        self.loops: list[Var] = []
+        self.conditional = 0
+
+    def bind(self, axes: Sequence[Var]) -> tuple[Var, ...]:
+        fresh = super().bind(axes)
+        self.loops += fresh
+        return fresh
+
+    def visit(self, node: Expr) -> Expr:
+        if isinstance(node, Op) and node.op == "branch":
+            self.conditional += 1
+            result = super().visit(node)
+            self.conditional -= 1
+            return result
+        depth = len(self.loops)
+        result = super().visit(node)
+        del self.loops[depth:]
+        return self._hoist(result) if isinstance(node, Reduce) and not self.conditional else result
+
+    def _hoist(self, reduction: Expr) -> Expr:
+        used = [axis for axis in self.loops if axis in reduction.free]
+        dropped = [axis.size for axis in self.loops if axis not in used and not ix.nonneg(axis.size - 1)]
+        if not all(axis.size.is_size for axis in used):
+            return reduction
+        body = reduction
+        if dropped and not _always_in_range(reduction, self.known):
+            # Its reads are in range only while the loops that it leaves are not empty.
+            if not all(size.is_size for size in dropped):
+                return reduction
+            nonempty = ex.compare("lt", 0, ix.product(dropped))
+            body = ex.op("branch", nonempty, reduction, ex.const(0, reduction.dtype))
+        axes = [Var(axis.name, axis.size) for axis in used]
+        return ex.load(compute(self.name, axes, ex.substitute(body, dict(zip(used, axes)))), used)
+
+
+def hoist_reductions(program: Program) -> Program:
+    facts = program.facts
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        result = _Hoister(new, f"{stage.name}.reduce", facts).stage(stage)
+        if isinstance(stage, Compute) and isinstance(result, Compute) and isinstance(stage.body, Reduce):
+            read = result.body
+            if isinstance(read, Load) and read.subscripts == tuple(map(ix.index, result.axes)):
+                read.stage.name = stage.name
+                return read.stage
+        return result
+
+    return transform(program, rebuild)
+
+
+def extract_factors(program: Program) -> Program:
+    """Moves a scale or a divisor that does not vary along a contraction out of its sum."""
+    readers = program.consumers()
+    only_read_once = {stage for stage, users in readers.items() if len(users) == 1} - {*program.outputs.values()}
+    replaced: set[Stage] = set()
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        result = StageRewriter(new).stage(stage)
+        if stage in only_read_once:
+            replaced.add(result)
+        if isinstance(result, Compute) and isinstance(result.body, Reduce) and result.dtype.is_float:
+            return compute(result.name, result.axes, _factored(result.body, replaced))
+        return result
+
+    return transform(program, rebuild)
+
+
+def _factored(total: Reduce, private: set[Stage]) -> Expr:
+    summed = set(total.axes)
+    if total.combine != "sum" or not all(axis.size.is_size for axis in total.axes):
+        return total
+    inside: list[Expr] = []
+    outside: list[tuple[str, Expr]] = []
+    pending = [total.body]
+    while pending and len(inside) + len(outside) + len(pending) < 16:
+        factor = opened = pending.pop()
+        if isinstance(factor, Load) and isinstance(factor.stage, Compute) and factor.stage in private:
+            opened = factor.stage.at(factor.subscripts)
+        scales = isinstance(opened, Op) and opened.op in ("mul", "div")
+        if summed.isdisjoint(factor.free):
+            outside.append(("mul", factor))
+        elif isinstance(opened, Op) and scales and summed.isdisjoint(opened.args[1].free):
+            outside.append((opened.op, opened.args[1]))
+            pending.append(opened.args[0])
+        elif isinstance(opened, Op) and opened.op == "mul" and (opened is factor or summed.isdisjoint(opened.args[0].free)):
+            pending += reversed(opened.args)
+        else:
+            inside.append(factor)
+    # Only a contraction gains, and only there is the order of the products left open.
+    if pending or not outside or len({factor.free for factor in inside}) < 2:
+        return total
+    result = ex.reduce("sum", total.axes, functools.reduce(functools.partial(ex.op, "mul"), inside))
+    for name, factor in outside:
+        result = ex.op(name, result, factor)
+    count = ix.product(axis.size for axis in total.axes)
+    if not ix.nonneg(count - 1) and not all(_always_in_range(factor) for _, factor in outside):
+        return total  # an empty sum must read nothing
+    return ex.op("select", ex.compare("lt", 0, count), result, ex.const(0, total.dtype))

@@ -1,0 +1,183 @@
+"""Ops: formulas that can be called on arrays, called from other ops, and compiled."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any, overload
+
+import numpy as np
+
+from texpr.dsl import trace
+from texpr.dsl.definition import REQUIRED, Definition, from_function
+from texpr.dsl.scalar import Value
+from texpr.errors import InvalidType, InvalidValue
+from texpr.ir import index as ix
+from texpr.ir.index import Var
+from texpr.ir.program import Program, TensorType
+from texpr.ir.text import Names, program_text
+from texpr.pipeline import build
+from texpr.runtime.arguments import element_type, is_array, view
+from texpr.runtime.module import Module
+from texpr.targets.registry import Options
+
+
+def _parse_types(types: Mapping[str, Any]) -> dict[str, TensorType]:
+    if not types:
+        return {}
+    from texpr.dsl.syntax import parse_type  # builds the parser, which untyped ops never need
+
+    return {name: parse_type(text, name) for name, text in types.items()}
+
+
+def _is_arrays(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(map(is_array, value))
+
+
+def _is_symbolic(value: Any) -> bool:
+    return isinstance(value, Value) or (isinstance(value, list | tuple) and any(isinstance(v, Value) for v in value))
+
+
+def _fingerprint(name: str, value: Any) -> Hashable:
+    """Equal only for values that compile alike, which 1, 1.0 and True do not."""
+    if isinstance(value, list | tuple):
+        return type(value), tuple(_fingerprint(name, item) for item in value)
+    if isinstance(value, dict):
+        return dict, tuple((key, _fingerprint(name, item)) for key, item in value.items())
+    if not isinstance(value, Hashable):
+        raise InvalidType(f"{name} is fixed at compile time, so it must be hashable, which {type(value).__name__} is not")
+    return type(value), repr(value) if isinstance(value, float | np.floating) else value
+
+
+class Op:
+    """An operator. Call it on arrays to run it on the CPU, or on symbolic tensors inside another op."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._modules: dict[Hashable, Module] = {}
+        self._default: Program | None = None
+        self.__name__ = definition.name
+
+    def _is_complete(self) -> bool:
+        return all(p.type is not None or p.default is not REQUIRED for p in self._definition.parameters)
+
+    def _program(
+        self, types: Mapping[str, Any] | None = None, dims: Mapping[str, int] | None = None, params: Mapping[str, Any] | None = None
+    ) -> Program:
+        """Its stages, for the declared types and defaults or the ones that replace them."""
+        if not (types or dims or params) and self._default is not None:
+            return self._default
+        definition, fixed = self._definition, dict(params or {})
+        definition.check_names({**(types or {}), **fixed})
+        declared = {p.name: p.type for p in definition.parameters if p.type is not None} | _parse_types(types or {})
+        if tensors := fixed.keys() & declared.keys():
+            raise InvalidValue(f"{min(tensors)} is an input of {definition.name}, not a compile-time parameter")
+        values = _dim_values(dims or {}, declared, definition.name)
+        declared = {name: replace(t, shape=tuple(ix.substitute(n, values) for n in t.shape)) for name, t in declared.items()}
+        arguments = {p.name: declared.get(p.name, fixed.get(p.name, p.default)) for p in definition.parameters}
+        if unknown := [name for name, value in arguments.items() if value is REQUIRED]:
+            raise InvalidType(
+                f"{definition.name} does not say what {' and '.join(unknown)} {'are' if unknown[1:] else 'is'}: give a tensor "
+                f'its type, as in types={{"{unknown[0]}": "f32[B, H]"}} (--type), and any other a value in params= (--param)'
+            )
+        program = definition.program(arguments, _dims_of(declared))
+        if not (types or dims or params):
+            self._default = program
+        return program
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        definition = self._definition
+        arguments = definition.bind(args, kwargs)
+        if any(map(_is_symbolic, arguments.values())):
+            return definition.inline(arguments)
+        inputs: list[Any] = []
+        key: list[Hashable] = []
+        for parameter in definition.parameters:
+            name, value = parameter.name, arguments[parameter.name]
+            if parameter.type is not None:
+                inputs.append(value)
+            elif is_array(value) or _is_arrays(value):
+                arrays = [view(item, name) for item in ([value] if is_array(value) else value)]
+                key.append((is_array(value), *((a.dtype, *(size == 1 for size in a.shape)) for a in arrays)))
+                inputs += arrays
+            else:
+                key.append(_fingerprint(name, value))
+        if not inputs and trace.active():
+            return definition.inline(arguments)
+        module = self._modules.get(tuple(key))
+        if module is None:
+            module = self._modules[tuple(key)] = build(self._specialised(arguments), "cpu", Options())
+        return module(*inputs)
+
+    def _specialised(self, arguments: dict[str, Any]) -> Program:
+        """The program for a call. An untyped array gives its rank, its dtype and its axes of size 1."""
+        declared = {p.name: p.type for p in self._definition.parameters if p.type is not None}
+        if all(p.type is not None or arguments[p.name] is p.default for p in self._definition.parameters):
+            if not any(is_array(value) for name, value in arguments.items() if name not in declared):
+                return self._program()
+        names = Names(var.name for var in _dims_of(declared))
+
+        def type_of(name: str, value: Any) -> Any:
+            if _is_arrays(value):
+                return [type_of(f"{name}_{position}", item) for position, item in enumerate(value)]
+            if not is_array(value):
+                return value
+            array = view(value, name)
+            sizes = (1 if size == 1 else ix.dim(names.fresh(f"{name}_{axis}")) for axis, size in enumerate(array.shape))
+            return TensorType(element_type(array, name), tuple(map(ix.index, sizes)))
+
+        types = {name: declared.get(name) or type_of(name, value) for name, value in arguments.items()}
+        return self._definition.program(types, _dims_of(declared))
+
+    def __str__(self) -> str:
+        """The program as .tx text, if its parameters say enough."""
+        return program_text(self._program()) if self._is_complete() else repr(self)
+
+    def __repr__(self) -> str:
+        return f"<op {self._definition.name}({', '.join(p.name for p in self._definition.parameters)})>"
+
+    def __eq__(self, other: object) -> bool:
+        comparable = isinstance(other, Op) and self._is_complete() and other._is_complete()
+        return self is other or (comparable and str(self) == str(other))
+
+    def __hash__(self) -> int:
+        return hash(self._definition.name)
+
+    def __reduce__(self) -> str:
+        """An op is pickled as a function is, by name."""
+        return str(getattr(self, "__qualname__", self.__name__))
+
+
+def _dims_of(types: Mapping[str, TensorType]) -> set[Var]:
+    return {var for declared in types.values() for extent in declared.shape for var in extent.free}
+
+
+def _dim_values(dims: Mapping[str, int], types: Mapping[str, TensorType], op: str) -> dict[Var, int]:
+    known = sorted(var.name for var in _dims_of(types))
+    for name, size in dims.items():
+        if name not in known:
+            raise InvalidValue(f"{op} has no dim {name!r}; its dims are {', '.join(known) or 'all fixed'}")
+        if not isinstance(size, int | np.integer) or size < 0:
+            raise InvalidValue(f"the dim {name} must be a whole number, not {size!r}")
+    return {ix.dim(name): int(size) for name, size in dims.items()}
+
+
+@overload
+def op(function: Callable[..., Any], /, **types: str) -> Op: ...
+@overload
+def op(**types: str) -> Callable[[Callable[..., Any]], Op]: ...
+def op(function: Callable[..., Any] | None = None, /, **types: str) -> Any:
+    """Makes a function an op. Each keyword gives a parameter's type, such as `x="f32[B, H]"`."""
+    if function is None:
+        return functools.partial(op, **types)
+    if not callable(function):
+        raise InvalidType(f'tx.op takes types by parameter name, as in tx.op(x="f32[B, H]"), not {function!r}')
+    with trace.tracing(getattr(function, "__name__", "op")):
+        declared = _parse_types(types)
+    result = Op(from_function(function, declared))
+    functools.update_wrapper(result, function, updated=())
+    if types and result._is_complete():
+        try:
+            result._program()  # so that a mistake is reported where it is written
+        except NameError:
+            pass  # it uses something that is defined further down
+    return result

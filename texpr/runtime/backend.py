@@ -1,0 +1,97 @@
+"""What a module needs from a target."""
+
+import abc
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from texpr.codegen.loop import Function
+from texpr.codegen.tile import Kernel
+from texpr.ir import index as ix
+from texpr.ir import reference
+from texpr.ir.dtypes import Array
+from texpr.ir.program import Constant, Program
+from texpr.ir.text import program_text
+from texpr.runtime.buffers import allocate_together
+from texpr.schedule.host import Host
+from texpr.schedule.nest import Packed
+from texpr.schedule.scheduler import Schedule
+
+# Takes the inputs and then the results, all contiguous. Returns the fault word.
+Run = Callable[[Sequence[Array]], int]
+
+
+class Backend(abc.ABC):
+    can_fault = False
+
+    @property
+    @abc.abstractmethod
+    def source(self) -> str: ...
+
+    @abc.abstractmethod
+    def prepare(self, dims: Sequence[int]) -> Run:
+        """Does all that depends on the sizes alone. `dims` follows `Program.dims`."""
+
+    def fault(self, number: int, dims: Sequence[int]) -> Exception:
+        raise NotImplementedError
+
+
+class Generated(Backend):
+    """A target that generates code from a schedule."""
+
+    def __init__(self, schedule: Schedule, host: Host) -> None:
+        self.schedule, self.host = schedule, host
+        self.can_fault = schedule.graph.can_fault
+
+    @property
+    @abc.abstractmethod
+    def functions(self) -> list[Function]: ...
+
+    def remarks(self, kernel: Kernel) -> list[str]:
+        """What a user should know about the code for a kernel."""
+        return []
+
+    def fault(self, number: int, dims: Sequence[int]) -> Exception:
+        check = self.host.checks[number - 1]
+        return reference.out_of_range(check.site, ix.evaluate(check.extent, dict(zip(self.host.dims, dims))))
+
+    def load_weights(self) -> list[Array]:
+        """The arrays for `host.weights`. Packed ones lie in the order that they are used."""
+        packed = [weight for weight in self.host.weights if isinstance(weight, Packed)]
+        types = [(tuple(ix.evaluate(n, {}) for n in weight.shape), weight.dtype.numpy) for weight in packed]
+        arrays = dict(zip(packed, allocate_together(types)))
+        for weight, array in arrays.items():
+            weight.fill(array)
+        return [
+            readable(np.require(weight.array, requirements="CA")) if isinstance(weight, Constant) else arrays[weight]
+            for weight in self.host.weights
+        ]
+
+
+def readable(array: Array) -> Array:
+    """A faulty subscript reads element 0 of its axis, so an empty array gets a stand-in that has one."""
+    return array if array.size else np.zeros([max(size, 1) for size in array.shape], array.dtype)
+
+
+class Reference(Backend):
+    """The NumPy interpreter, on the program exactly as it was written."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    @property
+    def source(self) -> str:
+        return program_text(self.program)
+
+    def prepare(self, dims: Sequence[int]) -> Run:
+        program = self.program
+
+        def run(arrays: Sequence[Array]) -> int:
+            inputs, results = arrays[: len(program.inputs)], iter(arrays[len(program.inputs) :])
+            state = {stage.name: array for stage, array in zip(program.inputs, inputs) if stage.inout}
+            values = reference.run(program, inputs, dict(zip(program.dims, dims)))
+            for name, value in [(name, np.array(value)) for name, value in values.items()]:
+                (state[name] if name in state else next(results))[...] = value
+            return 0
+
+        return run

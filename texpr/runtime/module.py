@@ -1,0 +1,171 @@
+"""A compiled program."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from texpr.errors import InvalidType, InvalidValue
+from texpr.ir import index as ix
+from texpr.ir.dtypes import Array
+from texpr.ir.program import Program
+from texpr.ir.text import Printer
+from texpr.runtime import report
+from texpr.runtime.arguments import Binder, Shape, checked, is_array, plain
+from texpr.runtime.backend import Backend, Run, readable
+from texpr.runtime.buffers import empty
+from texpr.runtime.report import KernelInfo
+
+_MOST_SHAPES = 256  # sets of shapes whose preparation is remembered
+
+
+@dataclass(frozen=True, slots=True)
+class _Prepared:
+    run: Run
+    dims: list[int]
+    results: list[tuple[Shape, np.dtype[Any], int]]
+    stand_ins: bool  # whether some empty array needs one
+
+
+class Module:
+    """Runs a program at any sizes. It holds no state, so threads may share it."""
+
+    def __init__(self, program: Program, backend: Backend, rebuild: tuple[Callable[..., "Module"], tuple[Any, ...]]) -> None:
+        self._program, self._backend, self._rebuild = program, backend, rebuild
+        self._binder = Binder(program)
+        self._names = [stage.name for stage in program.inputs]
+        self._dtypes = [stage.dtype.numpy for stage in program.inputs]
+        self._state = {stage.name: number for number, stage in enumerate(program.inputs) if stage.inout}
+        self._results = {name: stage for name, stage in program.outputs.items() if name not in self._state}
+        self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The type of each input, by name."""
+        return {stage.name: Printer().type(stage) for stage in self._program.inputs}
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        """The type of each output, by name."""
+        text = Printer()
+        return {name: f"{stage.dtype}[{text.indices(stage.shape)}]" for name, stage in self._program.outputs.items()}
+
+    @property
+    def source(self) -> str:
+        return self._backend.source
+
+    @property
+    def kernels(self) -> list[KernelInfo]:
+        """The kernels in launch order. Where variants differ, those for the usual sizes."""
+        return report.kernels(self._backend)
+
+    def explain(self) -> str:
+        """What was fused, how it was tiled, and why."""
+        return report.explain(self._program, self._backend)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes the inputs by position or by name. Returns the one output, or a tuple of them."""
+        if kwargs or len(args) != len(self._names):
+            if len(args) > len(self._names):
+                raise InvalidType(f"{self._program.name} takes {len(self._names)} inputs, but {len(args)} were given")
+            if twice := kwargs.keys() & self._names[: len(args)]:
+                raise InvalidType(f"{self._program.name} got two values for {', '.join(sorted(twice))}")
+            args = self._in_order(dict(zip(self._names, args)) | kwargs)
+        results = self._run_general(args, {}, True) if self._state else self._run_pure(args, True)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, check: bool = True) -> dict[str, Any]:
+        """The outputs by name. `out` supplies buffers for some; `check=False` ignores bad indices."""
+        if not isinstance(inputs, Mapping) or not isinstance(out or {}, Mapping):
+            raise InvalidType("run takes its inputs, and out=, as dicts by name")
+        values = self._in_order(inputs)
+        results = self._run_general(values, out or {}, check) if out or self._state else self._run_pure(values, check)
+        return dict(zip(self._program.outputs, results))
+
+    def _in_order(self, given: Mapping[str, Any]) -> tuple[Any, ...]:
+        if given.keys() != set(self._names):
+            problems = [f"is missing the input {name}" for name in self._names if name not in given]
+            problems += [f"has no input {name!r}" for name in given if name not in self._names]
+            raise InvalidType(f"{self._program.name} {' and '.join(problems)}; its inputs are {', '.join(self._names)}")
+        return tuple(given[name] for name in self._names)
+
+    def _array(self, number: int, value: Any) -> Array:
+        stage = self._program.inputs[number]
+        return plain(checked(value, stage.name, stage.dtype, self._program.name), stage.dtype)
+
+    def _prepare(self, shapes: tuple[Shape, ...]) -> _Prepared:
+        dims = self._binder.bind(shapes)
+        results = []
+        for stage in self._results.values():
+            shape = tuple(ix.evaluate(extent, dims) for extent in stage.shape)
+            results.append((shape, stage.dtype.numpy, math.prod(shape) * stage.dtype.size))
+        values = [dims[var] for var in self._program.dims]
+        has_empty = any(0 in shape for shape in (*shapes, *(shape for shape, *_ in results)))
+        prepared = _Prepared(self._backend.prepare(values), values, results, has_empty and self._backend.can_fault)
+        if len(self._prepared) >= _MOST_SHAPES:
+            self._prepared.clear()
+        self._prepared[shapes] = prepared
+        return prepared
+
+    def _execute(self, prepared: _Prepared, arrays: list[Array], check: bool) -> None:
+        fault = prepared.run(list(map(readable, arrays)) if prepared.stand_ins else arrays)
+        if fault and check:
+            raise self._backend.fault(fault, prepared.dims)
+
+    def _run_pure(self, values: Sequence[Any], check: bool) -> list[Array]:
+        """The common case, kept short: its time is added to every call."""
+        arrays = list(values)
+        for number, (value, dtype) in enumerate(zip(values, self._dtypes)):
+            if type(value) is not np.ndarray or value.dtype is not dtype or not value.flags.carray:
+                arrays[number] = self._array(number, value)
+        shapes = tuple([array.shape for array in arrays])
+        prepared = self._prepared.get(shapes) or self._prepare(shapes)
+        results = [empty(*result) for result in prepared.results]
+        self._execute(prepared, arrays + results, check)
+        return results
+
+    def _run_general(self, values: Sequence[Any], out: Mapping[str, Any], check: bool) -> list[Any]:
+        """A call that writes to the caller's arrays."""
+        name = self._program.name
+        if unknown := [key for key in out if key not in self._results]:
+            raise InvalidValue(f"{name} has no output {unknown[0]!r} that out= can supply; it has {', '.join(self._results)}")
+        given = {key: values[number] for key, number in self._state.items()} | dict(out)
+        written = {key: self._writable(key, value) for key, value in given.items()}
+        for key, array in written.items():
+            if twins := [other for other in written if other != key and np.shares_memory(array, written[other])]:
+                raise InvalidValue(f"{name}: {key} and {twins[0]} are both written, but share memory")
+        arrays = [self._array(number, value) for number, value in enumerate(values)]
+        shapes = tuple(array.shape for array in arrays)
+        prepared = self._prepared.get(shapes) or self._prepare(shapes)
+        # Kernels take it that what they write overlaps nothing that they read.
+        for number, array in enumerate(arrays):
+            if number not in self._state.values() and any(np.may_share_memory(array, w) for w in written.values()):
+                arrays[number] = array.copy()
+        results = {key: arrays[number] for key, number in self._state.items()}
+        for (key, stage), (shape, dtype, size) in zip(self._results.items(), prepared.results):
+            if key in written and written[key].shape != shape:
+                raise InvalidValue(f"{name}: the output {key} has shape {shape}, but its buffer has {written[key].shape}")
+            results[key] = plain(written[key], stage.dtype) if key in written else empty(shape, dtype, size)
+        self._execute(prepared, arrays + [results[key] for key in self._results], check)
+        for key, array in written.items():
+            if not np.may_share_memory(array, results[key]):
+                array[...] = results[key]
+        return [given.get(key, results[key]) for key in self._program.outputs]
+
+    def _writable(self, key: str, value: Any) -> Array:
+        name = self._program.name
+        if not is_array(value):
+            raise InvalidType(f"{name}: {key} is written in place, so it must be an array, not {type(value).__name__}")
+        array = checked(value, key, self._program.outputs[key].dtype, name)
+        if not array.flags.writeable or any(step == 0 and size > 1 for step, size in zip(array.strides, array.shape) if array.size):
+            raise InvalidValue(f"{name}: {key} is written in place, but the array is read-only or broadcast")
+        return array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._rebuild
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{k}: {v}" for k, v in side.items()) for side in (self.inputs, self.outputs))
+        return f"<Module {self._program.name}({inputs}) -> ({outputs})>"

@@ -1,0 +1,133 @@
+"""Tiles a contraction: slabs of terms, operands read in place or packed, and an epilogue."""
+
+from texpr.codegen.tile import Buffer, Contract, Map, Matrix, buffer_of
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import F64
+from texpr.ir.expr import Expr, Load
+from texpr.ir.index import Index, Var
+from texpr.schedule.nodes import Node
+from texpr.schedule.plan import Plan
+from texpr.schedule.tiles import Box, Span, TileBuilder
+
+_SLABS_PER_FLUSH = 64
+
+
+class ContractionTiler:
+    def __init__(self, builder: TileBuilder, node: Node, plan: Plan) -> None:
+        self.builder, self.node, self.plan = builder, node, plan
+        self.form = builder.nest.contractions[node]
+        self.dtype = self.form.total.dtype
+        self.k = self.form.total.axes[0]
+        self.unit = builder.machine.matrix
+        self.columns = self.unit.columns(self.dtype)
+        self.held: Buffer | None = None
+        self.slabs = builder.size("slabs", ix.maximum(ix.ceildiv(self.k.size, plan.depth), 1))
+        even = ix.round_up(ix.ceildiv(self.k.size, self.slabs), self.unit.depth_multiple)
+        self.depth = builder.size("depth", even)
+
+    def hold(self, box: Box) -> None:
+        """Packs all of the second operand, once for all the rows of a task."""
+        if self.node not in self.builder.nest.packed:
+            self.held = self._pack(box, Span(ix.ZERO, self.k.size), self.k.size)
+
+    def emit(self, box: Box) -> None:
+        builder, form = self.builder, self.form
+        point = builder.point(box, self.node.axes, keep=(form.m, form.n))
+        i, j = point.of[form.m] if form.m else Var("m", 1), point.of[form.n]
+        pitch = ix.round_up(j.size, self.columns)
+        c = builder.local(f"{self.node.stage.name}.sum", self.dtype, [i.size, pitch])
+        point.done[form.total] = result = c.at(i * pitch + j)
+        out = point.expr(self.node.out)
+        assert isinstance(out, Load)
+        with builder.loop("slab", self.slabs) as slab:
+            whole = Span(ix.ZERO, self.k.size)
+            terms = whole if self.slabs is ix.ONE else builder.span("k", slab, self.depth, 1, whole)
+            padded = ix.round_up(terms.length, self.unit.depth_multiple)
+            last = ex.compare("eq", slab, self.slabs - 1)
+            if self.dtype.is_float:
+                self._flush(slab, last, [i, j], result)
+            a = self._left(box, terms, padded)
+            b, upcoming = self._right(box, terms, padded, slab)
+            builder.body.append(
+                Contract(
+                    m=i.size,
+                    n=j.size,
+                    k=padded,
+                    a=a,
+                    b=b,
+                    c=Matrix(c.at(0), pitch),
+                    block=(self.plan.block_rows, self.columns),
+                    first=ex.compare("eq", slab, 0),
+                    last=last,
+                    epilogue=Map((i, j), out, point.expr(self.node.value)),
+                    upcoming=upcoming,
+                )
+            )
+
+    def _flush(self, slab: Index, last: Expr, axes: list[Var], result: Load) -> None:
+        """Moves a very long sum into a second total now and then, so that it does not drift."""
+        builder = self.builder
+        if ix.nonneg(_SLABS_PER_FLUSH - self.slabs):
+            return
+        wide = self.dtype if F64 in builder.machine.unsupported else F64
+        total = builder.dense(f"{self.node.stage.name}.total", wide, axes)
+        due = ex.op("or", ex.compare("eq", slab % _SLABS_PER_FLUSH, 0), last)
+        with builder.when(ex.op("and", ex.compare("le", _SLABS_PER_FLUSH, slab), due)):
+            so_far = ex.op("select", ex.compare("eq", slab, _SLABS_PER_FLUSH), ex.const(0, wide), total)
+            builder.map(axes, total, ex.op("add", so_far, ex.cast(result, wide)))
+            builder.map(axes, result, ex.op("select", last, ex.cast(total, self.dtype), ex.const(0, self.dtype)))
+
+    def _left(self, box: Box, terms: Span, padded: Index) -> Matrix:
+        builder, m = self.builder, self.form.m
+        axes = [m, self.k] if m else [self.k]
+        point = builder.point({**box, self.k: terms}, axes, keep=axes)
+        i, k, value = point.of[m] if m else Var("m", 1), point.of[self.k], point.expr(self.form.a)
+        if isinstance(value, Load) and not builder.machine.staged:
+            pitch, step = (value.subscripts[0].stride(axis) for axis in (i, k))
+            if pitch is not None and step is ix.ONE:
+                return Matrix(buffer_of(value).at(value.subscripts[0] - pitch * i - k), pitch)
+        a = builder.local(f"{self.node.stage.name}.a", self.dtype, [i.size, padded])
+        if padded is not terms.length:
+            self._clear(a, ix.ZERO, i.size * padded, ex.compare("lt", terms.length, padded))
+        builder.map([i, k], a.at(i * padded + k), value)
+        return Matrix(a.at(0), padded)
+
+    def _right(self, box: Box, terms: Span, padded: Index, slab: Index) -> tuple[Matrix, Load | None]:
+        n, panel = self.form.n, self.k.size * self.columns
+        if self.held is not None:
+            return Matrix(self.held.at(terms.start * self.columns), panel), None
+        if self.node not in self.builder.nest.packed:
+            return Matrix(self._pack(box, terms, padded).at(0), padded * self.columns), None
+        span = box.get(n, Span(ix.ZERO, n.size))
+        start = self.builder.point({**box, n: span, self.k: terms}, []).expr(self.form.b)
+        assert isinstance(start, Load)
+        # After the last slab comes the first of the next tile.
+        wraps = ix.maximum(slab + 2 - self.slabs, 0) * (ix.ceildiv(span.length, self.columns) - 1) * panel
+        return Matrix(start, panel), buffer_of(start).at(start.subscripts[0] + terms.length * self.columns + wraps)
+
+    def _pack(self, box: Box, terms: Span, padded: Index) -> Buffer:
+        """Copies a slab of the second operand into panels."""
+        builder, n, columns = self.builder, self.form.n, self.columns
+        span, panel = box.get(n, Span(ix.ZERO, n.size)), padded * columns
+        panels = ix.ceildiv(span.length, columns)
+        b = builder.local(f"{self.node.stage.name}.b", self.dtype, [panels, panel])
+        whole, rest = ix.divide(span.length, ix.index(columns))
+        if padded is not terms.length:
+            self._clear(b, ix.ZERO, panels * panel, ex.compare("lt", terms.length, padded))
+        self._clear(b, whole * panel, panel, ex.compare("lt", 0, rest))
+        for first, count, width in ((ix.ZERO, whole, ix.index(columns)), (whole, ix.ONE, rest)):
+            point = builder.point({**box, self.k: terms}, [self.k], keep=[self.k])
+            k, p, j = point.of[self.k], Var("panel", count), Var(n.name, width)
+            number = first if count is ix.ONE else first + p
+            point.values[n] = span.start + number * columns + j
+            # DMA wants long strides outermost; a cache wants the source read in order.
+            axes = [p, k, j] if builder.machine.staged else [k, p, j]
+            axes = [axis for axis in axes if axis is not p or count is not ix.ONE]
+            builder.map(axes, b.at(number * panel + k * columns + j), point.expr(self.form.b))
+        return b
+
+    def _clear(self, target: Buffer, start: Index, length: Index, needed: Expr) -> None:
+        with self.builder.when(needed):
+            i = Var("i", length)
+            self.builder.map([i], target.at(start + i), ex.const(0, self.dtype))

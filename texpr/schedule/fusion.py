@@ -1,0 +1,136 @@
+"""Groups nodes into kernels: consumers that work on the same rows, and siblings that share an operand."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from texpr.graph.storage import Graph
+from texpr.ir import index as ix
+from texpr.ir.expr import Load, Stage
+from texpr.ir.index import Index, Var
+from texpr.ir.program import Compute, Constant, Input, producers
+from texpr.schedule.machine import Machine
+from texpr.schedule.nodes import Contraction, Node, contraction_of, node_of
+
+_THIN = 128  # with an operand this narrow, moving the other one costs more than the arithmetic
+_MOST_NODES = 24
+_LOOK_BACK = 16  # groups that are searched for a sibling
+
+
+@dataclass
+class Group:
+    """Nodes that run in one tile loop. `shared[node]` lists that node's axes that the loop runs over."""
+
+    shared: dict[Node, list[Var]]
+    closed: bool = False
+    reasons: list[str] = field(default_factory=list)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether a task covers some axis of some node whole."""
+        return any(len(axes) < len(node.axes) for node, axes in self.shared.items())
+
+
+def alone(node: Node, closed: bool = False) -> Group:
+    return Group({node: list(node.axes)}, closed)
+
+
+def worth_holding(contraction: Contraction, machine: Machine) -> Index:
+    """At least 0 if a task should read all of a contraction's second operand, to keep whole rows."""
+    n, k = contraction.n.size, contraction.depth
+    if not machine.cache_bytes:
+        return ix.index(-1)
+    return ix.maximum(machine.cache_bytes // 2 - n * k * contraction.b.dtype.size, _THIN - ix.minimum(n, k))
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self.machine = machine
+        self.constants: set[Stage] = {s for s in graph.program.stages if isinstance(s, Constant)}
+        self.groups: list[Group] = []
+        self.made_by: dict[Stage, tuple[int, Node]] = {}
+        self.contractions: dict[Node, Contraction | None] = {}
+
+    def add(self, node: Node, sources: Iterable[Stage], closed: bool) -> None:
+        self.contractions[node] = contraction_of(node, self.machine, self.constants)
+        # Groups run in the order they were opened, so a node may only join its last producer's or a later one.
+        latest = max((self.made_by[source][0] for source in sources if source in self.made_by), default=-1)
+        candidates = range(max(latest, len(self.groups) - _LOOK_BACK, 0), len(self.groups))
+        for number in () if closed else dict.fromkeys([*([latest] if latest >= 0 else []), *candidates]):
+            group = self.groups[number]
+            if not group.closed and len(group.shared) < _MOST_NODES:
+                axes = self._as_consumer(group, node) if number == latest else self._as_sibling(group, node)
+                if self._join(group, node, axes):
+                    self.made_by[node.stage] = number, node
+                    why = "reads only its own tile of the stages before it" if number == latest else "shares an operand"
+                    group.reasons.append(f"{node.stage.name} is fused because it {why}")
+                    return
+        self.made_by[node.stage] = len(self.groups), node
+        self.groups.append(alone(node, closed))
+
+    def _as_consumer(self, group: Group, node: Node) -> list[Var | None]:
+        members = {member.stage: member for member in group.shared}
+        matches = [
+            _matching(group.shared[members[read.stage]], members[read.stage].out, read, node)
+            for read in node.reads
+            if read.stage in members
+        ]
+        return [axes[0] if len(set(axes)) == 1 else None for axes in zip(*matches)]
+
+    def _as_sibling(self, group: Group, node: Node) -> list[Var | None]:
+        for member, shared in group.shared.items():
+            if (self.contractions[member] is None) != (self.contractions[node] is None):
+                continue
+            for theirs, ours in ((a, b) for a in member.reads for b in node.reads if a.stage is b.stage):
+                axes = _matching(shared, theirs, ours, node)
+                if ours.stage in self.constants or not any(axes):
+                    continue
+                mine, other = self.contractions[node], self.contractions[member]
+                if mine and other and mine.n.size is other.n.size and mine.n not in axes:
+                    axes = [mine.n if axis is other.n else found for axis, found in zip(shared, axes)]
+                if all(axes) and (len(axes) == len(node.axes) or group.has_rows):
+                    return axes
+        return []
+
+    def _join(self, group: Group, node: Node, axes: list[Var | None]) -> bool:
+        kept = [position for position, axis in enumerate(axes) if axis is not None and axes.count(axis) == 1]
+        # Rows, once formed, are not made longer for a later node: its gain is small beside their loss.
+        if not kept or (len(kept) < len(axes) and group.has_rows):
+            return False
+        shared = {member: [theirs[position] for position in kept] for member, theirs in group.shared.items()}
+        shared[node] = [axis for position, axis in enumerate(axes) if position in kept and axis is not None]
+        if not self._contractions_agree(shared):
+            return False
+        group.shared = shared
+        return True
+
+    def _contractions_agree(self, shared: dict[Node, list[Var]]) -> bool:
+        """Whether the contractions can share one tiling: the same rows, and columns all tiled or all whole."""
+        roles = set()
+        for node, axes in shared.items():
+            if (found := self.contractions[node]) is not None:
+                if any(axis not in axes and axis is not found.n for axis in node.axes):
+                    return False
+                if found.n not in axes and (found.m is None or ix.nonneg(-worth_holding(found, self.machine) - 1)):
+                    return False
+                roles.add((*(axes.index(a) if a in axes else None for a in (found.m, found.n)), found.total.dtype))
+        return len(roles) <= 1
+
+
+def _matching(axes: list[Var], theirs: Load, ours: Load, node: Node) -> list[Var | None]:
+    """For each of `axes`, the axis of `node` that stands in `ours` where it stands in `theirs`."""
+    found = {a.var: b.var for a, b in zip(theirs.subscripts, ours.subscripts) if b.var in node.axes}
+    return [match if (match := found.get(axis)) is not None and match.size is axis.size else None for axis in axes]
+
+
+def fuse(graph: Graph, machine: Machine) -> list[Group]:
+    depth: dict[Stage, int] = {}
+    sources = {stage: producers(stage) for stage in graph.program.stages}
+    for stage in graph.program.stages:
+        depth[stage] = max((depth[source] + 1 for source in sources[stage]), default=0)
+    fuser = _Fuser(graph, machine)
+    # In order of depth, siblings are neighbours and all of a node's operands are ready early.
+    for stage in sorted(graph.program.stages, key=depth.__getitem__):
+        if not isinstance(stage, Input | Constant):
+            node = node_of(stage)
+            fuser.add(node, sources[stage], closed=bool(node.ordered) or not isinstance(stage, Compute))
+    return fuser.groups + [alone(node_of(stage), closed=True) for stage in graph.write_backs]

@@ -1,0 +1,117 @@
+"""The host program: dim arithmetic, the arena's layout, the choice of variants, and the launches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from texpr.codegen import loop
+from texpr.codegen.loop import Builder, Function
+from texpr.codegen.tile import FAULT, WORKERS, Buffer, Let, buffer
+from texpr.graph.memory import Life, assign_slots
+from texpr.ir import index as ix
+from texpr.ir.dtypes import U8
+from texpr.ir.expr import Check, Stage
+from texpr.ir.index import Index, Var
+from texpr.ir.program import Constant
+from texpr.schedule.nest import Packed
+from texpr.schedule.scheduler import Schedule, Step, identifier
+
+
+@dataclass(frozen=True)
+class Host:
+    """`function` takes the dims, then inputs, results, weights, the arena and the fault word."""
+
+    function: Function
+    dims: tuple[Var, ...]
+    weights: tuple[Constant | Packed, ...]
+    sizes: tuple[Let, ...]
+    arena_bytes: Index
+    tensors: int  # how many live in the arena
+    slots: tuple[Index, ...]
+    checks: tuple[Check, ...]
+
+    def fault_number(self, check: Check) -> int:
+        """What a kernel writes to the fault word when `check` fails."""
+        return 1 + [(other.site, other.extent) for other in self.checks].index((check.site, check.extent))
+
+    def arena_size(self, dims: Mapping[Var, int], workers: int) -> int:
+        values = {**dims, WORKERS: workers}
+        for let in self.sizes:
+            values[let.var] = ix.evaluate(let.value, values)
+        return ix.evaluate(self.arena_bytes, values)
+
+
+def _chosen(step: Step) -> list[Index]:
+    """For each variant, 1 where it runs and otherwise 0."""
+    flags, undecided = [], ix.ONE
+    for variant in step.variants:
+        flags.append(undecided * ix.minimum(ix.maximum(variant.margin + 1, 0), 1))
+        undecided = undecided - flags[-1]
+    return flags
+
+
+def _bytes(stage: Stage, can_fault: bool) -> Index:
+    # A faulty subscript reads element 0, which must exist even on an empty axis.
+    return ix.product(ix.maximum(n, 1) if can_fault else n for n in stage.shape) * stage.dtype.size
+
+
+def host_program(schedule: Schedule, locals_in_arena: bool, reuse: bool = True) -> Host:
+    """With `locals_in_arena`, each launch is also given every worker's local memory, and its size."""
+    graph, program = schedule.graph, schedule.graph.program
+    sizes = [let for kernel in schedule.kernels for let in kernel.sizes]
+
+    def named(name: str, value: Index) -> Index:
+        if value.const is not None:
+            return value
+        sizes.append(Let(Var(name), value))
+        return ix.index(sizes[-1].var)
+
+    given = [*program.inputs, *graph.results.values()]
+    outside = set(given) | {FAULT}
+    weights: dict[Constant | Packed, None] = {}
+    lives: dict[Stage, Life] = {}
+    local_needs: dict[Index, None] = {}
+    flags: dict[tuple[Index, ...], list[Index]] = {}
+    for number, step in enumerate(schedule.steps):
+        margins = tuple(variant.margin for variant in step.variants)
+        if margins not in flags:
+            flags[margins] = [named("chosen", flag) for flag in _chosen(step)]
+        everywhere = set.intersection(*({a for launch in v.launches for a in launch.arguments} for v in step.variants))
+        for variant, flag in zip(step.variants, flags[margins]):
+            for launch in variant.launches:
+                local_needs[launch.kernel.layout()[1] * flag] = None
+                for stage in launch.arguments:
+                    if isinstance(stage, Constant | Packed):
+                        weights[stage] = None
+                    elif stage not in outside:
+                        size = _bytes(stage, graph.can_fault) * (1 if stage in everywhere else flag)
+                        first = lives.get(stage, Life(size, number, number))
+                        lives[stage] = Life(first.size, first.first, number)
+
+    local_bytes = ix.ZERO
+    for need in local_needs if locals_in_arena else ():
+        local_bytes = named("local_bytes", ix.maximum(local_bytes, need))
+    slot_sizes, slots = assign_slots(lives, reuse)
+    offsets = [local_bytes * WORKERS]
+    for size in slot_sizes:
+        offsets.append(named("offset", offsets[-1] + size))
+
+    arena = buffer("arena", U8, offsets[-1], local=False)
+    buffers = {stage: buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False) for stage in (*given, *weights)}
+    parameters = (*program.dims, WORKERS, *buffers.values(), arena, FAULT)
+    builder = Builder()
+    builder.body += [loop.Let(let.var, let.value) for let in sizes]
+    for stage, slot in slots.items():
+        buffers[stage] = buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False)
+        builder.emit(loop.Place(buffers[stage], arena, offsets[slot]))
+    buffers[FAULT] = FAULT
+    extra: tuple[Buffer | Index, ...] = (arena, local_bytes) if locals_in_arena else ()
+    for step in schedule.steps:
+        for variant, flag in zip(step.variants, flags[tuple(variant.margin for variant in step.variants)]):
+            with builder.when(builder.compare("lt", 0, flag)):
+                for launch in variant.launches:
+                    kernel = launch.kernel
+                    arguments = (*(buffers[stage] for stage in launch.arguments), *map(ix.index, kernel.dims), *extra)
+                    builder.emit(loop.Launch(kernel.name, kernel.task.size, arguments))
+    function = Function(f"{identifier(program.name)}_run", parameters, builder.body, "host")
+    checks = tuple(check for kernel in schedule.kernels for check in kernel.checks())
+    return Host(function, program.dims, tuple(weights), tuple(sizes), offsets[-1], len(lives), tuple(slot_sizes), checks)

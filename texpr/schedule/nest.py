@@ -1,0 +1,254 @@
+"""A group as flat loop nests over buffers: the form that is planned and tiled."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from texpr.codegen.tile import Buffer, buffer, buffer_of
+from texpr.graph.axes import points
+from texpr.graph.storage import Graph
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir import reference
+from texpr.ir.dtypes import Array
+from texpr.ir.expr import Check, Expr, Load, Reduce, Stage
+from texpr.ir.index import Data, Index, IndexLike, Var
+from texpr.ir.program import Compute, Constant, compute
+from texpr.ir.text import Names, Printer
+from texpr.schedule.fusion import Group
+from texpr.schedule.machine import Machine
+from texpr.schedule.nodes import Contraction, Node, contraction_of, is_constant
+
+
+@dataclass(eq=False, repr=False)
+class Packed(Stage):
+    """A constant operand `[..., k, n]`, laid out as `[..., n // columns, k, columns]`."""
+
+    operand: Compute
+    arrays: dict[Stage, Array]
+
+    def fill(self, zeros: Array) -> None:
+        values = reference.evaluate_stage(self.operand, self.arrays, {})
+        columns = zeros.shape[-1]
+        whole, rest = divmod(values.shape[-1], columns)
+        panels = values[..., : whole * columns].reshape(*values.shape[:-1], whole, columns)
+        zeros[..., :whole, :, :] = np.moveaxis(panels, -2, -3)
+        if rest:
+            zeros[..., whole, :, :rest] = values[..., whole * columns :]
+
+
+@dataclass
+class Nest:
+    shared: tuple[Var, ...]  # the axes that tasks divide; every node has them
+    nodes: list[Node]
+    arguments: dict[Buffer, Stage]
+    contractions: dict[Node, Contraction] = field(default_factory=dict)
+    packed: set[Node] = field(default_factory=set)
+    guarded: bool = False  # whether it must not run after a fault
+
+    @property
+    def rows(self) -> list[Buffer]:
+        """Results that stay in local memory. Each is sized, and read, for one point of `shared`."""
+        return [buffer_of(node.out) for node in self.nodes if buffer_of(node.out).local]
+
+    def inner(self, node: Node) -> list[Var]:
+        return [axis for axis in node.axes if axis not in self.shared]
+
+    @property
+    def work(self) -> Index:
+        """The elements that the largest node visits for one point of `shared`."""
+        result = ix.ONE
+        for node in self.nodes:
+            result = ix.maximum(result, points(self.inner(node)) * node.work)
+        return result
+
+    def key(self) -> str:
+        """Equal for nests that differ only in names, which one kernel can serve."""
+        text = _Anonymous()
+        parts = [*map(text.bind, self.shared), str(self.guarded)]
+        for node in self.nodes:
+            parts += [*map(text.bind, (*node.axes, *node.ordered)), f"{node.scan} {len(node.ordered)}"]
+            parts += [text.expr(node.out), text.formula(node.value), str(node in self.packed)]
+            parts += [n.site for e in (node.out, node.value) for n in ex.walk(e) if isinstance(n, Check)]
+        parts += [f"{text.name(b)}: {text.type(b)} {b.local}" for b in (*self.arguments, *self.rows)]
+        return "\n".join(parts)
+
+
+class _Anonymous(Printer):
+    def name(self, thing: Stage | Var) -> str:
+        if isinstance(thing, Var) and thing.is_dim:
+            return super().name(thing)
+        return self.names.setdefault(thing, f"#{len(self.names)}")
+
+
+def stride(x: Index, axis: Var) -> Index | None:
+    """The stride of `axis`, apart from its part in any subscript that is read from data."""
+    opaque: dict[Data, Var] = {}
+    return ix.replace(x, lambda a: opaque.setdefault(a, Var("", signed=True)) if isinstance(a, Data) else a).stride(axis)
+
+
+def _contiguous(outer: Var, inner: Var, formulas: Sequence[Expr]) -> bool:
+    """Whether the formulas use the two axes only as `outer * inner.size + inner`."""
+    for x in {x for e in formulas for node in ex.walk(e) for x in node.indices()}:
+        if outer in x.free or inner in x.free:
+            a, b = stride(x, outer), stride(x, inner)
+            if a is None or b is None or a is not b * inner.size:
+                return False
+    return outer.size.is_size and inner.size.is_size
+
+
+def _merges(axes: Sequence[Var], formulas: Sequence[Expr]) -> dict[Var, IndexLike]:
+    """Values that turn each run of contiguous axes into one axis."""
+    runs: list[list[Var]] = []
+    for axis in axes:
+        if runs and _contiguous(runs[-1][-1], axis, formulas):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    values: dict[Var, IndexLike] = {}
+    for run in runs:
+        if len(run) > 1:
+            values |= dict.fromkeys(run[:-1], 0) | {run[-1]: Var(run[-1].name, points(run))}
+    return values
+
+
+def _remaining(axes: Sequence[Var], values: dict[Var, IndexLike]) -> tuple[Var, ...]:
+    return tuple(var for axis in axes if isinstance(var := values.get(axis, axis), Var))
+
+
+def _rewritten(node: Node, rewrite: Callable[[Expr], Expr], **changes: Any) -> Node:
+    out = rewrite(node.out)
+    assert isinstance(out, Load)
+    return replace(node, out=out, value=rewrite(node.value), **changes)
+
+
+def _substituted(node: Node, values: dict[Var, IndexLike]) -> Node:
+    return _rewritten(node, lambda e: ex.substitute(e, values), axes=_remaining(node.axes, values))
+
+
+class _Recombiner(ex.Rewriter):
+    def visit(self, node: Expr) -> Expr:
+        if isinstance(node, Load):
+            return ex.load(node.stage, [ix.recombine(self.index(node.subscripts[0]))])
+        return super().visit(node)
+
+
+class _Flattener(ex.Rewriter):
+    def __init__(self, values: dict[Var, IndexLike], place: Callable[[Stage], tuple[Buffer, list[int]]]) -> None:
+        super().__init__(values)
+        self.place = place
+
+    def visit(self, node: Expr) -> Expr:
+        if isinstance(node, Load):
+            target, positions = self.place(node.stage)
+            offset = ix.ZERO
+            for position in positions:
+                offset = offset * node.stage.shape[position] + self.index(node.subscripts[position])
+            return target.at(ix.recombine(offset))
+        result = super().visit(node)
+        if isinstance(result, Reduce) and (merged := _merges(result.axes, [result.body])):
+            return ex.reduce(result.combine, _remaining(result.axes, merged), ex.substitute(result.body, merged))
+        return result
+
+
+class Nester:
+    def __init__(self, graph: Graph, machine: Machine) -> None:
+        self.graph, self.machine = graph, machine
+        self.readers = graph.program.consumers()
+        self.outputs = set(graph.program.outputs.values())
+        self.packs: dict[Any, Packed] = {}
+
+    def nest(self, group: Group) -> Nest:
+        nest = self._flatten(group)
+        merged = _merges(nest.shared, [e for node in nest.nodes for e in (node.out, node.value)])
+        nest.shared = _remaining(nest.shared, merged)
+        for position, node in enumerate(nest.nodes):
+            node = _substituted(node, merged)
+            nest.nodes[position] = _substituted(node, _merges(nest.inner(node), [node.out, node.value]))
+        self._find_contractions(nest)
+        used = dict.fromkeys(read.stage for node in nest.nodes for read in node.reads)
+        used |= dict.fromkeys(node.stage for node in nest.nodes)
+        nest.arguments = {b: nest.arguments[b] for b in used if isinstance(b, Buffer) and not b.local}
+        return nest
+
+    def _flatten(self, group: Group) -> Nest:
+        members = {node.stage: node for node in group.shared}
+        shared = tuple(next(iter(group.shared.values())))
+        guarded = self.graph.can_fault and any(map(self.graph.writes_state, members))
+        nest = Nest(shared, [], {}, guarded=guarded)
+        places: dict[Stage, tuple[Buffer, list[int]]] = {}
+        names = Names()
+
+        def place(stage: Stage) -> tuple[Buffer, list[int]]:
+            home = self.graph.home(stage)
+            if home not in places:
+                local = home in members and home not in self.outputs and {*self.readers[home]} <= members.keys()
+                positions = list(range(len(stage.shape)))
+                if local:
+                    node = members[stage]
+                    positions = [p for p in positions if node.out.subscripts[p].var not in group.shared[node]]
+                size = ix.product(stage.shape[position] for position in positions)
+                places[home] = buffer(names.fresh(home.name), home.dtype, size, local=local), positions
+                nest.arguments[places[home][0]] = home
+            return places[home]
+
+        for node, axes in group.shared.items():
+            values: dict[Var, IndexLike] = dict(zip(axes, shared))
+            nest.nodes.append(_rewritten(node, _Flattener(values, place).expr, axes=_remaining(node.axes, values)))
+        return nest
+
+    def _find_contractions(self, nest: Nest) -> None:
+        arrays: dict[Stage, Array] = {
+            b: stage.array.reshape(-1) for b, stage in nest.arguments.items() if isinstance(stage, Constant)
+        }
+        roles = set()
+        for position, node in enumerate(nest.nodes):
+            found = contraction_of(node, self.machine, set(arrays), nest.shared)
+            if found is None or any(axis is not found.n for axis in nest.inner(node)):
+                continue
+            role = (found.m, found.n if found.n in nest.shared else None, found.total.dtype)
+            reads_group = any(read.stage is other.stage for read in ex.loads(found.b) for other in nest.nodes)
+            if (roles and role not in roles) or reads_group:
+                continue
+            roles.add(role)
+            k, a, b = _one_depth_axis(found)
+            packs = self.machine.matrix.prepacks and is_constant(b, set(arrays))
+            if packs:
+                b = self._pack(nest, b, k, found.n, arrays)
+            total = ex.reduce("sum", [k], ex.op("mul", a, b))
+            assert isinstance(total, Reduce)
+            node = nest.nodes[position] = replace(node, value=ex.replace(node.value, {found.total: total}))
+            nest.contractions[node] = Contraction(total, a, b, found.m, found.n)
+            if packs:
+                nest.packed.add(node)
+
+    def _pack(self, nest: Nest, b: Expr, k: Var, n: Var, arrays: dict[Stage, Array]) -> Expr:
+        columns = self.machine.matrix.columns(b.dtype)
+        batch = [axis for axis in nest.shared if axis in b.free and axis is not n]
+        sources = [nest.arguments[buffer_of(read)] for read in ex.loads(b)]
+        text = _Anonymous()
+        key = (*sources, *map(text.bind, (*batch, k, n)), text.formula(b))
+        shape = (*(axis.size for axis in batch), ix.ceildiv(n.size, columns), k.size, ix.index(columns))
+        if key not in self.packs:
+            used = {read.stage: arrays[read.stage] for read in ex.loads(b)}
+            name = f"{sources[0].name}.packed"
+            self.packs[key] = Packed(name, b.dtype, shape, compute(name, [*batch, k, n], b), used)
+        target = buffer(self.packs[key].name, b.dtype, ix.product(shape), local=False)
+        nest.arguments[target] = self.packs[key]
+        offset = ix.ZERO
+        for subscript, extent in zip((*batch, n // columns, k, n % columns), shape):
+            offset = offset * extent + subscript
+        return target.at(offset)
+
+
+def _one_depth_axis(contraction: Contraction) -> tuple[Var, Expr, Expr]:
+    axes = contraction.total.axes
+    k = Var(axes[-1].name, points(axes))
+    values: dict[Var, IndexLike] = {}
+    rest = ix.index(k)
+    for axis in reversed(axes[1:]):
+        rest, values[axis] = ix.divide(rest, axis.size)
+    rewriter = _Recombiner(values | {axes[0]: rest})
+    return k, rewriter.expr(contraction.a), rewriter.expr(contraction.b)

@@ -1,0 +1,119 @@
+"""Stored stages as loop nests, and the recognition of contractions among them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from texpr.codegen.tile import Buffer
+from texpr.graph.axes import points, split_axes
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Expr, Load, Reduce, Stage
+from texpr.ir.index import Index, Var
+from texpr.ir.primitives import COMBINERS
+from texpr.ir.program import Compute, Scan, Scatter, axes_for
+from texpr.schedule.machine import Machine
+
+_NARROWEST = 4  # with fewer columns than this, dot products beat a padded block
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum over `a * b`, where `b` does not vary with `m` and `a` does not vary with `n`."""
+
+    total: Reduce
+    a: Expr
+    b: Expr
+    m: Var | None
+    n: Var
+
+    @property
+    def depth(self) -> Index:
+        return points(self.total.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """`out = value` at each point of `axes`, in any order, and of `ordered`, in order."""
+
+    axes: tuple[Var, ...]
+    out: Load
+    value: Expr
+    ordered: tuple[Var, ...] = ()
+    scan: str | None = None  # how values along the one ordered axis accumulate
+
+    @property
+    def stage(self) -> Stage:
+        return self.out.stage
+
+    @functools.cached_property
+    def reads(self) -> list[Load]:
+        return [read for read in (*ex.loads(self.out)[:-1], *ex.loads(self.value))]
+
+    @functools.cached_property
+    def reduction(self) -> Reduce | None:
+        """Its reduction, if it has just one that every point evaluates."""
+        found = [node for node in ex.walk(self.value, scopes=False) if isinstance(node, Reduce)]
+        return found[0] if len(found) == 1 and not self.ordered else None
+
+    @property
+    def work(self) -> Index:
+        """The terms behind each element, where sizes tell."""
+        loops = (*self.ordered, *(self.reduction.axes if self.reduction else ()))
+        return points(axis for axis in loops if axis.size.is_size)
+
+
+def node_of(stage: Stage) -> Node:
+    if isinstance(stage, Scan):
+        axes = axes_for(stage.shape)
+        others = tuple(axis for axis in axes if axis is not axes[stage.axis])
+        return Node(others, ex.load(stage, axes), ex.load(stage.source, axes), (axes[stage.axis],), stage.combine)
+    if isinstance(stage, Scatter):
+        out = ex.load(stage, stage.subscripts)
+        value = stage.value if stage.combine is None else ex.op(COMBINERS[stage.combine], out, stage.value)
+        # Points that differ in an axis that is a subscript by itself never meet.
+        apart = {x.var for x in stage.subscripts}
+        axes = tuple(axis for axis in stage.axes if axis in apart)
+        return Node(axes, out, value, tuple(axis for axis in stage.axes if axis not in apart))
+    assert isinstance(stage, Compute)
+    long = [axis for axis in stage.axes if axis.size is not ix.ONE]
+    split, values = split_axes(long, [x for read in ex.loads(stage.body) for x in read.subscripts])
+    at = [values.get(axis, ix.ZERO) for axis in stage.axes]
+    return Node(tuple(split), ex.load(stage, at), stage.body if split == list(stage.axes) else stage.at(at))
+
+
+def _product(terms: Sequence[Expr]) -> Expr:
+    return functools.reduce(functools.partial(ex.op, "mul"), terms)
+
+
+def contraction_of(node: Node, machine: Machine, constants: set[Stage], shared: Sequence[Var] = ()) -> Contraction | None:
+    """A read of a local buffer varies with the `shared` axes, though its offset does not say so."""
+
+    def axes_of(e: Expr) -> frozenset[Var]:
+        is_local = any(isinstance(read.stage, Buffer) and read.stage.local for read in ex.loads(e))
+        return e.free.union(shared) if is_local else e.free
+
+    total = node.reduction
+    if total is None or total.combine != "sum" or total.dtype not in machine.matrix.dtypes:
+        return None
+    terms = ex.factors(total.body)
+    if not all(axis.size.is_size for axis in total.axes) or ex.contains(total.body, Reduce):
+        return None
+    found = []
+    for n in reversed(node.axes):
+        a, b = [t for t in terms if n not in axes_of(t)], [t for t in terms if n in axes_of(t)]
+        if not a or not b or (n.size.const is not None and n.size.const < _NARROWEST):
+            continue
+        left, right = _product(a), _product(b)
+        rows = [axis for axis in node.axes if axis in axes_of(left) - axes_of(right)]
+        fixed = is_constant(right, constants)
+        if not left.free.isdisjoint(total.axes) and (rows or (fixed and machine.matrix.prepacks)):
+            found.append((not fixed, Contraction(total, left, right, rows[-1] if rows else None, n)))
+    # Columns run along the output, unless only the other operand can be packed ahead of time.
+    return min(found, key=lambda item: item[0])[1] if found else None
+
+
+def is_constant(e: Expr, constants: set[Stage]) -> bool:
+    reads = ex.loads(e)
+    fixed_sizes = all(not var.is_dim and var.size.const is not None for var in e.free)
+    return bool(reads) and fixed_sizes and all(read.stage in constants for read in reads)

@@ -1,0 +1,76 @@
+"""Plans: the few numbers that say how a nest is tiled, and their defaults for a machine."""
+
+from dataclasses import dataclass, replace
+
+from texpr.errors import InvalidValue
+from texpr.ir.index import Var
+from texpr.schedule.machine import Machine
+from texpr.schedule.nest import Nest, stride
+
+UNLIMITED = 1 << 30
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Upper limits. At run time tiles shrink to the sizes at hand and to keep every core busy."""
+
+    tiles: tuple[int, ...]  # elements per task along each shared axis
+    grain: int  # elements of work per task, where there is no contraction
+    depth: int  # terms of a reduction that are taken at a time
+    step: int  # rows that are in flight at once, where a contraction keeps whole rows
+    block_rows: int  # rows of a contraction that are computed together
+
+    def halved(self, machine: Machine) -> "Plan":
+        tiles = tuple(max(tile // 2, 1) for tile in self.tiles)
+        return replace(self, tiles=tiles, depth=max(self.depth // 2, machine.matrix.depth_multiple))
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the shared axes of a nest are for."""
+
+    rows: Var | None  # the axis whose tile is cut down to fit local memory
+    columns: Var | None  # the axis along which memory is contiguous, if tasks divide it
+
+
+def roles_of(nest: Nest) -> Roles:
+    if nest.contractions:
+        first = next(iter(nest.contractions.values()))
+        return Roles(first.m, first.n if first.n in nest.shared else None)
+    if not nest.shared:
+        return Roles(None, None)
+    last = nest.shared[-1]
+    # With loops inside the tile, the last shared axis is a column only if memory runs along it there.
+    deep = [(node, read) for node in nest.nodes for read in (node.out, *node.reads) if read.stage in nest.arguments]
+    deep = [(node, read) for node, read in deep if any(not v.is_dim and v not in nest.shared for v in read.free)]
+    strides = [stride(read.subscripts[0], last) for _, read in deep]
+    if deep and not any(step is not None and step.const == 1 for step in strides):
+        return Roles(last, None)
+    return Roles(nest.shared[-2] if len(nest.shared) > 1 else None, last)
+
+
+def default_plan(nest: Nest, machine: Machine) -> Plan:
+    roles, unit = roles_of(nest), machine.matrix
+    if not nest.contractions:
+        limit = machine.grain if machine.staged else UNLIMITED
+        tiles = [limit if not machine.staged or axis in (roles.rows, roles.columns) else 1 for axis in nest.shared]
+        return Plan(tuple(tiles), machine.grain, limit, 1, unit.rows)
+    # With whole rows, more of them per task means that the other operand is packed less often.
+    rows = unit.most_rows if roles.columns else 4 * unit.most_rows
+    tiles = [rows if axis is roles.rows else unit.most_columns if axis is roles.columns else 1 for axis in nest.shared]
+    return Plan(tuple(tiles), machine.grain, unit.most_depth, 4 * unit.rows, unit.rows)
+
+
+def check_plan(plan: Plan, nest: Nest, machine: Machine) -> None:
+    roles = roles_of(nest)
+    if len(plan.tiles) != len(nest.shared):
+        raise InvalidValue(f"the plan has {len(plan.tiles)} tile sizes, but the kernel has {len(nest.shared)} axes")
+    if min(*plan.tiles, plan.grain, plan.depth, plan.step, plan.block_rows) < 1:
+        raise InvalidValue(f"every size in a plan must be at least 1: {plan}")
+    if plan.block_rows > machine.matrix.rows:
+        raise InvalidValue(f"{machine.name} computes at most {machine.matrix.rows} rows together")
+    if nest.contractions and plan.depth % machine.matrix.depth_multiple:
+        raise InvalidValue(f"on {machine.name} the depth must be a multiple of {machine.matrix.depth_multiple}")
+    for axis, tile in zip(nest.shared, plan.tiles):
+        if tile > 1 and (nest.contractions or machine.staged) and axis not in (roles.rows, roles.columns):
+            raise InvalidValue(f"only rows and columns can be tiled in this kernel, not {axis}")

@@ -1,0 +1,149 @@
+"""The parts that a kernel's tile IR is put together from: sizes, local buffers, boxes and maps."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from texpr.codegen import tile
+from texpr.codegen.tile import Buffer, For, If, Let, Map, Statement, buffer_of
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import DType
+from texpr.ir.expr import Const, Expr, Load
+from texpr.ir.index import Index, IndexLike, Var
+from texpr.ir.text import Names
+from texpr.schedule.machine import Machine
+from texpr.schedule.nest import Nest
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of an axis that a tile covers."""
+
+    start: Index
+    length: Index
+
+
+Box = Mapping[Var, Span]
+
+
+class TileBuilder:
+    def __init__(self, nest: Nest, machine: Machine) -> None:
+        self.nest, self.machine = nest, machine
+        self.sizes: list[Let] = []
+        self.locals: list[Buffer] = []
+        self.body: list[Statement] = []
+        self.most: dict[Var, IndexLike] = {}  # the capacity behind each valid extent
+        self.names = Names(buffer.name for buffer in nest.arguments)
+        self.rows: dict[Buffer, tuple[Buffer, Index]] = {}  # a nest's local row: its storage and pitch
+        self.by_column = False  # whether those are stored with the last shared axis innermost
+
+    def size(self, name: str, value: Index) -> Index:
+        """Names a value that depends on the dims alone."""
+        if value.const is not None or value.var is not None:
+            return value
+        self.sizes.append(Let(Var(self.names.fresh(name)), value))
+        return ix.index(self.sizes[-1].var)
+
+    def let(self, name: str, value: Index) -> Index:
+        if value.const is not None or value.var is not None:
+            return value
+        var = Var(self.names.fresh(name))
+        self.body.append(Let(var, value))
+        return ix.index(var)
+
+    def span(self, name: str, number: Index, count: Index, unit: int, within: Span) -> Span:
+        """Tile `number` of those that cut `within` into pieces of `count * unit` elements."""
+        first = self.let(f"{name}0" if unit == 1 else f"{name}_block", number * count)
+        start, size = within.start + first * unit, count * unit
+        if size is within.length or (size.const is not None and within.length % size is ix.ZERO):
+            return Span(start, size)
+        # An extent that is made of whole units keeps that plain to see, which spares it a tail.
+        scale = unit if within.length % unit is ix.ZERO else 1
+        valid = Var(self.names.fresh(f"{name}_len" if scale == 1 else f"{name}_blocks"))
+        self.body.append(Let(valid, ix.minimum(size // scale, (within.length - first * unit) // scale)))
+        self.most[valid] = size // scale
+        return Span(start, valid * scale)
+
+    def capacity(self, extent: Index) -> Index:
+        return ix.substitute(extent, self.most)
+
+    def local(self, name: str, dtype: DType, extents: Sequence[IndexLike]) -> Buffer:
+        size = ix.product(self.capacity(ix.index(extent)) for extent in extents)
+        self.locals.append(tile.buffer(self.names.fresh(name), dtype, size, local=True))
+        return self.locals[-1]
+
+    def dense(self, name: str, dtype: DType, axes: Sequence[Var]) -> Load:
+        """A new local tile with one element for each point of `axes`."""
+        return self.local(name, dtype, [axis.size for axis in axes]).at(row_major(axes))
+
+    @contextlib.contextmanager
+    def _nested(self) -> Iterator[list[Statement]]:
+        outer, self.body = self.body, []
+        yield self.body
+        self.body = outer
+
+    @contextlib.contextmanager
+    def loop(self, name: str, extent: Index) -> Iterator[Index]:
+        if extent is ix.ONE:
+            yield ix.ZERO
+            return
+        var = Var(self.names.fresh(name), extent)
+        with self._nested() as body:
+            yield ix.index(var)
+        self.body.append(For(var, body))
+
+    @contextlib.contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with self._nested() as body:
+            yield
+        if not isinstance(condition, Const):
+            self.body.append(If(condition, body))
+        elif condition.value:
+            self.body += body
+
+    def map(self, axes: Sequence[Var], out: Expr, value: Expr) -> None:
+        assert isinstance(out, Load)
+        if all(axis.size is not ix.ZERO for axis in axes):
+            self.body.append(Map(tuple(axes), out, value))
+
+    def point(self, box: Box, axes: Sequence[Var], keep: Sequence[Var | None] = ()) -> "Point":
+        """Fresh variables for the part of `axes` that is in `box`; all of an axis that is not."""
+        return Point(self, box, axes, keep)
+
+
+def row_major(axes: Sequence[Var]) -> Index:
+    offset = ix.ZERO
+    for axis in axes:
+        offset = offset * axis.size + axis
+    return offset
+
+
+class Point(ex.Rewriter):
+    """Rewrites a nest's formulas in terms of the axes of one tile operation."""
+
+    def __init__(self, builder: TileBuilder, box: Box, axes: Sequence[Var], keep: Sequence[Var | None]) -> None:
+        super().__init__({axis: span.start for axis, span in box.items()})
+        self.builder, self.box = builder, box
+        self.of: dict[Var, Var] = {}
+        for axis in axes:
+            span = box.get(axis, Span(ix.ZERO, axis.size))
+            self.values[axis] = span.start
+            if span.length is not ix.ONE or axis in keep:
+                self.of[axis] = Var(axis.name, span.length)
+                self.values[axis] = span.start + self.of[axis]
+
+    @property
+    def axes(self) -> list[Var]:
+        return list(self.of.values())
+
+    def visit(self, node: Expr) -> Expr:
+        if not isinstance(node, Load) or node.stage not in self.builder.rows:
+            return super().visit(node)
+        storage, pitch = self.builder.rows[buffer_of(node)]
+        parts = [(self.values[axis] - self.box[axis].start, self.box[axis].length) for axis in self.builder.nest.shared]
+        parts.insert(len(parts) - self.builder.by_column, (self.index(node.subscripts[0]), pitch))
+        offset = ix.ZERO
+        for coordinate, extent in parts:
+            offset = offset * extent + coordinate
+        return storage.at(offset)

@@ -1,0 +1,259 @@
+"""Turns a nest and its plan into a kernel of tile IR."""
+
+import contextlib
+from dataclasses import dataclass
+
+from texpr.codegen import tile
+from texpr.codegen.tile import FAULT, WORKERS, Kernel, Let
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import F32, F64
+from texpr.ir.expr import Expr
+from texpr.ir.index import Index, Var
+from texpr.ir.primitives import COMBINERS, identity
+from texpr.schedule import staging
+from texpr.schedule.contract import ContractionTiler
+from texpr.schedule.machine import Machine
+from texpr.schedule.nest import Nest
+from texpr.schedule.nodes import Node
+from texpr.schedule.plan import Plan, roles_of
+from texpr.schedule.tiles import Box, Span, TileBuilder, row_major
+
+_TASKS_PER_WORKER = 6  # enough that a slow core can be helped out
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Tiled:
+    kernel: Kernel
+    spare_bytes: Index  # local memory left with the smallest tiles; negative where they do not fit
+
+
+class _Tiler:
+    def __init__(self, nest: Nest, plan: Plan, machine: Machine) -> None:
+        self.nest, self.plan, self.machine = nest, plan, machine
+        self.builder = TileBuilder(nest, machine)
+        self.roles = roles_of(nest)
+        self.limits = dict(zip(nest.shared, plan.tiles))
+        self.units = dict.fromkeys(nest.shared, 1)  # a tile is `counts` times `units` long
+        self.counts = dict.fromkeys(nest.shared, ix.ONE)
+        self.contractions = {node: ContractionTiler(self.builder, node, plan) for node in nest.contractions}
+        self.fitted: Var | None = None
+
+    def _count(self, axis: Var, wanted: Index) -> None:
+        unit, name = self.units[axis], f"{axis.name}_tile" + ("_blocks" if self.units[axis] > 1 else "")
+        most = ix.minimum(ix.ceildiv(axis.size, unit), max(self.limits[axis] // unit, 1))
+        count = ix.maximum(ix.minimum(wanted, most), 1)
+        if self.machine.staged and axis is self.roles.rows and count is not ix.ONE:
+            self.fitted = Var(self.builder.names.fresh(name))
+            self.builder.sizes.append(Let(self.fitted, count))
+            count = ix.index(self.fitted)
+        self.counts[axis] = self.builder.size(name, count)
+
+    def _size_by_grain(self) -> None:
+        """From the inside out, each tile grows until a task has enough work."""
+        if self.roles.columns is not None:
+            lanes = self.machine.vector_bytes  # four vectors of four-byte elements
+            short = ix.nonneg(lanes - self.roles.columns.size) or self.limits[self.roles.columns] < lanes
+            self.units[self.roles.columns] = 1 if short or self.machine.staged else lanes
+        work = self.builder.size("work", self.nest.work)
+        for axis in reversed(self.nest.shared):
+            wanted = ix.index(self.plan.grain) // ix.maximum(work * self.units[axis], 1)
+            if axis is self.roles.columns:
+                wanted = ix.maximum(wanted, self.machine.vector_bytes * 2 // self.units[axis])
+            self._count(axis, wanted)
+            work = work * self.counts[axis] * self.units[axis]
+
+    def _size_for_contraction(self) -> None:
+        """Columns are divided first, so that each weight is read by one core only."""
+        builder, rows, columns = self.builder, self.roles.rows, self.roles.columns
+        tasks = ix.product(axis.size for axis in self.nest.shared if axis not in (rows, columns))
+        wanted = WORKERS * (1 if self.machine.staged else _TASKS_PER_WORKER)
+        panels = ix.ONE
+        if columns is not None:
+            self.units[columns] = next(iter(self.contractions.values())).columns
+            panels = ix.ceildiv(columns.size, self.units[columns])
+        if rows is not None:
+            self.units[rows] = self.plan.block_rows
+            blocks = ix.ceildiv(rows.size, self.units[rows])
+            needed = ix.ceildiv(blocks, max(self.limits[rows] // self.units[rows], 1))
+            useful = ix.minimum(ix.ceildiv(wanted, ix.maximum(tasks * panels, 1)), ix.ceildiv(blocks, 4))
+            parts = builder.size(f"{rows.name}_parts", ix.maximum(ix.maximum(needed, useful), 1))
+            self._count(rows, ix.ceildiv(blocks, parts))
+            tasks = tasks * parts
+        if columns is not None:
+            # As many tiles as the limit asks for, rounded up so that every core gets the same number.
+            needed = ix.ceildiv(panels, max(self.limits[columns] // self.units[columns], 1))
+            parts = ix.round_up(ix.maximum(needed, ix.ceildiv(wanted, ix.maximum(tasks, 1))), WORKERS)
+            self._count(columns, ix.ceildiv(panels, builder.size(f"{columns.name}_parts", ix.maximum(parts, 1))))
+
+    def kernel(self, name: str, notes: tuple[str, ...]) -> Tiled:
+        nest, builder = self.nest, self.builder
+        if nest.contractions:
+            self._size_for_contraction()
+        else:
+            self._size_by_grain()
+        tiles = {
+            axis: builder.size(f"{axis.name}_tiles", ix.ceildiv(axis.size, self.counts[axis] * self.units[axis]))
+            for axis in nest.shared
+        }
+        task = Var(builder.names.fresh("task"), builder.size("tasks", ix.product(tiles.values())))
+        with builder.when(ex.op("eq", FAULT.at(0), ex.const(0, FAULT.dtype)) if nest.guarded else ex.TRUE):
+            box: dict[Var, Span] = {}
+            rest = ix.index(task) if task.size is not ix.ONE else ix.ZERO
+            for axis in reversed(nest.shared):
+                rest, number = (ix.ZERO, rest) if axis is nest.shared[0] else ix.divide(rest, tiles[axis])
+                box[axis] = builder.span(axis.name, number, self.counts[axis], self.units[axis], Span(ix.ZERO, axis.size))
+            self._task(box)
+        temporaries: tuple[tile.Buffer, ...] = ()
+        if self.machine.staged:
+            builder.body = staging.stage_operands(builder, builder.body)
+            known = len(builder.sizes)
+            temporaries = staging.reserve_temporaries(builder, self.fitted)
+            builder.sizes = self._ordered(builder.sizes[:known], builder.sizes[known:])
+        spare = self._fit()
+        used: list[Expr | Index] = [let.value for let in builder.sizes]
+        used += [task.size, *(local.bytes for local in builder.locals), *(axis.size for axis in nest.shared)]
+        used += [part for n in nest.nodes for part in (n.out, n.value, *(a.size for a in (*n.axes, *n.ordered)))]
+        dims = sorted({var for part in used for var in part.free if var.is_dim}, key=lambda var: var.name)
+        kernel = Kernel(
+            name, tuple(nest.arguments), tuple(builder.sizes), task, tuple(builder.locals), builder.body, tuple(dims), notes, temporaries
+        )
+        if nest.guarded or kernel.checks():
+            kernel.parameters += (FAULT,)
+        tile.verify(kernel)
+        return Tiled(kernel, spare)
+
+    def _ordered(self, sizes: list[Let], late: list[Let]) -> list[Let]:
+        """The sizes of the temporaries go before the tile that is fitted around them."""
+        before = next((n for n, let in enumerate(sizes) if let.var is self.fitted), len(sizes))
+        dependent = {self.fitted}
+        after = []
+        early = []
+        for let in sizes[before:]:
+            if let.var in dependent or not let.value.free.isdisjoint(dependent):
+                dependent.add(let.var)
+                after.append(let)
+            else:
+                early.append(let)
+        return [*sizes[:before], *early, *late, *after]
+
+    def _fit(self) -> Index:
+        """Cuts the rows of a tile down to what local memory holds, and says what one row leaves."""
+        builder = self.builder
+        held = ix.total(local.bytes for local in builder.locals) + tile.LOCAL_ALIGNMENT * len(builder.locals)
+        if self.fitted is not None:
+            per_row, fixed = held.split(self.fitted)
+            room = (self.machine.local_bytes - fixed) // ix.maximum(per_row, 1)
+            builder.sizes = [
+                Let(var, ix.maximum(ix.minimum(value, room), 1)) if var is self.fitted else Let(var, value)
+                for var, value in ((let.var, let.value) for let in builder.sizes)
+            ]
+        smallest = [self.fitted] if self.machine.staged else [count.var for count in self.counts.values()]
+        for let in reversed(builder.sizes):
+            held = ix.substitute(held, {let.var: 1 if let.var in smallest else let.value})
+        return self.machine.local_bytes - held
+
+    def _task(self, box: Box) -> None:
+        builder, rows = self.builder, self.roles.rows
+        with contextlib.ExitStack() as loops:
+            if self.contractions and self.roles.columns is None and rows is not None:
+                for contraction in self.contractions.values():
+                    contraction.hold(box)
+                step = ix.index(self.plan.step)
+                number = loops.enter_context(builder.loop("step", ix.ceildiv(box[rows].length, step)))
+                box = {**box, rows: builder.span(f"{rows.name}_step", number, step, 1, box[rows])}
+            self._allocate_rows(box)
+            for node in self.nest.nodes:
+                if node in self.contractions:
+                    self.contractions[node].emit(box)
+                elif node.scan is not None:
+                    self._scan(node, node.scan, box)
+                elif node.ordered:
+                    self._in_order(node, box)
+                else:
+                    self._map(node, box)
+
+    def _allocate_rows(self, box: Box) -> None:
+        builder = self.builder
+        builder.by_column = self.roles.columns is not None and not self.contractions
+        for row in self.nest.rows:
+            pitch = row.shape[0]
+            if not self.machine.staged and not builder.by_column and not ix.nonneg(8 - pitch):
+                # Rows start on cache lines, and an odd count of those keeps them in different sets.
+                line = _CACHE_LINE // row.dtype.size
+                pitch = builder.size(f"{row.name}.pitch", pitch // (2 * line) * 2 * line + 3 * line)
+            extents = [*(box[axis].length for axis in self.nest.shared), pitch]
+            builder.rows[row] = builder.local(row.name, row.dtype, extents), pitch
+
+    def _map(self, node: Node, box: Box) -> None:
+        builder, total = self.builder, node.reduction
+        point = builder.point(box, node.axes)
+        if total is not None and self._streams(node):
+            point.done[total] = partial = builder.dense(f"{node.stage.name}.partial", total.dtype, point.axes)
+            builder.map(point.axes, partial, ex.const(identity(total.combine, total.dtype), total.dtype))
+            self._stream(node, box, partial.stage)
+        elif total is not None and total is not node.value and (self.machine.staged or not self.nest.inner(node)):
+            # What follows a reduction then runs across the rows of the tile, not once for each.
+            partial = builder.dense(f"{node.stage.name}.{total.combine}", total.dtype, point.axes)
+            builder.map(point.axes, partial, point.expr(total))
+            point.done[total] = partial
+        builder.map(point.axes, point.expr(node.out), point.expr(node.value))
+
+    def _streams(self, node: Node) -> bool:
+        """Whether its reduction is cut into slabs, because its terms may not fit in local memory."""
+        total = node.reduction
+        assert total is not None
+        if len(self.nest.nodes) > 1 or total.combine not in COMBINERS or ex.contains(total.body, ex.Reduce):
+            return False
+        sizes = [axis.size for axis in total.axes]
+        fits = ix.nonneg(self.plan.depth - ix.product(sizes)) or self.plan.depth >= 1 << 30
+        return all(size.is_size for size in sizes) and not fits
+
+    def _stream(self, node: Node, box: Box, partial: ex.Stage) -> None:
+        builder, total = self.builder, node.reduction
+        assert total is not None
+        *outer, k = total.axes
+        box = dict(box)
+        with contextlib.ExitStack() as loops:
+            for axis in outer:
+                box[axis] = Span(loops.enter_context(builder.loop(axis.name, axis.size)), ix.ONE)
+            depth = builder.size("depth", ix.minimum(k.size, self.plan.depth))
+            slab = loops.enter_context(builder.loop("slab", ix.ceildiv(k.size, self.plan.depth)))
+            box[k] = builder.span(k.name, slab, depth, 1, Span(ix.ZERO, k.size))
+            point = builder.point(box, [*node.axes, k], keep=[k])
+            *axes, term = point.axes
+            so_far = ex.load(partial, [row_major(axes)])
+            more = ex.reduce(total.combine, [term], point.expr(total.body))
+            builder.map(axes, so_far, ex.op(COMBINERS[total.combine], so_far, more))
+
+    def _in_order(self, node: Node, box: Box) -> None:
+        box = dict(box)
+        with contextlib.ExitStack() as loops:
+            for axis in node.ordered:
+                box[axis] = Span(loops.enter_context(self.builder.loop(axis.name, axis.size)), ix.ONE)
+            point = self.builder.point(box, node.axes)
+            self.builder.map(point.axes, point.expr(node.out), point.expr(node.value))
+
+    def _scan(self, node: Node, combine: str, box: Box) -> None:
+        builder, (along,) = self.builder, node.ordered
+        dtype = node.value.dtype
+        wide = F64 if dtype is F32 and F64 not in self.machine.unsupported else dtype
+        box = dict(box)
+        with contextlib.ExitStack() as loops:
+            if node.out.subscripts[0].stride(along) is ix.ONE:  # then one row at a time reads in order
+                for axis in node.axes:
+                    offset = loops.enter_context(builder.loop(axis.name, box[axis].length))
+                    box[axis] = Span(box[axis].start + offset, ix.ONE)
+            axes = builder.point(box, node.axes).axes
+            carry = builder.dense(f"{node.stage.name}.carry", wide, axes)
+            builder.map(axes, carry, ex.const(identity(combine, wide), wide))
+            box[along] = Span(loops.enter_context(builder.loop(along.name, along.size)), ix.ONE)
+            point = builder.point(box, node.axes)
+            carry = ex.load(carry.stage, [row_major(point.axes)])
+            builder.map(point.axes, carry, ex.op(COMBINERS[combine], carry, ex.cast(point.expr(node.value), wide)))
+            builder.map(point.axes, point.expr(node.out), ex.cast(carry, dtype))
+
+
+def tile_nest(nest: Nest, plan: Plan, machine: Machine, name: str, notes: tuple[str, ...]) -> Tiled:
+    return _Tiler(nest, plan, machine).kernel(name, notes)

@@ -1,0 +1,153 @@
+"""Contractions as register blocks: rows of `a` broadcast in place against panels of `b`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from texpr.codegen.loop import Builder, Function, Operand, Reg
+from texpr.codegen.maps import Lowering, restricted
+from texpr.codegen.tile import Contract, Matrix, buffer, buffer_of
+from texpr.codegen.vectorize import Emitter
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import I64, DType
+from texpr.ir.expr import Load
+from texpr.ir.index import Index, IndexLike, Var
+
+_UNROLL = 4
+_CACHE_LINE = 64
+_CHAINS = 8  # independent accumulators that keep two multiply-add units busy
+
+
+def _plus(address: Load, offset: IndexLike) -> Load:
+    return buffer_of(address).at(address.subscripts[0] + offset)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """One register block's loop over the terms."""
+
+    a: Matrix
+    b: Load
+    terms: Index
+    columns: int
+    ahead: Matrix | None  # where to prefetch, and how far to move on with each term
+    vector: int
+    fuses: bool
+
+    def sums(self, builder: Builder, rows: int) -> list[Operand]:
+        dtype = self.b.dtype
+        # A low block has too few accumulators to hide latency, so it keeps several sets.
+        registers = rows * max(self.columns * dtype.size // (4 * self.vector), 1)
+        sets = min(-(-_CHAINS // registers), _UNROLL) if 2 * registers <= 12 else 1
+        totals = [[builder.variable("sum", ex.const(0, dtype), self.columns) for _ in range(rows)] for _ in range(sets)]
+
+        def add_term(k: Index, into: list[Reg]) -> None:
+            b = builder.read(_plus(self.b, k * self.columns), self.columns)
+            for row, total in enumerate(into):
+                a = builder.read(_plus(self.a.start, self.a.stride * row + k))
+                if self.fuses and dtype.is_float:
+                    builder.assign(total, builder.op("fma", a, b, total))
+                else:
+                    builder.assign(total, builder.op("add", total, builder.op("mul", a, b)))
+
+        k, whole = Var("k"), self.terms - self.terms % _UNROLL
+        with builder.loop(k, 0, whole, _UNROLL):
+            for step in range(_UNROLL):
+                self._prefetch(builder, k + step, step)
+                add_term(k + step, totals[step % sets])
+        with builder.loop(k, whole, self.terms):
+            add_term(ix.index(k), totals[0])
+        sums: list[Operand] = list(totals[0])
+        for others in totals[1:]:
+            sums = [builder.op("add", total, other) for total, other in zip(sums, others)]
+        return sums
+
+    def _prefetch(self, builder: Builder, k: Index, step: int) -> None:
+        """Fetches at most half as fast as `b` is read: the next panel is spread over several blocks."""
+        if self.ahead is not None:
+            lines = self.columns * self.b.dtype.size // _CACHE_LINE
+            for part in range(lines // 2 if lines > 1 else 1 - step % 2):
+                builder.call("prefetch", _plus(self.ahead.start, self.ahead.stride * k + self.ahead.stride * part * 2 // max(lines, 2)))
+
+
+def _accumulate(builder: Builder, sums: list[Operand], c: Matrix, adds: Operand, columns: int) -> list[Reg]:
+    totals = [builder.variable("total", value, columns) for value in sums]
+    with builder.when(adds):
+        for row, total in enumerate(totals):
+            builder.assign(total, builder.op("add", total, builder.read(_plus(c.start, c.stride * row), columns)))
+    return totals
+
+
+def _store(builder: Builder, totals: list[Reg], c: Matrix) -> None:
+    for row, total in enumerate(totals):
+        builder.write(_plus(c.start, c.stride * row), total, total.lanes)
+
+
+def _edge_function(name: str, dtype: DType, block: tuple[int, int], vector: int, fuses: bool) -> Function:
+    """A block of any height into `c`. All of a module's contractions share it for their edges."""
+    a, b, c, ahead = (buffer(word, dtype, 0, local=False) for word in ("a", "b", "c", "ahead"))
+    a_stride, c_stride, pace, height, terms, adds = map(Var, ("a_stride", "c_stride", "pace", "height", "terms", "adds"))
+    left, out = Matrix(a.at(0), ix.index(a_stride)), Matrix(c.at(0), ix.index(c_stride))
+    loops = _Block(left, b.at(0), ix.index(terms), block[1], Matrix(ahead.at(0), ix.index(pace)), vector, fuses)
+    builder = Builder()
+    for rows in range(1, block[0] + 1):
+        with builder.when(builder.compare("eq", height, rows)):
+            sums = loops.sums(builder, rows)
+            _store(builder, _accumulate(builder, sums, out, builder.compare("lt", 0, adds), block[1]), out)
+    return Function(name, (a, a_stride, b, c, c_stride, ahead, pace, height, terms, adds), builder.body, "helper")
+
+
+def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Callable[[], Function]], None]) -> None:
+    """Whole blocks finish in registers. Those at the edges go through `c`."""
+    builder, context, (rows, columns) = lowering.builder, lowering.context, op.block
+    assert op.epilogue is not None
+    emitter, dtype = Emitter(context), op.c.start.dtype
+    adds, last = emitter.value(ex.op("not", op.first)), emitter.value(op.last)
+    a_start = buffer_of(op.a.start).at(emitter.index(op.a.start.subscripts[0]))
+    panels, blocks = ix.ceildiv(op.n, columns), builder.let("blocks", ix.ceildiv(op.m, rows))
+    pace = builder.let("pace", ix.minimum(ix.ceildiv(columns, blocks), columns // 2))
+    panel, block = Var("panel"), Var("block")
+    with builder.loop(panel, 0, panels):
+        b = _plus(op.b.start, panel * op.b.stride)
+        width = ix.index(columns) if op.n % columns is ix.ZERO else builder.let("width", ix.minimum(op.n - panel * columns, columns))
+        whole = builder.let("whole", op.m // rows * (width // columns))
+        following = b
+        if op.upcoming is not None:
+            is_last = ix.maximum(panel + 2 - panels, 0)
+            after = b.subscripts[0] + op.b.stride
+            following = buffer_of(b).at(builder.let("following", after + is_last * (op.upcoming.subscripts[0] - after)))
+        a = Matrix(_plus(a_start, op.a.stride * rows * block), emitter.index(op.a.stride))
+        c = Matrix(_plus(op.c.start, op.c.stride * rows * block + panel * columns), op.c.stride)
+        ahead = Matrix(_plus(following, block * op.k * pace), pace if op.upcoming else ix.ZERO)
+        i, j = op.epilogue.axes
+        if op.m.const is None or op.m.const >= rows:
+            with builder.loop(block, 0, whole):
+                loops = _Block(a, b, op.k, columns, ahead if op.upcoming else None, context.vector, context.fused_multiply_add)
+                totals = _accumulate(builder, loops.sums(builder, rows), c, adds, columns)
+                with builder.when(emitter.inner().value(ex.op("not", op.last))):
+                    _store(builder, totals, c)
+                with builder.when(last):
+                    _finish_in_registers(lowering, op, totals, block * rows, panel * columns)
+        with builder.loop(block, whole, blocks):
+            height = builder.let("height", ix.minimum(op.m - block * rows, rows))
+            name = f"texpr.edge.{dtype}.{rows}x{columns}"
+            helper(name, lambda: _edge_function(name, dtype, op.block, context.vector, context.fused_multiply_add))
+            adding = builder.op("cast", adds, dtype=I64)
+            builder.call(name, a.start, a.stride, b, c.start, c.stride, ahead.start, ahead.stride, height, op.k, adding)
+            with builder.when(last):
+                lowering.map(restricted(op.epilogue, {i: (block * rows, height), j: (panel * columns, width)}))
+
+
+def _finish_in_registers(lowering: Lowering, op: Contract, totals: list[Reg], top: Index, left: Index) -> None:
+    assert op.epilogue is not None
+    builder, (i, j) = lowering.builder, op.epilogue.axes
+    out, value = lowering.expanded(op.epilogue.out), lowering.expanded(op.epilogue.value)
+    lane = Var("lane")
+    with builder.loop(lane, 0, 1):  # binds the first lane
+        emitter = Emitter(lowering.context).along(lane, totals[0].lanes)
+        for row, total in enumerate(totals):
+            here = {i: top + row, j: left + lane}
+            place = ex.substitute(out, here)
+            assert isinstance(place, Load)
+            emitter.done[ex.substitute(op.result, here)] = total
+            emitter.store(place, emitter.value(ex.substitute(value, here)))

@@ -1,0 +1,132 @@
+"""Lowers tile IR to loop IR for a processor."""
+
+import contextlib
+from collections.abc import Callable
+
+from texpr.codegen import convert, loop, vecmath
+from texpr.codegen.expand import Rule, numpy_edges
+from texpr.codegen.loop import Builder, Function
+from texpr.codegen.maps import Lowering, restricted
+from texpr.codegen.reduce import emit_reduce
+from texpr.codegen.tile import WORKERS, Contract, Kernel, Map, buffer, buffer_of
+from texpr.codegen.vectorize import Context, Emitter
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import BF16, F16, F32, F64, U8
+from texpr.ir.expr import Expr, Load, Op
+from texpr.ir.index import Var
+from texpr.ir.primitives import MATH
+from texpr.schedule.host import Host
+from texpr.targets.cpu.contract import lower_contract
+from texpr.targets.cpu.machine import Processor
+
+
+def _math(node: Op) -> Expr | None:
+    """A polynomial where there is one; otherwise the C library's f64 function, lane by lane."""
+    if node.op not in MATH and not (node.op == "pow" and node.dtype.is_float):
+        return None
+    if node.dtype is F32 and (polynomial := vecmath.expand(node.op, node.args)) is not None:
+        return polynomial
+    args, one = [ex.cast(arg, F64) for arg in node.args], ex.const(1, F64)
+    if node.op == "rsqrt":
+        result = ex.op("div", one, ex.op("sqrt", *args))
+    elif node.op == "sigmoid":
+        small = ex.op("exp", ex.op("neg", ex.op("abs", *args)))
+        top = ex.op("select", ex.op("lt", *args, ex.const(0, F64)), small, one)
+        result = ex.op("div", top, ex.op("add", one, small))
+    else:
+        result = ex.op(node.op, *args)
+    return ex.cast(result, node.dtype)
+
+
+def _conversions(processor: Processor) -> Rule:
+    # LLVM would call helpers for these that a JIT cannot count on finding.
+    by_hand = {(BF16, F32): convert.bfloat_to_float, (F32, BF16): convert.float_to_bfloat}
+    if not processor.converts_half:
+        by_hand |= {(F16, F32): convert.half_to_float, (F32, F16): convert.float_to_half}
+
+    def rule(node: Op) -> Expr | None:
+        function = by_hand.get((node.args[0].dtype, node.dtype)) if node.op == "cast" else None
+        return function(node.args[0]) if function else None
+
+    return rule
+
+
+class _CpuLowering(Lowering):
+    def __init__(self, processor: Processor, host: Host, helpers: dict[str, Function]) -> None:
+        vector = processor.machine.vector_bytes // 4
+        context = Context(Builder(), vector, host.fault_number, emit_reduce, processor.fused_multiply_add, True)
+        super().__init__(context, [numpy_edges, _math, _conversions(processor)])
+        self.helpers = helpers
+
+    def _helper(self, name: str, make: Callable[[], Function]) -> None:
+        if name not in self.helpers:
+            self.helpers[name] = make()
+
+    def contract(self, op: Contract) -> None:
+        lower_contract(self, op, self._helper)
+
+    def map(self, op: Map) -> None:
+        if isinstance(op.value, Load) and op.value.dtype.size == 4:
+            along, across = (self._contiguous_axis(op, side) for side in (op.out, op.value))
+            if along is not None and across is not None and along is not across:
+                self._transpose(op, op.value, along, across)
+                return
+        super().map(op)
+
+    def _contiguous_axis(self, op: Map, access: Load) -> Var | None:
+        if any(access.subscripts[0].stride(axis) is None for axis in op.axes):
+            return None
+        long = (axis for axis in op.axes if not ix.nonneg(self._side - 1 - axis.size))
+        return next((axis for axis in long if access.subscripts[0].stride(axis) is ix.ONE), None)
+
+    @property
+    def _side(self) -> int:
+        return min(self.context.vector, 8)
+
+    def _transpose(self, op: Map, source: Load, along: Var, across: Var) -> None:
+        """A copy that reads along one axis and writes along another, in square blocks of registers."""
+        builder, side = self.builder, self._side
+        whole = {axis: axis.size - axis.size % side for axis in (along, across)}
+        with contextlib.ExitStack() as loops:
+            for axis in sorted(op.axes, key=lambda axis: (axis is across, axis is along)):
+                loops.enter_context(builder.loop(axis, 0, whole.get(axis, axis.size), side if axis in whole else 1))
+            emitter = Emitter(self.context)
+
+            def address(access: Load, axis: Var, step: int) -> Load:
+                offset = emitter.index(access.subscripts[0])
+                return buffer_of(access).at(ix.substitute(offset, {axis: axis + step}))
+
+            rows = [builder.read(address(source, along, row), side) for row in range(side)]
+            for bit in (1 << n for n in range(side.bit_length() - 1)):
+                for low in (row for row in range(side) if not row & bit):
+                    a, b = rows[low], rows[low + bit]
+                    rows[low] = builder.shuffle(a, b, [side + n - bit if n & bit else n for n in range(side)])
+                    rows[low + bit] = builder.shuffle(a, b, [side + n if n & bit else n + bit for n in range(side)])
+            for row, value in enumerate(rows):
+                builder.write(address(op.out, across, row), value, side)
+        rest = {axis: (whole[axis], axis.size % side) for axis in whole}
+        for edge in ({along: rest[along]}, {along: (ix.ZERO, whole[along]), across: rest[across]}):
+            if all(length is not ix.ZERO for _, length in edge.values()):
+                super().map(restricted(op, edge))
+
+
+def lower(kernels: list[Kernel], host: Host, processor: Processor) -> list[Function]:
+    """Each kernel becomes a function over a range of tasks, with one worker's share of the scratch."""
+    helpers: dict[str, Function] = {}
+    functions = []
+    for kernel in kernels:
+        lowering = _CpuLowering(processor, host, helpers)
+        builder, scratch = lowering.builder, buffer("scratch", U8, 0, local=False)
+        share, first, last, worker = map(Var, ("share", "first", "last", "worker"))
+        builder.body += [loop.Let(let.var, let.value) for let in kernel.sizes]
+        for local, offset in kernel.layout()[0].items():
+            builder.emit(loop.Place(local, scratch, worker * share + offset))
+        with builder.loop(kernel.task, first, last):
+            lowering.block(kernel.body)
+        parameters = (*kernel.parameters, *kernel.dims, scratch, share, WORKERS, first, last, worker)
+        functions.append(Function(kernel.name, parameters, loop.prune(builder.body), "kernel", kernel.notes))
+    functions = [*helpers.values(), *functions, host.function]
+    for function in functions:
+        loop.verify(function)
+    return functions

@@ -1,0 +1,75 @@
+"""The targets by name. Each is imported only when it is used."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from texpr.errors import InvalidValue, Unsupported
+from texpr.runtime.backend import Generated
+from texpr.schedule.machine import Machine
+from texpr.schedule.scheduler import Schedule
+
+_PLANNED = ("cuda", "xpu")
+
+
+@dataclass(frozen=True)
+class Options:
+    simulate: bool = False
+    threads: int | None = None
+    reuse_memory: bool = True
+
+
+@dataclass(frozen=True)
+class Target:
+    machine: Machine
+    backend: Callable[[Schedule, Options], Generated]
+    missing: Callable[[], str | None]  # what this host lacks to run it for real
+    missing_to_simulate: Callable[[], str | None] | None = None  # None if it has no simulator
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _cpu() -> tuple[dict[str, Target], str]:
+    from texpr.targets.cpu.backend import CpuBackend
+    from texpr.targets.cpu.jit import MOST_WORKERS
+    from texpr.targets.cpu.machine import PROCESSORS, Processor, host_name, missing
+
+    def target(processor: Processor) -> Target:
+        def backend(schedule: Schedule, options: Options) -> Generated:
+            threads = options.threads or min(_usable_cores(), MOST_WORKERS)
+            return CpuBackend(schedule, processor, threads, options.reuse_memory)
+
+        return Target(processor.machine, backend, lambda: missing(processor))
+
+    return {name: target(processor) for name, processor in PROCESSORS.items()}, host_name()
+
+
+def _bang() -> tuple[dict[str, Target], str]:
+    from texpr.targets.bang.backend import BangBackend, missing, missing_to_simulate
+    from texpr.targets.bang.machine import CHIPS, Chip
+
+    def target(chip: Chip) -> Target:
+        def backend(schedule: Schedule, options: Options) -> Generated:
+            return BangBackend(schedule, chip, options.simulate, options.reuse_memory)
+
+        return Target(chip.machine, backend, missing, missing_to_simulate)
+
+    return {name: target(chip) for name, chip in CHIPS.items()}, "mlu370"
+
+
+FAMILIES = {"cpu": _cpu, "bang": _bang}
+
+
+def find(name: str) -> Target:
+    family, _, machine = name.partition(":") if isinstance(name, str) else ("", "", "")
+    known = f"the targets are {', '.join(FAMILIES)} and reference"
+    if family in _PLANNED:
+        raise Unsupported(f"the {family} target is not built yet; {known}")
+    if family not in FAMILIES:
+        raise InvalidValue(f"unknown target {name!r}; {known}")
+    targets, default = FAMILIES[family]()
+    if machine and machine not in targets:
+        raise InvalidValue(f"unknown {family} machine {machine!r}; the machines are {', '.join(targets)}")
+    return targets[machine or default]
