@@ -60,6 +60,12 @@ class Op:
     def _is_complete(self) -> bool:
         return all(p.type is not None or p.default is not REQUIRED for p in self._definition.parameters)
 
+    def _names(self) -> set[str]:
+        """Those of its parameters and its declared dims."""
+        parameters = self._definition.parameters
+        dims = _dims_of({p.name: p.type for p in parameters if p.type is not None})
+        return {p.name for p in parameters} | {var.name for var in dims}
+
     def _program(
         self, types: Mapping[str, Any] | None = None, dims: Mapping[str, int] | None = None, params: Mapping[str, Any] | None = None
     ) -> Program:

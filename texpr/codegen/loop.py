@@ -13,7 +13,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, I64, DType
 from texpr.ir.expr import Const, Load
-from texpr.ir.index import Index, IndexLike, Var
+from texpr.ir.index import Facts, Index, IndexLike, Var
 from texpr.ir.primitives import COMPARISONS
 from texpr.ir.text import Names, Printer
 
@@ -129,11 +129,13 @@ class Function:
     body: Sequence[Statement]
     kind: Literal["host", "kernel", "helper"]
     notes: tuple[str, ...] = ()
+    facts: Facts = ()
 
 
 @dataclass
 class Builder:
     body: list[Statement] = field(default_factory=list)
+    facts: Facts = ()
 
     def emit(self, statement: Statement) -> None:
         self.body.append(statement)
@@ -162,7 +164,7 @@ class Builder:
         return self.make(name, dtype, lanes, *(self.splat(arg, lanes) for arg in args))
 
     def compare(self, name: str, a: IndexLike, b: IndexLike) -> Operand:
-        known = ex.compare(name, a, b)
+        known = ex.compare(name, a, b, self.facts)
         return known if isinstance(known, Const) else self.op(name, ix.index(a), ix.index(b))
 
     def shuffle(self, a: Reg, b: Reg, order: Sequence[int]) -> Reg:
@@ -238,7 +240,7 @@ def inputs_of(statement: Statement) -> list[Argument]:
     return []
 
 
-def _defined_by(statement: Statement) -> Reg | Var | Buffer | None:
+def defined_by(statement: Statement) -> Reg | Var | Buffer | None:
     if isinstance(statement, Compute | Read | Call):
         return statement.result
     return statement.var if isinstance(statement, Let) else statement.buffer if isinstance(statement, Place) else None
@@ -259,7 +261,7 @@ def prune(body: Sequence[Statement], needed: set[object] | None = None) -> list[
     needed = set() if needed is None else needed
     kept: list[Statement] = []
     for statement in reversed(body):
-        defined = _defined_by(statement)
+        defined = defined_by(statement)
         pure = not isinstance(statement, Call) and not (isinstance(defined, Reg) and defined.mutable)
         if defined is not None and pure and defined not in needed:
             continue
@@ -286,7 +288,7 @@ def verify(function: Function, given: Sequence[object] = ()) -> None:
                 assert lanes <= {statement.result.lanes}, f"{function.name}: {statement}"
             if isinstance(statement, Loop | If):
                 check(statement.body, known | {statement.var} if isinstance(statement, Loop) else set(known))
-            known.add(_defined_by(statement))
+            known.add(defined_by(statement))
 
     check(function.body, {*function.parameters, *given})
 
@@ -306,7 +308,7 @@ def show(function: Function) -> str:
         for step in body:
             name = getattr(step, "op", None) or getattr(step, "name", None) or getattr(step, "kernel", None)
             action = f"{name or type(step).__name__.lower()}({', '.join(map(word, inputs_of(step)))})"
-            defined = _defined_by(step)
+            defined = defined_by(step)
             if isinstance(step, Loop | If):
                 yield indent + (f"for {step.var} in {action}:" if isinstance(step, Loop) else f"{action}:")
                 yield from lines(step.body, indent + "  ")

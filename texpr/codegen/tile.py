@@ -12,7 +12,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import I32, DType
 from texpr.ir.expr import Check, Expr, Load, Reduce, Stage
-from texpr.ir.index import Index, IndexLike, Var
+from texpr.ir.index import Facts, Index, IndexLike, Var
 from texpr.ir.text import Printer
 
 WORKERS = Var("workers")  # how many cores run the tasks of a kernel
@@ -102,6 +102,7 @@ class Contract:
     last: Expr
     epilogue: Map | None
     upcoming: Load | None  # the part of a global `b` that is likely to be needed next
+    work: tuple[Buffer, ...] = ()  # for a matrix engine: two the size of `b`, and one the size of `c`
 
     @property
     def result(self) -> Load:
@@ -126,6 +127,7 @@ class Kernel:
     dims: tuple[Var, ...]
     notes: tuple[str, ...]  # the formulas and the plan, for whoever reads the generated code
     temporaries: tuple[Buffer, ...] = ()  # locals that the target may use for values inside a map
+    facts: Facts = ()  # what holds wherever its variables have values
 
     def layout(self) -> tuple[dict[Buffer, Index], Index]:
         """The byte offset of each local buffer, and their total size."""

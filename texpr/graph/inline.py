@@ -92,7 +92,7 @@ class _Planner:
         # Recomputing must not just move the store to a producer, nor read more than a store would.
         large = [read.stage for read in ex.loads(stage.body) if 2 * _elements(read.stage.shape) > size]
         stored_anyway = all(isinstance(s, Input | Constant) or len(self.readers[s]) > 1 for s in large)
-        gathers = any(x.data for read in ex.loads(stage.body) for x in read.subscripts)
+        gathers = any(x.data for read in ex.loads(stage.body) for x in read.subscripts[-1:])
         return ex.cost(stage.body) <= _CHEAP and len(large) <= 1 and stored_anyway and not gathers
 
     def _is_epilogue(self, use: _Use) -> bool:

@@ -19,8 +19,7 @@ class Step:
     rest: Index
 
 
-def solution_steps(shapes: Sequence[Sequence[Index]]) -> list[Step]:
-    """One step for each dim, each using only the dims before it. Bare dims come first."""
+def _steps(shapes: Sequence[Sequence[Index]]) -> dict[Var, Step]:
     axes = [(a, b, extent) for a, shape in enumerate(shapes) for b, extent in enumerate(shape)]
     axes.sort(key=lambda axis: axis[2].var is None)
     steps: dict[Var, Step] = {}
@@ -34,7 +33,13 @@ def solution_steps(shapes: Sequence[Sequence[Index]]) -> list[Step]:
                 if (scale := extent.stride(var)) is not None:
                     steps[var] = Step(var, argument, axis, scale, extent - scale * var)
                     progress = True
-    missing = sorted({var.name for *_, extent in axes for var in extent.free - steps.keys()})
+    return steps
+
+
+def solution_steps(shapes: Sequence[Sequence[Index]]) -> list[Step]:
+    """One step for each dim, each using only the dims before it. Bare dims come first."""
+    steps = _steps(shapes)
+    missing = sorted({var.name for shape in shapes for extent in shape for var in extent.free - steps.keys()})
     if missing:
         raise InvalidValue(
             f"no call could determine {', '.join(missing)}: "
@@ -50,3 +55,9 @@ def solve(steps: Sequence[Step], sizes: Sequence[Sequence[Index]]) -> dict[Var, 
         size = sizes[step.argument][step.axis]
         values[step.dim] = (size - ix.substitute(step.rest, values)) // ix.substitute(step.scale, values)
     return values
+
+
+def known_dims(shapes: Sequence[Sequence[Index]], sizes: Sequence[Sequence[Index]]) -> dict[Var, int]:
+    """The dims that follow from some of a program's arguments."""
+    usable = [shape if len(shape) == len(actual) else () for shape, actual in zip(shapes, sizes)]
+    return {var: max(ix.evaluate(value, {}), 0) for var, value in solve(list(_steps(usable).values()), sizes).items()}

@@ -49,6 +49,15 @@ class Names:
         self.taken.add(name)
         return name
 
+    def release(self, name: str) -> None:
+        self.taken.remove(name)
+
+
+def identifier(name: str) -> str:
+    """A user's name as one that C and LLVM accept."""
+    text = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-48:].lstrip("_")
+    return text if text[:1].isalpha() else f"t{text}"
+
 
 def quote(name: str) -> str:
     if re.fullmatch(r"[^\W\d]\w*", name):

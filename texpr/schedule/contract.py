@@ -23,8 +23,8 @@ class ContractionTiler:
         self.columns = self.unit.columns(self.dtype)
         self.held: Buffer | None = None
         self.slabs = builder.size("slabs", ix.maximum(ix.ceildiv(self.k.size, plan.depth), 1))
-        even = ix.round_up(ix.ceildiv(self.k.size, self.slabs), self.unit.depth_multiple)
-        self.depth = builder.size("depth", even)
+        multiple = self.unit.depth_multiple
+        self.depth = builder.size("depth", ix.ceildiv(self.k.size, self.slabs * multiple)) * multiple
 
     def hold(self, box: Box) -> None:
         """Packs all of the second operand, once for all the rows of a task."""
@@ -35,20 +35,21 @@ class ContractionTiler:
         builder, form = self.builder, self.form
         point = builder.point(box, self.node.axes, keep=(form.m, form.n))
         i, j = point.of[form.m] if form.m else Var("m", 1), point.of[form.n]
-        pitch = ix.round_up(j.size, self.columns)
+        pitch = builder.groups("panels", j.size, self.columns) * self.columns
         c = builder.local(f"{self.node.stage.name}.sum", self.dtype, [i.size, pitch])
-        point.done[form.total] = result = c.at(i * pitch + j)
+        point.done[form.total] = c.at(i * pitch + j)
         out = point.expr(self.node.out)
         assert isinstance(out, Load)
         with builder.loop("slab", self.slabs) as slab:
             whole = Span(ix.ZERO, self.k.size)
-            terms = whole if self.slabs is ix.ONE else builder.span("k", slab, self.depth, 1, whole)
-            padded = ix.round_up(terms.length, self.unit.depth_multiple)
+            terms = whole if self.slabs is ix.ONE else builder.span("k", slab, self.depth, 1, whole, may_be_empty=True)
+            padded = builder.groups("k_groups", terms.length, self.unit.depth_multiple) * self.unit.depth_multiple
             last = ex.compare("eq", slab, self.slabs - 1)
             if self.dtype.is_float:
-                self._flush(slab, last, [i, j], result)
+                self._flush(slab, last, c, i.size * pitch)
             a = self._left(box, terms, padded)
             b, upcoming = self._right(box, terms, padded, slab)
+            work = {"b.turned": padded, "b.packed": padded, "product": i.size} if builder.machine.staged else {}
             builder.body.append(
                 Contract(
                     m=i.size,
@@ -62,21 +63,26 @@ class ContractionTiler:
                     last=last,
                     epilogue=Map((i, j), out, point.expr(self.node.value)),
                     upcoming=upcoming,
+                    work=tuple(builder.local(name, self.dtype, [rows, pitch]) for name, rows in work.items()),
                 )
             )
 
-    def _flush(self, slab: Index, last: Expr, axes: list[Var], result: Load) -> None:
+    def _flush(self, slab: Index, last: Expr, c: Buffer, size: Index) -> None:
         """Moves a very long sum into a second total now and then, so that it does not drift."""
         builder = self.builder
         if ix.nonneg(_SLABS_PER_FLUSH - self.slabs):
             return
         wide = self.dtype if F64 in builder.machine.unsupported else F64
-        total = builder.dense(f"{self.node.stage.name}.total", wide, axes)
-        due = ex.op("or", ex.compare("eq", slab % _SLABS_PER_FLUSH, 0), last)
-        with builder.when(ex.op("and", ex.compare("le", _SLABS_PER_FLUSH, slab), due)):
-            so_far = ex.op("select", ex.compare("eq", slab, _SLABS_PER_FLUSH), ex.const(0, wide), total)
-            builder.map(axes, total, ex.op("add", so_far, ex.cast(result, wide)))
-            builder.map(axes, result, ex.op("select", last, ex.cast(total, self.dtype), ex.const(0, self.dtype)))
+        i = Var("i", size)
+        total = builder.dense(f"{self.node.stage.name}.total", wide, [i])
+        with builder.when(ex.compare("le", _SLABS_PER_FLUSH, slab)):
+            with builder.when(ex.compare("eq", slab, _SLABS_PER_FLUSH)):
+                builder.map([i], total, ex.const(0, wide))
+            with builder.when(ex.op("or", ex.compare("eq", slab % _SLABS_PER_FLUSH, 0), last)):
+                builder.map([i], total, ex.op("add", total, ex.cast(c.at(i), wide)))
+                builder.map([i], c.at(i), ex.const(0, self.dtype))
+            with builder.when(last):
+                builder.map([i], c.at(i), ex.cast(total, self.dtype))
 
     def _left(self, box: Box, terms: Span, padded: Index) -> Matrix:
         builder, m = self.builder, self.form.m

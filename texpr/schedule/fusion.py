@@ -96,6 +96,9 @@ class _Fuser:
         # Rows, once formed, are not made longer for a later node: its gain is small beside their loss.
         if not kept or (len(kept) < len(axes) and group.has_rows):
             return False
+        # A plain map that is broadcast would only narrow the axes that its consumer can share with others.
+        if len(kept) < len(node.axes) and not any(member.reduction for member in group.shared):
+            return False
         shared = {member: [theirs[position] for position in kept] for member, theirs in group.shared.items()}
         shared[node] = [axis for position, axis in enumerate(axes) if position in kept and axis is not None]
         if not self._contractions_agree(shared):

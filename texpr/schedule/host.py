@@ -12,8 +12,9 @@ from texpr.ir.dtypes import U8
 from texpr.ir.expr import Check, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.program import Constant
+from texpr.ir.text import identifier
 from texpr.schedule.nest import Packed
-from texpr.schedule.scheduler import Schedule, Step, identifier
+from texpr.schedule.scheduler import Schedule
 
 
 @dataclass(frozen=True)
@@ -40,22 +41,13 @@ class Host:
         return ix.evaluate(self.arena_bytes, values)
 
 
-def _chosen(step: Step) -> list[Index]:
-    """For each variant, 1 where it runs and otherwise 0."""
-    flags, undecided = [], ix.ONE
-    for variant in step.variants:
-        flags.append(undecided * ix.minimum(ix.maximum(variant.margin + 1, 0), 1))
-        undecided = undecided - flags[-1]
-    return flags
-
-
 def _bytes(stage: Stage, can_fault: bool) -> Index:
     # A faulty subscript reads element 0, which must exist even on an empty axis.
     return ix.product(ix.maximum(n, 1) if can_fault else n for n in stage.shape) * stage.dtype.size
 
 
-def host_program(schedule: Schedule, locals_in_arena: bool, reuse: bool = True) -> Host:
-    """With `locals_in_arena`, each launch is also given every worker's local memory, and its size."""
+def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
+    """With `pooled`, a launch hands tasks and local memory to a pool. Otherwise it starts every core."""
     graph, program = schedule.graph, schedule.graph.program
     sizes = [let for kernel in schedule.kernels for let in kernel.sizes]
 
@@ -74,7 +66,10 @@ def host_program(schedule: Schedule, locals_in_arena: bool, reuse: bool = True) 
     for number, step in enumerate(schedule.steps):
         margins = tuple(variant.margin for variant in step.variants)
         if margins not in flags:
-            flags[margins] = [named("chosen", flag) for flag in _chosen(step)]
+            flags[margins], undecided = [], ix.ONE
+            for margin in margins:  # 1 for the variant that runs, and otherwise 0
+                flags[margins].append(named("chosen", undecided * ix.minimum(ix.maximum(margin + 1, 0), 1)))
+                undecided = undecided - flags[margins][-1]
         everywhere = set.intersection(*({a for launch in v.launches for a in launch.arguments} for v in step.variants))
         for variant, flag in zip(step.variants, flags[margins]):
             for launch in variant.launches:
@@ -88,7 +83,7 @@ def host_program(schedule: Schedule, locals_in_arena: bool, reuse: bool = True) 
                         lives[stage] = Life(first.size, first.first, number)
 
     local_bytes = ix.ZERO
-    for need in local_needs if locals_in_arena else ():
+    for need in local_needs if pooled else ():
         local_bytes = named("local_bytes", ix.maximum(local_bytes, need))
     slot_sizes, slots = assign_slots(lives, reuse)
     offsets = [local_bytes * WORKERS]
@@ -104,14 +99,14 @@ def host_program(schedule: Schedule, locals_in_arena: bool, reuse: bool = True) 
         buffers[stage] = buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False)
         builder.emit(loop.Place(buffers[stage], arena, offsets[slot]))
     buffers[FAULT] = FAULT
-    extra: tuple[Buffer | Index, ...] = (arena, local_bytes) if locals_in_arena else ()
+    extra: tuple[Buffer | Index, ...] = (arena, local_bytes) if pooled else ()
     for step in schedule.steps:
         for variant, flag in zip(step.variants, flags[tuple(variant.margin for variant in step.variants)]):
             with builder.when(builder.compare("lt", 0, flag)):
                 for launch in variant.launches:
                     kernel = launch.kernel
                     arguments = (*(buffers[stage] for stage in launch.arguments), *map(ix.index, kernel.dims), *extra)
-                    builder.emit(loop.Launch(kernel.name, kernel.task.size, arguments))
-    function = Function(f"{identifier(program.name)}_run", parameters, builder.body, "host")
+                    builder.emit(loop.Launch(kernel.name, kernel.task.size if pooled else ix.index(WORKERS), arguments))
+    function = Function(f"{identifier(program.name)}_run", parameters, loop.prune(builder.body), "host")
     checks = tuple(check for kernel in schedule.kernels for check in kernel.checks())
     return Host(function, program.dims, tuple(weights), tuple(sizes), offsets[-1], len(lives), tuple(slot_sizes), checks)

@@ -71,6 +71,10 @@ def check_plan(plan: Plan, nest: Nest, machine: Machine) -> None:
         raise InvalidValue(f"{machine.name} computes at most {machine.matrix.rows} rows together")
     if nest.contractions and plan.depth % machine.matrix.depth_multiple:
         raise InvalidValue(f"on {machine.name} the depth must be a multiple of {machine.matrix.depth_multiple}")
+    if nest.contractions and machine.staged:
+        columns = max(tile for axis, tile in zip(nest.shared, plan.tiles) if axis is roles.columns)
+        if columns > machine.matrix.most_columns or plan.depth > machine.matrix.most_depth:
+            raise InvalidValue(f"{columns} columns of {plan.depth} terms are more than {machine.name} can hold")
     for axis, tile in zip(nest.shared, plan.tiles):
         if tile > 1 and (nest.contractions or machine.staged) and axis not in (roles.rows, roles.columns):
             raise InvalidValue(f"only rows and columns can be tiled in this kernel, not {axis}")

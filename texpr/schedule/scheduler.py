@@ -1,7 +1,6 @@
 """The scheduler: from a graph and a machine to steps, each with a kernel for every size regime."""
 
 import collections
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,12 +13,12 @@ from texpr.ir import index as ix
 from texpr.ir.expr import Stage
 from texpr.ir.index import Index
 from texpr.ir.program import formulas
-from texpr.ir.text import Names, Printer
+from texpr.ir.text import Names, Printer, identifier
 from texpr.schedule.fusion import Group, alone, fuse, worth_holding
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest, Nester
 from texpr.schedule.plan import UNLIMITED, Plan, check_plan, default_plan, roles_of
-from texpr.schedule.tiling import Tiled, tile_nest
+from texpr.schedule.tiling import Tiled, nonempty_sizes, tile_nest
 
 Planner = Callable[[Nest, Machine], Plan]
 _HUGE = 1 << 24
@@ -59,12 +58,6 @@ class Schedule:
         return list(dict.fromkeys(launch.kernel for launch in launches))
 
 
-def identifier(name: str) -> str:
-    """A user's name as one that C and LLVM accept."""
-    text = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-48:].lstrip("_")
-    return text if text[:1].isalpha() else f"t{text}"
-
-
 class _Scheduler:
     def __init__(self, graph: Graph, machine: Machine, planner: Planner) -> None:
         self.graph, self.machine, self.planner = graph, machine, planner
@@ -92,6 +85,7 @@ class _Scheduler:
     def _needs(self, nest: Nest, spare: Index) -> list[tuple[Index, str]]:
         """What must be at least 0 for the fused kernel to be the better one."""
         needs = [(spare, "a row fits in local memory")]
+        needs += [(size - 1, f"{size} is not 0") for size in nonempty_sizes(nest, self.machine)]
         whole_rows = [form for form in nest.contractions.values() if form.n not in nest.shared]
         needs += [(worth_holding(form, self.machine), "the weights are small or thin") for form in whole_rows]
         if any(map(nest.inner, nest.nodes)) and not self.machine.staged:

@@ -16,6 +16,16 @@ _SPARE = 4  # for broadcasts, and for operations that take several instructions
 Resident = dict[tuple[object, ...], Buffer]
 
 
+def _is_bounded(builder: TileBuilder, total: Reduce, loops: Sequence[Var]) -> bool:
+    """Whether a reduction's terms are known to fit: a slab, a short row, or a row of a fused kernel."""
+    terms = ix.product(axis.size for axis in total.axes)
+    if terms.data or not terms.free.isdisjoint(loops) or ex.contains(total.body, Reduce):
+        return False
+    if len(builder.nest.nodes) > 1:
+        return terms.is_size
+    return (terms.const is None and terms.free <= builder.most.keys()) or ix.nonneg(builder.depth - terms)
+
+
 class _Operands(ex.Rewriter):
     """Replaces each read of global memory by a read of a local copy."""
 
@@ -27,9 +37,8 @@ class _Operands(ex.Rewriter):
     def expr(self, root: Expr) -> Expr:
         # Subscripts and conditional reads stay where they are: only the run knows their reach.
         for node in ex.walk(root, scopes=False, done=self.done):
-            ragged = isinstance(node, Reduce) and any(axis.size.data for axis in node.axes)
-            ragged |= isinstance(node, Reduce) and any(not a.size.free.isdisjoint(self.loops) for a in node.axes)
-            if ragged or not isinstance(node, Load | Op | Reduce) or (isinstance(node, Op) and node.op == "branch"):
+            unbounded = isinstance(node, Reduce) and not _is_bounded(self.builder, node, self.loops)
+            if unbounded or not isinstance(node, Load | Op | Reduce) or (isinstance(node, Op) and node.op == "branch"):
                 self.done[node] = node
             elif isinstance(node, Load):
                 self.done[node] = node if node.dtype.size > 4 else self._local(node)
@@ -103,20 +112,18 @@ def reserve_temporaries(builder: TileBuilder, rows: Var | None) -> tuple[Buffer,
     count = 0
     sizes: list[Index] = []
     for step in statements(builder.body):
-        if isinstance(step, Contract):
-            count = max(count, 2)  # to repack the second operand
-            sizes += [step.c.stride * step.k, step.m * step.c.stride]
-        elif isinstance(step, Map) and step.kind != "copy" and not isinstance(step.value, ex.Const):
+        if isinstance(step, Map) and step.kind != "copy" and not isinstance(step.value, ex.Const):
             count = max(count, _live_values(step.value) + _SPARE)
-            terms = [a for node in ex.walk(step.value, scopes=False) if isinstance(node, Reduce) for a in node.axes]
-            loops = [axis.size for axis in (*step.axes, *terms)]
-            if not any(size.data or not size.free.isdisjoint(step.axes) for size in loops):
-                sizes.append(ix.product(loops[-2:]))
+            totals = [node for node in ex.walk(step.value) if isinstance(node, Reduce)]
+            if len(totals) <= 1 and all(_is_bounded(builder, total, step.axes) for total in totals):
+                loops = [*step.axes, *(axis for total in totals for axis in total.axes)]
+                sizes.append(ix.product(axis.size for axis in loops[-2:]))
     fixed, per_row = ix.ZERO, ix.ZERO
     for size in map(builder.capacity, sizes):
         if rows is not None and rows in size.free:
             per_row = ix.maximum(per_row, ix.substitute(size, {rows: 1}))
         else:
             fixed = ix.maximum(fixed, size)
-    size = builder.size("temp_fixed", fixed) + builder.size("temp_per_row", per_row) * (rows or 0)
+    fixed, per_row = (ix.substitute(part, {}, tuple(builder.facts)) for part in (fixed, per_row))
+    size = fixed + per_row * (rows or 0)
     return tuple(builder.local(f"temp{number}", F32, [size]) for number in range(count))

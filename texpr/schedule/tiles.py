@@ -28,12 +28,13 @@ Box = Mapping[Var, Span]
 
 
 class TileBuilder:
-    def __init__(self, nest: Nest, machine: Machine) -> None:
-        self.nest, self.machine = nest, machine
+    def __init__(self, nest: Nest, machine: Machine, depth: int) -> None:
+        self.nest, self.machine, self.depth = nest, machine, depth
         self.sizes: list[Let] = []
         self.locals: list[Buffer] = []
         self.body: list[Statement] = []
         self.most: dict[Var, IndexLike] = {}  # the capacity behind each valid extent
+        self.facts: list[Index] = []
         self.names = Names(buffer.name for buffer in nest.arguments)
         self.rows: dict[Buffer, tuple[Buffer, Index]] = {}  # a nest's local row: its storage and pitch
         self.by_column = False  # whether those are stored with the last shared axis innermost
@@ -43,6 +44,7 @@ class TileBuilder:
         if value.const is not None or value.var is not None:
             return value
         self.sizes.append(Let(Var(self.names.fresh(name)), value))
+        self.facts += [self.sizes[-1].var - 1] if ix.nonneg(value - 1) else []
         return ix.index(self.sizes[-1].var)
 
     def let(self, name: str, value: Index) -> Index:
@@ -52,7 +54,7 @@ class TileBuilder:
         self.body.append(Let(var, value))
         return ix.index(var)
 
-    def span(self, name: str, number: Index, count: Index, unit: int, within: Span) -> Span:
+    def span(self, name: str, number: Index, count: Index, unit: int, within: Span, may_be_empty: bool = False) -> Span:
         """Tile `number` of those that cut `within` into pieces of `count * unit` elements."""
         first = self.let(f"{name}0" if unit == 1 else f"{name}_block", number * count)
         start, size = within.start + first * unit, count * unit
@@ -63,7 +65,17 @@ class TileBuilder:
         valid = Var(self.names.fresh(f"{name}_len" if scale == 1 else f"{name}_blocks"))
         self.body.append(Let(valid, ix.minimum(size // scale, (within.length - first * unit) // scale)))
         self.most[valid] = size // scale
+        self.facts += [] if may_be_empty else [valid - 1]
         return Span(start, valid * scale)
+
+    def groups(self, name: str, extent: Index, multiple: int) -> Index:
+        """How many groups of `multiple` elements cover `extent`."""
+        count = ix.ceildiv(extent, multiple)
+        named = self.let(name, count)
+        if named is not count and named.var is not None:
+            self.most[named.var] = self.capacity(count)
+            self.facts += [named - 1] if ix.nonneg(count - 1, tuple(self.facts)) else []
+        return named
 
     def capacity(self, extent: Index) -> Index:
         return ix.substitute(extent, self.most)

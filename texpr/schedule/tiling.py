@@ -29,26 +29,40 @@ class Tiled:
     spare_bytes: Index  # local memory left with the smallest tiles; negative where they do not fit
 
 
+def nonempty_sizes(nest: Nest, machine: Machine) -> list[Index]:
+    """Sizes that a fused kernel may take to be positive. Intrinsics refuse a count of 0."""
+    if not machine.staged or len(nest.nodes) == 1:
+        return []
+    plain = [node for node in nest.nodes if node not in nest.contractions]
+    axes = [axis for node in plain for axis in (*nest.inner(node), *(node.reduction.axes if node.reduction else ()))]
+    return list(dict.fromkeys(axis.size for axis in axes if axis.size.is_size))
+
+
 class _Tiler:
     def __init__(self, nest: Nest, plan: Plan, machine: Machine) -> None:
         self.nest, self.plan, self.machine = nest, plan, machine
-        self.builder = TileBuilder(nest, machine)
+        self.builder = TileBuilder(nest, machine, plan.depth)
         self.roles = roles_of(nest)
         self.limits = dict(zip(nest.shared, plan.tiles))
         self.units = dict.fromkeys(nest.shared, 1)  # a tile is `counts` times `units` long
         self.counts = dict.fromkeys(nest.shared, ix.ONE)
         self.contractions = {node: ContractionTiler(self.builder, node, plan) for node in nest.contractions}
         self.fitted: Var | None = None
+        self.builder.facts += [size - 1 for size in nonempty_sizes(nest, machine)]
 
     def _count(self, axis: Var, wanted: Index) -> None:
         unit, name = self.units[axis], f"{axis.name}_tile" + ("_blocks" if self.units[axis] > 1 else "")
-        most = ix.minimum(ix.ceildiv(axis.size, unit), max(self.limits[axis] // unit, 1))
-        count = ix.maximum(ix.minimum(wanted, most), 1)
-        if self.machine.staged and axis is self.roles.rows and count is not ix.ONE:
+        count = ix.minimum(ix.minimum(wanted, max(self.limits[axis] // unit, 1)), ix.ceildiv(axis.size, unit))
+        if self.machine.staged and axis is self.roles.rows and not ix.nonneg(1 - count):
             self.fitted = Var(self.builder.names.fresh(name))
             self.builder.sizes.append(Let(self.fitted, count))
-            count = ix.index(self.fitted)
-        self.counts[axis] = self.builder.size(name, count)
+            self.builder.facts.append(self.fitted - 1)
+            self.counts[axis] = ix.index(self.fitted)
+        else:
+            self.counts[axis] = self.builder.size(name, ix.maximum(count, 1))
+
+    def _positive(self, size: Index) -> Index:
+        return ix.maximum(size, 1, tuple(self.builder.facts))
 
     def _size_by_grain(self) -> None:
         """From the inside out, each tile grows until a task has enough work."""
@@ -56,9 +70,9 @@ class _Tiler:
             lanes = self.machine.vector_bytes  # four vectors of four-byte elements
             short = ix.nonneg(lanes - self.roles.columns.size) or self.limits[self.roles.columns] < lanes
             self.units[self.roles.columns] = 1 if short or self.machine.staged else lanes
-        work = self.builder.size("work", self.nest.work)
+        work = self.builder.size("work", ix.substitute(self.nest.work, {}, tuple(self.builder.facts)))
         for axis in reversed(self.nest.shared):
-            wanted = ix.index(self.plan.grain) // ix.maximum(work * self.units[axis], 1)
+            wanted = ix.index(self.plan.grain) // self._positive(work * self.units[axis])
             if axis is self.roles.columns:
                 wanted = ix.maximum(wanted, self.machine.vector_bytes * 2 // self.units[axis])
             self._count(axis, wanted)
@@ -84,7 +98,8 @@ class _Tiler:
         if columns is not None:
             # As many tiles as the limit asks for, rounded up so that every core gets the same number.
             needed = ix.ceildiv(panels, max(self.limits[columns] // self.units[columns], 1))
-            parts = ix.round_up(ix.maximum(needed, ix.ceildiv(wanted, ix.maximum(tasks, 1))), WORKERS)
+            parts = ix.maximum(needed, ix.ceildiv(wanted, self._positive(tasks)))
+            parts = parts if self.machine.staged else ix.round_up(parts, WORKERS)
             self._count(columns, ix.ceildiv(panels, builder.size(f"{columns.name}_parts", ix.maximum(parts, 1))))
 
     def kernel(self, name: str, notes: tuple[str, ...]) -> Tiled:
@@ -97,6 +112,7 @@ class _Tiler:
             axis: builder.size(f"{axis.name}_tiles", ix.ceildiv(axis.size, self.counts[axis] * self.units[axis]))
             for axis in nest.shared
         }
+        builder.facts += [count - 1 for count in tiles.values() if count.const is None]  # in any task
         task = Var(builder.names.fresh("task"), builder.size("tasks", ix.product(tiles.values())))
         with builder.when(ex.op("eq", FAULT.at(0), ex.const(0, FAULT.dtype)) if nest.guarded else ex.TRUE):
             box: dict[Var, Span] = {}
@@ -108,35 +124,28 @@ class _Tiler:
         temporaries: tuple[tile.Buffer, ...] = ()
         if self.machine.staged:
             builder.body = staging.stage_operands(builder, builder.body)
-            known = len(builder.sizes)
             temporaries = staging.reserve_temporaries(builder, self.fitted)
-            builder.sizes = self._ordered(builder.sizes[:known], builder.sizes[known:])
+            builder.sizes = self._in_order_of_use()
         spare = self._fit()
         used: list[Expr | Index] = [let.value for let in builder.sizes]
         used += [task.size, *(local.bytes for local in builder.locals), *(axis.size for axis in nest.shared)]
         used += [part for n in nest.nodes for part in (n.out, n.value, *(a.size for a in (*n.axes, *n.ordered)))]
         dims = sorted({var for part in used for var in part.free if var.is_dim}, key=lambda var: var.name)
         kernel = Kernel(
-            name, tuple(nest.arguments), tuple(builder.sizes), task, tuple(builder.locals), builder.body, tuple(dims), notes, temporaries
+            name, tuple(nest.arguments), tuple(builder.sizes), task, tuple(builder.locals), builder.body, tuple(dims), notes, temporaries, tuple(builder.facts)
         )
         if nest.guarded or kernel.checks():
             kernel.parameters += (FAULT,)
         tile.verify(kernel)
         return Tiled(kernel, spare)
 
-    def _ordered(self, sizes: list[Let], late: list[Let]) -> list[Let]:
-        """The sizes of the temporaries go before the tile that is fitted around them."""
-        before = next((n for n, let in enumerate(sizes) if let.var is self.fitted), len(sizes))
+    def _in_order_of_use(self) -> list[Let]:
+        """The fitted tile depends on the other sizes, so it goes after them, with all that follows from it."""
         dependent = {self.fitted}
-        after = []
-        early = []
-        for let in sizes[before:]:
-            if let.var in dependent or not let.value.free.isdisjoint(dependent):
+        for let in self.builder.sizes:
+            if not let.value.free.isdisjoint(dependent):
                 dependent.add(let.var)
-                after.append(let)
-            else:
-                early.append(let)
-        return [*sizes[:before], *early, *late, *after]
+        return sorted(self.builder.sizes, key=lambda let: let.var in dependent)
 
     def _fit(self) -> Index:
         """Cuts the rows of a tile down to what local memory holds, and says what one row leaves."""
@@ -144,7 +153,7 @@ class _Tiler:
         held = ix.total(local.bytes for local in builder.locals) + tile.LOCAL_ALIGNMENT * len(builder.locals)
         if self.fitted is not None:
             per_row, fixed = held.split(self.fitted)
-            room = (self.machine.local_bytes - fixed) // ix.maximum(per_row, 1)
+            room = (self.machine.local_bytes - fixed) // self._positive(per_row)
             builder.sizes = [
                 Let(var, ix.maximum(ix.minimum(value, room), 1)) if var is self.fitted else Let(var, value)
                 for var, value in ((let.var, let.value) for let in builder.sizes)

@@ -24,7 +24,7 @@ class CpuBackend(Generated):
     def __init__(self, schedule: Schedule, processor: Processor, threads: int, reuse_memory: bool = True) -> None:
         if threads > jit.MOST_WORKERS:
             raise InvalidValue(f"threads is {threads}, but at most {jit.MOST_WORKERS} can be used")
-        super().__init__(schedule, host_program(schedule, locals_in_arena=True, reuse=reuse_memory))
+        super().__init__(schedule, host_program(schedule, pooled=True, reuse=reuse_memory))
         self.processor, self.threads = processor, threads
         self.arenas: list[Array] = []  # one for each call that has been in flight at once
         self.lacks = missing(processor)

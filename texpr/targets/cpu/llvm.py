@@ -14,8 +14,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F16, F64, I64, U8, DType
 from texpr.ir.expr import Const, Load
 from texpr.ir.index import Call, Index, Var
-from texpr.ir.text import Names
-from texpr.schedule.scheduler import identifier
+from texpr.ir.text import Names, identifier
 from texpr.targets.cpu.instructions import BINARY, INTRINSICS, column, constant, conversion, suffix, type_of, vector_of
 
 _FROM_POOL = 3  # a kernel's last parameters, which the pool supplies: first task, last task, worker

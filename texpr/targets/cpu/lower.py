@@ -118,6 +118,7 @@ def lower(kernels: list[Kernel], host: Host, processor: Processor) -> list[Funct
     for kernel in kernels:
         lowering = _CpuLowering(processor, host, helpers)
         builder, scratch = lowering.builder, buffer("scratch", U8, 0, local=False)
+        builder.facts = kernel.facts
         share, first, last, worker = map(Var, ("share", "first", "last", "worker"))
         builder.body += [loop.Let(let.var, let.value) for let in kernel.sizes]
         for local, offset in kernel.layout()[0].items():

@@ -1,0 +1,36 @@
+import dataclasses
+import os
+
+import pytest
+
+from texpr.targets.cpu import machine
+
+# AVX-512's vectors and register block on whatever this host has: LLVM splits what is too wide.
+_host = machine.PROCESSORS[machine.host_name()]
+machine.PROCESSORS["wide"] = dataclasses.replace(_host, machine=machine.PROCESSORS["avx512"].machine)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """One cache for all workers of a run, and none from an earlier run."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TEXPR_CACHE_DIR", str(shared / "cache"))
+        yield
+
+
+def _usable(name):
+    if name == "cpu:avx2" and (lacks := machine.missing(machine.PROCESSORS["avx2"])):
+        pytest.skip(f"needs {lacks}")
+    return name
+
+
+@pytest.fixture(params=["cpu", "cpu:avx2"])
+def cpu(request):
+    return _usable(request.param)
+
+
+@pytest.fixture(params=["cpu", "cpu:avx2", "cpu:wide", "bang"])
+def target(request):
+    return _usable(request.param)

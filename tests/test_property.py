@@ -1,0 +1,33 @@
+"""Random formulas, sizes and legal plans agree with the reference."""
+
+import random
+
+import numpy as np
+import pytest
+
+import texpr as tx
+from tests.formulas import Formula, random_planner
+from texpr.pipeline import build
+from texpr.schedule.plan import default_plan
+from texpr.targets.registry import Options
+
+TARGETS = ["cpu", "cpu:wide", "bang", "cpu", "cpu:baseline", "bang:mlu590", "cpu"]
+QUICK, LONG = 175, 3000
+
+
+@pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.long) for n in range(QUICK, LONG))])
+def test_random_formula(seed):
+    rng, formula, target = random.Random(seed), Formula(seed), TARGETS[seed % len(TARGETS)]
+    planner = random_planner(seed) if seed % 3 else default_plan
+    options = Options(simulate=True, threads=rng.choice([1, 2, 3, 7]), reuse_memory=seed % 5 > 0)
+    module = build(formula.op._program(), target, options, planner)
+    reference, reparsed = tx.compile(formula.op, "reference"), tx.compile(tx.parse(str(formula.op)), "reference")
+    for _ in range(6):
+        inputs = dict(zip(module.inputs, formula.inputs(rng)))
+        actual, expected, again = module.run(inputs), reference.run(inputs), reparsed.run(inputs)
+        message = f"{[array.shape for array in inputs.values()]}\n{formula.op}"
+        for name, wanted in expected.items():
+            assert (actual[name].shape, actual[name].dtype) == (wanted.shape, wanted.dtype), message
+            tolerance = 0 if formula.dtype == "i32" else 2e-5 * np.abs(wanted).max(initial=1)
+            np.testing.assert_allclose(actual[name], wanted, rtol=0, atol=tolerance, err_msg=message)
+            np.testing.assert_array_equal(again[name], wanted, err_msg=message)

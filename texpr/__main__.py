@@ -1,0 +1,3 @@
+from texpr.cli import main
+
+main()

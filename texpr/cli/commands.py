@@ -1,0 +1,174 @@
+"""The commands. Results go to stdout and progress to stderr."""
+
+import dataclasses
+import json
+import math
+import random
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from texpr.cli import options as opt
+from texpr.errors import InvalidValue
+from texpr.ir.dtypes import dtype_of
+from texpr.pipeline import build
+from texpr.runtime import report
+from texpr.targets import registry
+from texpr.targets.registry import Options
+from texpr.testing import samples
+from texpr.testing.verify import verify as verify_program
+
+app = typer.Typer(
+    help="Compile tensor formulas and ONNX models for CPUs and accelerators.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_DEFAULT_SIZE = 8
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def _number(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)  # JSON has no infinity
+
+
+@app.command()
+def compile(
+    file: opt.OptionalFile = None,
+    target: opt.Target = "cpu",
+    simulate: opt.Simulate = False,
+    types: opt.Types = None,
+    dims: opt.Dims = None,
+    params: opt.Params = None,
+    threads: opt.Threads = None,
+) -> None:
+    """Print the generated source."""
+    programs = opt.programs(file, types, dims, params)
+    print("\n".join(build(program, target, Options(simulate, threads)).source for program in programs), end="")
+
+
+@app.command()
+def run(
+    file: opt.File,
+    inputs: opt.Inputs = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="Write the outputs to this .npz or .npy file.")] = None,
+    target: opt.Target = "cpu",
+    simulate: opt.Simulate = False,
+    types: opt.Types = None,
+    dims: opt.Dims = None,
+    params: opt.Params = None,
+    threads: opt.Threads = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Run an op or a model. Inputs that are left out are random, and sized by --dim."""
+    (program,) = opt.programs(file, types, dims, params)
+    given, known = opt.read_inputs(program, inputs)
+    module = build(program, target, Options(simulate, threads))
+    sizes = samples.complete_dims(program, known, dict.fromkeys(program.dims, _DEFAULT_SIZE), random.Random(0))
+    values, results = samples.random_inputs(program, sizes, given, module.run)
+    if drawn := [f"{name}{list(values[name].shape)}" for name in values if name not in given]:
+        print(f"random inputs: {', '.join(drawn)}", file=sys.stderr)
+    if output is not None:
+        opt.write_outputs(output, results)
+    summary = {name: {"dtype": str(dtype_of(array.dtype)), "shape": list(array.shape)} for name, array in results.items()}
+    if as_json:
+        _print_json({"outputs": summary})
+        return
+    for name, array in results.items():
+        print(f"{name}: {summary[name]['dtype']}{summary[name]['shape']}")
+        if output is None:
+            print(np.array2string(array, threshold=100, precision=6))
+
+
+@app.command()
+def verify(
+    file: opt.OptionalFile = None,
+    inputs: opt.Inputs = None,
+    target: Annotated[str, typer.Option("--target", help="A target, or all of them.")] = "all",
+    simulate: opt.Simulate = False,
+    types: opt.Types = None,
+    dims: opt.Dims = None,
+    params: opt.Params = None,
+    threads: opt.Threads = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Compare targets with the NumPy reference, simulating where there is no device."""
+    rows = []
+    for program in opt.programs(file, types, dims, params, every=True):
+        given, known = opt.read_inputs(program, inputs)
+        for name in registry.FAMILIES if target == "all" else [target]:
+            chosen = None if name == "reference" else registry.find(name)
+            simulated = bool(chosen and chosen.missing_to_simulate and (simulate or chosen.missing()))
+            print(f"checking {program.name} on {name}", file=sys.stderr)
+            trials = list(verify_program(program, name, Options(simulated, threads), given, known))
+            if not trials:
+                raise InvalidValue(f"found no inputs that {program.name} accepts; give some with --input")
+            failures = [{"dims": trial.dims, "reason": trial.failure} for trial in trials if trial.failure]
+            error = max(trial.error for trial in trials)
+            rows.append(
+                {"op": program.name, "target": name, "simulated": simulated, "ok": not failures}
+                | {"sizes": [trial.dims for trial in trials], "error": _number(error), "failures": failures}
+            )
+            if not as_json:
+                verdict = "FAILED" if failures else "ok"
+                where = f"{name} (simulated)" if simulated else name
+                print(f"{program.name} on {where}: {verdict}, {len(trials)} sets of sizes, largest relative error {error:.1e}")
+                for trial in (trial for trial in trials if trial.failure):
+                    print(f"  at {', '.join(f'{k} = {v}' for k, v in trial.dims.items()) or 'its fixed sizes'}: {trial.failure}")
+    passed = all(row["ok"] for row in rows)
+    if as_json:
+        _print_json({"ok": passed, "results": rows})
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def explain(
+    file: opt.File,
+    ir: Annotated[str | None, typer.Option("--ir", metavar="LEVEL", help=f"One of {', '.join(report.LEVELS)}.")] = None,
+    target: opt.Target = "cpu",
+    simulate: opt.Simulate = False,
+    types: opt.Types = None,
+    dims: opt.Dims = None,
+    params: opt.Params = None,
+    threads: opt.Threads = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Show the kernels, tiles and memory; or the program at one level of the compiler."""
+    (program,) = opt.programs(file, types, dims, params)
+    module = build(program, target, Options(simulate, threads))
+    text = module.explain() if ir is None else report.level(program, module._backend, ir)
+    if as_json:
+        kernels = [dataclasses.asdict(kernel) for kernel in module.kernels]
+        _print_json({"op": program.name, "inputs": module.inputs, "outputs": module.outputs, "kernels": kernels, "text": text})
+    else:
+        print(text.rstrip("\n"))
+
+
+@app.command()
+def targets(as_json: opt.Json = False) -> None:
+    """List what can run on this machine, and what is missing for the rest."""
+    rows: list[dict[str, Any]] = []
+    for family, describe in registry.FAMILIES.items():
+        machines, default = describe()
+        for name, target in machines.items():
+            lacks, simulator = target.missing(), target.missing_to_simulate
+            status = f"needs {lacks}" if lacks else "runs here"
+            if simulator is not None:
+                status += f"; cannot be simulated: {problem}" if (problem := simulator()) else "; runs under --simulate"
+            row = {"name": f"{family}:{name}", "default": name == default, "runs": not lacks}
+            rows.append(row | {"simulates": simulator is not None and not simulator(), "status": status})
+    rows.append({"name": "reference", "default": False, "runs": True, "simulates": False, "status": "runs here, in NumPy"})
+    if as_json:
+        _print_json({"targets": rows})
+        return
+    for row in rows:
+        print(f"{row['name'] + ' (default)' * row['default']:24}{row['status']}")
+    print("Source can be generated for all of them.")

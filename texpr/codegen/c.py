@@ -1,0 +1,246 @@
+"""Prints scalar loop IR and intrinsic calls as C++. A dialect supplies what differs between chips."""
+
+import collections
+import math
+import re
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from texpr.codegen import loop
+from texpr.codegen.loop import Argument, Compute, Function, Reg, dtype_of
+from texpr.codegen.tile import Buffer, buffer_of
+from texpr.ir import index as ix
+from texpr.ir.dtypes import BOOL, F32, I32, I64, U8, DType
+from texpr.ir.expr import Const, Load
+from texpr.ir.index import Call, Index, Var
+from texpr.ir.text import Names, identifier
+
+_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const
+consteval constexpr constinit const_cast continue decltype default delete do double dynamic_cast else enum explicit
+export extern false float for friend goto if inline int long mutable namespace new noexcept not not_eq nullptr
+operator or or_eq private protected public register reinterpret_cast requires restrict return short signed sizeof
+static static_assert static_cast struct switch template this thread_local throw true try typedef typeid typename
+typeof union unsigned using virtual void volatile while xor xor_eq assert errno linux unix main std"""
+
+_INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "shl": "<<", "shr": ">>"},
+    **{"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="},
+}
+
+# Each is printed only into a file that calls it. `$` stands for the qualifiers of a function.
+_HELPERS = {
+    "minimum": "$ int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }",
+    "maximum": "$ int64_t maximum(int64_t a, int64_t b) { return a > b ? a : b; }",
+    "floordiv": "$ int64_t floordiv(int64_t a, int64_t b) {\n"
+    "  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));\n}",
+    "floormod": "$ int64_t floormod(int64_t a, int64_t b) {\n"
+    "  return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);\n}",
+    "least": "template <typename T> $ T least(T a, T b) { return a != a || a < b ? a : b; }",
+    "greatest": "template <typename T> $ T greatest(T a, T b) { return a != a || a > b ? a : b; }",
+}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    narrow_floats: Mapping[DType, tuple[str, str, str]]  # the type, and the functions from and to float
+    math: Mapping[str, str]
+    reserved: tuple[str, ...]
+    device_function: str  # qualifiers of a helper that kernels call
+    launch: str  # with {kernel} and {arguments}
+
+
+def comment(text: str) -> list[str]:
+    """Any text as comment lines. No character of a user's name can end the comment or extend it."""
+    lines = textwrap.wrap(ascii(text)[1:-1].replace("??", "? ?").replace("<<<", "<< <"), 110, subsequent_indent="    ")
+    return [f"// {line}" + ("." if line.endswith("\\") else "") for line in lines]
+
+
+class Unit:
+    """One source file. Host code and device code each get their own copy of a helper."""
+
+    def __init__(self, dialect: Dialect, functions: Sequence[Function]) -> None:
+        self.dialect = dialect
+        self.helpers: dict[str, str] = {}
+        self.reserved = {*_KEYWORDS.split(), *dialect.reserved, *dialect.math.values(), *(f.name for f in functions)}
+        self.reserved |= {*_HELPERS, *(f"host_{name}" for name in _HELPERS)}
+
+    def helper(self, name: str, on_host: bool) -> str:
+        own = f"host_{name}" if on_host else name
+        qualifiers = "static inline" if on_host else self.dialect.device_function
+        self.helpers[own] = _HELPERS[name].replace("$", qualifiers).replace(f" {name}(", f" {own}(")
+        return own
+
+    def type(self, dtype: DType) -> str:
+        if dtype in self.dialect.narrow_floats:
+            return self.dialect.narrow_floats[dtype][0]
+        return {F32: "float", BOOL: "bool"}.get(dtype, f"{dtype.numpy.name}_t")
+
+
+class FunctionPrinter:
+    """A value that is used once, straight away, is written in place."""
+
+    def __init__(self, unit: Unit, function: Function, given: Mapping[Var | Buffer, str]) -> None:
+        self.unit, self.function, self.facts = unit, function, function.facts
+        self.names = Names(unit.reserved)
+        self.known: dict[object, str] = dict(given.items())
+        self.inlined: dict[Reg, str] = {}
+        self.declared: set[Reg] = set()
+        everything = list(loop.statements(function.body))
+        self.uses = collections.Counter(a for step in everything for a in loop.inputs_of(step) if isinstance(a, Reg))
+
+    def name(self, thing: Reg | Var | Buffer) -> str:
+        if thing not in self.known:
+            word = identifier(thing.name)
+            might_be_taken = re.fullmatch(r"[A-Z][A-Z0-9_]{2,}|.*_t|(M_|FP_|cnrt|mlu|xpu|cuda).*", word)
+            self.known[thing] = self.names.fresh(f"{word}_" if might_be_taken else word)
+        return self.known[thing]
+
+    def declaration(self, parameter: Buffer | Var) -> str:
+        kind = f"{self.unit.type(parameter.dtype)}*" if isinstance(parameter, Buffer) else "int64_t"
+        return f"{kind} {self.name(parameter)}"
+
+    def helper(self, name: str, *args: str) -> str:
+        return f"{self.unit.helper(name, self.function.kind == 'host')}({', '.join(map(_bare, args))})"
+
+    def index(self, x: Index) -> str:
+        def spell(atom: ix.Atom) -> str:
+            if isinstance(atom, Var):
+                return self.name(atom)
+            assert isinstance(atom, Call)
+            if atom.op in "//%" and ix.nonneg(atom.a) and ix.nonneg(atom.b - 1, self.facts):
+                return f"({self.value(atom.a)} {atom.op[0]} {self.value(atom.b)})"
+            name = {"//": "floordiv", "%": "floormod", "min": "minimum", "max": "maximum"}[atom.op]
+            return self.helper(name, self.index(atom.a), self.index(atom.b))
+
+        return _bare(ix.show(x, spell))
+
+    def constant(self, value: Const) -> str:
+        dtype, number = value.dtype, value.value
+        if dtype.is_float:
+            text = "NAN" if math.isnan(number) else "INFINITY" if math.isinf(number) else f"{np.float32(abs(number))!s}f"
+            text = f"(-{text})" if math.copysign(1, number) < 0 else text
+            return text if dtype is F32 else f"{self.unit.dialect.narrow_floats[dtype][1]}({_bare(text)})"
+        if dtype is BOOL:
+            return "true" if number else "false"
+        text = f"({number + 1} - 1)" if number == dtype.lowest < 0 else f"({number})" if number < 0 else str(number)
+        return text if dtype is I32 or (dtype is I64 and abs(number) < I32.highest) else f"({self.unit.type(dtype)}){text}{'u' * (number > I64.highest)}"
+
+    def value(self, argument: Argument) -> str:
+        """Text that binds tightly."""
+        if isinstance(argument, Index):
+            text = self.index(argument)
+            return text if re.fullmatch(r"\w+", text) else f"({text})"
+        if isinstance(argument, Load):
+            base, offset = self.name(buffer_of(argument)), argument.subscripts[0]
+            return base if offset is ix.ZERO else f"({base} + {self.index(offset)})"
+        if isinstance(argument, Const):
+            return self.constant(argument)
+        if isinstance(argument, Reg) and argument in self.inlined:
+            return self.inlined[argument]
+        return argument if isinstance(argument, str) else self.name(argument)
+
+    def element(self, address: Load) -> str:
+        return f"{self.name(buffer_of(address))}[{self.index(address.subscripts[0])}]"
+
+    def compute(self, step: Compute) -> str:
+        op, args, dtype = step.op, [self.value(arg) for arg in step.args], step.result.dtype
+        source, kind, dialect = dtype_of(step.args[-1]), self.unit.type(dtype), self.unit.dialect
+        if op == "copy":
+            return args[0]
+        if op == "select":
+            return f"({args[0]} ? {args[1]} : {args[2]})"
+        if op in ("cast", "bitcast"):
+            if dtype in dialect.narrow_floats or source in dialect.narrow_floats:
+                convert = dialect.narrow_floats[dtype][1] if source is F32 else dialect.narrow_floats[source][2]
+                return f"{convert}({_bare(args[0])})"
+            return f"({kind}){args[0]}"
+        if op in ("min", "max"):
+            return self.helper("least" if op == "min" else "greatest", *(f"({kind}){arg}" for arg in args))
+        if dtype.is_int:
+            return self._integer(op, args, dtype)
+        if op in _INFIX:
+            symbol = {"and": "&&", "or": "||", "xor": "!="}.get(op, _INFIX[op])
+            return f"({args[0]} {symbol} {args[1]})"
+        if op in ("neg", "not"):
+            return f"({'-' if op == 'neg' else '!'}{args[0]})"
+        return f"{dialect.math[op]}({', '.join(map(_bare, args))})"
+
+    def _integer(self, op: str, args: list[str], dtype: DType) -> str:
+        """Arithmetic is unsigned, because only that is sure to wrap."""
+        kind, wide = self.unit.type(dtype), "uint64_t" if dtype.size == 8 else "uint32_t"
+        if op == "abs":
+            return self.helper("greatest", f"({kind}){args[0]}", self._integer("neg", args, dtype))
+        if op in ("neg", "not"):
+            return f"({kind})({'-' if op == 'neg' else '~'}({wide}){args[0]})"
+        first = f"({wide}){args[0]}" if op in ("add", "sub", "mul", "shl") else args[0]
+        return f"({kind})({first} {_INFIX[op]} {args[1]})"
+
+    def _is_used_next(self, result: Reg, following: Sequence[loop.Statement]) -> bool:
+        if result.mutable or self.uses[result] != 1:
+            return False
+        for step in following:
+            if any(argument is result for argument in loop.inputs_of(step)):
+                return True
+            if not isinstance(step, Compute | loop.Read) or step.result.mutable:
+                break
+        return False
+
+    def lines(self, body: Sequence[loop.Statement], indent: str = "  ") -> Iterator[str]:
+        for position, step in enumerate(body):
+            match step:
+                case loop.Comment(text):
+                    yield from (indent + line for line in comment(text))
+                case loop.Let(var, value):
+                    if isinstance(value, Index) and ix.nonneg(value - 1, self.facts):
+                        self.facts += (var - 1,)
+                    yield f"{indent}const int64_t {self.name(var)} = {_bare(self.value(value))};"
+                case loop.Write(address, value, _, _):
+                    yield f"{indent}{self.element(address)} = {_bare(self.value(value))};"
+                case loop.Loop(var, start, stop, stride, inner):
+                    i, start_at = self.name(var), self.index(start)
+                    advance = f"++{i}" if stride is ix.ONE else f"{i} += {self.index(stride)}"
+                    yield f"{indent}for (int64_t {i} = {start_at}; {i} < {self.index(stop)}; {advance}) {{"
+                    yield from self.lines(inner, indent + "  ")
+                    yield f"{indent}}}"
+                    self.names.release(self.known.pop(var))
+                case loop.If(condition, inner):
+                    yield f"{indent}if ({_bare(self.value(condition))}) {{"
+                    yield from self.lines(inner, indent + "  ")
+                    yield f"{indent}}}"
+                case loop.Place(placed, within, offset):
+                    base = self.name(within) if within.dtype is U8 or offset is ix.ZERO else f"(char*){self.name(within)}"
+                    base = base if offset is ix.ZERO else f"({base} + {self.index(offset)})"
+                    yield f"{indent}{self.declaration(placed)} = ({self.unit.type(placed.dtype)}*){base};"
+                case loop.Launch(kernel, _, args):
+                    passed = ", ".join(_bare(self.value(arg)) for arg in args)
+                    yield indent + self.unit.dialect.launch.format(kernel=kernel, arguments=passed)
+                case _:
+                    yield from (indent + line for line in self._assignment(step, body[position + 1 :]))
+
+    def _assignment(self, step: Compute | loop.Read | loop.Call, following: Sequence[loop.Statement]) -> Iterator[str]:
+        if isinstance(step, loop.Call):
+            text = f"{step.name}({', '.join(_bare(self.value(arg)) for arg in step.args)})"
+        else:
+            text = self.compute(step) if isinstance(step, Compute) else self.element(step.address)
+        result = step.result
+        if result is None:
+            yield f"{text};"
+        elif not isinstance(step, loop.Call) and len(text) < 80 and self._is_used_next(result, following):
+            self.inlined[result] = text
+        else:
+            kind = "" if result in self.declared else f"{'const ' * (not result.mutable)}{self.unit.type(result.dtype)} "
+            self.declared.add(result)
+            yield f"{kind}{self.name(result)} = {_bare(text)};"
+
+
+def _bare(text: str) -> str:
+    """The text without brackets around all of it."""
+    depth = 0
+    for position, char in enumerate(text):
+        depth += (char == "(") - (char == ")")
+        if not depth:
+            return text[1:-1] if position == len(text) - 1 and position else text
+    return text

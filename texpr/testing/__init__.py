@@ -1,0 +1,1 @@
+"""Checking compiled programs against the reference."""
