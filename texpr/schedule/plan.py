@@ -55,9 +55,11 @@ def default_plan(nest: Nest, machine: Machine) -> Plan:
         limit = machine.grain if machine.staged else UNLIMITED
         tiles = [limit if not machine.staged or axis in (roles.rows, roles.columns) else 1 for axis in nest.shared]
         return Plan(tuple(tiles), machine.grain, limit, 1, unit.rows)
-    # With whole rows, more of them per task means that the other operand is packed less often.
-    rows = unit.most_rows if roles.columns else 4 * unit.most_rows
-    tiles = [rows if axis is roles.rows else unit.most_columns if axis is roles.columns else 1 for axis in nest.shared]
+    rows, columns = unit.most_rows, unit.most_columns
+    if unit.prepacks and len(nest.packed) < len(nest.contractions):
+        # Each task packs its own panels: more rows repay that, and fewer columns keep them in cache.
+        rows, columns = 4 * rows, columns // 2
+    tiles = [rows if axis is roles.rows else columns if axis is roles.columns else 1 for axis in nest.shared]
     return Plan(tuple(tiles), machine.grain, unit.most_depth, 4 * unit.rows, unit.rows)
 
 

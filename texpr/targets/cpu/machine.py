@@ -26,9 +26,9 @@ def _machine(name: str, vector_bytes: int, block_vectors: int, cache_bytes: int)
         rows=6,
         row_bytes=block_vectors * vector_bytes,
         prepacks=True,
-        most_rows=144,
+        most_rows=384,
         most_columns=128,
-        most_depth=384,
+        most_depth=1024,
     )
     return Machine(f"cpu:{name}", vector_bytes, local_bytes=32 << 20, cache_bytes=cache_bytes, grain=4096, matrix=unit)
 
