@@ -87,7 +87,7 @@ def peak_flops() -> float:
 
     processor = machine.PROCESSORS[machine.host_name()]
     lanes, chains, count = processor.machine.vector_bytes // 4, 12, 10_000_000
-    library = jit.Library(_multiply_add_loop(lanes, chains), processor, "spin")
+    library = jit.Library(jit.object_code(_multiply_add_loop(lanes, chains), processor), "spin")
     return 2 * lanes * chains * count * THREADS / _on_every_core(lambda _: library.entry(bytes(ctypes.c_int64(count))))
 
 

@@ -1,5 +1,6 @@
 """Loading, parsing and compiling: the functions that take a program in any of its forms."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -9,8 +10,8 @@ from typing import Any
 
 from texpr import ops
 from texpr.errors import InvalidType, InvalidValue, MissingFile, ParseError
+from texpr.onnx.file import ModelFile
 from texpr.operator import Op
-from texpr.pipeline import build
 from texpr.runtime.module import Module
 from texpr.targets.registry import Options
 
@@ -21,7 +22,8 @@ def _from_text(text: str, origin: str, folder: Path) -> dict[str, Op]:
     from texpr.dsl.parser import Source
 
     library = {name: getattr(ops, name) for name in ops.__all__}
-    return {name: Op(definition) for name, definition in Source(text, origin, folder, library).ops.items()}
+    found = Source(text, origin, folder, library).ops
+    return {name: Op(name, functools.partial(found.__getitem__, name)) for name in found}
 
 
 def _decoded(path: Path) -> str:
@@ -49,12 +51,6 @@ def _from_python(path: Path) -> dict[str, Op]:
     return {name: value for name, value in found.items() if value.__module__ == spec.name} or found
 
 
-def _from_onnx(model: Any) -> Op:
-    from texpr.onnx.importer import import_model
-
-    return Op(import_model(model))
-
-
 def load_all(source: str | os.PathLike[str]) -> dict[str, Op]:
     """The ops of a file by name; just one if the path ends in `:name`."""
     text, name = os.fspath(source), None
@@ -70,7 +66,7 @@ def load_all(source: str | os.PathLike[str]) -> dict[str, Op]:
     if not os.access(path, os.R_OK):
         raise InvalidValue(f"no permission to read {path}")
     if suffix == ".onnx":
-        found = {(model := _from_onnx(path)).__name__: model}
+        found = {path.stem: ModelFile(path)}
     else:
         found = _from_python(path) if suffix == ".py" else _from_text(_decoded(path), str(path), path.parent)
     return _narrowed(found, name, str(path))
@@ -88,8 +84,7 @@ def _only(found: dict[str, Op], origin: str, how: str) -> Op:
     if len(found) > 1:
         raise InvalidValue(f"{origin} has several ops ({', '.join(found)}); choose one {how}")
     (chosen,) = found.values()
-    if chosen._is_complete():
-        chosen._program()  # so that mistakes are reported now
+    chosen._check()
     return chosen
 
 
@@ -115,7 +110,10 @@ def as_op(program: Any) -> Op:
         found = load_all(program)
         return next(iter(found.values())) if len(found) == 1 else load(program)
     if type(program).__name__ == "ModelProto":
-        return _from_onnx(program)
+        from texpr.onnx.importer import import_model
+
+        definition = import_model(program, program.graph.name or "model", "the model")
+        return Op(definition.name, lambda: definition)
     hint = "; decorate the function with tx.op" if callable(program) else ""
     raise InvalidType(f"tx.compile takes an op, a path or an onnx.ModelProto, not {type(program).__name__}{hint}")
 
@@ -138,4 +136,4 @@ def compile(
     for name, value in (("types", types), ("dims", dims), ("params", params)):
         if value is not None and not isinstance(value, Mapping):
             raise InvalidType(f"{name}= takes a dict by name, not {value!r}")
-    return build(as_op(program)._program(types, dims, params), target, Options(simulate, threads))
+    return as_op(program)._compile(target, Options(simulate, threads), types, dims, params)

@@ -1,5 +1,6 @@
 """Ops: formulas that can be called on arrays, called from other ops, and compiled."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
@@ -51,14 +52,26 @@ def _fingerprint(name: str, value: Any) -> Hashable:
 class Op:
     """An operator. Call it on arrays to run it on the CPU, or on symbolic tensors inside another op."""
 
-    def __init__(self, definition: Definition) -> None:
-        self._definition = definition
+    def __init__(self, name: str, define: Callable[[], Definition]) -> None:
+        self._define = define
         self._modules: dict[Hashable, Module] = {}
         self._default: Program | None = None
-        self.__name__ = definition.name
+        self.__name__ = name
+
+    @functools.cached_property
+    def _definition(self) -> Definition:
+        return self._define()
 
     def _is_complete(self) -> bool:
         return all(p.type is not None or p.default is not REQUIRED for p in self._definition.parameters)
+
+    def _check(self) -> None:
+        """Traces it if its parameters say enough, so that a mistake is reported now."""
+        if self._is_complete():
+            self._program()
+
+    def _compile(self, target: str, options: Options, *settings: Mapping[str, Any] | None) -> Module:
+        return build(self._program(*settings), target, options)
 
     def _names(self) -> set[str]:
         """Those of its parameters and its declared dims."""
@@ -146,7 +159,7 @@ class Op:
         return self is other or (comparable and str(self) == str(other))
 
     def __hash__(self) -> int:
-        return hash(self._definition.name)
+        return hash(self.__name__)
 
     def __reduce__(self) -> str:
         """An op is pickled as a function is, by name."""
@@ -179,11 +192,10 @@ def op(function: Callable[..., Any] | None = None, /, **types: str) -> Any:
         raise InvalidType(f'tx.op takes types by parameter name, as in tx.op(x="f32[B, H]"), not {function!r}')
     with trace.tracing(getattr(function, "__name__", "op")):
         declared = _parse_types(types)
-    result = Op(from_function(function, declared))
+    definition = from_function(function, declared)
+    result = Op(definition.name, lambda: definition)
     functools.update_wrapper(result, function, updated=())
-    if types and result._is_complete():
-        try:
-            result._program()  # so that a mistake is reported where it is written
-        except NameError:
-            pass  # it uses something that is defined further down
+    if types:
+        with contextlib.suppress(NameError):  # it may use something that is defined further down
+            result._check()
     return result

@@ -1,8 +1,10 @@
 """The whole compiler, from formulas to a module."""
 
-from texpr.errors import InvalidValue
+import functools
+
 from texpr.graph.inline import fold_constants, inline
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
+from texpr.graph.reciprocals import multiply_by_reciprocals
 from texpr.graph.storage import Graph, assign_storage
 from texpr.ir.program import Program
 from texpr.runtime.backend import Backend, Reference
@@ -19,12 +21,11 @@ def optimise(program: Program) -> Graph:
     program = extract_factors(program)
     program, fused = inline(program)
     program = fold_constants(program)
+    program = multiply_by_reciprocals(program)
     return assign_storage(program, fused)
 
 
 def backend_for(program: Program, target: str, options: Options, planner: Planner = default_plan) -> Backend:
-    if options.threads is not None and (type(options.threads) is not int or options.threads < 1):
-        raise InvalidValue(f"threads must be a positive integer, not {options.threads!r}")
     if target == "reference":
         return Reference(program)
     chosen = registry.find(target)
@@ -32,4 +33,5 @@ def backend_for(program: Program, target: str, options: Options, planner: Planne
 
 
 def build(program: Program, target: str, options: Options, planner: Planner = default_plan) -> Module:
-    return Module(program, backend_for(program, target, options, planner), (build, (program, target, options, planner)))
+    rebuild = functools.partial(build, program, target, options, planner)
+    return Module(program, backend_for(program, target, options, planner), rebuild)

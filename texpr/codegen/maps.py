@@ -82,7 +82,7 @@ class Lowering:
             costs[None] = min(costs[None], spread_cost(total, vector) + arithmetic / vector)
         axis = min(costs, key=costs.__getitem__)
         gathers = axis is not None and any(_stride(read, axis) not in (ix.ZERO, ix.ONE) for read in reads)
-        return axis, vector * (1 if gathers or arithmetic > 40 else INDEPENDENT if total else 2)
+        return axis, vector * (1 if gathers or arithmetic > 40 else INDEPENDENT if total or arithmetic > 6 else 2)
 
 
 def _stride(read: Load, axis: Var) -> Index | None:

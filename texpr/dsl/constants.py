@@ -50,6 +50,7 @@ def _from_literal(values: Any, declared: Declared | None) -> Array:
 
 
 def _from_file(path: str, key: str) -> Array:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
     from safetensors import SafetensorError, safe_open
 
     if not Path(path).is_file():

@@ -137,7 +137,7 @@ def scalar(value: Any) -> Scalar:
             raise InvalidValue(f"the number {value} does not fit in 64 bits")
         dtype = I64 if int(value) <= I64.highest else U64
         return Scalar(ex.const(value, dtype), dtype, weak=True)
-    if isinstance(value, float | np.floating | BF16.numpy.type):
+    if isinstance(value, float | np.floating) or type(value).__name__ == BF16.long_name:
         return Scalar(ex.const(value, F64), F32, weak=True)
     if dims.is_sympy(value):
         return scalar(dims.from_sympy(value, apply))

@@ -1,9 +1,9 @@
 """Element types."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -16,11 +16,20 @@ Array = npt.NDArray[Any]
 class DType:
     name: str
     kind: str  # "f", "i", "u" or "b"
-    numpy: np.dtype[Any]
+    size: int  # in bytes
 
     @property
-    def size(self) -> int:
-        return self.numpy.itemsize
+    def long_name(self) -> str:
+        prefix = {"f": "bfloat" if self is BF16 else "float", "i": "int", "u": "uint"}.get(self.kind)
+        return f"{prefix}{self.bits}" if prefix else "bool"
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is BF16:
+            import ml_dtypes  # takes up to a second, so only programs that use it wait
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.long_name)
 
     @property
     def bits(self) -> int:
@@ -67,14 +76,14 @@ class DType:
         return dtype_of, (self.name,)
 
 
-F64, F32, F16 = (DType(f"f{bits}", "f", np.dtype(f"float{bits}")) for bits in (64, 32, 16))
-BF16 = DType("bf16", "f", np.dtype(ml_dtypes.bfloat16))
-I64, I32, I16, I8 = (DType(f"i{bits}", "i", np.dtype(f"int{bits}")) for bits in (64, 32, 16, 8))
-U64, U32, U16, U8 = (DType(f"u{bits}", "u", np.dtype(f"uint{bits}")) for bits in (64, 32, 16, 8))
-BOOL = DType("bool", "b", np.dtype(bool))
+F64, F32, F16 = (DType(f"f{bits}", "f", bits // 8) for bits in (64, 32, 16))
+BF16 = DType("bf16", "f", 2)
+I64, I32, I16, I8 = (DType(f"i{bits}", "i", bits // 8) for bits in (64, 32, 16, 8))
+U64, U32, U16, U8 = (DType(f"u{bits}", "u", bits // 8) for bits in (64, 32, 16, 8))
+BOOL = DType("bool", "b", 1)
 ALL = (F64, F32, F16, BF16, I64, I32, I16, I8, U64, U32, U16, U8, BOOL)
 
-_BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, dtype.numpy.name)}
+_BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, dtype.long_name)}
 
 
 def dtype_of(spelling: Any) -> DType:

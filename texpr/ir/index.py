@@ -23,7 +23,8 @@ class _Arithmetic:
     __slots__ = ()
 
     def __add__(self: Any, other: IndexLike) -> "Index":
-        return _polynomial(index(self).terms + index(other).terms)
+        a, b = index(self), index(other)
+        return a if not b.terms else b if not a.terms else _polynomial(a.terms + b.terms)
 
     def __sub__(self: Any, other: IndexLike) -> "Index":
         return _polynomial([*index(self).terms, *((m, -c) for m, c in index(other).terms)])
@@ -32,10 +33,11 @@ class _Arithmetic:
         return index(other) - index(self)
 
     def __mul__(self: Any, other: IndexLike) -> "Index":
+        a, b = index(self), index(other)
+        if a.const == 1 or b.const == 1:
+            return b if a.const == 1 else a
         return _polynomial(
-            (tuple(sorted(m + n, key=_key)) if m and n else m or n, c * d)
-            for m, c in index(self).terms
-            for n, d in index(other).terms
+            (tuple(sorted(m + n, key=_key)) if m and n else m or n, c * d) for m, c in a.terms for n, d in b.terms
         )
 
     def __neg__(self: Any) -> "Index":
@@ -58,6 +60,10 @@ class Atom(_Arithmetic):
     free: frozenset["Var"]
     nonnegative: bool
     data: tuple["Data", ...] = ()
+
+    @functools.cached_property
+    def alone(self) -> "Index":
+        return _polynomial([((self,), 1)])
 
 
 class Var(Atom):
@@ -214,7 +220,7 @@ def _constant(value: int) -> Index:
 def index(value: IndexLike) -> Index:
     if isinstance(value, Index):
         return value
-    return _polynomial([((value,), 1)]) if isinstance(value, Atom) else _constant(int(value))
+    return value.alone if isinstance(value, Atom) else _constant(int(value))
 
 
 ZERO, ONE = index(0), index(1)
@@ -346,12 +352,15 @@ def replace(x: Index, leaf: Callable[[Var | Data], IndexLike], facts: Facts = ()
     new: dict[Atom, IndexLike] = {}
     for atom in x.atoms():
         if isinstance(atom, Call):
-            new[atom] = call(atom.op, replace(atom.a, leaf, facts), replace(atom.b, leaf, facts), facts)
+            a, b = replace(atom.a, leaf, facts), replace(atom.b, leaf, facts)
+            new[atom] = atom if a is atom.a and b is atom.b and not facts else call(atom.op, a, b, facts)
         else:
             assert isinstance(atom, Var | Data)
             new[atom] = leaf(atom)
     if x.atom is not None:
         return index(new[x.atom])
+    if all(index(value) is atom.alone for atom, value in new.items()):
+        return x
     return _sum_of_products([coefficient, *(new[atom] for atom in m)] for m, coefficient in x.terms)
 
 

@@ -20,16 +20,22 @@ _STANDARD = ("", "ai.onnx")
 _OLDEST_OPSET = 7
 
 
-def _read(path: Path) -> onnx.ModelProto:
+def read_model(content: bytes, path: Path) -> tuple[onnx.ModelProto, bool]:
+    """The model in a file's bytes, and whether those hold all of it."""
     try:
-        return onnx.load(path, format="protobuf")
+        model = onnx.ModelProto.FromString(content)
     except DecodeError:
-        with path.open("rb") as file:
-            is_pointer = file.read(64).startswith(b"version https://git-lfs")
+        is_pointer = content.startswith(b"version https://git-lfs")
         cause = "a Git LFS pointer; fetch the model with `git lfs pull`" if is_pointer else "truncated, or not an ONNX model"
         raise ParseError(f"{path} is {cause}") from None
+    tensors = [*model.graph.initializer, *(attribute.t for node in model.graph.node for attribute in node.attribute)]
+    if not any(map(onnx.external_data_helper.uses_external_data, tensors)):
+        return model, True
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise ParseError(f"cannot read the external data of {path}: {error}") from None
+    return model, False
 
 
 def _refuse_unknown(graph: onnx.GraphProto, origin: str) -> None:
@@ -66,8 +72,7 @@ def _parameters(graph: onnx.GraphProto) -> list[Parameter]:
     return parameters
 
 
-def import_model(source: Path | onnx.ModelProto) -> Definition:
-    model, origin = (_read(source), str(source)) if isinstance(source, Path) else (source, "the model")
+def import_model(model: onnx.ModelProto, name: str, origin: str) -> Definition:
     graph = model.graph
     opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD), None)
     if not graph.output:
@@ -102,5 +107,4 @@ def import_model(source: Path | onnx.ModelProto) -> Definition:
         results = tuple(as_tensor(find(name)) for name in outputs)
         return results[0] if len(results) == 1 else results
 
-    name = source.stem if isinstance(source, Path) else graph.name or "model"
     return Definition(name, tuple(_parameters(graph)), build, origin, tuple(outputs))

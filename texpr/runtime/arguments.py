@@ -48,13 +48,13 @@ def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
     """`value` as an array of `dtype`. Python numbers and lists are converted; arrays never are."""
     if is_array(value):
         array = view(value, name)
-        if array.dtype.name != dtype.numpy.name:
+        if array.dtype.name != dtype.long_name:
             short = f" ({dtype_of(array.dtype)})" if array.dtype.kind in "fiu" and array.itemsize <= 8 else ""
-            raise InvalidType(f"{op}: {name} must be {dtype} ({dtype.numpy.name}), but is {array.dtype.name}{short}")
+            raise InvalidType(f"{op}: {name} must be {dtype} ({dtype.long_name}), but is {array.dtype.name}{short}")
         return array
     try:
         natural = np.array(value)
-        kind = "f" if natural.dtype == BF16.numpy else natural.dtype.kind
+        kind = "f" if natural.dtype.name == BF16.long_name else natural.dtype.kind
         if kind in {"f": "biuf", "b": "b"}.get(dtype.kind, "biu") or (not natural.size and kind == "f"):
             return np.array(natural.tolist(), dtype.numpy)
     except (ValueError, OverflowError) as error:

@@ -21,12 +21,8 @@ from texpr.schedule.scheduler import Schedule
 Run = Callable[[Sequence[Array]], int]
 
 
-class Backend(abc.ABC):
+class Runner(abc.ABC):
     can_fault = False
-
-    @property
-    @abc.abstractmethod
-    def source(self) -> str: ...
 
     @abc.abstractmethod
     def prepare(self, dims: Sequence[int]) -> Run:
@@ -34,6 +30,16 @@ class Backend(abc.ABC):
 
     def fault(self, number: int, dims: Sequence[int]) -> Exception:
         raise NotImplementedError
+
+
+class Backend(Runner):
+    @property
+    @abc.abstractmethod
+    def source(self) -> str: ...
+
+    def snapshot(self) -> Runner | None:
+        """All that runs the program, if it can be pickled and started again without the compiler."""
+        return None
 
 
 class Generated(Backend):
@@ -52,8 +58,7 @@ class Generated(Backend):
         return []
 
     def fault(self, number: int, dims: Sequence[int]) -> Exception:
-        check = self.host.checks[number - 1]
-        return reference.out_of_range(check.site, ix.evaluate(check.extent, dict(zip(self.host.dims, dims))))
+        return self.host.interface.fault(number, dims)
 
     def load_weights(self) -> list[Array]:
         """The arrays for `host.weights`. Packed ones lie in the order that they are used."""

@@ -11,6 +11,8 @@ from pathlib import Path
 import platformdirs
 
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_LARGE_ENTRY = 1 << 20
+MOST_BYTES = 2 << 30
 
 
 def directory() -> Path:
@@ -21,32 +23,56 @@ def directory() -> Path:
 def _compiler_digest() -> bytes:
     """A hash of texpr's own source, so that another version never reads this one's entries."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.*")):
         if path.suffix in (".py", ".ll", ".h", ".cc"):
             digest.update(path.read_bytes())
     return digest.digest()
 
 
+def _path(key: str) -> Path:
+    return directory() / f"{hashlib.sha256(_compiler_digest() + key.encode(errors='surrogatepass')).hexdigest()}.bin"
+
+
+def read(key: str) -> memoryview | None:
+    try:
+        entry = memoryview(_path(key).read_bytes())
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(_path(key))  # the entries that were used longest ago go first
+    return entry[_DIGEST_SIZE:] if hashlib.sha256(entry[_DIGEST_SIZE:]).digest() == entry[:_DIGEST_SIZE] else None
+
+
+def write(key: str, data: bytes) -> None:
+    with contextlib.suppress(OSError):
+        _write_atomically(_path(key), hashlib.sha256(data).digest(), data)
+        if len(data) > _LARGE_ENTRY:
+            _trim()
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The bytes stored under `key`, or else the result of `build`, which is then stored."""
-    name = hashlib.sha256(_compiler_digest() + key.encode(errors="surrogatepass")).hexdigest()
-    path = directory() / f"{name}.bin"
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if hashlib.sha256(entry[_DIGEST_SIZE:]).digest() == entry[:_DIGEST_SIZE]:
-            return entry[_DIGEST_SIZE:]
-    data = build()
-    with contextlib.suppress(OSError):
-        _write_atomically(path, hashlib.sha256(data).digest() + data)
+    if (found := read(key)) is not None:
+        return bytes(found)
+    write(key, data := build())
     return data
 
 
-def _write_atomically(path: Path, data: bytes) -> None:
+def _trim() -> None:
+    entries = [(path.stat(), path) for path in directory().glob("?" * 2 * _DIGEST_SIZE + ".bin")]
+    kept = 0
+    for number, (status, path) in enumerate(sorted(entries, key=lambda entry: -entry[0].st_mtime)):
+        kept += status.st_size
+        if number and kept > MOST_BYTES:
+            path.unlink(missing_ok=True)
+
+
+def _write_atomically(path: Path, *parts: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
     try:
         with os.fdopen(handle, "wb") as file:
-            file.write(data)
+            file.writelines(parts)
         os.replace(temporary, path)
     finally:
         Path(temporary).unlink(missing_ok=True)

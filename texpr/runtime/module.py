@@ -1,5 +1,6 @@
 """A compiled program."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from texpr.ir.program import Program
 from texpr.ir.text import Printer
 from texpr.runtime import report
 from texpr.runtime.arguments import Binder, Shape, checked, is_array, plain
-from texpr.runtime.backend import Backend, Run, readable
+from texpr.runtime.backend import Backend, Run, Runner, readable
 from texpr.runtime.buffers import empty
 from texpr.runtime.report import KernelInfo
 
@@ -32,14 +33,23 @@ class _Prepared:
 class Module:
     """Runs a program at any sizes. It holds no state, so threads may share it."""
 
-    def __init__(self, program: Program, backend: Backend, rebuild: tuple[Callable[..., "Module"], tuple[Any, ...]]) -> None:
-        self._program, self._backend, self._rebuild = program, backend, rebuild
+    def __init__(self, program: Program, runner: Runner, rebuild: Callable[[], "Module"]) -> None:
+        self._program, self._runner, self._rebuild = program, runner, rebuild
         self._binder = Binder(program)
         self._names = [stage.name for stage in program.inputs]
         self._dtypes = [stage.dtype.numpy for stage in program.inputs]
         self._state = {stage.name: number for number, stage in enumerate(program.inputs) if stage.inout}
         self._results = {name: stage for name, stage in program.outputs.items() if name not in self._state}
         self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
+
+    @functools.cached_property
+    def _whole(self) -> "Module":
+        return self._rebuild()
+
+    @property
+    def _backend(self) -> Backend:
+        """A module that started from a snapshot can only run. To describe itself it compiles again."""
+        return self._runner if isinstance(self._runner, Backend) else self._whole._backend
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -103,7 +113,7 @@ class Module:
             results.append((shape, stage.dtype.numpy, math.prod(shape) * stage.dtype.size))
         values = [dims[var] for var in self._program.dims]
         has_empty = any(0 in shape for shape in (*shapes, *(shape for shape, *_ in results)))
-        prepared = _Prepared(self._backend.prepare(values), values, results, has_empty and self._backend.can_fault)
+        prepared = _Prepared(self._runner.prepare(values), values, results, has_empty and self._runner.can_fault)
         if len(self._prepared) >= _MOST_SHAPES:
             self._prepared.clear()
         self._prepared[shapes] = prepared
@@ -112,7 +122,7 @@ class Module:
     def _execute(self, prepared: _Prepared, arrays: list[Array], check: bool) -> None:
         fault = prepared.run(list(map(readable, arrays)) if prepared.stand_ins else arrays)
         if fault and check:
-            raise self._backend.fault(fault, prepared.dims)
+            raise self._runner.fault(fault, prepared.dims)
 
     def _run_pure(self, values: Sequence[Any], check: bool) -> list[Array]:
         """The common case, kept short: its time is added to every call."""
@@ -164,7 +174,7 @@ class Module:
         return array
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._rebuild
+        return self._rebuild, ()
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k}: {v}" for k, v in side.items()) for side in (self.inputs, self.outputs))

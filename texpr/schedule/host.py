@@ -1,6 +1,6 @@
 """The host program: dim arithmetic, the arena's layout, the choice of variants, and the launches."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from texpr.codegen import loop
@@ -12,9 +12,35 @@ from texpr.ir.dtypes import U8
 from texpr.ir.expr import Check, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.program import Constant
+from texpr.ir.reference import out_of_range
 from texpr.ir.text import identifier
 from texpr.schedule.nest import Packed
 from texpr.schedule.scheduler import Schedule
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a caller must know to run the host program: how large an arena it needs, and its faults."""
+
+    dims: tuple[Var, ...]
+    sizes: tuple[Let, ...]
+    arena_bytes: Index
+    faults: tuple[tuple[str, Index], ...]  # for each Check, what it reads and that axis's size
+    workers: Var = WORKERS
+
+    def arena_size(self, dims: Sequence[int], workers: int) -> int:
+        values = {**dict(zip(self.dims, dims)), self.workers: workers}
+        for let in self.sizes:
+            values[let.var] = ix.evaluate(let.value, values)
+        return ix.evaluate(self.arena_bytes, values)
+
+    def fault_number(self, check: Check) -> int:
+        """What a kernel writes to the fault word when `check` fails."""
+        return 1 + self.faults.index((check.site, check.extent))
+
+    def fault(self, number: int, dims: Sequence[int]) -> Exception:
+        site, extent = self.faults[number - 1]
+        return out_of_range(site, ix.evaluate(extent, dict(zip(self.dims, dims))))
 
 
 @dataclass(frozen=True)
@@ -22,23 +48,10 @@ class Host:
     """`function` takes the dims, then inputs, results, weights, the arena and the fault word."""
 
     function: Function
-    dims: tuple[Var, ...]
+    interface: Interface
     weights: tuple[Constant | Packed, ...]
-    sizes: tuple[Let, ...]
-    arena_bytes: Index
     tensors: int  # how many live in the arena
     slots: tuple[Index, ...]
-    checks: tuple[Check, ...]
-
-    def fault_number(self, check: Check) -> int:
-        """What a kernel writes to the fault word when `check` fails."""
-        return 1 + [(other.site, other.extent) for other in self.checks].index((check.site, check.extent))
-
-    def arena_size(self, dims: Mapping[Var, int], workers: int) -> int:
-        values = {**dims, WORKERS: workers}
-        for let in self.sizes:
-            values[let.var] = ix.evaluate(let.value, values)
-        return ix.evaluate(self.arena_bytes, values)
 
 
 def _bytes(stage: Stage, can_fault: bool) -> Index:
@@ -108,5 +121,6 @@ def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
                     arguments = (*(buffers[stage] for stage in launch.arguments), *map(ix.index, kernel.dims), *extra)
                     builder.emit(loop.Launch(kernel.name, kernel.task.size if pooled else ix.index(WORKERS), arguments))
     function = Function(f"{identifier(program.name)}_run", parameters, loop.prune(builder.body), "host")
-    checks = tuple(check for kernel in schedule.kernels for check in kernel.checks())
-    return Host(function, program.dims, tuple(weights), tuple(sizes), offsets[-1], len(lives), tuple(slot_sizes), checks)
+    faults = {(check.site, check.extent): None for kernel in schedule.kernels for check in kernel.checks()}
+    interface = Interface(program.dims, tuple(sizes), offsets[-1], tuple(faults))
+    return Host(function, interface, tuple(weights), len(lives), tuple(slot_sizes))

@@ -1,8 +1,8 @@
 """The targets by name. Each is imported only when it is used."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 
 from texpr.errors import InvalidValue, Unsupported
 from texpr.runtime.backend import Generated
@@ -18,6 +18,10 @@ class Options:
     threads: int | None = None
     reuse_memory: bool = True
 
+    def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, Integral) or self.threads < 1):
+            raise InvalidValue(f"threads must be a positive integer, not {self.threads!r}")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -25,23 +29,19 @@ class Target:
     backend: Callable[[Schedule, Options], Generated]
     missing: Callable[[], str | None]  # what this host lacks to run it for real
     missing_to_simulate: Callable[[], str | None] | None = None  # None if it has no simulator
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    identity: str = ""  # what a snapshot of its machine code depends on
 
 
 def _cpu() -> tuple[dict[str, Target], str]:
     from texpr.targets.cpu.backend import CpuBackend
-    from texpr.targets.cpu.jit import MOST_WORKERS
+    from texpr.targets.cpu.jit import identity
     from texpr.targets.cpu.machine import PROCESSORS, Processor, host_name, missing
 
     def target(processor: Processor) -> Target:
         def backend(schedule: Schedule, options: Options) -> Generated:
-            threads = options.threads or min(_usable_cores(), MOST_WORKERS)
-            return CpuBackend(schedule, processor, threads, options.reuse_memory)
+            return CpuBackend(schedule, processor, options.threads, options.reuse_memory)
 
-        return Target(processor.machine, backend, lambda: missing(processor))
+        return Target(processor.machine, backend, lambda: missing(processor), identity=identity(processor))
 
     return {name: target(processor) for name, processor in PROCESSORS.items()}, host_name()
 

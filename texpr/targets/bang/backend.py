@@ -57,7 +57,7 @@ class BangBackend(Generated):
         simulator, name = self.simulator, self.schedule.machine.name
         if simulator is None:
             raise Unavailable(f"running on {name} needs {missing()}; simulate=True (--simulate) runs its source here")
-        size = self.host.arena_size(dict(zip(self.host.dims, dims)), 1)
+        size = self.host.interface.arena_size(dims, 1)
         inputs = len(self.schedule.graph.program.inputs)
 
         def run(arrays: Sequence[Array]) -> int:

@@ -27,7 +27,7 @@ WRAM = buffer("wram", F32, 0, local=True)
 
 class _BangLowering(Lowering):
     def __init__(self, kernel: Kernel, host: Host) -> None:
-        context = Context(Builder(facts=kernel.facts), 1, host.fault_number, emit_reduce)
+        context = Context(Builder(facts=kernel.facts), 1, host.interface.fault_number, emit_reduce)
         super().__init__(context, [numpy_edges, scalar.without_instruction, scalar.without_scalar_instruction])
         self.kernel = kernel
         self.remarks: list[str] = []

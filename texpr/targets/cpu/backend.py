@@ -1,36 +1,28 @@
-"""The cpu target: generates a module's code and makes one native call for each run."""
+"""The cpu target: generates a module's code, and compiles it if this host can run it."""
 
-import ctypes
 import functools
-import struct
 from collections.abc import Sequence
 
 from texpr.codegen.loop import Function
-from texpr.errors import InvalidValue, Unavailable
-from texpr.ir.dtypes import Array
-from texpr.runtime.backend import Generated, Run
-from texpr.runtime.buffers import address, allocate
+from texpr.errors import Unavailable
+from texpr.runtime.backend import Generated, Run, Runner
 from texpr.schedule.host import host_program
 from texpr.schedule.scheduler import Schedule
 from texpr.targets.cpu import jit
+from texpr.targets.cpu.executable import Executable
 from texpr.targets.cpu.llvm import print_module
 from texpr.targets.cpu.lower import lower
 from texpr.targets.cpu.machine import Processor, missing
 
-_HEADER = 128  # bytes before the arena, which hold the fault word
-
 
 class CpuBackend(Generated):
-    def __init__(self, schedule: Schedule, processor: Processor, threads: int, reuse_memory: bool = True) -> None:
-        if threads > jit.MOST_WORKERS:
-            raise InvalidValue(f"threads is {threads}, but at most {jit.MOST_WORKERS} can be used")
+    def __init__(self, schedule: Schedule, processor: Processor, threads: int | None, reuse_memory: bool) -> None:
         super().__init__(schedule, host_program(schedule, pooled=True, reuse=reuse_memory))
-        self.processor, self.threads = processor, threads
-        self.arenas: list[Array] = []  # one for each call that has been in flight at once
-        self.lacks = missing(processor)
-        if self.lacks is None:
-            self.library = jit.Library(self.source, processor, self.host.function.name)
-            self.weights = self.load_weights()
+        self.processor = processor
+        self.executable = None
+        if missing(processor) is None:
+            code, host = jit.object_code(self.source, processor), self.host
+            self.executable = Executable(code, host.function.name, host.interface, self.load_weights(), threads)
 
     @functools.cached_property
     def functions(self) -> list[Function]:
@@ -43,30 +35,10 @@ class CpuBackend(Generated):
         return print_module(self.functions, title, 8 * machine.vector_bytes)
 
     def prepare(self, dims: Sequence[int]) -> Run:
-        if self.lacks is not None:
-            raise Unavailable(f"running {self.schedule.machine.name} code needs {self.lacks}; the target cpu suits this host")
-        size = _HEADER + self.host.arena_size(dict(zip(self.host.dims, dims)), self.threads)
-        head = struct.pack(f"{len(dims) + 1}q", *dims, self.threads)
-        weights = struct.pack(f"{len(self.weights)}P", *map(address, self.weights))
-        graph, entry, arenas = self.schedule.graph, self.library.entry, self.arenas
-        layout = struct.Struct(f"{len(head)}s{len(graph.program.inputs) + len(graph.results)}P{len(weights)}s2P")
-        can_fault = graph.can_fault
+        if self.executable is None:
+            name, lacks = self.schedule.machine.name, missing(self.processor)
+            raise Unavailable(f"running {name} code needs {lacks}; the target cpu suits this host")
+        return self.executable.prepare(dims)
 
-        def run(arrays: Sequence[Array]) -> int:
-            try:
-                arena = arenas.pop()
-            except IndexError:
-                arena = allocate(size)
-            if arena.size < size:
-                del arena
-                arena = allocate(size + size // 4)
-            start = address(arena)
-            try:
-                entry(layout.pack(head, *map(address, arrays), weights, start + _HEADER, start))
-                return ctypes.c_int32.from_address(start).value if can_fault else 0
-            finally:
-                if can_fault:
-                    ctypes.memset(start, 0, 4)
-                arenas.append(arena)
-
-        return run
+    def snapshot(self) -> Runner | None:
+        return self.executable

@@ -1,5 +1,6 @@
 """Contractions as register blocks: rows of `a` broadcast in place against panels of `b`."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -105,7 +106,8 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
     adds, last = emitter.value(ex.op("not", op.first)), emitter.value(op.last)
     a_start = buffer_of(op.a.start).at(emitter.index(op.a.start.subscripts[0]))
     panels, blocks = ix.ceildiv(op.n, columns), builder.let("blocks", ix.ceildiv(op.m, rows))
-    pace = builder.let("pace", ix.minimum(ix.ceildiv(columns, blocks), columns // 2))
+    # A lone block streams `b` as fast as memory gives it, and a second stream would only slow that.
+    pace = builder.let("pace", ix.minimum(ix.ceildiv(columns, blocks), ix.minimum(blocks - 1, 1) * (columns // 2)))
     panel, block = Var("panel"), Var("block")
     with builder.loop(panel, 0, panels):
         b = _plus(op.b.start, panel * op.b.stride)
@@ -122,6 +124,8 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
         i, j = op.epilogue.axes
         if op.m.const is None or op.m.const >= rows:
             with builder.loop(block, 0, whole):
+                with builder.when(last):
+                    _prefetch_epilogue(builder, op, block * rows, panel * columns)
                 loops = _Block(a, b, op.k, columns, ahead if op.upcoming else None, context.vector, context.fused_multiply_add)
                 totals = _accumulate(builder, loops.sums(builder, rows), c, adds, columns)
                 with builder.when(emitter.inner().value(ex.op("not", op.last))):
@@ -136,6 +140,17 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
             builder.call(name, a.start, a.stride, b, c.start, c.stride, ahead.start, ahead.stride, height, op.k, adding)
             with builder.when(last):
                 lowering.map(restricted(op.epilogue, {i: (block * rows, height), j: (panel * columns, width)}))
+
+
+def _prefetch_epilogue(builder: Builder, op: Contract, top: Index, left: Index) -> None:
+    """Asks for the block's results and its other operands now, so that they arrive during its loop."""
+    assert op.epilogue is not None
+    (i, j), (rows, columns) = op.epilogue.axes, op.block
+    for access in (op.epilogue.out, *ex.loads(op.epilogue.value)):
+        offset = access.subscripts[0]
+        if not buffer_of(access).local and not offset.data and i in offset.free and offset.stride(j) is ix.ONE:
+            for row, column in itertools.product(range(rows), range(0, columns, _CACHE_LINE // access.dtype.size)):
+                builder.call("prefetch", buffer_of(access).at(ix.substitute(offset, {i: top + row, j: left + column})))
 
 
 def _finish_in_registers(lowering: Lowering, op: Contract, totals: list[Reg], top: Index, left: Index) -> None:

@@ -50,16 +50,24 @@ def assembly(source: str, processor: Processor) -> str:
     return str(machine.emit_assembly(module))
 
 
-def _object_code(source: str, processor: Processor) -> bytes:
-    def build() -> bytes:
-        machine, module = _optimised(source, processor)
-        return bytes(machine.emit_object(module))
+def identity(processor: Processor) -> str:
+    """All that machine code depends on, beside its source."""
+    return f"{llvm.llvm_version_info} {_describe(processor)} {processor}"
 
-    return cached(f"{llvm.llvm_version_info} {_describe(processor)}\n{source}", build)
+
+def object_code(source: str, processor: Processor) -> bytes:
+    def build() -> bytes:
+        with _lock:
+            machine, module = _optimised(source, processor)
+            return bytes(machine.emit_object(module))
+
+    return cached(f"{identity(processor)}\n{source}", build)
 
 
 @functools.cache
 def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()
 
 
@@ -76,7 +84,7 @@ def _link(code: bytes, exports: list[str], imports: dict[str, int]) -> Any:
 def _pool() -> Any:
     pause = {"x86_64": "pause", "aarch64": "isb"}.get(host_architecture(), "")
     source = Path(__file__).with_name("pool.ll").read_text().replace("$PAUSE", pause)
-    library = _link(_object_code(source, PROCESSORS["baseline"]), ["texpr.parallel", "texpr.reset"], {})
+    library = _link(object_code(source, PROCESSORS["baseline"]), ["texpr.parallel", "texpr.reset"], {})
     # Its threads run this code until the process ends, so it must never be unloaded.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, _engine())))
     reset = ctypes.CFUNCTYPE(None)(library["texpr.reset"])
@@ -88,8 +96,7 @@ def _pool() -> Any:
 class Library:
     """Loaded machine code, which is unloaded with this object."""
 
-    def __init__(self, source: str, processor: Processor, entry: str) -> None:
+    def __init__(self, code: bytes, entry: str) -> None:
         with _lock:
-            code = _object_code(source, processor)
             self._linked = _link(code, [entry], {"texpr.parallel": _pool()["texpr.parallel"]})
         self.entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._linked[entry])

@@ -55,7 +55,7 @@ def _conversions(processor: Processor) -> Rule:
 class _CpuLowering(Lowering):
     def __init__(self, processor: Processor, host: Host, helpers: dict[str, Function]) -> None:
         vector = processor.machine.vector_bytes // 4
-        context = Context(Builder(), vector, host.fault_number, emit_reduce, processor.fused_multiply_add, True)
+        context = Context(Builder(), vector, host.interface.fault_number, emit_reduce, processor.fused_multiply_add, True)
         super().__init__(context, [numpy_edges, _math, _conversions(processor)])
         self.helpers = helpers
 

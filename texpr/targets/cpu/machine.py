@@ -26,7 +26,7 @@ def _machine(name: str, vector_bytes: int, block_vectors: int, cache_bytes: int)
         rows=6,
         row_bytes=block_vectors * vector_bytes,
         prepacks=True,
-        most_rows=384,
+        most_rows=144,
         most_columns=128,
         most_depth=1024,
     )

@@ -1,0 +1,41 @@
+"""Turns a division by a constant into a multiplication, where the extra rounding cannot matter.
+
+That is after a contraction, whose own rounding is left open, and before nothing that jumps:
+`floor(x / 3)` must stay exact.
+"""
+
+from texpr.ir import expr as ex
+from texpr.ir.expr import Const, Expr, Op, Reduce, Stage
+from texpr.ir.primitives import COMPARISONS
+from texpr.ir.program import Program, StageRewriter, formulas, producers, transform
+
+_JUMPS = {*COMPARISONS, "floor", "ceil", "round", "trunc", "floordiv", "mod", "fmod", "copysign"}
+
+
+def _jumps(node: Expr) -> bool:
+    if isinstance(node, Op):
+        return node.args[-1].dtype.is_float and (node.op in _JUMPS or not node.dtype.is_float)
+    return isinstance(node, Reduce) and node.combine.startswith("arg")
+
+
+def _is_contraction(node: Expr) -> bool:
+    if not isinstance(node, Reduce) or node.combine != "sum" or not node.dtype.is_float:
+        return False
+    return len({factor.free for factor in ex.factors(node.body)}) > 1
+
+
+class _Reciprocals(StageRewriter):
+    def visit(self, node: Expr) -> Expr:
+        result = super().visit(node)
+        if isinstance(result, Op) and result.op == "div" and isinstance(divisor := result.args[1], Const):
+            if 1e-30 < abs(divisor.value) < 1e30 and any(map(_is_contraction, ex.walk(result.args[0]))):
+                return ex.op("mul", result.args[0], ex.const(1 / divisor.value, result.dtype))
+        return result
+
+
+def multiply_by_reciprocals(program: Program) -> Program:
+    exact: set[Stage] = set()
+    for stage in reversed(program.stages):
+        if stage in exact or any(_jumps(node) for e in formulas(stage) for node in ex.walk(e)):
+            exact.update([stage, *producers(stage)])
+    return transform(program, lambda stage, new: (StageRewriter if stage in exact else _Reciprocals)(new).stage(stage))
