@@ -50,7 +50,9 @@ def _multiply_add_loop(lanes: int, chains: int) -> str:
     """LLVM IR for a loop of independent multiply-adds that never touches memory."""
     kind = f"<{lanes} x float>"
     steps = [f"%s{n} = phi {kind} [ splat (float {n}.0), %entry ], [ %t{n}, %loop ]" for n in range(chains)]
-    steps += [f"%t{n} = call {kind} @llvm.fmuladd.v{lanes}f32({kind} %s{n}, {kind} %x, {kind} %x)" for n in range(chains)]
+    steps += [
+        f"%t{n} = call {kind} @llvm.fmuladd.v{lanes}f32({kind} %s{n}, {kind} %x, {kind} %x)" for n in range(chains)
+    ]
     stores = [f"store volatile {kind} %t{n}, ptr %slot" for n in range(chains)]
     return "\n".join(
         [
@@ -100,7 +102,9 @@ def read_bandwidth(size: int) -> float:
 
 def hardware(peak: float) -> str:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    name = next((line.split(": ")[1] for line in info.splitlines() if line.startswith("model name")), platform.processor())
+    name = next(
+        (line.split(": ")[1] for line in info.splitlines() if line.startswith("model name")), platform.processor()
+    )
     return f"{name}, {THREADS} threads, measured peak {peak / 1e9:.0f} GFLOP/s, onnxruntime {onnxruntime.__version__}"
 
 

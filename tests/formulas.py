@@ -22,7 +22,11 @@ class Formula:
         rng = random.Random(seed)
         self.dtype = rng.choice(["f32", "f32", "f32", "i32"])
         self.fixed = {dim: rng.choice(SIZES[1:]) for dim in DIMS if rng.random() < 0.4}
-        shapes = {"x": "ABC"[rng.randrange(2) :], "y": rng.choice(["BC", "C", "AC"]), "w": rng.choice(["CB", "CC", "CA"])}
+        shapes = {
+            "x": "ABC"[rng.randrange(2) :],
+            "y": rng.choice(["BC", "C", "AC"]),
+            "w": rng.choice(["CB", "CC", "CA"]),
+        }
         self.shapes = {**shapes, "ids": "A"}
         types = {
             name: f"{'i32' if name == 'ids' else self.dtype}[{', '.join(str(self.fixed.get(d, d)) for d in dims)}]"
@@ -68,7 +72,9 @@ class Formula:
 
     def step_map(self, t, axis):
         if self.dtype == "i32":
-            return self.rng.choice([lambda: t // 3, lambda: t % 7 - 3, lambda: abs(t) ^ 5, lambda: tx.where(t > 1, t, -t * 3)])()
+            return self.rng.choice(
+                [lambda: t // 3, lambda: t % 7 - 3, lambda: abs(t) ^ 5, lambda: tx.where(t > 1, t, -t * 3)]
+            )()
         choices = [tx.tanh, tx.sigmoid, tx.erf, tx.abs, tx.sin, tx.ops.relu, tx.ops.gelu, lambda v: 1.5 - v / 3]
         return self.rng.choice(choices)(t)
 
@@ -110,7 +116,9 @@ class Formula:
         return t.reshape(*shape[: axis - 1], shape[axis - 1] * shape[axis], *shape[axis + 1 :]) if axis else None
 
     def step_slice(self, t, axis):
-        part = self.rng.choice([slice(1, None), slice(None, -1), slice(None, None, 2), slice(None, None, -1), slice(2, 20)])
+        part = self.rng.choice(
+            [slice(1, None), slice(None, -1), slice(None, None, 2), slice(None, None, -1), slice(2, 20)]
+        )
         return t[(*[slice(None)] * axis, part)]
 
     def step_concatenate(self, t, axis):
@@ -124,14 +132,18 @@ class Formula:
     def step_window(self, t, axis):
         n = t.shape[axis]
         padded = self._along(t, axis, lambda read, i: tx.where((i >= 1) & (i <= n), read(i - 1), 0), n + 3)
-        return self._along(padded, axis, lambda read, i: tx.sum(lambda k: read(2 * i + k) * (k - 1), extent=3), n // 2 + 1)
+        return self._along(
+            padded, axis, lambda read, i: tx.sum(lambda k: read(2 * i + k) * (k - 1), extent=3), n // 2 + 1
+        )
 
     def step_triangle(self, t, axis):
         return self._along(t, axis, lambda read, i: self._mean(tx.sum(read, extent=i + 1), i))
 
     def step_ragged(self, t, axis):
         n, ids = t.shape[axis], self.ids
-        return self._along(t, axis, lambda read, i: self._mean(tx.sum(read, extent=tx.minimum(ids[i], n)), n), ids.shape[0])
+        return self._along(
+            t, axis, lambda read, i: self._mean(tx.sum(read, extent=tx.minimum(ids[i], n)), n), ids.shape[0]
+        )
 
     def step_gather(self, t, axis):
         n, ids = t.shape[axis], self.ids
@@ -164,11 +176,15 @@ def random_planner(seed):
     def planner(nest, machine):
         rng = random.Random(f"{seed} {nest.key()}")
         default, roles, unit = default_plan(nest, machine), roles_of(nest), machine.matrix
-        free = [axis in (roles.rows, roles.columns) or not (nest.contractions or machine.staged) for axis in nest.shared]
+        free = [
+            axis in (roles.rows, roles.columns) or not (nest.contractions or machine.staged) for axis in nest.shared
+        ]
         multiple = unit.depth_multiple if nest.contractions else 1
         return dataclasses.replace(
             default,
-            tiles=tuple(min(rng.choice([1, 3, 8, 16, 33, 64, 999]), most) if ok else 1 for ok, most in zip(free, default.tiles)),
+            tiles=tuple(
+                min(rng.choice([1, 3, 8, 16, 33, 64, 999]), most) if ok else 1 for ok, most in zip(free, default.tiles)
+            ),
             grain=rng.choice([1, 50, 1000, default.grain]),
             depth=rng.choice([multiple, 2 * multiple, 7 * multiple, default.depth]),
             step=rng.choice([1, 5, 12]),

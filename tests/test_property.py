@@ -15,7 +15,9 @@ TARGETS = ["cpu", "cpu:wide", "bang", "cpu", "cpu:baseline", "bang:mlu590", "cpu
 QUICK, LONG = 175, 3000
 
 
-@pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.long) for n in range(QUICK, LONG))])
+@pytest.mark.parametrize(
+    "seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.long) for n in range(QUICK, LONG))]
+)
 def test_random_formula(seed):
     rng, formula, target = random.Random(seed), Formula(seed), TARGETS[seed % len(TARGETS)]
     planner = random_planner(seed) if seed % 3 else default_plan

@@ -44,7 +44,9 @@ def _from_python(path: Path) -> dict[str, Op]:
         spec.loader.exec_module(module)
     except SyntaxError as error:
         caret = " " * ((error.offset or 1) - 1) + "^"
-        raise ParseError(f"{error.filename}:{error.lineno}: {error.msg}\n  {(error.text or '').rstrip()}\n  {caret}") from None
+        raise ParseError(
+            f"{error.filename}:{error.lineno}: {error.msg}\n  {(error.text or '').rstrip()}\n  {caret}"
+        ) from None
     finally:
         sys.path.remove(folder)
     found = {name: value for name, value in vars(module).items() if isinstance(value, Op)}
@@ -66,7 +68,7 @@ def load_all(source: str | os.PathLike[str]) -> dict[str, Op]:
     if not os.access(path, os.R_OK):
         raise InvalidValue(f"no permission to read {path}")
     if suffix == ".onnx":
-        found = {path.stem: ModelFile(path)}
+        found: dict[str, Op] = {path.stem: ModelFile(path)}
     else:
         found = _from_python(path) if suffix == ".py" else _from_text(_decoded(path), str(path), path.parent)
     return _narrowed(found, name, str(path))

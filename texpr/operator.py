@@ -45,7 +45,9 @@ def _fingerprint(name: str, value: Any) -> Hashable:
     if isinstance(value, dict):
         return dict, tuple((key, _fingerprint(name, item)) for key, item in value.items())
     if not isinstance(value, Hashable):
-        raise InvalidType(f"{name} is fixed at compile time, so it must be hashable, which {type(value).__name__} is not")
+        raise InvalidType(
+            f"{name} is fixed at compile time, so it must be hashable, which {type(value).__name__} is not"
+        )
     return type(value), repr(value) if isinstance(value, float | np.floating) else value
 
 
@@ -80,7 +82,10 @@ class Op:
         return {p.name for p in parameters} | {var.name for var in dims}
 
     def _program(
-        self, types: Mapping[str, Any] | None = None, dims: Mapping[str, int] | None = None, params: Mapping[str, Any] | None = None
+        self,
+        types: Mapping[str, Any] | None = None,
+        dims: Mapping[str, int] | None = None,
+        params: Mapping[str, Any] | None = None,
     ) -> Program:
         """Its stages, for the declared types and defaults or the ones that replace them."""
         if not (types or dims or params) and self._default is not None:
@@ -91,12 +96,14 @@ class Op:
         if tensors := fixed.keys() & declared.keys():
             raise InvalidValue(f"{min(tensors)} is an input of {definition.name}, not a compile-time parameter")
         values = _dim_values(dims or {}, declared, definition.name)
-        declared = {name: replace(t, shape=tuple(ix.substitute(n, values) for n in t.shape)) for name, t in declared.items()}
+        declared = {
+            name: replace(t, shape=tuple(ix.substitute(n, values) for n in t.shape)) for name, t in declared.items()
+        }
         arguments = {p.name: declared.get(p.name, fixed.get(p.name, p.default)) for p in definition.parameters}
         if unknown := [name for name, value in arguments.items() if value is REQUIRED]:
             raise InvalidType(
-                f"{definition.name} does not say what {' and '.join(unknown)} {'are' if unknown[1:] else 'is'}: give a tensor "
-                f'its type, as in types={{"{unknown[0]}": "f32[B, H]"}} (--type), and any other a value in params= (--param)'
+                f"{definition.name} gives no type or value for {', '.join(unknown)}. Give a tensor its type, as in "
+                f'types={{"{unknown[0]}": "f32[B, H]"}} (--type), and any other parameter a value in params= (--param)'
             )
         program = definition.program(arguments, _dims_of(declared))
         if not (types or dims or params):

@@ -59,7 +59,9 @@ def compile(
 def run(
     file: opt.File,
     inputs: opt.Inputs = None,
-    output: Annotated[Path | None, typer.Option("-o", "--output", help="Write the outputs to this .npz or .npy file.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="Write the outputs to this .npz or .npy file.")
+    ] = None,
     target: opt.Target = "cpu",
     simulate: opt.Simulate = False,
     types: opt.Types = None,
@@ -78,7 +80,9 @@ def run(
         print(f"random inputs: {', '.join(drawn)}", file=sys.stderr)
     if output is not None:
         opt.write_outputs(output, results)
-    summary = {name: {"dtype": str(dtype_of(array.dtype)), "shape": list(array.shape)} for name, array in results.items()}
+    summary = {
+        name: {"dtype": str(dtype_of(array.dtype)), "shape": list(array.shape)} for name, array in results.items()
+    }
     if as_json:
         _print_json({"outputs": summary})
         return
@@ -120,9 +124,10 @@ def verify(
             if not as_json:
                 verdict = "FAILED" if failures else "ok"
                 where = f"{name} (simulated)" if simulated else name
-                print(f"{program.name} on {where}: {verdict}, {len(trials)} sets of sizes, largest relative error {error:.1e}")
+                print(f"{program.name} on {where}: {verdict}, {len(trials)} sets of sizes, relative error {error:.1e}")
                 for trial in (trial for trial in trials if trial.failure):
-                    print(f"  at {', '.join(f'{k} = {v}' for k, v in trial.dims.items()) or 'its fixed sizes'}: {trial.failure}")
+                    sizes = ", ".join(f"{dim} = {size}" for dim, size in trial.dims.items())
+                    print(f"  at {sizes or 'its fixed sizes'}: {trial.failure}")
     passed = all(row["ok"] for row in rows)
     if as_json:
         _print_json({"ok": passed, "results": rows})
@@ -147,7 +152,9 @@ def explain(
     text = module.explain() if ir is None else report.level(program, module._backend, ir)
     if as_json:
         kernels = [dataclasses.asdict(kernel) for kernel in module.kernels]
-        _print_json({"op": program.name, "inputs": module.inputs, "outputs": module.outputs, "kernels": kernels, "text": text})
+        _print_json(
+            {"op": program.name, "inputs": module.inputs, "outputs": module.outputs, "kernels": kernels, "text": text}
+        )
     else:
         print(text.rstrip("\n"))
 
@@ -163,9 +170,11 @@ def targets(as_json: opt.Json = False) -> None:
             status = f"needs {lacks}" if lacks else "runs here"
             if simulator is not None:
                 status += f"; cannot be simulated: {problem}" if (problem := simulator()) else "; runs under --simulate"
-            row = {"name": f"{family}:{name}", "default": name == default, "runs": not lacks}
+            row: dict[str, Any] = {"name": f"{family}:{name}", "default": name == default, "runs": not lacks}
             rows.append(row | {"simulates": simulator is not None and not simulator(), "status": status})
-    rows.append({"name": "reference", "default": False, "runs": True, "simulates": False, "status": "runs here, in NumPy"})
+    rows.append(
+        {"name": "reference", "default": False, "runs": True, "simulates": False, "status": "runs here, in NumPy"}
+    )
     if as_json:
         _print_json({"targets": rows})
         return

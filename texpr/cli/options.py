@@ -23,12 +23,20 @@ from texpr.runtime.arguments import checked
 _FILE = "A .tx, .py or .onnx file. FILE:name chooses one of several ops."
 File = Annotated[str, typer.Argument(help=_FILE, metavar="FILE")]
 OptionalFile = Annotated[str | None, typer.Argument(help=f"{_FILE} By default, bundled examples.", metavar="[FILE]")]
-Target = Annotated[str, typer.Option("--target", help="A target, with an optional machine: cpu, cpu:avx2, bang:mlu590.")]
+Target = Annotated[
+    str, typer.Option("--target", help="A target, with an optional machine: cpu, cpu:avx2, bang:mlu590.")
+]
 Simulate = Annotated[bool, typer.Option("--simulate", help="Run an accelerator's source here, under the simulator.")]
-Types = Annotated[list[str] | None, typer.Option("--type", metavar="NAME=TYPE", help="Give or replace an input's type.")]
+Types = Annotated[
+    list[str] | None, typer.Option("--type", metavar="NAME=TYPE", help="Give or replace an input's type.")
+]
 Dims = Annotated[list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="Fix a dim.")]
-Params = Annotated[list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Set a compile-time parameter.")]
-Inputs = Annotated[list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="An input: .npy, .npz or a number.")]
+Params = Annotated[
+    list[str] | None, typer.Option("--param", metavar="NAME=VALUE", help="Set a compile-time parameter.")
+]
+Inputs = Annotated[
+    list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="An input: .npy, .npz or a number.")
+]
 Threads = Annotated[int | None, typer.Option("--threads", help="CPU threads. By default, the usable cores.")]
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
@@ -52,9 +60,17 @@ def _literal(text: str) -> Any:
         return float(text) if text.lstrip("+-") in ("inf", "nan") else text
 
 
-def programs(file: str | None, types: list[str] | None, dims: list[str] | None, params: list[str] | None, every: bool = False) -> list[Program]:
+def programs(
+    file: str | None, types: list[str] | None, dims: list[str] | None, params: list[str] | None, every: bool = False
+) -> list[Program]:
     """The op that `file` names; with `every`, or for the examples, all of them."""
-    given = _pairs("--type", types), *({k: _literal(v) for k, v in _pairs(flag, items).items()} for flag, items in (("--dim", dims), ("--param", params)))
+    given = (
+        _pairs("--type", types),
+        *(
+            {k: _literal(v) for k, v in _pairs(flag, items).items()}
+            for flag, items in (("--dim", dims), ("--param", params))
+        ),
+    )
     ops = load_all(file or Path(__file__).with_name("examples.tx")).values() if every or not file else [as_op(file)]
     if len(ops) == 1:
         return [op._program(*given) for op in ops]
@@ -105,7 +121,7 @@ def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             if path.suffix == ".npy":
-                np.save(draft, *outputs.values())
+                np.save(draft, next(iter(outputs.values())))
             else:
                 with zipfile.ZipFile(draft, "w") as archive:  # np.savez would mistake an output called `file`
                     for name, array in outputs.items():

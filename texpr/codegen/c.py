@@ -120,13 +120,19 @@ class FunctionPrinter:
     def constant(self, value: Const) -> str:
         dtype, number = value.dtype, value.value
         if dtype.is_float:
-            text = "NAN" if math.isnan(number) else "INFINITY" if math.isinf(number) else f"{np.float32(abs(number))!s}f"
+            text = (
+                "NAN" if math.isnan(number) else "INFINITY" if math.isinf(number) else f"{np.float32(abs(number))!s}f"
+            )
             text = f"(-{text})" if math.copysign(1, number) < 0 else text
             return text if dtype is F32 else f"{self.unit.dialect.narrow_floats[dtype][1]}({_bare(text)})"
         if dtype is BOOL:
             return "true" if number else "false"
         text = f"({number + 1} - 1)" if number == dtype.lowest < 0 else f"({number})" if number < 0 else str(number)
-        return text if dtype is I32 or (dtype is I64 and abs(number) < I32.highest) else f"({self.unit.type(dtype)}){text}{'u' * (number > I64.highest)}"
+        return (
+            text
+            if dtype is I32 or (dtype is I64 and abs(number) < I32.highest)
+            else f"({self.unit.type(dtype)}){text}{'u' * (number > I64.highest)}"
+        )
 
     def value(self, argument: Argument) -> str:
         """Text that binds tightly."""
@@ -211,7 +217,9 @@ class FunctionPrinter:
                     yield from self.lines(inner, indent + "  ")
                     yield f"{indent}}}"
                 case loop.Place(placed, within, offset):
-                    base = self.name(within) if within.dtype is U8 or offset is ix.ZERO else f"(char*){self.name(within)}"
+                    base = (
+                        self.name(within) if within.dtype is U8 or offset is ix.ZERO else f"(char*){self.name(within)}"
+                    )
                     base = base if offset is ix.ZERO else f"({base} + {self.index(offset)})"
                     yield f"{indent}{self.declaration(placed)} = ({self.unit.type(placed.dtype)}*){base};"
                 case loop.Launch(kernel, _, args):
@@ -231,7 +239,9 @@ class FunctionPrinter:
         elif not isinstance(step, loop.Call) and len(text) < 80 and self._is_used_next(result, following):
             self.inlined[result] = text
         else:
-            kind = "" if result in self.declared else f"{'const ' * (not result.mutable)}{self.unit.type(result.dtype)} "
+            kind = (
+                "" if result in self.declared else f"{'const ' * (not result.mutable)}{self.unit.type(result.dtype)} "
+            )
             self.declared.add(result)
             yield f"{kind}{self.name(result)} = {_bare(text)};"
 

@@ -56,8 +56,12 @@ def _float_division(name: str, a: Expr, b: Expr) -> Expr:
     exact, ratio = ex.op("div", ex.op("sub", a, remainder), b), ex.op("div", a, b)
     exact = ex.op("select", crosses, _is("sub", exact, 1), exact)
     floor = ex.op("floor", exact)
-    floor = ex.op("select", ex.op("lt", ex.const(0.5, a.dtype), ex.op("sub", exact, floor)), _is("add", floor, 1), floor)
-    return ex.op("select", _is("eq", b, 0), ratio, ex.op("select", _is("eq", exact, 0), ex.op("copysign", zero, ratio), floor))
+    floor = ex.op(
+        "select", ex.op("lt", ex.const(0.5, a.dtype), ex.op("sub", exact, floor)), _is("add", floor, 1), floor
+    )
+    return ex.op(
+        "select", _is("eq", b, 0), ratio, ex.op("select", _is("eq", exact, 0), ex.op("copysign", zero, ratio), floor)
+    )
 
 
 def _integer_power(base: Expr, exponent: Expr) -> Expr:

@@ -183,7 +183,9 @@ class Builder:
         self.emit(Read(result, address, mask, offsets))
         return result
 
-    def write(self, address: Load, value: Operand, lanes: int = 1, mask: Reg | None = None, offsets: Reg | None = None) -> None:
+    def write(
+        self, address: Load, value: Operand, lanes: int = 1, mask: Reg | None = None, offsets: Reg | None = None
+    ) -> None:
         if lanes_of(value) != lanes:
             value = self.make("splat", address.dtype, lanes, value)
         self.emit(Write(address, value, mask, offsets))
@@ -266,7 +268,9 @@ def prune(body: Sequence[Statement], needed: set[object] | None = None) -> list[
         if defined is not None and pure and defined not in needed:
             continue
         if isinstance(statement, Loop):
-            statement = Loop(statement.var, statement.start, statement.stop, statement.step, prune(statement.body, needed))
+            statement = Loop(
+                statement.var, statement.start, statement.stop, statement.step, prune(statement.body, needed)
+            )
         elif isinstance(statement, If):
             statement = If(statement.condition, prune(statement.body, needed))
         needed.update(need for argument in inputs_of(statement) for need in needs_of(argument))

@@ -52,7 +52,9 @@ class _Total:
             term = emitter.value(body)
             keep = self._beats(self.value, term, ties=True)
             keep = keep if mask is None else builder.op("or", keep, builder.op("not", mask))
-            builder.assign(self.position, builder.op("select", keep, self.position, emitter.index_value(ix.index(node.axes[0]))))
+            builder.assign(
+                self.position, builder.op("select", keep, self.position, emitter.index_value(ix.index(node.axes[0])))
+            )
             builder.assign(self.value, builder.op("select", keep, self.value, term))
             return
         fuses = emitter.context.fused_multiply_add and node.combine == "sum" and node.dtype.is_float
@@ -73,7 +75,9 @@ class _Total:
 
     def _halves(self, whole: Reg) -> tuple[Reg, Reg]:
         half = whole.lanes // 2
-        return self.builder.shuffle(whole, whole, range(half)), self.builder.shuffle(whole, whole, range(half, 2 * half))
+        return self.builder.shuffle(whole, whole, range(half)), self.builder.shuffle(
+            whole, whole, range(half, 2 * half)
+        )
 
     def folded(self, lanes: int) -> tuple[Reg, Reg | None]:
         builder, value, position = self.builder, self.value, self.position

@@ -207,6 +207,7 @@ def show(kernel: Kernel) -> str:
                 yield f"{indent}contract[{text.indices([step.m, step.n, step.k])}] {c} = {a} @ {b}"
                 yield from lines([If(step.last, [step.epilogue])] if step.epilogue else [], indent + "  ")
 
-    head = f"kernel {kernel.name}({', '.join([*(f'{text.name(p)}: {p.dtype}' for p in kernel.parameters), *map(text.name, kernel.dims)])}):"
+    parameters = [*(f"{text.name(p)}: {p.dtype}" for p in kernel.parameters), *map(text.name, kernel.dims)]
+    head = f"kernel {kernel.name}({', '.join(parameters)}):"
     declared = [f"  local {text.name(local)}: {text.type(local)}" for local in kernel.locals]
     return "\n".join([head, *lines(kernel.sizes, "  "), *declared, *lines([For(kernel.task, kernel.body)], "  ")])

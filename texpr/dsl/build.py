@@ -23,7 +23,7 @@ def _index_names(fn: Formula, count: int | None, keyword: str) -> list[str]:
     """One name for each index that `fn` takes. `count` is how many sizes the user gave."""
     if not callable(fn):
         raise InvalidType(f"expected a function of the indices, such as lambda i: x[i], not {fn!r}")
-    names = []
+    names: list[str] = []
     for parameter in inspect.signature(fn).parameters.values():
         if parameter.kind is parameter.VAR_POSITIONAL:
             if count is None:
@@ -40,9 +40,7 @@ def _listed(sizes: Any) -> list[Any] | None:
     return None if sizes is None else list(sizes) if isinstance(sizes, tuple | list) else [sizes]
 
 
-def _bind(
-    names: Sequence[str], extents: Sequence[Index | None], fn: Formula, keyword: str
-) -> tuple[list[Var], Scalar]:
+def _bind(names: Sequence[str], extents: Sequence[Index | None], fn: Formula, keyword: str) -> tuple[list[Var], Scalar]:
     """Calls `fn` on indices of unknown range, then gives each its range."""
     unbounded = [Var(name) for name in names]
     value = scalar(fn(*map(scalar, unbounded))).settled()
@@ -139,7 +137,9 @@ def scatter_named(target: Tensor, axes: Sequence[Var], value: Scalar, where: Any
     if combine is not None:
         _check_combine(combine)
         if target.dtype is BOOL:
-            return scatter_named(target.astype("u8"), axes, value, where, "max" if combine == "sum" else combine).astype(BOOL)
+            return scatter_named(
+                target.astype("u8"), axes, value, where, "max" if combine == "sum" else combine
+            ).astype(BOOL)
         if stage.dtype is not stage.dtype.computed:
             stage = target.astype(stage.dtype.computed).stage
     checker = BoundsChecker(axes)
@@ -148,7 +148,9 @@ def scatter_named(target: Tensor, axes: Sequence[Var], value: Scalar, where: Any
     subscripts = tuple(checker.subscript(stage, axis, x) for axis, x in enumerate(at))
     written = ex.cast(unwidened(checker.expr(value.settled().expr), stage.dtype), stage.dtype)
     name = trace.stage_name("scatter")
-    return Tensor(Scatter(name, stage.dtype, stage.shape, stage, tuple(axes), subscripts, written, combine), target.dtype)
+    return Tensor(
+        Scatter(name, stage.dtype, stage.shape, stage, tuple(axes), subscripts, written, combine), target.dtype
+    )
 
 
 def scatter(target: Any, values: Any, fn: Formula, combine: str | None = None) -> Tensor:

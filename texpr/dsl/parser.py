@@ -58,7 +58,7 @@ class Source:
     def _parameter(self, node: Node) -> Parameter:
         name, declared, default = node.children
         value = REQUIRED if default is None else _Scope(self, {}, ()).value(default)
-        return Parameter(name_of(name), declared and syntax.type_of(declared), value)
+        return Parameter(name_of(name), None if declared is None else syntax.type_of(declared), value)
 
     def _run(self, name: str, node: Node, arguments: dict[str, Any], callers: tuple[str, ...] = ()) -> Any:
         definition = self.ops[name]
@@ -149,7 +149,13 @@ class _Scope:
         except TexprError:
             raise
         except (TypeError, ArithmeticError, IndexError) as error:  # Python's own, from numbers and lists
-            kind = InvalidType if isinstance(error, TypeError) else OutOfRange if isinstance(error, IndexError) else InvalidValue
+            kind = (
+                InvalidType
+                if isinstance(error, TypeError)
+                else OutOfRange
+                if isinstance(error, IndexError)
+                else InvalidValue
+            )
             raise kind(str(error)) from error
 
     def _name(self, token: str) -> Any:

@@ -56,7 +56,8 @@ def parse(text: str, start: str, origin: str) -> Node:
 def _syntax_message(error: UnexpectedInput, text: str, origin: str) -> str:
     line, column = error.line, error.column
     if isinstance(error, UnexpectedToken):
-        problem = f"did not expect {_TOKEN_WORDS.get(error.token.type) if error.token in ('', chr(10)) else repr(str(error.token))}"
+        found = _TOKEN_WORDS[error.token.type] if error.token.type in ("_NL", "$END") else repr(str(error.token))
+        problem = f"did not expect {found}"
         if error.token.type == "$END":
             line, column = error.token.end_line or 1, error.token.end_column or 1
         patterns = {terminal.name: terminal.pattern.value for terminal in _parser().terminals}

@@ -141,9 +141,10 @@ def fold_constants(program: Program) -> Program:
         sources = producers(result)
         if not sources or not all(isinstance(source, Constant) for source in sources):
             return result
-        sizes = [*result.shape, *(x for x in result.subscripts)] if isinstance(result, Scatter) else result.shape
-        sizes = [*sizes, *(axis.size for axis in getattr(result, "axes", ()))]
-        if any(var.is_dim for part in (*sizes, *formulas(result)) for var in part.free):
+        parts: list[Index | Expr] = [*result.shape, *formulas(result)]
+        if isinstance(result, Scatter):
+            parts += [*result.subscripts, *(axis.size for axis in result.axes)]
+        if any(var.is_dim for part in parts for var in part.free):
             return result
         return constant(stage.name, reference.evaluate_stage(result, {}, {}).copy())
 

@@ -169,7 +169,11 @@ def _factored(total: Reduce, private: set[Stage]) -> Expr:
         elif isinstance(opened, Op) and scales and summed.isdisjoint(opened.args[1].free):
             outside.append((opened.op, opened.args[1]))
             pending.append(opened.args[0])
-        elif isinstance(opened, Op) and opened.op == "mul" and (opened is factor or summed.isdisjoint(opened.args[0].free)):
+        elif (
+            isinstance(opened, Op)
+            and opened.op == "mul"
+            and (opened is factor or summed.isdisjoint(opened.args[0].free))
+        ):
             pending += reversed(opened.args)
         else:
             inside.append(factor)

@@ -39,7 +39,7 @@ class Graph:
     @property
     def results(self) -> dict[str, Stage]:
         """The outputs that need memory of their own."""
-        state = {stage.name for stage in self.program.inputs if stage.inout}
+        states = {stage.name for stage in self.program.inputs if stage.inout}
         return {name: stage for name, stage in self.program.outputs.items() if name not in state}
 
 
@@ -95,11 +95,11 @@ def _prepare(program: Program) -> Program:
         return result
 
     program = transform(program, rebuild)
-    state = {stage.name: stage for stage in program.inputs if stage.inout}
+    states = {stage.name: stage for stage in program.inputs if stage.inout}
     distinct: dict[str, Stage] = {}
-    for name, stage in sorted(program.outputs.items(), key=lambda item: item[0] not in state):
+    for name, stage in sorted(program.outputs.items(), key=lambda item: item[0] not in states):
         shared = isinstance(stage, Input | Constant) or stage in distinct.values()
-        distinct[name] = copy_of(stage, f"{name}.copy") if shared and stage is not state.get(name) else stage
+        distinct[name] = copy_of(stage, f"{name}.copy") if shared and stage is not states.get(name) else stage
     return replace(program, outputs={name: distinct[name] for name in program.outputs})
 
 

@@ -26,9 +26,8 @@ class DType:
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is BF16:
-            import ml_dtypes  # takes up to a second, so only programs that use it wait
-
-            return np.dtype(ml_dtypes.bfloat16)
+            # It teaches NumPy the name. That takes up to a second, so only programs that need it wait.
+            import ml_dtypes  # noqa: F401
         return np.dtype(self.long_name)
 
     @property

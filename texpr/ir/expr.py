@@ -137,7 +137,8 @@ def const(value: Any, dtype: DType) -> Const:
     return _intern(Const, dtype, float(rounded) if dtype.is_float else rounded.item())
 
 
-TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+TRUE: Expr = const(True, BOOL)
+FALSE: Expr = const(False, BOOL)
 
 
 def value_of(x: IndexLike) -> Expr:
@@ -305,7 +306,8 @@ def facts_of(condition: Expr, holds: bool = True) -> Facts:
 
 def factors(e: Expr) -> list[Expr]:
     """The operands of a product, however it is bracketed."""
-    found, pending = [], [e]
+    found: list[Expr] = []
+    pending = [e]
     while pending:
         node = pending.pop()
         if isinstance(node, Op) and node.op == "mul" and len(found) + len(pending) < 16:

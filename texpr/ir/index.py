@@ -249,7 +249,7 @@ def total(values: Iterable[IndexLike]) -> Index:
 
 
 def product(values: Iterable[IndexLike]) -> Index:
-    return functools.reduce(lambda a, b: a * b, values, ONE)  # type: ignore[arg-type,return-value]
+    return functools.reduce(lambda a, b: a * b, map(index, values), ONE)
 
 
 def _sum_of_products(terms: Iterable[Iterable[IndexLike]]) -> Index:
@@ -469,7 +469,7 @@ class _Prover:
         if isinstance(atom, Var) and atom.extent is not None and atom.extent.const is None:
             facts = tuple(dict.fromkeys((*facts, atom.extent - 1)))  # the variable has a value
         for scale, bound in self.bounds(atom, sign, facts):
-            if self.prove(a * bound + rest * scale, facts):
+            if self.prove(a * bound + rest * scale + (scale - 1), facts):  # an integer above -1 is at least 0
                 return True
         if isinstance(atom, Call) and atom.op == ("min" if sign > 0 else "max"):
             if all(self.prove(a * side + rest, facts) for side in (atom.a, atom.b)):

@@ -166,10 +166,15 @@ class _Scope:
         at = [subscript.reshape((1,) * (rank - subscript.ndim) + subscript.shape) for subscript in at]
         shape = np.broadcast_shapes((1,) * rank, *(subscript.shape for subscript in at))
         strides = [
-            sum(int(s.take(1, axis).flat[0] - s.flat[0]) * step for s, step in zip(at, array.strides) if s.shape[axis] > 1)
+            sum(
+                int(s.take(1, axis).flat[0] - s.flat[0]) * step
+                for s, step in zip(at, array.strides)
+                if s.shape[axis] > 1
+            )
             for axis in range(rank)
         ]
-        corner = array[(*(slice(int(subscript.flat[0]), None) for subscript in at), ...)]
+        key: Any = (*(slice(int(subscript.flat[0]), None) for subscript in at), ...)
+        corner = array[key]
         raw = np.lib.stride_tricks.as_strided(corner.view(f"u{array.itemsize}"), shape, strides, writeable=False)
         return raw.view(array.dtype)
 
@@ -219,5 +224,5 @@ class _Scope:
         shape = np.broadcast_shapes(*(value.shape for value in values))
         axes = [[axis for axis, size in enumerate(value.shape) if size > 1] for value in values]
         kept = [axis for axis in range(reduced, len(shape)) if shape[axis] > 1]
-        a, b = (value.squeeze() for value in values)
-        return np.einsum(a, axes[0], b, axes[1], kept, optimize=True).reshape(shape[reduced:])
+        operands: list[Any] = [values[0].squeeze(), axes[0], values[1].squeeze(), axes[1], kept]
+        return np.einsum(*operands, optimize=True).reshape(shape[reduced:])

@@ -159,7 +159,7 @@ class Printer:
             children = (*node.operands(), *node.scoped())
             uses.update(children)
             sizes[node] = min(1 + sum(sizes[child] for child in children), 100)
-        bindings = []
+        bindings: list[str] = []
         outer = self.shared
         self.shared = dict(outer)
         for node in ex.walk(root):
@@ -197,7 +197,8 @@ class _ProgramPrinter(Printer):
                 self.names.setdefault(stage, name)
         self.given |= program.outputs.keys()
         self.tensors = Names(self.given | {"inf", "nan", "true", "false"})
-        for thing in (*program.dims, *program.stages):
+        things: list[Var | Stage] = [*program.dims, *program.stages]
+        for thing in things:
             if thing not in self.names:
                 self.names[thing] = self.tensors.fresh(thing.name)
         self.local: set[str] = set()

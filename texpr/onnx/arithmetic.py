@@ -57,11 +57,14 @@ def _binary(node: Node) -> Value:
 
 @converts("Pow")
 def _pow(node: Node) -> Value:
-    base, exponent = node.tensor(0), node.tensor(1)
-    if base.dtype.is_float or not exponent.dtype.is_float:
-        result: Value = base ** exponent.astype(base.dtype.computed)
-        return result if result.dtype is base.dtype else elementwise("pow", lambda x: Scalar(x.expr, base.dtype), [result])
-    result = (base.astype("f64") ** exponent).astype(base.dtype)
+    def power(base: Scalar, exponent: Scalar) -> Scalar:
+        """The result has the type of the base, whatever that of the exponent."""
+        if base.dtype.is_float:
+            return Scalar(apply("pow", base, exponent.astype(base.dtype.computed)).expr, base.dtype)
+        wide = exponent.dtype.is_float
+        return apply("pow", base.astype("f64") if wide else base, exponent).astype(base.dtype)
+
+    result: Value = elementwise("pow", power, [node.tensor(0), node.tensor(1)])
     return result
 
 

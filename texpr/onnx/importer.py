@@ -26,7 +26,11 @@ def read_model(content: bytes, path: Path) -> tuple[onnx.ModelProto, bool]:
         model = onnx.ModelProto.FromString(content)
     except DecodeError:
         is_pointer = content.startswith(b"version https://git-lfs")
-        cause = "a Git LFS pointer; fetch the model with `git lfs pull`" if is_pointer else "truncated, or not an ONNX model"
+        cause = (
+            "a Git LFS pointer; fetch the model with `git lfs pull`"
+            if is_pointer
+            else "truncated, or not an ONNX model"
+        )
         raise ParseError(f"{path} is {cause}") from None
     tensors = [*model.graph.initializer, *(attribute.t for node in model.graph.node for attribute in node.attribute)]
     if not any(map(onnx.external_data_helper.uses_external_data, tensors)):
@@ -68,7 +72,9 @@ def _parameters(graph: onnx.GraphProto) -> list[Parameter]:
                 anonymous = dim.dim_param in ("", "?", "-1")
                 shape.append(ix.index(ix.dim(names.fresh(f"{value.name}_{axis}") if anonymous else dim.dim_param)))
         ranked = declared.HasField("shape")
-        parameters.append(Parameter(value.name, TensorType(element_type(declared.elem_type), tuple(shape)) if ranked else None))
+        parameters.append(
+            Parameter(value.name, TensorType(element_type(declared.elem_type), tuple(shape)) if ranked else None)
+        )
     return parameters
 
 

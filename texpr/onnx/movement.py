@@ -91,7 +91,9 @@ def _concat(node: Node) -> Value:
     parts = [node.value(position) for position in range(max(len(node.inputs), 1))]
     arrays = [part.array for part in parts if isinstance(part, Known) and is_sizes(part) and part.array.ndim == 1]
     if len(arrays) == len(parts):
-        return known(np.concatenate(arrays, shapes.axis_number(node.attribute("axis"), 1), dtype=object), parts[0].dtype)
+        return known(
+            np.concatenate(arrays, shapes.axis_number(node.attribute("axis"), 1), dtype=object), parts[0].dtype
+        )
     result: Value = ops.concatenate([node.tensor(position) for position in range(len(parts))], node.attribute("axis"))
     return result
 
@@ -129,7 +131,9 @@ def _slices(node: Node) -> Value:
         axes, steps = node.attribute("axes", None), None
     else:
         starts, ends = sizes(node.value(1), "starts"), sizes(node.value(2), "ends")
-        axes, steps = (None if (v := node.optional(n)) is None else integers(v, w) for n, w in ((3, "axes"), (4, "steps")))
+        axes, steps = (
+            None if (v := node.optional(n)) is None else integers(v, w) for n, w in ((3, "axes"), (4, "steps"))
+        )
     axes, steps = shapes.axis_numbers(axes or list(range(len(starts))), len(shape)), steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise InvalidValue("its starts, ends, axes and steps must have one length, and no step may be 0")

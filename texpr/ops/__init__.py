@@ -10,6 +10,19 @@ from texpr.ops.movement import broadcast_to, concatenate, embedding, expand_dims
 from texpr.ops.norms import layer_norm, rms_norm
 
 __all__ = [
-    "broadcast_to", "concatenate", "embedding", "expand_dims", "gelu", "layer_norm", "linear", "log_softmax",
-    "matmul", "relu", "rms_norm", "silu", "softmax", "squeeze", "take",
+    "broadcast_to",
+    "concatenate",
+    "embedding",
+    "expand_dims",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "matmul",
+    "relu",
+    "rms_norm",
+    "silu",
+    "softmax",
+    "squeeze",
+    "take",
 ]

@@ -64,7 +64,9 @@ def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Any:
         reason = f"cannot concatenate {first!r} and {part!r} along axis {axis}"
         if part.ndim != first.ndim:
             raise InvalidValue(reason)
-        shape = [a + b if n == axis else trace.require_equal(a, b, reason) for n, (a, b) in enumerate(zip(shape, part.dims))]
+        shape = [
+            a + b if n == axis else trace.require_equal(a, b, reason) for n, (a, b) in enumerate(zip(shape, part.dims))
+        ]
     dtype = functools.reduce(promote, (part.dtype for part in parts))
 
     def element(point: Point, among: Sequence[Tensor], position: ix.Index) -> Scalar:
@@ -73,6 +75,11 @@ def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Any:
             return among[0].at([*point[:axis], position, *point[axis + 1 :]]).astype(dtype)
         left, right = among[: len(among) // 2], among[len(among) // 2 :]
         edge = ix.total(part.dims[axis] for part in left)
-        return apply("branch", apply("lt", position, edge), element(point, left, position), element(point, right, position - edge))
+        return apply(
+            "branch",
+            apply("lt", position, edge),
+            element(point, left, position),
+            element(point, right, position - edge),
+        )
 
     return define("concatenate", shape, lambda point: element(point, parts, point[axis]))

@@ -13,7 +13,9 @@ def _axes(weight: Tensor | None, axis: Any) -> Any:
 
 
 @op
-def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, axis: Any = None) -> Any:
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, axis: Any = None
+) -> Any:
     axes = _axes(weight, axis)
     centred = x - build.mean(x, axes, keepdims=True)
     scale = fn.rsqrt(build.mean(centred * centred, axes, keepdims=True) + eps)

@@ -59,7 +59,10 @@ def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
             return np.array(natural.tolist(), dtype.numpy)
     except (ValueError, OverflowError) as error:
         raise InvalidValue(f"{op}: {name} is not a valid {dtype} array: {error}") from None
-    raise InvalidType(f"{op}: {name} must be {dtype} data, not {type(value).__name__}" + (f" of {natural.dtype}" if natural.ndim else ""))
+    raise InvalidType(
+        f"{op}: {name} must be {dtype} data, not {type(value).__name__}"
+        + (f" of {natural.dtype}" if natural.ndim else "")
+    )
 
 
 def plain(array: Array, dtype: DType) -> Array:

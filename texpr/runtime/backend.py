@@ -68,7 +68,9 @@ class Generated(Backend):
         for weight, array in arrays.items():
             weight.fill(array)
         return [
-            readable(np.require(weight.array, requirements="CA")) if isinstance(weight, Constant) else arrays[weight]
+            readable(np.require(weight.array, requirements=["C", "A"]))
+            if isinstance(weight, Constant)
+            else arrays[weight]
             for weight in self.host.weights
         ]
 

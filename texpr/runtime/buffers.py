@@ -46,7 +46,10 @@ def allocate_together(types: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) ->
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in types]
     starts = np.cumsum([0, *(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)])
     memory = allocate(int(starts[-1]))
-    return [memory[start : start + size].view(dtype).reshape(shape) for start, size, (shape, dtype) in zip(starts, sizes, types)]
+    return [
+        memory[start : start + size].view(dtype).reshape(shape)
+        for start, size, (shape, dtype) in zip(starts, sizes, types)
+    ]
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:

@@ -86,7 +86,9 @@ class Module:
         results = self._run_general(args, {}, True) if self._state else self._run_pure(args, True)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, check: bool = True) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, check: bool = True
+    ) -> dict[str, Any]:
         """The outputs by name. `out` supplies buffers for some; `check=False` ignores bad indices."""
         if not isinstance(inputs, Mapping) or not isinstance(out or {}, Mapping):
             raise InvalidType("run takes its inputs, and out=, as dicts by name")
@@ -140,7 +142,9 @@ class Module:
         """A call that writes to the caller's arrays."""
         name = self._program.name
         if unknown := [key for key in out if key not in self._results]:
-            raise InvalidValue(f"{name} has no output {unknown[0]!r} that out= can supply; it has {', '.join(self._results)}")
+            raise InvalidValue(
+                f"{name} has no output {unknown[0]!r} that out= can supply; it has {', '.join(self._results)}"
+            )
         given = {key: values[number] for key, number in self._state.items()} | dict(out)
         written = {key: self._writable(key, value) for key, value in given.items()}
         for key, array in written.items():
@@ -156,7 +160,9 @@ class Module:
         results = {key: arrays[number] for key, number in self._state.items()}
         for (key, stage), (shape, dtype, size) in zip(self._results.items(), prepared.results):
             if key in written and written[key].shape != shape:
-                raise InvalidValue(f"{name}: the output {key} has shape {shape}, but its buffer has {written[key].shape}")
+                raise InvalidValue(
+                    f"{name}: the output {key} has shape {shape}, but its buffer has {written[key].shape}"
+                )
             results[key] = plain(written[key], stage.dtype) if key in written else empty(shape, dtype, size)
         self._execute(prepared, arrays + [results[key] for key in self._results], check)
         for key, array in written.items():
@@ -169,7 +175,9 @@ class Module:
         if not is_array(value):
             raise InvalidType(f"{name}: {key} is written in place, so it must be an array, not {type(value).__name__}")
         array = checked(value, key, self._program.outputs[key].dtype, name)
-        if not array.flags.writeable or any(step == 0 and size > 1 for step, size in zip(array.strides, array.shape) if array.size):
+        if not array.flags.writeable or any(
+            step == 0 and size > 1 for step, size in zip(array.strides, array.shape) if array.size
+        ):
             raise InvalidValue(f"{name}: {key} is written in place, but the array is read-only or broadcast")
         return array
 

@@ -44,12 +44,16 @@ def explain(program: Program, backend: Backend) -> str:
         for variant in step.variants:
             indent = "   "
             if len(step.variants) > 1:
-                lines.append(f"{number}. {variant.when}:" if variant is step.variants[-1] else f"{number}. when {variant.when}:")
+                lines.append(
+                    f"{number}. {variant.when}:" if variant is step.variants[-1] else f"{number}. when {variant.when}:"
+                )
             for launch in variant.launches:
                 info = _info(backend, launch)
                 lines.append(f"{indent}{info.name}" if len(step.variants) > 1 else f"{number}. {info.name}")
                 lines.append(f"{indent}  computes {', '.join(info.stages)}")
-                lines += [f"{indent}  {text.definition(stage)}" for stage in launch.stages if variant is step.variants[0]]
+                lines += [
+                    f"{indent}  {text.definition(stage)}" for stage in launch.stages if variant is step.variants[0]
+                ]
                 lines += [f"{indent}  {note}" for note in (*launch.reasons, info.plan, *backend.remarks(launch.kernel))]
     weights = sum(weight.dtype.size * (ix.product(weight.shape).const or 0) for weight in host.weights)
     lines += ["", f"weights: {weights:,} bytes in {len(host.weights)} tensors"]

@@ -22,7 +22,7 @@ class ContractionTiler:
         self.unit = builder.machine.matrix
         self.columns = self.unit.columns(self.dtype)
         self.held: Buffer | None = None
-        self.slabs = builder.size("slabs", ix.maximum(ix.ceildiv(self.k.size, plan.depth), 1))
+        self.slabs = builder.size("slabs", ix.maximum(ix.ceildiv(self.k.size, plan.depth), 1, builder.nest.facts))
         multiple = self.unit.depth_multiple
         self.depth = builder.size("depth", ix.ceildiv(self.k.size, self.slabs * multiple)) * multiple
 

@@ -104,8 +104,10 @@ def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
         offsets.append(named("offset", offsets[-1] + size))
 
     arena = buffer("arena", U8, offsets[-1], local=False)
-    buffers = {stage: buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False) for stage in (*given, *weights)}
-    parameters = (*program.dims, WORKERS, *buffers.values(), arena, FAULT)
+    buffers = {
+        stage: buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False) for stage in (*given, *weights)
+    }
+    parameters: tuple[Buffer | Var, ...] = (*program.dims, WORKERS, *buffers.values(), arena, FAULT)
     builder = Builder()
     builder.body += [loop.Let(let.var, let.value) for let in sizes]
     for stage, slot in slots.items():

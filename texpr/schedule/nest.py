@@ -14,7 +14,7 @@ from texpr.ir import index as ix
 from texpr.ir import reference
 from texpr.ir.dtypes import Array
 from texpr.ir.expr import Check, Expr, Load, Reduce, Stage
-from texpr.ir.index import Data, Index, IndexLike, Var
+from texpr.ir.index import Data, Facts, Index, IndexLike, Var
 from texpr.ir.program import Compute, Constant, compute
 from texpr.ir.text import Names, Printer
 from texpr.schedule.fusion import Group
@@ -47,6 +47,7 @@ class Nest:
     contractions: dict[Node, Contraction] = field(default_factory=dict)
     packed: set[Node] = field(default_factory=set)
     guarded: bool = False  # whether it must not run after a fault
+    facts: Facts = ()  # what the guards say about the dims
 
     @property
     def rows(self) -> list[Buffer]:
@@ -86,7 +87,9 @@ class _Anonymous(Printer):
 def stride(x: Index, axis: Var) -> Index | None:
     """The stride of `axis`, apart from its part in any subscript that is read from data."""
     opaque: dict[Data, Var] = {}
-    return ix.replace(x, lambda a: opaque.setdefault(a, Var("", signed=True)) if isinstance(a, Data) else a).stride(axis)
+    return ix.replace(x, lambda a: opaque.setdefault(a, Var("", signed=True)) if isinstance(a, Data) else a).stride(
+        axis
+    )
 
 
 def _contiguous(outer: Var, inner: Var, formulas: Sequence[Expr]) -> bool:
@@ -158,6 +161,7 @@ class Nester:
         self.graph, self.machine = graph, machine
         self.readers = graph.program.consumers()
         self.outputs = set(graph.program.outputs.values())
+        self.facts = graph.program.facts
         self.packs: dict[Any, Packed] = {}
 
     def nest(self, group: Group) -> Nest:
@@ -177,7 +181,7 @@ class Nester:
         members = {node.stage: node for node in group.shared}
         shared = tuple(next(iter(group.shared.values())))
         guarded = self.graph.can_fault and any(map(self.graph.writes_state, members))
-        nest = Nest(shared, [], {}, guarded=guarded)
+        nest = Nest(shared, [], {}, guarded=guarded, facts=self.facts)
         places: dict[Stage, tuple[Buffer, list[int]]] = {}
         names = Names()
 
@@ -203,7 +207,7 @@ class Nester:
         arrays: dict[Stage, Array] = {
             b: stage.array.reshape(-1) for b, stage in nest.arguments.items() if isinstance(stage, Constant)
         }
-        roles = set()
+        roles: set[tuple[object, ...]] = set()
         for position, node in enumerate(nest.nodes):
             found = contraction_of(node, self.machine, set(arrays), nest.shared)
             if found is None or any(axis is not found.n for axis in nest.inner(node)):

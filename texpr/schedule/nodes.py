@@ -48,7 +48,7 @@ class Node:
 
     @functools.cached_property
     def reads(self) -> list[Load]:
-        return [read for read in (*ex.loads(self.out)[:-1], *ex.loads(self.value))]
+        return [*ex.loads(self.out)[:-1], *ex.loads(self.value)]
 
     @functools.cached_property
     def reduction(self) -> Reduce | None:
@@ -86,7 +86,9 @@ def _product(terms: Sequence[Expr]) -> Expr:
     return functools.reduce(functools.partial(ex.op, "mul"), terms)
 
 
-def contraction_of(node: Node, machine: Machine, constants: set[Stage], shared: Sequence[Var] = ()) -> Contraction | None:
+def contraction_of(
+    node: Node, machine: Machine, constants: set[Stage], shared: Sequence[Var] = ()
+) -> Contraction | None:
     """A read of a local buffer varies with the `shared` axes, though its offset does not say so."""
 
     def axes_of(e: Expr) -> frozenset[Var]:

@@ -70,7 +70,7 @@ class _Scheduler:
         launch, spare = self._launch(group, nest)
         if len(group.shared) == 1:
             return Step((Variant(ix.ZERO, "always", (launch,)),))
-        needs = {need: why for need, why in self._needs(nest, spare) if not ix.nonneg(need)}
+        needs = {need: why for need, why in self._needs(nest, spare) if not ix.nonneg(need, nest.facts)}
         margin = ix.ZERO
         for need in needs:
             margin = ix.minimum(margin, need)
@@ -124,7 +124,8 @@ class _Scheduler:
 
 def _describe(plan: Plan, nest: Nest, machine: Machine) -> str:
     limits = [
-        f"{axis.name} < {axis.size}" + ("" if tile >= UNLIMITED else f" by {tile}" if tile == 1 else f" by at most {tile}")
+        f"{axis.name} < {axis.size}"
+        + ("" if tile >= UNLIMITED else f" by {tile}" if tile == 1 else f" by at most {tile}")
         for axis, tile in zip(nest.shared, plan.tiles)
     ]
     parts = [f"tasks divide {', '.join(limits)}" if limits else "one task"]

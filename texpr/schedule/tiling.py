@@ -119,7 +119,9 @@ class _Tiler:
             rest = ix.index(task) if task.size is not ix.ONE else ix.ZERO
             for axis in reversed(nest.shared):
                 rest, number = (ix.ZERO, rest) if axis is nest.shared[0] else ix.divide(rest, tiles[axis])
-                box[axis] = builder.span(axis.name, number, self.counts[axis], self.units[axis], Span(ix.ZERO, axis.size))
+                box[axis] = builder.span(
+                    axis.name, number, self.counts[axis], self.units[axis], Span(ix.ZERO, axis.size)
+                )
             self._task(box)
         temporaries: tuple[tile.Buffer, ...] = ()
         if self.machine.staged:
@@ -129,10 +131,20 @@ class _Tiler:
         spare = self._fit()
         used: list[Expr | Index] = [let.value for let in builder.sizes]
         used += [task.size, *(local.bytes for local in builder.locals), *(axis.size for axis in nest.shared)]
-        used += [part for n in nest.nodes for part in (n.out, n.value, *(a.size for a in (*n.axes, *n.ordered)))]
+        for node in nest.nodes:
+            used += [node.out, node.value, *(axis.size for axis in (*node.axes, *node.ordered))]
         dims = sorted({var for part in used for var in part.free if var.is_dim}, key=lambda var: var.name)
         kernel = Kernel(
-            name, tuple(nest.arguments), tuple(builder.sizes), task, tuple(builder.locals), builder.body, tuple(dims), notes, temporaries, tuple(builder.facts)
+            name,
+            tuple(nest.arguments),
+            tuple(builder.sizes),
+            task,
+            tuple(builder.locals),
+            builder.body,
+            tuple(dims),
+            notes,
+            temporaries,
+            tuple(builder.facts),
         )
         if nest.guarded or kernel.checks():
             kernel.parameters += (FAULT,)

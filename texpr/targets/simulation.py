@@ -87,9 +87,7 @@ def _identify(command: tuple[str, ...]) -> Compiler:
 
 
 _NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
-_LAUNCH = re.compile(
-    r"(?P<kernel>(?:::)?\b[A-Za-z_][\w:]*\s*(?:<[^;{}()]*?>\s*)?)<<<(?P<config>[^;]*?)>>>(?=\s*\()"
-)
+_LAUNCH = re.compile(r"(?P<kernel>(?:::)?\b[A-Za-z_][\w:]*\s*(?:<[^;{}()]*?>\s*)?)<<<(?P<config>[^;]*?)>>>(?=\s*\()")
 
 
 def rewrite_launches(source: str, launcher: str) -> str:

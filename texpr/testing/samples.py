@@ -54,7 +54,12 @@ def complete_dims(program: Program, known: Mapping[Var, int], wanted: Mapping[Va
                 return dims  # the call will say what is wrong with them
             break
         numbers = [n.value for e in failing for n in ex.walk(e) if isinstance(n, ex.Const) and n.dtype.is_int]
-        options = [*dims.values(), *(abs(n) + d for n in numbers for d in (0, 1)), 1 << rng.randrange(11), rng.randrange(600)]
+        options = [
+            *dims.values(),
+            *(abs(n) + d for n in numbers for d in (0, 1)),
+            1 << rng.randrange(11),
+            rng.randrange(600),
+        ]
         dims[rng.choice(changeable)] = rng.choice(options)
     raise InvalidValue(f"found no sizes that {program.name} accepts; give some with --dim")
 
@@ -113,9 +118,13 @@ def random_inputs(
     can_narrow = any(stage.dtype.is_int and stage.name not in given for stage in program.inputs)
     attempts = 12 if can_narrow else 1
     for narrowing in range(attempts):
-        inputs = {stage.name: draw(stage, narrowing) for stage in program.inputs if stage.name not in given} | dict(given)
+        inputs = {stage.name: draw(stage, narrowing) for stage in program.inputs if stage.name not in given} | dict(
+            given
+        )
         with contextlib.suppress(*[OutOfRange] * (narrowing < attempts - 1)):
-            outputs = run({name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in inputs.items()})
+            outputs = run(
+                {name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in inputs.items()}
+            )
             if narrowing or not can_narrow or not any(np.any(value != value) for value in outputs.values()):
                 break
     return inputs, outputs

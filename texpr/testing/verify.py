@@ -55,7 +55,9 @@ def _first_wrong_kernel(module: Module, target: str, options: Options, inputs: M
         if stage in launch.arguments or stage in schedule.graph.homes
     }
     exposed = replace(schedule.graph.program, outputs={str(n): stage for n, stage in enumerate(makers)})
-    exposed = transform(exposed, lambda s, new: replace(s, inout=False) if isinstance(s, Input) else StageRewriter(new).stage(s))
+    exposed = transform(
+        exposed, lambda s, new: replace(s, inout=False) if isinstance(s, Input) else StageRewriter(new).stage(s)
+    )
     arrays = [plain(checked(inputs[s.name], s.name, s.dtype, exposed.name), s.dtype) for s in exposed.inputs]
     results = []
     for where in (target, "reference"):
@@ -70,7 +72,9 @@ def _first_wrong_kernel(module: Module, target: str, options: Options, inputs: M
     return "no single kernel differs by more than the tolerance"
 
 
-def verify(program: Program, target: str, options: Options, given: Mapping[str, Any], known: Mapping[Var, int]) -> Iterator[Trial]:
+def verify(
+    program: Program, target: str, options: Options, given: Mapping[str, Any], known: Mapping[Var, int]
+) -> Iterator[Trial]:
     """`given` are the user's inputs, and `known` the dims that follow from them."""
     module, reference = build(program, target, options), build(program, "reference", options)
     for dims in awkward_dims(program, known, _TRIALS):
@@ -82,7 +86,9 @@ def verify(program: Program, target: str, options: Options, given: Mapping[str, 
             continue  # at these sizes no index is in range
         sizes = {var.name: size for var, size in dims.items()}
         try:
-            actual = module.run({name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in inputs.items()})
+            actual = module.run(
+                {name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in inputs.items()}
+            )
         except SimulationError as error:
             yield Trial(sizes, np.inf, str(error))
             continue

@@ -107,9 +107,7 @@ VALUES: dict[str, tuple[str, Any]] = {
     **{op: (f"__bang_{op}(c, a, b, n)", f) for op, f in FLOAT_COMPARES.items()},
     **{
         f"{op}_scalar": (f"__bang_{op}_scalar(c, a, b[5], n)", lambda x, y, f=f: f(x, y[5]))
-        for op, f in (
-            ARITHMETIC | COMPARES | FLOAT_COMPARES | {"maxeq": np.maximum, "mineq": np.minimum}
-        ).items()
+        for op, f in (ARITHMETIC | COMPARES | FLOAT_COMPARES | {"maxeq": np.maximum, "mineq": np.minimum}).items()
     },
     **{
         f"cycle_{op}": (f"__bang_cycle_{op}(c, a, b, n, 8)", lambda x, y, f=f: f(x, np.resize(y[:8], N)))

@@ -80,14 +80,21 @@ class _BangLowering(Lowering):
                 run = run * axes.pop().size
             if axes:
                 steps = [side.subscripts[0].stride(axes[-1]) for side in sides]
-                if steps[0] is not None and steps[1] is not None and ix.nonneg(steps[0]) and not (steps[0] + steps[1]).data:
+                if (
+                    steps[0] is not None
+                    and steps[1] is not None
+                    and ix.nonneg(steps[0])
+                    and not (steps[0] + steps[1]).data
+                ):
                     strided = (steps[0] * size, steps[1] * size, axes.pop().size - 1)
             if run is ix.ONE and strided is None:
                 raise NoIntrinsic("it gathers or scatters single elements")
             for axis in axes:
                 rows.enter_context(self.builder.loop(axis, 0, axis.size))
             moved = [axis for axis in op.axes[-2:] if axis not in axes]
-            self.builder.call("__memcpy", *(self._corner(side, moved) for side in sides), run * size, direction, *strided or ())
+            self.builder.call(
+                "__memcpy", *(self._corner(side, moved) for side in sides), run * size, direction, *strided or ()
+            )
 
     def _evaluator(self, axes: Sequence[Var]) -> TileEvaluator:
         return TileEvaluator(self, self.kernel.temporaries, axes)
@@ -110,7 +117,9 @@ class _BangLowering(Lowering):
         if total.dtype is not F32 or total.combine not in ("sum", "max", "min"):
             raise NoIntrinsic(f"there is no vector {total.combine} of {total.body.dtype}")
         (k,) = total.axes
-        if any(not buffer_of(read).local for read in ex.loads(total.body) if k in read.free) or not ex.loads(total.body):
+        if any(not buffer_of(read).local for read in ex.loads(total.body) if k in read.free) or not ex.loads(
+            total.body
+        ):
             raise NoIntrinsic("its terms are not held in NRAM")
         if not ix.nonneg(k.size - 1, builder.facts):
             raise NoIntrinsic("its extent may be 0")

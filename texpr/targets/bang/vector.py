@@ -15,7 +15,15 @@ from texpr.ir.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, U8, DType
 from texpr.ir.expr import Const, Expr, Load, Op
 from texpr.ir.index import Index, Var
 
-_NATIVE = {"abs": "abs", "sqrt": "sqrt", "rsqrt": "rsqrt", "exp2": "pow2", "log2": "log2", "floor": "floor", "not": "not"}
+_NATIVE = {
+    "abs": "abs",
+    "sqrt": "sqrt",
+    "rsqrt": "rsqrt",
+    "exp2": "pow2",
+    "log2": "log2",
+    "floor": "floor",
+    "not": "not",
+}
 _LIBRARY = {name: f"__cn_vector_{name}_f32" for name in ("exp", "log", "tanh", "erf", "sin", "cos", "ceil", "pow")}
 _LIBRARY["div"] = "__cn_vector_div_f32_rn"  # a multiply by __bang_recip can overflow, and is not rounded right
 _PAIRWISE = {"max": "maxequal", "min": "minequal", **{n: n for n in ("and", "or", "xor", "lt", "le", "eq")}}
@@ -74,7 +82,9 @@ class TileEvaluator:
         self.target = into
         result = self._spread(values[root] if nodes else self._scalar(root), self.axes)
         if into is not None and result.address is not into.address:
-            self.builder.call("__memcpy", into.address, result.address, into.count * into.address.dtype.size, "NRAM2NRAM")
+            self.builder.call(
+                "__memcpy", into.address, result.address, into.count * into.address.dtype.size, "NRAM2NRAM"
+            )
         return into or result
 
     def spare(self) -> Load:
@@ -118,7 +128,9 @@ class TileEvaluator:
             if node.dtype is not F32:
                 raise NoIntrinsic(f"the rows of {node.stage.name} are not dense")
             dense, width = self._new(axes, final=True), axes[1].size * 4
-            self.builder.call("__memcpy", dense.address, tile.address, width, "NRAM2NRAM", width, strides[0] * 4, axes[0].size - 1)
+            self.builder.call(
+                "__memcpy", dense.address, tile.address, width, "NRAM2NRAM", width, strides[0] * 4, axes[0].size - 1
+            )
             return dense
         return self._widened(tile, U8) if node.dtype is BOOL else tile
 
@@ -140,7 +152,9 @@ class TileEvaluator:
             builder.call("__bang_write_value", result.address, result.count, value)
         elif value.axes[0] is axes[1]:
             width = value.count * 4
-            builder.call("__memcpy", result.address, value.address, width, "NRAM2NRAM", width, ix.ZERO, axes[0].size - 1)
+            builder.call(
+                "__memcpy", result.address, value.address, width, "NRAM2NRAM", width, ix.ZERO, axes[0].size - 1
+            )
         else:
             with builder.loop(row := Var("row"), 0, axes[0].size):
                 each = builder.read(shifted(value.address, ix.index(row)))
@@ -176,7 +190,9 @@ class TileEvaluator:
             raise NoIntrinsic(f"there is no vector {op}")
         return self._call(_LIBRARY.get(op) or f"__bang_{(_NATIVE | _PAIRWISE)[op]}", tiles, axes, target)
 
-    def _call(self, name: str, args: Sequence[Tile | Operand], axes: tuple[Var, ...], target: Tile | None = None) -> Tile:
+    def _call(
+        self, name: str, args: Sequence[Tile | Operand], axes: tuple[Var, ...], target: Tile | None = None
+    ) -> Tile:
         self.target = target
         result = self._new(axes, final=True)
         self.target = None

@@ -68,7 +68,10 @@ class _Block:
         if self.ahead is not None:
             lines = self.columns * self.b.dtype.size // _CACHE_LINE
             for part in range(lines // 2 if lines > 1 else 1 - step % 2):
-                builder.call("prefetch", _plus(self.ahead.start, self.ahead.stride * k + self.ahead.stride * part * 2 // max(lines, 2)))
+                builder.call(
+                    "prefetch",
+                    _plus(self.ahead.start, self.ahead.stride * k + self.ahead.stride * part * 2 // max(lines, 2)),
+                )
 
 
 def _accumulate(builder: Builder, sums: list[Operand], c: Matrix, adds: Operand, columns: int) -> list[Reg]:
@@ -87,7 +90,9 @@ def _store(builder: Builder, totals: list[Reg], c: Matrix) -> None:
 def _edge_function(name: str, dtype: DType, block: tuple[int, int], vector: int, fuses: bool) -> Function:
     """A block of any height into `c`. All of a module's contractions share it for their edges."""
     a, b, c, ahead = (buffer(word, dtype, 0, local=False) for word in ("a", "b", "c", "ahead"))
-    a_stride, c_stride, pace, height, terms, adds = map(Var, ("a_stride", "c_stride", "pace", "height", "terms", "adds"))
+    a_stride, c_stride, pace, height, terms, adds = map(
+        Var, ("a_stride", "c_stride", "pace", "height", "terms", "adds")
+    )
     left, out = Matrix(a.at(0), ix.index(a_stride)), Matrix(c.at(0), ix.index(c_stride))
     loops = _Block(left, b.at(0), ix.index(terms), block[1], Matrix(ahead.at(0), ix.index(pace)), vector, fuses)
     builder = Builder()
@@ -111,7 +116,11 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
     panel, block = Var("panel"), Var("block")
     with builder.loop(panel, 0, panels):
         b = _plus(op.b.start, panel * op.b.stride)
-        width = ix.index(columns) if op.n % columns is ix.ZERO else builder.let("width", ix.minimum(op.n - panel * columns, columns))
+        width = (
+            ix.index(columns)
+            if op.n % columns is ix.ZERO
+            else builder.let("width", ix.minimum(op.n - panel * columns, columns))
+        )
         whole = builder.let("whole", op.m // rows * (width // columns))
         following = b
         if op.upcoming is not None:
@@ -126,7 +135,9 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
             with builder.loop(block, 0, whole):
                 with builder.when(last):
                     _prefetch_epilogue(builder, op, block * rows, panel * columns)
-                loops = _Block(a, b, op.k, columns, ahead if op.upcoming else None, context.vector, context.fused_multiply_add)
+                loops = _Block(
+                    a, b, op.k, columns, ahead if op.upcoming else None, context.vector, context.fused_multiply_add
+                )
                 totals = _accumulate(builder, loops.sums(builder, rows), c, adds, columns)
                 with builder.when(emitter.inner().value(ex.op("not", op.last))):
                     _store(builder, totals, c)

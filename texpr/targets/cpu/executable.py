@@ -21,7 +21,9 @@ def _usable_cores() -> int:
 
 
 class Executable(Runner):
-    def __init__(self, code: bytes, entry: str, interface: Interface, weights: list[Array], threads: int | None) -> None:
+    def __init__(
+        self, code: bytes, entry: str, interface: Interface, weights: list[Array], threads: int | None
+    ) -> None:
         if threads is not None and threads > jit.MOST_WORKERS:
             raise InvalidValue(f"threads is {threads}, but at most {jit.MOST_WORKERS} can be used")
         self.made_from = (code, entry, interface, weights, threads)

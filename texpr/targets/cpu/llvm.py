@@ -34,8 +34,7 @@ class _FunctionPrinter:
             alone = "ptr" if function.kind == "host" else "ptr noalias"
             parameters.append(f"{alone if isinstance(parameter, Buffer) else 'i64'} {self.known[parameter]}")
         self.block(function.body)
-        attributes = "noinline #0" if function.kind == "helper" else "#0"
-        head = f'define internal void @"{function.name}.body"({", ".join(parameters)}) {attributes} {{'
+        head = f'define internal void @"{function.name}.body"({", ".join(parameters)}) noinline #0 {{'
         self.text = "\n".join([head, *self.slots, *self.lines, "  ret void", "}"])
 
     def named(self, name: str) -> str:
@@ -71,7 +70,9 @@ class _FunctionPrinter:
         if x not in self.known:
             # Outer terms come first, so that loop-invariant partial sums can be hoisted.
             terms = []
-            for monomial, coefficient in sorted(x.terms, key=lambda t: (not t[0], max((a.key[0] for a in t[0]), default=0))):
+            for monomial, coefficient in sorted(
+                x.terms, key=lambda t: (not t[0], max((a.key[0] for a in t[0]), default=0))
+            ):
                 factors = [str(coefficient)] * (coefficient != 1 or not monomial) + [self.atom(a) for a in monomial]
                 terms.append(self.chain("mul", factors))
             self.known[x] = self.chain("add", terms)
@@ -119,7 +120,9 @@ class _FunctionPrinter:
 
     def pointer(self, address: Load) -> str:
         offset = self.index(address.subscripts[0])
-        return self.put(f"getelementptr {type_of(_stored(address.dtype))}, ptr {self.known[address.stage]}, i64 {offset}")
+        return self.put(
+            f"getelementptr {type_of(_stored(address.dtype))}, ptr {self.known[address.stage]}, i64 {offset}"
+        )
 
     def argument(self, argument: Argument) -> tuple[str, str]:
         assert not isinstance(argument, str)
@@ -156,9 +159,13 @@ class _FunctionPrinter:
                         self.block(inner)
                     self.lines += [f"  br label %{after}", f"{after}:"]
                 case loop.Place(placed, within, offset):
-                    self.known[placed] = self.put(f"getelementptr i8, ptr {self.known[within]}, i64 {self.index(offset)}")
+                    self.known[placed] = self.put(
+                        f"getelementptr i8, ptr {self.known[within]}, i64 {self.index(offset)}"
+                    )
                 case loop.Call("prefetch", (address,), _):
-                    self.call("llvm.prefetch.p0", "void", self.argument(address), ("i32", "0"), ("i32", "2"), ("i32", "1"))
+                    self.call(
+                        "llvm.prefetch.p0", "void", self.argument(address), ("i32", "0"), ("i32", "2"), ("i32", "1")
+                    )
                 case loop.Call(name, args, _):
                     passed = ", ".join(" ".join(self.argument(arg)) for arg in args)
                     self.lines.append(f'  call void @"{name}.body"({passed})')
@@ -196,7 +203,7 @@ class _FunctionPrinter:
             offsets = f"{type_of(I64, lanes)} {self.value(step.offsets)}"
             pointer = self.put(f"getelementptr {type_of(dtype)}, ptr {pointer}, {offsets}")
             kind, tag = vector_of("ptr", lanes), f"v{lanes}p0"
-        mask = type_of(BOOL, lanes), self.value(step.mask or ex.TRUE, lanes)
+        mask = type_of(BOOL, lanes), self.value(step.mask or ex.const(True, BOOL), lanes)
         return type_of(dtype, lanes), f"{suffix(dtype, lanes)}.{tag}", (f"{kind} align {dtype.size}", pointer), mask
 
     def read(self, step: loop.Read) -> str:
@@ -217,7 +224,9 @@ class _FunctionPrinter:
         if step.mask is None and step.offsets is None:
             self.lines.append(f"  store {kind} {value}, ptr {pointer[1]}, align {step.address.dtype.size}")
         else:
-            self.call(f"llvm.masked.{'scatter' if step.offsets else 'store'}.{tag}", "void", (kind, value), pointer, mask)
+            self.call(
+                f"llvm.masked.{'scatter' if step.offsets else 'store'}.{tag}", "void", (kind, value), pointer, mask
+            )
 
     def compute(self, step: Compute) -> str:
         op, lanes, result = step.op, step.result.lanes, step.result.dtype
@@ -252,7 +261,9 @@ class _FunctionPrinter:
                 return best
             return self.put(f"select {flag} {self.put(f'fcmp uno {kind} {a}, {a}')}, {kind} {a}, {kind} {best}")
         if op in INTRINSICS:
-            return self.call(f"llvm.{INTRINSICS[op][column(dtype)]}.{suffix(dtype, lanes)}", kind, *((kind, a) for a in args))
+            return self.call(
+                f"llvm.{INTRINSICS[op][column(dtype)]}.{suffix(dtype, lanes)}", kind, *((kind, a) for a in args)
+            )
         assert dtype is F64, f"{op} of {dtype} was not expanded"
         return self.library(op.replace("arc", "a"), args, lanes)
 
@@ -288,7 +299,9 @@ class _FunctionPrinter:
         if target is BOOL:
             return self.put(f"{BINARY['ne'][column(source)]} {old} {value}, zeroinitializer")
         if source.is_float and target.is_int:
-            name = f"llvm.fpto{'si' if target.kind == 'i' else 'ui'}.sat.{suffix(target, lanes)}.{suffix(source, lanes)}"
+            name = (
+                f"llvm.fpto{'si' if target.kind == 'i' else 'ui'}.sat.{suffix(target, lanes)}.{suffix(source, lanes)}"
+            )
             return self.call(name, new, (old, value))
         if source is F16:
             value, old = self.put(f"bitcast {old} {value} to {half}"), half

@@ -8,7 +8,7 @@ from texpr.codegen.expand import Rule, numpy_edges
 from texpr.codegen.loop import Builder, Function
 from texpr.codegen.maps import Lowering, restricted
 from texpr.codegen.reduce import emit_reduce
-from texpr.codegen.tile import WORKERS, Contract, Kernel, Map, buffer, buffer_of
+from texpr.codegen.tile import WORKERS, Buffer, Contract, Kernel, Map, buffer, buffer_of
 from texpr.codegen.vectorize import Context, Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -55,7 +55,9 @@ def _conversions(processor: Processor) -> Rule:
 class _CpuLowering(Lowering):
     def __init__(self, processor: Processor, host: Host, helpers: dict[str, Function]) -> None:
         vector = processor.machine.vector_bytes // 4
-        context = Context(Builder(), vector, host.interface.fault_number, emit_reduce, processor.fused_multiply_add, True)
+        context = Context(
+            Builder(), vector, host.interface.fault_number, emit_reduce, processor.fused_multiply_add, True
+        )
         super().__init__(context, [numpy_edges, _math, _conversions(processor)])
         self.helpers = helpers
 
@@ -125,7 +127,8 @@ def lower(kernels: list[Kernel], host: Host, processor: Processor) -> list[Funct
             builder.emit(loop.Place(local, scratch, worker * share + offset))
         with builder.loop(kernel.task, first, last):
             lowering.block(kernel.body)
-        parameters = (*kernel.parameters, *kernel.dims, scratch, share, WORKERS, first, last, worker)
+        given: tuple[Buffer | Var, ...] = (*kernel.parameters, *kernel.dims, scratch, share, WORKERS)
+        parameters = (*given, first, last, worker)
         functions.append(Function(kernel.name, parameters, loop.prune(builder.body), "kernel", kernel.notes))
     functions = [*helpers.values(), *functions, host.function]
     for function in functions:
