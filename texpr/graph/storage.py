@@ -40,7 +40,7 @@ class Graph:
     def results(self) -> dict[str, Stage]:
         """The outputs that need memory of their own."""
         states = {stage.name for stage in self.program.inputs if stage.inout}
-        return {name: stage for name, stage in self.program.outputs.items() if name not in state}
+        return {name: stage for name, stage in self.program.outputs.items() if name not in states}
 
 
 def _checks(stage: Stage) -> bool:
