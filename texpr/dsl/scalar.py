@@ -104,8 +104,6 @@ class Scalar(Value):
             "use tx functions (tx.sqrt, not math.sqrt), and wrap an array in tx.constant to subscript it"
         )
 
-    __float__ = __int__ = __index__
-
     def __repr__(self) -> str:
         return show(self.settled().expr)
 

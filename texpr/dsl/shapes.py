@@ -48,7 +48,9 @@ def axis_numbers(axes: Any, rank: int) -> list[int]:
 
 
 def _stretches(extent: Index, other: Index) -> bool:
-    """Whether `extent` is a declared dim that may be 1 while `other` is not."""
+    """Whether `extent` may be 1 while `other` is not: it is a declared dim, or a slice such as `[:1]`."""
+    if extent.const is None and trace.proves(1 - extent):
+        return True
     var = extent.var
     if var is None or var not in trace.current().may_be_one or trace.proves(extent - 2):
         return False
@@ -83,7 +85,7 @@ def broadcast_point(point: Point, full: Shape, shape: Shape) -> Point:
     """Where a tensor of `shape`, broadcast to `full`, holds the element at `point`."""
     facts, skip = trace.current().facts, len(full) - len(shape)
     return [
-        ix.ZERO if n is ix.ONE else i if ix.equal(n, whole, facts) else ix.minimum(i, n - 1)
+        ix.ZERO if trace.proves(1 - n) else i if ix.equal(n, whole, facts) else ix.minimum(i, n - 1)
         for i, whole, n in zip(point[skip:], full[skip:], shape)
     ]
 

@@ -111,11 +111,12 @@ def stage_name(fallback: str) -> str:
 def require(condition: Expr, reason: str, error: type[TexprError] = InvalidValue) -> None:
     """Refuses the op now if `condition` cannot hold; otherwise checks it at each call, unless it must hold."""
     trace = current()
-    condition = ex.Rewriter(facts=trace.facts).expr(condition)
+    simplified = ex.Rewriter(facts=trace.facts).expr
+    condition = simplified(condition)
     if isinstance(condition, Const):
         if not condition.value:
             raise error(reason)
-    elif condition not in trace.guards:
+    elif condition not in trace.guards and condition not in map(simplified, trace.guards):
         message = f"{show(condition)} must hold ({location()}: {reason})"
         trace.guards[condition] = Guard(condition, message, error)
         trace.facts += ex.facts_of(condition)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from texpr.graph.axes import estimate, split_axes
 from texpr.ir import expr as ex
 from texpr.ir import reference
-from texpr.ir.expr import Expr, Load, Reduce, Stage
+from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.program import (
     Compute,
@@ -84,11 +84,16 @@ class _Planner:
         if self.chain[stage] >= _LONGEST_CHAIN or len(uses) > _MOST_COPIES:
             return False
         size = _elements(stage.shape)
-        once = sum(_elements([axis.size for axis in use.loops]) for use in uses) <= 1.1 * size
+        evaluations = [_elements([axis.size for axis in use.loops]) for use in uses]
+        once = sum(evaluations) <= 1.1 * size
         if ex.contains(stage.body, Reduce):
             return once and len(uses) == 1 and self._is_epilogue(uses[0])
         if once:
             return True
+        # An operand of a contraction is read in place if it is stored; only a conversion is worth a copy.
+        if any(use.nested and count > 1.1 * size for use, count in zip(uses, evaluations)):
+            if any(isinstance(node, Op) and node.op != "cast" for node in ex.walk(stage.body)):
+                return False
         # Recomputing must not just move the store to a producer, nor read more than a store would.
         large = [read.stage for read in ex.loads(stage.body) if 2 * _elements(read.stage.shape) > size]
         stored_anyway = all(isinstance(s, Input | Constant) or len(self.readers[s]) > 1 for s in large)

@@ -10,7 +10,8 @@ from texpr.schedule.nodes import Node
 from texpr.schedule.plan import Plan
 from texpr.schedule.tiles import Box, Span, TileBuilder
 
-_SLABS_PER_FLUSH = 64
+# A very long sum is added up in three levels, so that it does not drift.
+_LONG_SUM, _SHORT_RUN, _SLABS_PER_FLUSH = 1 << 16, 256, 64
 
 
 class ContractionTiler:
@@ -22,7 +23,10 @@ class ContractionTiler:
         self.unit = builder.machine.matrix
         self.columns = self.unit.columns(self.dtype)
         self.held: Buffer | None = None
-        self.slabs = builder.size("slabs", ix.maximum(ix.ceildiv(self.k.size, plan.depth), 1, builder.nest.facts))
+        limit = ix.maximum(
+            ix.minimum(_LONG_SUM - self.k.size, plan.depth, builder.nest.facts), min(plan.depth, _SHORT_RUN)
+        )
+        self.slabs = builder.size("slabs", ix.maximum(ix.ceildiv(self.k.size, limit), 1, builder.nest.facts))
         multiple = self.unit.depth_multiple
         self.depth = builder.size("depth", ix.ceildiv(self.k.size, self.slabs * multiple)) * multiple
 
@@ -68,7 +72,7 @@ class ContractionTiler:
             )
 
     def _flush(self, slab: Index, last: Expr, c: Buffer, size: Index) -> None:
-        """Moves a very long sum into a second total now and then, so that it does not drift."""
+        """Moves the sum of many slabs into a second total now and then."""
         builder = self.builder
         if ix.nonneg(_SLABS_PER_FLUSH - self.slabs):
             return

@@ -133,7 +133,7 @@ def fuse(graph: Graph, machine: Machine) -> list[Group]:
     fuser = _Fuser(graph, machine)
     # In order of depth, siblings are neighbours and all of a node's operands are ready early.
     for stage in sorted(graph.program.stages, key=depth.__getitem__):
-        if not isinstance(stage, Input | Constant):
+        if not isinstance(stage, Input | Constant) and ix.ZERO not in stage.shape:
             node = node_of(stage)
             fuser.add(node, sources[stage], closed=bool(node.ordered) or not isinstance(stage, Compute))
     return fuser.groups + [alone(node_of(stage), closed=True) for stage in graph.write_backs]

@@ -43,7 +43,7 @@ def _is_quick(program: Program, dims: Dims) -> bool:
 def complete_dims(program: Program, known: Mapping[Var, int], wanted: Mapping[Var, int], rng: random.Random) -> Dims:
     """`wanted` for the dims that are not known, with as few changes as the guards allow."""
     dims = {**wanted, **known}
-    for _ in range(5000):
+    for attempt in range(5000):
         failing = [guard.condition for guard in program.guards if not reference.holds(guard.condition, dims)]
         if not failing and _is_valid(program, dims):
             return dims
@@ -60,7 +60,7 @@ def complete_dims(program: Program, known: Mapping[Var, int], wanted: Mapping[Va
             1 << rng.randrange(11),
             rng.randrange(600),
         ]
-        dims[rng.choice(changeable)] = rng.choice(options)
+        dims[rng.choice(changeable)] = rng.choice([size for size in options if size or attempt > 1000])
     raise InvalidValue(f"found no sizes that {program.name} accepts; give some with --dim")
 
 

@@ -63,6 +63,7 @@ class TileEvaluator:
         self.free = list(reversed(temporaries))
         self.emitter = Emitter(lowering.context)
         self.held: collections.Counter[Buffer] = collections.Counter()
+        self.views: dict[Buffer, Buffer] = {}
         self.scratch: list[Buffer] = []
         self.target: Tile | None = None  # where the next result of that shape should go
 
@@ -75,8 +76,8 @@ class TileEvaluator:
             args = [values[arg] if arg in values else self._scalar(arg) for arg in _operands(node)]
             self.target = into if node is root else None
             values[node] = result = self._read(node) if isinstance(node, Load) else self._apply(node, args)
-            self.held[buffer_of(result.address)] += uses[node] + (node is root)
-            self.held.subtract(buffer_of(arg.address) for arg in args if isinstance(arg, Tile))
+            self.held[self._owner(result)] += uses[node] + (node is root)
+            self.held.subtract(self._owner(arg) for arg in args if isinstance(arg, Tile))
             self.free += [temporary for temporary in reversed(self.scratch) if not self.held[temporary]]
             self.scratch = [temporary for temporary in self.scratch if self.held[temporary]]
         self.target = into
@@ -86,6 +87,9 @@ class TileEvaluator:
                 "__memcpy", into.address, result.address, into.count * into.address.dtype.size, "NRAM2NRAM"
             )
         return into or result
+
+    def _owner(self, tile: Tile) -> Buffer:
+        return self.views.get(buffer_of(tile.address), buffer_of(tile.address))
 
     def spare(self) -> Load:
         return self._new(self.axes).address
@@ -115,6 +119,7 @@ class TileEvaluator:
         source = buffer_of(tile.address)
         view = buffer(f"{source.name}.{dtype}", dtype, 0, local=True)
         self.builder.emit(loop.Place(view, source, tile.address.subscripts[0] * source.dtype.size))
+        self.views[view] = source
         return view.at(0)
 
     def _read(self, node: Load) -> Tile:
@@ -234,6 +239,10 @@ class TileEvaluator:
     def _cast(self, tile: Tile, source: DType, dtype: DType) -> Tile:
         if dtype is F32 and (source is BOOL or source in _TO_FLOAT):
             return tile if source is BOOL else self._widened(tile, source)
+        if source is F32 and dtype in (F16, BF16):
+            narrow = Tile(self._viewed(self._new(tile.axes), dtype), tile.axes)
+            self.builder.call(f"__bang_{_FROM_FLOAT[dtype]}", narrow.address, tile.address, tile.count)
+            return narrow
         if source is not F32 or dtype is not BOOL:
             raise NoIntrinsic(f"there is no vector conversion from {source} to {dtype}")
         is_zero = self._call("__bang_eq_scalar", [tile, ex.const(0, F32)], tile.axes)

@@ -39,9 +39,10 @@ class Executable(Runner):
         size = _HEADER + self.interface.arena_size(dims, self.threads)
         head = struct.pack(f"{len(dims) + 1}q", *dims, self.threads)
         weights = struct.pack(f"{len(self.weights)}P", *map(address, self.weights))
-        entry, arenas, can_fault = self.library.entry, self.arenas, self.can_fault
 
         def run(arrays: Sequence[Array]) -> int:
+            # Holding `self` keeps the code and the weights in memory.
+            entry, arenas, can_fault = self.library.entry, self.arenas, self.can_fault
             try:
                 arena = arenas.pop()
             except IndexError:

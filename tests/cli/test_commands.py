@@ -1,0 +1,114 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support import assert_close, normal
+from texpr import cli
+from texpr.codegen import vecmath
+from texpr.runtime.report import LEVELS
+
+
+@pytest.fixture
+def texpr(monkeypatch, capsys):
+    """Runs the command, and returns its exit status (or its message) and its output."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["texpr", *map(str, args)])
+        with pytest.raises(SystemExit) as caught:
+            cli.main()
+        return caught.value.code or 0, capsys.readouterr().out
+
+    return run
+
+
+def test_compile_prints_the_source(texpr):
+    status, text = texpr("compile", "examples/rms_norm.py", "--target", "bang", "--dim", "H=768", "--param", "eps=0.25")
+    assert status == 0
+    assert all(part in text for part in ("__mlu_global__ void rms_norm", "768", "0.25f"))
+
+
+@pytest.mark.parametrize("flags", [[], ["--target", "bang", "--simulate"]])
+def test_run_reads_and_writes_arrays(texpr, tmp_path, flags):
+    np.save(tmp_path / "a.npy", np.asfortranarray(normal(5, 7)))
+    np.savez_compressed(tmp_path / "all.npz", b=normal(7, 3), other=0)
+    inputs = ["--input", f"a={tmp_path}/a.npy", "--input", f"b={tmp_path}/all.npz"]
+    assert texpr("run", "examples/matmul.tx", *inputs, "-o", tmp_path / "out.npz", *flags) == (0, "c: f32[5, 3]\n")
+    assert_close(np.load(tmp_path / "out.npz")["c"], normal(5, 7) @ normal(7, 3))
+
+
+def test_random_inputs_meet_the_guards_and_stay_in_range(texpr, tmp_path):
+    (tmp_path / "op.tx").write_text("""op f(table: f32[3, H], ids: i64[B], at: i32[B], x: f32[T]) -> y {
+      require H % 48 == 0
+      y[b, h] = table[ids[b], h] + sum[k < 4](x[at[b] + k])
+    }""")
+    status, text = texpr("run", tmp_path / "op.tx", "--dim", "B=50", "--json")
+    rows, columns = json.loads(text)["outputs"]["y"]["shape"]
+    assert (status, rows, columns % 48) == (0, 50, 0)
+    assert columns > 0
+    assert texpr("verify", tmp_path / "op.tx", "--target", "cpu")[0] == 0
+
+
+def test_verify_checks_the_examples_on_every_target(texpr):
+    status, text = texpr("verify", "--json")
+    report = json.loads(text)
+    assert (status, report["ok"]) == (0, True)
+    assert {(row["target"], row["simulated"]) for row in report["results"]} == {("cpu", False), ("bang", True)}
+
+
+def test_verify_names_the_first_wrong_kernel(texpr, tmp_path, monkeypatch):
+    (tmp_path / "op.tx").write_text("op f(x: f32[N]) -> y { a = scan(x, 0); b = tanh(a); y = scan(b, 0) }")
+    monkeypatch.setattr(vecmath, "expand", lambda op, args: args[0])
+    status, text = texpr("verify", tmp_path / "op.tx", "--target", "cpu")
+    assert status == 1
+    assert "the first kernel that differs is f_b" in text
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_explain_shows_each_level(texpr, level):
+    marks = {
+        "formulas": "op matmul(",
+        "fused": "sum[k < K]",
+        "tile": "contract[",
+        "loop": "= fma(",
+        "source": "define ",
+    }
+    assert marks[level] in texpr("explain", "examples/matmul.tx", "--target", "cpu:avx2", "--ir", level)[1]
+
+
+def test_explain_and_targets_report_json(texpr):
+    (kernel,) = json.loads(texpr("explain", "examples/rms_norm.py", "--json")[1])["kernels"]
+    assert "ms" in kernel["stages"]
+    rows = {row["name"]: row for row in json.loads(texpr("targets", "--json")[1])["targets"]}
+    assert (rows["cpu:baseline"]["runs"], rows["bang:mlu370"]["runs"], rows["bang:mlu370"]["simulates"]) == (
+        True,
+        False,
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["run", "absent.tx"], "there is no file absent.tx"),
+        (["run", "examples/matmul.tx:other"], "has no op 'other'; it has matmul"),
+        (["run", "examples/matmul.tx", "--dim", "M"], "--dim takes NAME=VALUE"),
+        (["run", "examples/matmul.tx", "--input", "z=1"], "no input 'z'"),
+        (["run", "examples/matmul.tx", "--input", "a=LICENSE"], "not a .npy or .npz"),
+        (["run", "examples/matmul.tx", "--target", "bang"], "--simulate"),
+        (["run", "examples/matmul.tx", "-o", "absent/out.npz"], "cannot write"),
+        (["compile", "LICENSE"], "must end in"),
+        (["explain", "examples/matmul.tx", "--ir", "asm"], "the levels are"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(texpr, args, message):
+    assert message in texpr(*args)[0]
+
+
+def test_a_fault_in_the_users_python_has_no_traceback(tmp_path):
+    (tmp_path / "op.py").write_text("import texpr as tx\n\n@tx.op(x='f32[N]')\ndef f(x):\n    return x + typo\n")
+    run = subprocess.run([sys.executable, "-m", "texpr", "run", tmp_path / "op.py"], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (1, "")
+    assert run.stderr == f"texpr: {tmp_path}/op.py:5: NameError: name 'typo' is not defined\n"

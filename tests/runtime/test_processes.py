@@ -1,0 +1,70 @@
+"""A module among threads, forks and pickles."""
+
+import concurrent.futures
+import multiprocessing
+import pickle
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+import texpr as tx
+from tests.support import normal
+
+WEIGHT = normal(96, 200)
+
+
+@tx.op(x="f32[B, 96]", rows="i64[R]")
+def layer(x, rows):
+    tx.require(x.shape[0] <= 1000)
+    return tx.ops.softmax(x[rows] @ tx.constant(WEIGHT))
+
+
+def arguments(size):
+    return normal(size, 96), np.arange(size)[::-1]
+
+
+def test_eight_threads_share_a_module(cpu):
+    module, sizes = tx.compile(layer, cpu, threads=3), [1, 50, 300, 777]
+    expected = {size: module(*arguments(size)) for size in sizes}
+
+    def agrees(size):
+        return np.array_equal(module(*arguments(size)), expected[size])
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(agrees, sizes * 40))
+
+
+def test_a_module_works_on_both_sides_of_a_fork(cpu):
+    module = tx.compile(layer, cpu, threads=2)
+    expected = module(*arguments(300))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(not all(np.array_equal(module(*arguments(300)), expected) for _ in range(20)))
+    )
+    child.start()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
+    np.testing.assert_array_equal(module(*arguments(300)), expected)
+
+
+def test_a_pickled_module_runs_in_another_process(cpu):
+    module = tx.compile(layer, cpu)
+    script = "import pickle, sys; f, args = pickle.load(sys.stdin.buffer); pickle.dump((f(*args), f.source), sys.stdout.buffer)"
+    run = subprocess.run(
+        [sys.executable, "-c", script], input=pickle.dumps((module, arguments(30))), capture_output=True, check=True
+    )
+    result, source = pickle.loads(run.stdout)
+    np.testing.assert_array_equal(result, module(*arguments(30)))
+    assert source == module.source
+
+
+def test_idle_threads_sleep():
+    tx.compile(layer, threads=4)(*arguments(900))
+    for _ in range(40):  # a busy machine may take a while to let them finish spinning
+        before = time.process_time()
+        time.sleep(0.25)
+        if (used := time.process_time() - before) < 0.02:
+            break
+    assert used < 0.02

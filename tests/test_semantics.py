@@ -1,0 +1,350 @@
+"""What every target computes at the edges, as docs/language.md states it."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import TensorProto
+from onnx.helper import make_node
+
+import texpr as tx
+from tests.support import assert_close, build, normal, onnx_model, softmax
+from texpr import pipeline
+from texpr.targets.registry import Options
+
+f32, i32 = np.float32, np.int32
+
+
+@tx.op(x="f32[B, H]")
+def row_softmax(x):
+    return tx.ops.softmax(x)
+
+
+@tx.op(q="f32[S, D]", k="f32[T, D]", v="f32[T, D]", mask="f32[S, T]")
+def attend(q, k, v, mask):
+    return tx.ops.softmax(q @ k.T * 0.3 + mask) @ v
+
+
+def test_one_compile_serves_every_size(cpu, monkeypatch):
+    module = build(row_softmax, cpu)
+    monkeypatch.delattr(pipeline, "schedule")
+    monkeypatch.delattr("texpr.targets.cpu.jit.object_code")
+    for rows in (146, 149, 1):
+        assert_close(module(normal(rows, 9)), softmax(normal(rows, 9)))
+
+
+def test_one_symbol_with_two_sizes(cpu):
+    module = build(tx.op(square="f32[A, A]")(lambda square: square + 1), cpu)
+    with pytest.raises(ValueError, match=r"square must be f32\[A, A\].*\(1, 2\).*size 2, not 1, as A = 1"):
+        module(normal(1, 2))
+
+
+def test_wrong_dtype(cpu):
+    with pytest.raises(TypeError, match=r"ids must be i32.*int64"):
+        build(tx.op(ids="i32[N]")(lambda ids: ids + 1), cpu)(np.arange(3))
+
+
+def test_symbolic_broadcast(target):
+    module = build(onnx_model([make_node("Add", ["a", "b"], ["y"])], {"a": ["n", 4, 5], "b": [3, 4, 5]}), target)
+    for n in (1, 3):
+        np.testing.assert_array_equal(module(normal(n, 4, 5), normal(3, 4, 5)), normal(n, 4, 5) + normal(3, 4, 5))
+    for n in (0, 2):
+        with pytest.raises(ValueError, match=f"n = {n}.*do not broadcast"):
+            module(normal(n, 4, 5), normal(3, 4, 5))
+
+
+def test_two_free_dims_broadcast_either_way(cpu):
+    module = build(onnx_model([make_node("Sub", ["a", "b"], ["y"])], {"a": ["n"], "b": ["m"]}), cpu)
+    for n, m in [(1, 5), (5, 1), (5, 5), (0, 1), (1, 0)]:
+        np.testing.assert_array_equal(module(normal(n), normal(m, seed=1)), normal(n) - normal(m, seed=1))
+
+
+def test_anonymous_dims_are_each_their_own(cpu):
+    model = onnx_model([make_node("Neg", ["x"], ["y"])], {"x": [-1, 3, "?", "?"]})
+    model.graph.output[0].CopyFrom(model.graph.input[0])
+    model.graph.output[0].name = "y"
+    model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = 7
+    np.testing.assert_array_equal(build(model, cpu)(normal(1, 3, 48, 192)), -normal(1, 3, 48, 192))
+
+
+def test_a_position_table_limits_the_length(cpu):
+    nodes = [
+        make_node("Shape", ["x"], ["length"], end=1),
+        make_node("Slice", ["table", "zero", "length"], ["positions"]),
+        make_node("Add", ["x", "positions"], ["y"]),
+    ]
+    module = build(onnx_model(nodes, {"x": ["S", 4]}, table=normal(512, 4), zero=[0]), cpu)
+    np.testing.assert_array_equal(module(normal(512, 4, seed=1)), normal(512, 4, seed=1) + normal(512, 4))
+    with pytest.raises(ValueError, match="S = 513, but S <= 512"):
+        module(normal(513, 4))
+
+
+def test_empty_tensors(target):
+    product = build(tx.op(a="f32[M, K]", b="f32[K, N]")(lambda a, b: a @ b), target)
+    np.testing.assert_array_equal(product(normal(4, 0), normal(0, 4)), np.zeros((4, 4)))
+    assert product(normal(0, 3), normal(3, 4)).shape == (0, 4)
+    assert build(tx.op(x="f32[N]")(lambda x: tx.sum(x)), target)(normal(0)) == 0
+    np.testing.assert_array_equal(
+        build(attend, target)(normal(2, 4), normal(0, 4), normal(0, 4), normal(2, 0)), np.zeros((2, 4))
+    )
+
+
+def test_integer_division(target):
+    a, b = np.array([8, -8, 7, -7], i32), np.array([-3, 3, -2, 2], i32)
+    assert build(tx.op(a="i32[N]", b="i32[N]")(lambda a, b: a // b), target)(a, b).tolist() == [-3, -3, -4, -4]
+    assert build(tx.op(lambda: tx.constant(a) // tx.constant(b)), target)().tolist() == [-3, -3, -4, -4]
+    nodes, vector = [make_node("Div", ["a", "b"], ["y"])], (TensorProto.INT32, ["n"])
+    assert build(onnx_model(nodes, {"a": vector, "b": vector}), target)(a, b).tolist() == [-2, -2, -3, -3]
+    for times in (1, 50):  # evaluated as sizes, and folded as a weight
+        folded = onnx_model(nodes, {}, a=np.tile(a, times), b=np.tile(b, times))
+        assert build(folded, target)().tolist() == [-2, -2, -3, -3] * times
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint16", "uint64"])
+def test_integer_traps(target, dtype):
+    limits = np.iinfo(dtype)
+    values = np.array([limits.min, limits.max, 0, 1, 2, 7, 64, *([-1, -7] if limits.min else [])], dtype)
+    a, b = (side.ravel() for side in np.meshgrid(values, values))
+
+    def everything(a, b):
+        return a // b, a % b, a << b, a >> b, a + b, a * b, -a, abs(a), a ** (b & 7)
+
+    with np.errstate(all="ignore"):
+        assert_close(build(tx.op(a=f"{dtype}[N]", b=f"{dtype}[N]")(everything), target)(a, b), everything(a, b))
+
+
+def test_index_arithmetic_floors(target):
+    module = build(tx.op(x="f32[N]")(lambda x: tx.compute(lambda i: (i - 3) // 2 * 10 + (i - 3) % 2, x.shape)), target)
+    np.testing.assert_array_equal(module(normal(40)), [(i - 3) // 2 * 10 + (i - 3) % 2 for i in range(40)])
+
+
+def test_more_than_two_billion_elements(cpu):
+    module = build(tx.op(x="u8[R, C]")(lambda x: (tx.sum(x, 1), x[-1, -3:] + 1, tx.argmax(x))), cpu)
+    x = np.zeros((2**15 + 1, 2**16), np.uint8)  # pages that are never written take no memory
+    x[-1, -2], x[2**14, 5] = 9, 4
+    totals, corner, position = module(x)
+    assert (totals[-1], totals[2**14], totals.sum(), corner.tolist(), position) == (9, 4, 13, [1, 10, 1], x.size - 2)
+
+
+def test_indices_read_from_data(target):
+    module = build(tx.op(x="f32[N]", at="i64[M]")(lambda x, at: tx.compute(lambda i: x[at[i]])), target)
+    x = np.array([1, 2, 3, 4, 5], f32)
+    for bad in (5, -6, 2**62, -(2**63)):
+        with pytest.raises(IndexError, match="axis 0 of x, whose size is 5"):
+            module(x, np.array([0] * 20 + [bad]))
+    with pytest.raises(IndexError):
+        module(x[:0], np.array([0]))
+    assert module(x, np.array([-1, -3, 0])).tolist() == [5, 3, 1]
+
+
+def test_subscripts(target):
+    with pytest.raises(IndexError, match=r"i \+ 1 runs from 1 to N, but axis 0 of x has size N"):
+        tx.op(x="f32[N]")(lambda x: tx.compute(lambda i: x[i + 1], x.shape))
+    shifted = build(tx.op(x="f32[N]", y="f32[M]")(lambda x, y: tx.compute(lambda i: y[i] + x[i + 1])), target)
+    np.testing.assert_array_equal(shifted(normal(4), normal(3)), normal(3) + normal(4)[1:])
+    with pytest.raises(IndexError, match="N = 3, M = 3"):
+        shifted(normal(3), normal(3))
+
+    @tx.op(x="f32[N]", at="i32[N]")
+    def guarded(x, at):
+        (n,) = x.shape
+        return tx.compute(lambda i: tx.where(i + 1 < n, x[i + 1], 0) + tx.where(at[i] < n, x[at[i]], 100))
+
+    assert build(guarded, target)(np.array([1, 2, 3], f32), np.array([2, 99, 0], i32)).tolist() == [5, 103, 1]
+
+
+def test_nan_propagates(target):
+    @tx.op(a="f32[N]", b="f32[N]")
+    def extremes(a, b):
+        pairs = tx.maximum(a, b), tx.maximum(b, a), tx.minimum(a, b), tx.minimum(b, a), tx.ops.relu(a)
+        return *pairs, tx.max(a), tx.min(a), tx.argmax(a), tx.argmin(a), a != a
+
+    module = build(extremes, target)
+    for n, at in [(2, 0), (2, 1), (100, 0), (100, 37), (100, 99)]:
+        a, b = normal(n), np.ones(n, f32)
+        a[at] = np.nan
+        high, low = np.maximum(a, b), np.minimum(a, b)
+        assert_close(module(a, b), (high, high, low, low, np.maximum(a, 0), np.nan, np.nan, at, at, np.isnan(a)), 0)
+
+
+def test_masked_rows(target):
+    q, k, v, mask = normal(9, 8), normal(700, 8), normal(700, 8, seed=1), np.zeros((9, 700), f32)
+    mask[1, :690] = mask[4] = -np.inf
+    result = build(attend, target)(q, k, v, mask)
+    assert np.isnan(result[4]).all()
+    others = np.arange(9) != 4
+    assert_close(result[others], softmax((q @ k.T * 0.3 + mask)[others]) @ v)
+
+
+def test_padded_rows(target):
+    q, k, v, mask = normal(3, 8), normal(40, 8), normal(40, 8, seed=1), np.zeros((3, 40), f32)
+    mask[1] = -3.4e38
+    assert_close(build(attend, target)(q, k, v, mask)[1], v.mean(0))
+    scaled = build(tx.op(x="f32[B, H]")(lambda x: tx.ops.softmax(x * 0.3)), target)
+    assert_close(scaled(mask), np.full((3, 40), 1 / 40))
+
+
+def test_rows_beyond_an_extent_are_not_read(target):
+    @tx.op(weights="f32[T]", cache="f32[T, D]", used="i32")
+    def prefix(weights, cache, used):
+        return tx.compute(lambda d: tx.sum(lambda t: weights[t] * cache[t, d], extent=used))
+
+    weights, cache = normal(50), normal(50, 19)
+    weights[21:] = cache[21:] = np.nan
+    assert_close(build(prefix, target)(weights, cache, 21), weights[:21] @ cache[:21])
+
+
+def test_variance_is_taken_about_the_mean(target):
+    module = build(tx.ops.layer_norm, target, types={"x": "f32[N]"})
+    assert_close(module(np.arange(40000, 40004, dtype=f32)), [-1.3416, -0.4472, 0.4472, 1.3416], 1e-4)
+
+
+@pytest.mark.parametrize("length", [8, 300_000])  # fused, and in several kernels
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_narrow_floats_are_computed_in_f32(target, dtype, length):
+    module = build(tx.ops.rms_norm, target, types={"x": f"{np.dtype(dtype).name}[B, H]"})
+    result = module(np.full((1, length), 1000, dtype))
+    assert result.dtype == dtype
+    assert (result == 1).all()
+
+
+def test_narrow_integers_are_summed_in_i32(target):
+    module = build(tx.op(a="i8[M, K]", b="u8[K, N]")(lambda a, b: (a @ b, tx.sum(a, 1), tx.scan(b, 0), a * a)), target)
+    a, b = np.full((7, 300), -128, np.int8), np.full((300, 20), 255, np.uint8)
+    results = module(a, b)
+    assert [result.dtype for result in results] == [i32, i32, i32, np.int8]
+    assert_close(results, (a.astype(i32) @ b, a.sum(1), b.cumsum(0), a * a))
+
+
+@pytest.mark.parametrize(
+    ("formula", "shape"),
+    [
+        (lambda x: tx.sum(x), (10**7,)),
+        (lambda x: tx.mean(x) * 1e7, (10**3, 10**4)),
+        (lambda x: tx.sum(x, 0), (10**7, 2)),
+        (lambda x: tx.sum(x[:, :5]), (2 * 10**6, 8)),
+        (lambda x: tx.sum(x, 0) * 10, (10**6, 16)),
+        (lambda x: tx.scan(x, 0)[-1], (10**7,)),
+        (lambda x: x.T @ (x * 0 + 1), (10**7, 4)),
+    ],
+)
+def test_long_sums(cpu, formula, shape):
+    module = build(tx.op(x=f"f32[{', '.join('AB'[: len(shape)])}]")(formula), cpu)
+    np.testing.assert_allclose(module(np.full(shape, 0.1, f32)), 1e6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("machine", ["cpu", "cpu:wide", "cpu:baseline"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sigmoid", "sin", "cos"])
+def test_math_is_within_four_ulp(machine, name):
+    spread = (
+        np.arange(1 << 20, dtype=np.uint32) << 12 | np.random.default_rng(0).integers(0, 4096, 1 << 20, np.uint32)
+    ).view(f32)
+    x = np.concatenate([spread, np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-45, 3.4e38, np.pi, 88.7], f32)])
+    function = tx.op(x="f32[N]")(lambda x: getattr(tx, name)(x))
+    actual, expected = build(function, machine)(x), tx.compile(function, "reference")(x)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    error = np.abs(actual[finite].astype(np.float64) - expected[finite])
+    assert (error <= 4 * np.spacing(np.minimum(np.abs(expected[finite]), f32(3e38)))).all()
+
+
+def test_ties_go_to_even(target):
+    module = build(tx.op(x="f32[N]")(lambda x: (tx.round(x), tx.cast(tx.round(x * 3 / 3), "i8"))), target)
+    x = np.array([0.5, 1.5, 2.5, -0.5, -1.5, 99.5] * 5, f32)
+    assert_close(module(x), (np.round(x), np.round(x).astype(np.int8)), 0)
+
+
+def test_a_float_saturates_when_it_becomes_an_integer(target):
+    module = build(tx.op(x="f32[N]")(lambda x: (x.astype("i32"), x.astype("u8"))), target)
+    wide, narrow = module(np.array([np.nan, np.inf, -np.inf, 3e9, -1.9, 255.9], f32))
+    assert (wide.tolist(), narrow.tolist()) == ([0, 2**31 - 1, -(2**31), 2**31 - 1, -1, 255], [0, 255, 0, 255, 0, 255])
+
+
+def test_results_belong_to_the_caller(target):
+    @tx.op(x="f32[N]")
+    def shares(x):
+        y = x * 2
+        return x, x.reshape(1, -1), y, y, tx.constant(np.ones(2, f32))
+
+    module, inputs = build(shares, target), [normal(5, seed=seed) for seed in range(3)]
+    results = [module(x) for x in inputs]
+    results[0][-1][:] = 7
+    arrays = [*inputs, *(array for result in results for array in result)]
+    assert not any(np.shares_memory(a, b) for n, a in enumerate(arrays) for b in arrays[:n])
+    for seed, (x, result) in enumerate(zip(inputs, results)):
+        np.testing.assert_array_equal(x, normal(5, seed=seed))
+        assert_close(result[:4], (x, x[None], 2 * x, 2 * x), 0)
+    assert module(inputs[0])[-1].tolist() == [1, 1]
+
+
+def test_reshaped_branches_survive_memory_reuse(target):
+    @tx.op(x="f32[N, 6]")
+    def branches(x):
+        a, b, c = (tx.scan(tx.scan(x * k, 0), 1).reshape(-1, 3) for k in (1, 2, 3))
+        return tx.scan(tx.scan(a, 0) + b, 0) * c + a * b
+
+    reusing, apart = (
+        pipeline.build(branches._program(), target, Options(True, reuse_memory=on)) for on in (True, False)
+    )
+    assert len(reusing._backend.host.slots) < len(apart._backend.host.slots)
+    np.testing.assert_array_equal(reusing(normal(9, 6)), apart(normal(9, 6)))
+    assert_close(reusing(normal(9, 6)), tx.compile(branches, "reference")(normal(9, 6)))
+
+
+def test_a_fused_intermediate_can_be_an_output(target):
+    @tx.op(x="f32[B, H]")
+    def both(x):
+        e = tx.exp(x)
+        total = tx.sum(e, 1, keepdims=True)
+        return e / total, e, total
+
+    module, x = build(both, target), normal(37, 41)
+    assert len(module.kernels) == 1
+    assert_close(module(x), (softmax(x), np.exp(x), np.exp(x).sum(1, keepdims=True)))
+
+
+def test_state_is_updated_once(target):
+    state = np.zeros(40, f32)
+    assert build(tx.op(s="inout f32[N]")(lambda s: {"s": s + 1}), target)(state) is state
+    assert (state == 1).all()
+
+
+@pytest.mark.parametrize(("opset", "shape"), [(11, (2, 12)), (13, (6, 4))])
+def test_softmax_follows_its_opset(target, opset, shape):
+    module = build(onnx_model([make_node("Softmax", ["x"], ["y"])], {"x": [2, 3, 4]}, opset=opset), target)
+    assert_close(module(normal(2, 3, 4)), softmax(normal(2, 3, 4).reshape(shape)).reshape(2, 3, 4))
+
+
+def test_unsupported_nodes_are_listed_together():
+    nodes = [make_node(kind, [a], [b], name=f"my_{kind}") for kind, a, b in zip(["Foo", "Loop", "Bar"], "xab", "aby")]
+    with pytest.raises(tx.TexprError, match=r"(?s)Foo: my_Foo.*Loop: my_Loop.*Bar: my_Bar"):
+        tx.compile(onnx_model(nodes, {"x": [2]}))
+
+
+def test_any_strides(cpu):
+    module, x = build(row_softmax, cpu), normal(12, 20)
+    unaligned = np.frombuffer(bytearray(b"\0" + x.tobytes()), f32, offset=1).reshape(x.shape)
+    read_only = np.frombuffer(x.tobytes(), f32).reshape(x.shape)
+    for view in (x.T, x[::2, ::-3], np.broadcast_to(x[0], (5, 20)), unaligned, read_only, x.astype(">f4")):
+        np.testing.assert_array_equal(module(view), module(np.array(view, f32, order="C")))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["int", "min", "a.b/0", "权重", "q\"u'o`te", "*/ x", "two\nlines\\", "nram", "NAN", "<<<a>>>(", "%0", "self"],
+)
+def test_a_name_is_only_ever_text(target, name):
+    nodes = [
+        make_node("Softmax", [name], [f"{name}2"], name=name),
+        make_node("Add", [f"{name}2", f"w{name}"], [f"{name}3"]),
+    ]
+    model = onnx_model(nodes, {name: [f"{name}n", 3]}, [f"{name}3"], **{f"w{name}": normal(3)})
+    model.graph.name = name
+    assert_close(build(model, target)(**{name: normal(2, 3)}), softmax(normal(2, 3)) + normal(3))
+
+
+def test_repeatability(cpu):
+    inputs = normal(150, 64), normal(333, 64), normal(333, 64, seed=1), normal(150, 333)
+    modules = [build(attend, cpu, threads=threads) for threads in (1, 2, 5)]
+    for module in modules:
+        assert len({module(*inputs).tobytes() for _ in range(10)}) == 1
+        assert_close(module(*inputs), modules[0](*inputs))
