@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import texpr as tx
 
@@ -24,9 +24,8 @@ def pool(hidden: tx.Tensor, mask: tx.Tensor) -> tx.Tensor:
 
 def embed(sentences: list[str]) -> np.ndarray:
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(512)
-    encodings = tokenizer.encode_batch(sentences)
+    tokenizer.padding, tokenizer.truncation = Padding(), Truncation(512)
+    encodings = tokenizer.compile().encode_batch(sentences)
     ids = np.array([encoding.ids for encoding in encodings], np.int64)
     mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
     encoder = tx.compile(hf_hub_download(MODEL, "onnx/model.onnx"))  # once, for any batch and length

@@ -17,6 +17,10 @@ class OutOfRange(TexprError, IndexError):
     """A subscript falls outside its tensor."""
 
 
+class NoSuchAttribute(TexprError, AttributeError):
+    """An op uses an attribute that a tensor does not have."""
+
+
 class ParseError(TexprError, ValueError):
     """Text or a model file cannot be read."""
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, overload
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from texpr.dsl import trace
 from texpr.dsl.definition import REQUIRED, Definition, from_function
 from texpr.dsl.scalar import Value
+from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import index as ix
 from texpr.ir.index import Var
@@ -44,6 +46,16 @@ def _fingerprint(name: str, value: Any) -> Hashable:
         return type(value), tuple(_fingerprint(name, item) for item in value)
     if isinstance(value, dict):
         return dict, tuple((key, _fingerprint(name, item)) for key, item in value.items())
+    if isinstance(value, slice):
+        return slice, _fingerprint(name, (value.start, value.stop, value.step))
+    if is_array(value):
+        raise InvalidType(f"{name} holds arrays, so it must be one array or a flat list of nothing else")
+    kind: Any = type(value)
+    is_record = kind.__hash__ in (None, object.__hash__) and hasattr(value, "__dict__")
+    if is_record and not callable(value) and not isinstance(value, Value | ModuleType):
+        return kind, _fingerprint(name, vars(value))  # its fields may change between calls
+    if isinstance(value, Tensor):
+        return value.stage
     if not isinstance(value, Hashable):
         raise InvalidType(
             f"{name} is fixed at compile time, so it must be hashable, which {type(value).__name__} is not"
@@ -113,7 +125,10 @@ class Op:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         definition = self._definition
         arguments = definition.bind(args, kwargs)
-        if any(map(_is_symbolic, arguments.values())):
+        # Outside any op, a tx.constant beside arrays is a weight of this call.
+        if any(map(_is_symbolic, arguments.values())) and (
+            trace.active() or not any(map(is_array, arguments.values()))
+        ):
             return definition.inline(arguments)
         inputs: list[Any] = []
         key: list[Hashable] = []

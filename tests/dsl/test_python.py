@@ -1,5 +1,7 @@
 """Operators in Python."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -266,6 +268,9 @@ def test_a_constant_is_a_snapshot():
         (lambda x: x.astype("f8"), TypeError, "unknown dtype 'f8'"),
         (lambda x: tx.sum(x, 2), ValueError, "axis 2 is out of range"),
         (lambda x: tx.require(x.shape[1] == 4), ValueError, "tx.equal"),
+        (lambda x: x / math.sqrt(x.shape[1]), TypeError, "use tx.sqrt"),
+        (lambda x: x.sum(), AttributeError, "no attribute 'sum'"),
+        (lambda x: x[None][0, :, [1]], ValueError, "must be neighbours"),
         (lambda x: None, ValueError, "must return a tensor"),
     ],
 )
@@ -289,3 +294,56 @@ def test_a_mistake_names_the_op_and_the_line(function, error, message):
 def test_bad_signatures(types, message):
     with pytest.raises(tx.TexprError, match=message):
         tx.op(**types)(lambda x: x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x - x[:1] * x[:, -1:],
+        lambda x: x[:, -x.shape[0] :] + x[0, -x.shape[0]],
+        lambda x: x[1:, -3::-1].reshape(-1, 2) + np.ones(2, np.float32),
+    ],
+)
+def test_symbolic_slices_follow_numpy_and_print_the_same_when_parsed(function):
+    op = tx.op(x="f32[M, N]")(function)
+    assert_close(op(normal(3, 6)), function(normal(3, 6)))
+    assert tx.parse(str(op)) == op
+
+
+def test_a_dim_may_stand_on_either_side_of_an_index():
+    @tx.op(x="f32[N]", k="i32")
+    def mirrored(x, k):
+        (n,) = x.shape
+        return tx.compute(lambda i: tx.where((n > 1) & (n > i + k), n * x[n - 1 - i], 0), (n,))
+
+    assert mirrored([1, 2, 3], 1).tolist() == [9, 6, 0]
+    assert tx.parse(str(mirrored)) == mirrored
+
+
+def test_narrow_integers_widen_before_a_mean_or_an_index_meets_them():
+    def sums(x):
+        return tx.mean(lambda k: x[k] * x[k]), tx.sum(lambda k: x[k] * k)
+
+    assert interpreted(sums, np.full(300, 100, np.uint8)) == (10000, 100 * 44850)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_a_choice_between_numbers_stays_weak(dtype):
+    x = normal(9, dtype=dtype)
+    result = interpreted(lambda x: tx.where(x > 0, 0.5, 0.1) * x, x)
+    assert result.dtype == dtype
+    assert_close(result, np.where(x > 0, 0.5, 0.1) * x, np.finfo(dtype).eps)
+
+
+def test_an_object_is_cached_by_its_fields():
+    class Config:
+        pass
+
+    config, scaled = Config(), tx.op(lambda x, config: x * config.factor)
+    for config.factor in (2, 3):
+        assert_close(scaled(normal(3), config), normal(3) * config.factor)
+
+
+def test_a_huge_unsigned_subscript_does_not_count_from_the_end():
+    with pytest.raises(IndexError, match=r"op lambda \(.*test_python.py:\d+\): an index is out of range"):
+        tx.op(lambda x, at: x[at])(normal(3), np.array([2**64 - 1] * 2, np.uint64))

@@ -111,6 +111,7 @@ def test_a_syntax_error_shows_the_line_with_a_caret():
         ("y[i] = z[i]", "z is not defined"),
         ("y[i] = x[i + 1]", r"cannot infer the range of i.*\[i < N\]"),
         ("y[i] = total[k](x[k])", "total.* is not a reduction"),
+        ("y[i] = where(i > 0 & i < 3, x[i], 0)", "need brackets"),
         ("y = fancy(x)", "no function or op called fancy"),
         ("y = f(x)", "cannot be recursive"),
         ("y = x; y = x", "y is already defined"),

@@ -51,7 +51,7 @@ def test_a_module_works_on_both_sides_of_a_fork(cpu):
 
 def test_a_pickled_module_runs_in_another_process(cpu):
     module = tx.compile(layer, cpu)
-    script = "import pickle, sys; f, args = pickle.load(sys.stdin.buffer); pickle.dump((f(*args), f.source), sys.stdout.buffer)"
+    script = "import pickle as p, sys; f, a = p.load(sys.stdin.buffer); p.dump((f(*a), f.source), sys.stdout.buffer)"
     run = subprocess.run(
         [sys.executable, "-c", script], input=pickle.dumps((module, arguments(30))), capture_output=True, check=True
     )

@@ -22,6 +22,8 @@ def main() -> None:
         app(prog_name="texpr")
     except TexprError as error:
         sys.exit(f"texpr: {error}")
+    except MemoryError as error:
+        sys.exit(f"texpr: out of memory: {error}")
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:

@@ -12,7 +12,7 @@ import numpy as np
 import typer
 
 from texpr.cli import options as opt
-from texpr.errors import InvalidValue
+from texpr.errors import InvalidValue, Unavailable, Unsupported
 from texpr.ir.dtypes import dtype_of
 from texpr.pipeline import build
 from texpr.runtime import report
@@ -105,14 +105,22 @@ def verify(
     as_json: opt.Json = False,
 ) -> None:
     """Compare targets with the NumPy reference, simulating where there is no device."""
-    rows = []
-    for program in opt.programs(file, types, dims, params, every=True):
+    rows, skipped = [], []
+    for program in opt.programs(file, types, dims, params, every=not inputs):
         given, known = opt.read_inputs(program, inputs)
         for name in registry.FAMILIES if target == "all" else [target]:
             chosen = None if name == "reference" else registry.find(name)
             simulated = bool(chosen and chosen.missing_to_simulate and (simulate or chosen.missing()))
             print(f"checking {program.name} on {name}", file=sys.stderr)
-            trials = list(verify_program(program, name, Options(simulated, threads), given, known))
+            try:
+                trials = list(verify_program(program, name, Options(simulated, threads), given, known))
+            except (Unsupported, Unavailable) as refusal:
+                if target != "all":
+                    raise
+                skipped.append({"op": program.name, "target": name, "reason": str(refusal)})
+                if not as_json:
+                    print(f"{program.name} on {name}: skipped: {refusal}")
+                continue
             if not trials:
                 raise InvalidValue(f"found no inputs that {program.name} accepts; give some with --input")
             failures = [{"dims": trial.dims, "reason": trial.failure} for trial in trials if trial.failure]
@@ -130,7 +138,7 @@ def verify(
                     print(f"  at {sizes or 'its fixed sizes'}: {trial.failure}")
     passed = all(row["ok"] for row in rows)
     if as_json:
-        _print_json({"ok": passed, "results": rows})
+        _print_json({"ok": passed, "results": rows, "skipped": skipped})
     raise typer.Exit(0 if passed else 1)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import sys
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -56,7 +57,7 @@ def _literal(text: str) -> Any:
     """A Python literal, or else the text itself."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return float(text) if text.lstrip("+-") in ("inf", "nan") else text
 
 
@@ -77,7 +78,14 @@ def programs(
     # Among several ops, each takes the options that apply to it.
     if unused := [name for option in given for name in option if not any(name in op._names() for op in ops)]:
         raise InvalidValue(f"no op has a parameter or a dim called {unused[0]}")
-    return [op._program(*({k: v for k, v in option.items() if k in op._names()} for option in given)) for op in ops]
+    chosen = []
+    for op in ops:
+        own = [{k: v for k, v in option.items() if k in op._names()} for option in given]
+        if op._is_complete() or any(own) or not any(other._is_complete() for other in ops):
+            chosen.append(op._program(*own))
+        else:
+            print(f"skipping {op.__name__}, whose parameters have no types", file=sys.stderr)
+    return chosen
 
 
 def _read_array(name: str, text: str) -> Any:

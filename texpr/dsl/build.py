@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from texpr.dsl import shapes, trace
 from texpr.dsl.ranges import BoundsChecker, infer_extent
 from texpr.dsl.scalar import Scalar, apply, scalar, size, widened
-from texpr.dsl.tensor import Tensor, elementwise, finish, reduce_axes, reduced, tensor, unwidened
+from texpr.dsl.tensor import Tensor, elementwise, finish, outside_op, reduce_axes, reduced, tensor, unwidened
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
-from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, promote
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS
@@ -40,15 +41,22 @@ def _listed(sizes: Any) -> list[Any] | None:
     return None if sizes is None else list(sizes) if isinstance(sizes, tuple | list) else [sizes]
 
 
-def _bind(names: Sequence[str], extents: Sequence[Index | None], fn: Formula, keyword: str) -> tuple[list[Var], Scalar]:
-    """Calls `fn` on indices of unknown range, then gives each its range."""
+def _bind_all(
+    names: Sequence[str], extents: Sequence[Index | None], fn: Formula, keyword: str
+) -> tuple[list[Var], list[Scalar]]:
+    """Calls `fn` on indices of unknown range, then gives each its range. `fn` returns a list."""
     unbounded = [Var(name) for name in names]
-    value = scalar(fn(*map(scalar, unbounded))).settled()
+    values = [scalar(value) for value in fn(*map(scalar, unbounded))]
     axes = [
-        Var(var.name, infer_extent(var, value.expr, keyword) if extent is None else extent)
+        Var(var.name, infer_extent(var, [value.expr for value in values], keyword) if extent is None else extent)
         for var, extent in zip(unbounded, extents)
     ]
-    return axes, Scalar(ex.substitute(value.expr, dict(zip(unbounded, axes))), value.dtype)
+    return axes, [Scalar(ex.substitute(v.expr, dict(zip(unbounded, axes))), v.dtype, v.weak) for v in values]
+
+
+def _bind(names: Sequence[str], extents: Sequence[Index | None], fn: Formula, keyword: str) -> tuple[list[Var], Scalar]:
+    axes, (value,) = _bind_all(names, extents, lambda *indices: [fn(*indices)], keyword)
+    return axes, value.settled()
 
 
 def compute_named(names: Sequence[str], shape: Sequence[Any], fn: Formula, name: str, keyword: str) -> Tensor:
@@ -63,7 +71,9 @@ def compute(fn: Formula, shape: Any = None, *, name: str | None = None) -> Tenso
     """A tensor with one axis for each parameter of `fn`, which gives the element at those indices."""
     sizes = _listed(shape)
     names = _index_names(fn, None if sizes is None else len(sizes), "shape=")
-    return compute_named(names, sizes or [None] * len(names), fn, name or trace.stage_name("compute"), "shape=")
+    return compute_named(
+        names, sizes or [None] * len(names), fn, str(name or "") or trace.stage_name("compute"), "shape="
+    )
 
 
 def reduce_named(combine: str, names: Sequence[str], sizes: Sequence[Any], fn: Formula, keyword: str) -> Scalar:
@@ -83,9 +93,12 @@ def _reduction(combine: str, summary: str) -> Callable[..., Any]:
                 raise InvalidType(f"tx.{combine} takes extent= with a function of an index, not with a tensor")
             if isinstance(x, Scalar):
                 raise InvalidType(
-                    f"tx.{combine} reduces a tensor or a function, as in tx.{combine}(lambda k: x[k]); "
+                    f"tx.{combine} reduces a tensor or a function, as in tx.{combine}(lambda k: x[k]) "
+                    f"or in text {combine}[k](x[k]); "
                     "for two values use tx.maximum, tx.minimum or an operator"
                 )
+            if not trace.active() and not isinstance(x, Tensor):
+                raise outside_op(combine)
             return reduce_axes(combine, tensor(x), axis, keepdims)
         if axis is not None or keepdims:
             raise InvalidType(f"tx.{combine} takes axis= and keepdims= with a tensor; a function takes extent=")
@@ -127,8 +140,19 @@ def scan(x: Any, axis: int, combine: str = "sum") -> Tensor:
     return Tensor(Scan(trace.stage_name("scan"), wide, source.dims, stage, number, combine), source.dtype)
 
 
-def scatter_named(target: Tensor, axes: Sequence[Var], value: Scalar, where: Any, combine: str | None) -> Tensor:
-    places = list(where) if isinstance(where, tuple | list) else [where]
+def scatter_named(
+    target: Tensor, names: Sequence[str], sizes: Sequence[Any], values: Formula, where: Formula, combine: str | None
+) -> Tensor:
+    extents = [None if given is None else shapes.extent_of(given, "a scatter's range") for given in sizes]
+    axes, (value, *places) = _bind_all(
+        names, extents, lambda *i: [values(*i), *(_listed(where(*i)) or ())], "its range"
+    )
+    if value.weak and (target.dtype.is_float or value.dtype.kind == target.dtype.kind.replace("u", "i")):
+        value = Scalar(value.to(target.dtype.computed), target.dtype)
+    return _scatter(target, axes, value, places, combine)
+
+
+def _scatter(target: Tensor, axes: Sequence[Var], value: Scalar, places: list[Scalar], combine: str | None) -> Tensor:
     if len(places) != target.ndim:
         raise InvalidValue(f"{target!r} has {target.ndim} axes, but the scatter gives {len(places)} subscripts")
     if not (value.dtype.is_float and target.dtype.is_float) and promote(target.dtype, value.dtype) != target.dtype:
@@ -137,9 +161,9 @@ def scatter_named(target: Tensor, axes: Sequence[Var], value: Scalar, where: Any
     if combine is not None:
         _check_combine(combine)
         if target.dtype is BOOL:
-            return scatter_named(
-                target.astype("u8"), axes, value, where, "max" if combine == "sum" else combine
-            ).astype(BOOL)
+            return _scatter(target.astype("u8"), axes, value, places, "max" if combine == "sum" else combine).astype(
+                BOOL
+            )
         if stage.dtype is not stage.dtype.computed:
             stage = target.astype(stage.dtype.computed).stage
     checker = BoundsChecker(axes)
@@ -155,11 +179,13 @@ def scatter_named(target: Tensor, axes: Sequence[Var], value: Scalar, where: Any
 
 def scatter(target: Any, values: Any, fn: Formula, combine: str | None = None) -> Tensor:
     """`target` with `values[i...]` written at `fn(i...)`. The last write wins, unless `combine` is given."""
-    values = tensor(values)
-    names = _index_names(fn, values.ndim, f"{values!r}")
-    axes = [Var(name, extent) for name, extent in zip(names, values.dims)]
-    point = list(map(ix.index, axes))
-    return scatter_named(tensor(target), axes, values.at(point), fn(*map(scalar, point)), combine)
+    if not isinstance(values, Tensor | np.ndarray | list | tuple):
+        return scatter_named(tensor(target), _index_names(fn, 0, "one value"), [], lambda: values, fn, combine)
+    source = tensor(values)
+    names = _index_names(fn, source.ndim, f"{source!r}")
+    return scatter_named(
+        tensor(target), names, source.dims, lambda *i: source.at([size(x, "an index") for x in i]), fn, combine
+    )
 
 
 def equal(a: Any, b: Any) -> Any:
@@ -172,5 +198,9 @@ def require(condition: Any) -> None:
     value = scalar(condition)
     if value.dtype is not BOOL or ex.loads(value.expr) or not all(var.is_dim for var in value.expr.free):
         raise InvalidType(f"tx.require takes a comparison of dims, not {value}")
-    hint = "; compare dims with tx.equal, not ==" if condition is False else ""
+    hint = (
+        " for the sizes that are fixed; if it compares symbolic dims, use tx.equal, not =="
+        if condition is False
+        else ""
+    )
     trace.require(value.expr, f"a requirement does not hold{hint}")

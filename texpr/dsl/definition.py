@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from texpr.dsl import trace
-from texpr.dsl.scalar import Scalar
+from texpr.dsl.scalar import Scalar, Value
 from texpr.dsl.tensor import Tensor, tensor
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Stage
 from texpr.ir.index import Var
-from texpr.ir.program import Compute, Input, Program, TensorType, compute
+from texpr.ir.program import Compute, Input, Program, StageRewriter, TensorType, compute, transform
 from texpr.ir.solve import solution_steps, solve
 from texpr.ir.text import Printer
 
@@ -104,22 +104,28 @@ class Definition:
                 outputs = self._outputs(result, inputs)
                 program = Program(self.name, tuple(inputs), outputs, tuple(state.guards.values()))
                 _check_closed(program)
-        return program
+        # Earlier stages gain from later guards, so a program does not depend on where those were stated.
+        facts = program.facts
+        if not facts:
+            return program
+        return transform(
+            program, lambda s, new: s if isinstance(s, Input) else StageRewriter(new, None, facts).stage(s)
+        )
 
     def _outputs(self, result: Any, inputs: list[Input]) -> dict[str, Stage]:
         if not isinstance(result, dict):
-            many = isinstance(result, tuple | list)
+            many = isinstance(result, tuple | list) and len(self.output_names or ()) != 1
             values = list(result) if many else [result]
             names = [f"out{position}" for position in range(len(values))] if many else ["out"]
             result = dict(zip(self.output_names or names, values))
-        if not result or any(value is None for value in result.values()):
+        if not result or any(value is None or _is_nested(value) for value in result.values()):
             raise InvalidValue("an op must return a tensor, a tuple of tensors or a dict of them")
         outputs = {str(name): _rounded(tensor(value)) for name, value in result.items()}
         for state in inputs:
             if not state.inout:
                 continue
             if state.name not in outputs:
-                raise InvalidValue(f'{state.name} is inout, so return its new value: {{"{state.name}": ...}}')
+                raise InvalidValue(f"{state.name} is inout, so return its new value as the output of that name")
             new = outputs[state.name]
             reason = f"the new value of {state!r} is {new.dtype}{list(new.shape)}"
             if new.dtype is not state.dtype or len(new.shape) != len(state.shape):
@@ -127,6 +133,10 @@ class Definition:
             for old_size, new_size in zip(state.shape, new.shape):
                 trace.require_equal(old_size, new_size, reason)
         return outputs
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, tuple | list) and any(isinstance(v, Value) for v in value))
 
 
 def _rounded(output: Tensor) -> Stage:

@@ -28,10 +28,6 @@ def _sign(x: Scalar) -> Scalar:
     return apply("select", x > 0, 1, apply("select", x < 0, -1 if x.dtype.kind in "fi" else 0, x))
 
 
-def _clip(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
-    return apply("min", apply("max", x, low), high)
-
-
 exp, exp2, expm1, sqrt, rsqrt, cbrt = map(_primitive, ("exp", "exp2", "expm1", "sqrt", "rsqrt", "cbrt"))
 log, log2, log10, log1p = map(_primitive, ("log", "log2", "log10", "log1p"))
 sin, cos, tan, sinh, cosh, tanh = map(_primitive, ("sin", "cos", "tan", "sinh", "cosh", "tanh"))
@@ -42,7 +38,7 @@ floor, ceil, round, trunc = map(_primitive, ("floor", "ceil", "round", "trunc"))
 arctan2, hypot, copysign, fmod = (_primitive(name, 2) for name in ("arctan2", "hypot", "copysign", "fmod"))
 maximum, minimum = _primitive("maximum", 2, "max"), _primitive("minimum", 2, "min")
 power, rint = _primitive("power", 2, "pow"), _primitive("rint", 1, "round")
-sign, clip = _function("sign", 1, _sign), _function("clip", 3, _clip)
+sign = _function("sign", 1, _sign)
 square = _function("square", 1, lambda x: x * x)
 reciprocal = _function("reciprocal", 1, lambda x: 1 / x)
 isnan = _function("isnan", 1, lambda x: x != x)
@@ -55,6 +51,12 @@ def where(condition: Any, a: Any, b: Any) -> Any:
     whole = any(isinstance(operand, Tensor) and operand.ndim for operand in (condition, a, b))
     name = "select" if whole else "branch"
     return elementwise("where", lambda *operands: apply(name, *operands), [condition, a, b])
+
+
+def clip(x: Any, low: Any, high: Any) -> Any:
+    """`x` limited to a range. Either end may be None."""
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
 
 
 def cast(x: Any, dtype: Any) -> Any:

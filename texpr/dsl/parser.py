@@ -6,6 +6,7 @@ import inspect
 import json
 import math
 import operator
+import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,14 +14,11 @@ from typing import Any
 
 from texpr.dsl import build, constants, functions, syntax, trace
 from texpr.dsl.definition import REQUIRED, Definition, Parameter
-from texpr.dsl.ranges import infer_extent
-from texpr.dsl.scalar import Scalar, Value, scalar, size
+from texpr.dsl.scalar import Scalar, Value, scalar
 from texpr.dsl.syntax import Node, name_of, symbol_of
 from texpr.dsl.tensor import Tensor, tensor
-from texpr.errors import InvalidType, InvalidValue, OutOfRange, ParseError, TexprError
+from texpr.errors import InvalidType, InvalidValue, ParseError
 from texpr.ir import dtypes
-from texpr.ir import expr as ex
-from texpr.ir.index import Var
 from texpr.ir.solve import solution_steps, solve
 
 Library = Mapping[str, Callable[..., Any]]
@@ -37,6 +35,7 @@ class Source:
 
     def __init__(self, text: str, origin: str, folder: Path, library: Library) -> None:
         self.origin, self.folder, self.library = origin, folder, library
+        self.lines = re.split(r"\r\n?|\n", text)
         self.ops: dict[str, Definition] = {}
         for node in syntax.parse(text, "file", origin).children:
             name = name_of(node.children[0])
@@ -48,9 +47,14 @@ class Source:
                 for names in ([p.name for p in parameters], outputs):
                     if len(set(names)) < len(names):
                         raise ParseError(f"a name stands twice in ({', '.join(names)})")
-                solution_steps([p.type.shape for p in parameters if p.type is not None])
+                steps = solution_steps([p.type.shape for p in parameters if p.type is not None])
+                if twice := {step.dim.name for step in steps} & {p.name for p in parameters}:
+                    raise ParseError(f"{min(twice)} is both a parameter and a dim")
             run = functools.partial(self._run, name, node)
             self.ops[name] = Definition(name, parameters, run, self.place(node), outputs)
+
+    def line(self, node: Node) -> str:
+        return self.lines[node.meta.line - 1].strip()
 
     def place(self, node: Node) -> str:
         return f"{self.origin}:{node.meta.line}"
@@ -63,6 +67,9 @@ class Source:
     def _run(self, name: str, node: Node, arguments: dict[str, Any], callers: tuple[str, ...] = ()) -> Any:
         definition = self.ops[name]
         typed = [(p.type.shape, arguments[p.name].dims) for p in definition.parameters if p.type is not None]
+        for p in definition.parameters:
+            if p.type is not None and len(p.type.shape) != arguments[p.name].ndim:
+                raise InvalidValue(f"{p.name} is declared with {len(p.type.shape)} axes, but is {arguments[p.name]!r}")
         dims = solve(solution_steps([shape for shape, _ in typed]), [actual for _, actual in typed])
         names = {var.name: scalar(value) if value.const is None else value.const for var, value in dims.items()}
         scope = _Scope(self, names | arguments, (*callers, name))
@@ -93,7 +100,10 @@ class _Scope:
     def execute(self, statement: Node) -> None:
         if statement.data == "require":
             with trace.at(self.source.place(statement), None):
-                build.require(scalar(self.value(statement.children[0])))
+                condition = self.value(statement.children[0])
+                if condition is False:
+                    raise InvalidValue(f"`{self.source.line(statement)}` does not hold for the sizes that are fixed")
+                build.require(condition)
             return
         targets, sources = (side.children for side in statement.children)
         heads = [target.children[0] if target.data == "subscript" else target for target in targets]
@@ -142,21 +152,7 @@ class _Scope:
         return names, sizes, lambda *indices: self._inner(dict(zip(names, indices))).value(body)
 
     def value(self, node: Node | None) -> Any:
-        if node is None:
-            return None
-        try:
-            return getattr(self, f"_{node.data}")(*node.children)
-        except TexprError:
-            raise
-        except (TypeError, ArithmeticError, IndexError) as error:  # Python's own, from numbers and lists
-            kind = (
-                InvalidType
-                if isinstance(error, TypeError)
-                else OutOfRange
-                if isinstance(error, IndexError)
-                else InvalidValue
-            )
-            raise kind(str(error)) from error
+        return None if node is None else getattr(self, f"_{node.data}")(*node.children)
 
     def _name(self, token: str) -> Any:
         name = name_of(Node("name", [token]))
@@ -173,7 +169,7 @@ class _Scope:
 
     def _string(self, token: str) -> Any:
         try:
-            return json.loads(token)
+            return json.loads(token) if token[0] == '"' else token[1:-1]
         except ValueError as error:
             raise ParseError(f"the string {token} has a bad escape") from error
 
@@ -207,7 +203,11 @@ class _Scope:
         return result
 
     def _compare(self, *parts: Node) -> Any:
+        if any(part.data == "binary" and symbol_of(part.children[1]) in "&|^" for part in parts[2:-1:2]):
+            raise ParseError("& | and ^ bind tighter than comparisons, which need brackets: (a < b) & (c < d)")
         values = [self.value(part) for part in parts[::2]]
+        if len(values) == 2 and isinstance(values[1], Scalar):
+            values[0] = values[0] if isinstance(values[0], Value) else scalar(values[0])  # keeps their order
         tests = (syntax.OPERATORS[symbol_of(s)](a, b) for a, s, b in zip(values, parts[1::2], values[1:]))
         return functools.reduce(operator.and_, tests)
 
@@ -229,13 +229,15 @@ class _Scope:
         if callee.data == "subscript" and callee.children[0].data == "name":
             return self._reduction(name_of(callee.children[0]), callee, arguments)
         name = name_of(callee) if callee.data == "name" else None
-        if name not in self.source.ops:
+        if name not in self.source.ops or name in self.callers:
             if name == "let" and arguments:
                 return self._let(arguments)
             if name == "constant":
                 return self._constant(arguments)
             if name == "cast" and len(arguments) == 2 and arguments[1].data == "name":
-                return functions.cast(self.value(arguments[0]), name_of(arguments[1]))
+                word = name_of(arguments[1])
+                bound = self.names.get(word, word)
+                return functions.cast(self.value(arguments[0]), word if isinstance(bound, Value) else bound)
         function = self._function(callee) if name is None else self._named_function(name)
         args = [self.value(argument) for argument in arguments if argument.data != "keyword"]
         keywords = {name_of(a.children[0]): self.value(a.children[1]) for a in arguments if a.data == "keyword"}
@@ -289,14 +291,7 @@ class _Scope:
         if len(arguments) not in (3, 4):
             raise ParseError('a scatter is scatter[i](target, values[i], [where[i]]), with an optional "sum"')
         names, sizes, formula = self._binder(head, arguments[1])
-        free = [Var(name) for name in names]
-        value = scalar(formula(*map(scalar, free))).settled()
-        axes = [
-            Var(var.name, infer_extent(var, value.expr, "its range") if given is None else size(given, "a range"))
-            for var, given in zip(free, sizes)
-        ]
-        value = Scalar(ex.substitute(value.expr, dict(zip(free, axes))), value.dtype)
-        where = self._inner(dict(zip(names, map(scalar, axes)))).value(arguments[2])
-        combine = [a.children[1] if a.data == "keyword" else a for a in arguments[3:]]
+        places = self._binder(head, arguments[2])[2]
+        combine = [self.value(a.children[1] if a.data == "keyword" else a) for a in arguments[3:]]
         target = tensor(self.value(arguments[0]))
-        return build.scatter_named(target, axes, value, where, self.value(combine[0]) if combine else None)
+        return build.scatter_named(target, names, sizes, formula, places, combine[0] if combine else None)

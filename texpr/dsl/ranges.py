@@ -15,11 +15,12 @@ from texpr.ir.index import Call, Data, Facts, Index, Var
 from texpr.ir.text import Printer
 
 
-def infer_extent(axis: Var, body: Expr, keyword: str) -> Index:
+def infer_extent(axis: Var, formulas: Sequence[Expr], keyword: str) -> Index:
     """The size of the axes that `axis` subscripts bare, which must all agree."""
     uses = [
         (read.stage, position)
-        for read in ex.loads(body)
+        for formula in formulas
+        for read in ex.loads(formula)
         for position, subscript in enumerate(read.subscripts)
         if subscript.var is axis
     ]
@@ -112,7 +113,8 @@ class BoundsChecker(ex.Rewriter):
                 reach = f"is {low}" if low is high else f"runs from {low} to {high}"
                 self._guard(low, high, extent, f"subscript {Printer().index(x)} {reach}, but {site} has size {extent}")
                 return x
-        return ex.index_of(ex.check(ex.value_of(x), extent, bool(x.data), site))
+        fault = f"op {trace.current().op} ({trace.location()}): an index is out of range for {site}"
+        return ex.index_of(ex.check(ex.value_of(x), extent, bool(x.data), fault))
 
     def _guard(self, low: Index, high: Index, extent: Index, reason: str) -> None:
         facts = trace.current().facts

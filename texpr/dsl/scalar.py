@@ -11,7 +11,7 @@ from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir import primitives
 from texpr.ir.dtypes import BF16, BOOL, F32, F64, I8, I32, I64, U64, DType, dtype_of, promote
-from texpr.ir.expr import Const, Expr, Op
+from texpr.ir.expr import Const, Expr, IndexValue, Op
 from texpr.ir.index import Atom, Index
 from texpr.ir.text import show
 
@@ -155,7 +155,8 @@ def size(value: Any, what: str) -> Index:
     number = scalar(value)
     if not number.dtype.is_int:
         raise InvalidType(f"{what} must be an integer, but {number} is {number.dtype}")
-    return ex.index_of(number.expr)
+    fitted = apply("min", number, I64.highest) if number.dtype is U64 else number  # must not turn negative
+    return ex.index_of(fitted.expr)
 
 
 def _common_type(operands: list[Scalar]) -> DType:
@@ -183,7 +184,7 @@ def apply(name: str, *values: Any) -> Scalar:
     if name in _INT_ONLY and dtype.is_float:
         raise InvalidType(
             f"bitwise {name} needs integers or bools, not {' and '.join(str(o.dtype) for o in operands)}; "
-            "comparisons need brackets: (a < b) & (c < d)"
+            "a power is **, and comparisons need brackets: (a < b) & (c < d)"
         )
     if not dtype.is_float and (name in _ROUNDING or (name == "abs" and dtype.kind != "i")):
         return operands[0]
@@ -211,5 +212,7 @@ def widened(term: Scalar) -> Scalar:
         return term.astype(I64)
     if not term.dtype.is_int or term.dtype.size >= 4:
         return term
-    wide = [ex.cast(factor, I32) for factor in ex.factors(term.expr)]
+    # An index took the narrow type only by meeting it.
+    terms = [f.args[0] if isinstance(f, Op) and isinstance(f.args[0], IndexValue) else f for f in ex.factors(term.expr)]
+    wide = [ex.cast(factor, I32) for factor in terms]
     return Scalar(functools.reduce(functools.partial(ex.op, "mul"), wide))

@@ -32,7 +32,7 @@ def extent_of(value: Any, what: str) -> Index:
 
 def axis_number(axis: Any, rank: int) -> int:
     if not isinstance(axis, int | np.integer):
-        raise InvalidType(f"an axis must be an integer, not {axis!r}")
+        raise InvalidType(f"an axis must be an integer, not {axis!r}; tx.maximum and tx.minimum compare two values")
     if not -rank <= axis < rank:
         raise InvalidValue(f"axis {axis} is out of range for a tensor of rank {rank}")
     return int(axis) % rank
@@ -104,7 +104,8 @@ def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
         x = size(value, "a slice's bound")
         if not x.is_size:
             raise InvalidValue("a slice's bounds must be dims or integers; use tx.compute for other windows")
-        if trace.proves(-x - 1):
+        if x is not ix.ZERO and trace.proves(-x):
+            trace.require(ex.compare("lt", x, 0), f"the slice bound {x} would not count from the end")
             return ix.maximum(extent + x, -(step < 0), facts), extent + x
         trace.require(ex.compare("le", 0, x), f"the slice bound {x} is negative")
         return x, ix.minimum(x, extent - (step < 0), facts)

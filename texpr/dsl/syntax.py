@@ -64,7 +64,9 @@ def _syntax_message(error: UnexpectedInput, text: str, origin: str) -> str:
         wanted = sorted(error.accepts or error.expected)
         closers = [name for name in wanted if patterns.get(name) in (")", "]")]
         wanted = closers or [name for name in wanted if name not in ("QUOTED", "STRING", "_REQUIRE")]
-        if len(wanted) <= 4:
+        if error.token in ("and", "or", "not"):
+            problem += "; write & | or ~, with brackets around comparisons"
+        elif len(wanted) <= 4:
             problem += "; expected " + " or ".join(_TOKEN_WORDS.get(n) or repr(patterns[n]) for n in wanted)
     else:
         assert isinstance(error, UnexpectedCharacters)

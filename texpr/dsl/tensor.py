@@ -25,6 +25,7 @@ class Tensor(Value):
     def __init__(self, stage: Stage, dtype: DType | None = None) -> None:
         self.stage = stage
         self.dtype = dtype or stage.dtype  # f16 where the stage holds the unrounded f32
+        self.weak: Callable[[Point], Scalar] | None = None  # its formula, if that is of plain numbers
 
     @property
     def dims(self) -> Shape:
@@ -44,7 +45,7 @@ class Tensor(Value):
         return self.transpose()
 
     def at(self, point: Point) -> Scalar:
-        return Scalar(ex.load(self.stage, point), self.dtype)
+        return Scalar(ex.load(self.stage, point), self.dtype) if self.weak is None else self.weak(point)
 
     def broadcast_at(self, point: Point, full: Shape) -> Scalar:
         return self.at(shapes.broadcast_point(point, full, self.dims))
@@ -54,7 +55,7 @@ class Tensor(Value):
 
     def astype(self, dtype: Any) -> "Tensor":
         if self.dtype is self.stage.dtype is dtype_of(dtype):
-            return self
+            return Tensor(self.stage)
         return define("cast", self.dims, lambda point: self.at(point).astype(dtype))
 
     def reshape(self, *shape: Any) -> "Tensor":
@@ -92,6 +93,9 @@ class Tensor(Value):
         gathers = [item for item in items if _is_ranged(item) and not isinstance(item, slice)]
         if len(dots) > 1 or len(gathers) > 1:
             raise InvalidValue("a subscript may hold one ... and one tensor at most; use tx.compute for more")
+        picks = [n for n, item in enumerate(items) if not isinstance(item, slice | None) and item is not ...]
+        if gathers and picks[-1] - picks[0] >= len(picks):  # NumPy would move their axes to the front
+            raise InvalidValue("an integer and a tensor in one subscript must be neighbours; subscript twice instead")
         items[dots[0] : dots[0] + 1] = [slice(None)] * skipped
         shape: list[Index] = []
         readers: list[Callable[[Point], Index]] = []
@@ -131,7 +135,7 @@ def _varies(item: Any) -> bool:
 
 def _subscript(item: Any, extent: Index) -> Index:
     x = size(item, "a subscript")
-    return x + extent if x.const is not None and x.const < 0 else x
+    return x + extent if x.is_size and x is not ix.ZERO and trace.proves(-x) else x
 
 
 def _axis_reader(item: Any, extent: Index, shape: list[Index]) -> Callable[[Point], Index]:
@@ -187,14 +191,20 @@ def define(kind: str, shape: Sequence[Index], formula: Callable[[Point], Any], u
     """A stage of a known shape. Unless `unproved`, the caller vouches for its subscripts."""
     axes = program.axes_for(shape)
     point = [ix.ZERO if axis.size is ix.ONE else ix.index(axis) for axis in axes]
-    return finish(trace.stage_name(kind), axes, scalar(formula(point)), unproved)
+    value = scalar(formula(point))
+    result = finish(trace.stage_name(kind), axes, value, unproved)
+    if value.weak and not unproved:  # tx.where(c, 1.0, 0.0) takes the type of what it meets
+        result.weak = lambda at: Scalar(ex.substitute(value.expr, dict(zip(axes, at))), value.dtype, weak=True)
+    return result
 
 
 def elementwise(name: str, function: Callable[..., Scalar], operands: Sequence[Any]) -> Any:
     """`function` of scalars, or of the elements of tensors broadcast together."""
-    is_whole = [isinstance(x, Tensor) or (isinstance(x, np.ndarray) and x.ndim > 0) for x in operands]
+    is_whole = [isinstance(x, Tensor | list) or (isinstance(x, np.ndarray) and x.ndim > 0) for x in operands]
     if not any(is_whole) or any(map(_varies, operands)):
         return function(*map(scalar, operands))
+    if not trace.active() and not any(isinstance(x, Value) for x in operands):
+        raise outside_op(name)
     # A scalar that reads a tensor becomes one, which checks its subscripts.
     values = [tensor(x) if whole or _reads(scalar(x)) else x for x, whole in zip(operands, is_whole)]
     full = shapes.broadcast([x.dims for x in values if isinstance(x, Tensor)])
@@ -205,6 +215,10 @@ def elementwise(name: str, function: Callable[..., Scalar], operands: Sequence[A
     return define(name, full, formula)
 
 
+def outside_op(name: str) -> InvalidType:
+    return InvalidType(f"tx.{name} builds a formula, so it takes arrays only inside an op; tx.ops works on arrays")
+
+
 def _reads(value: Scalar) -> bool:
     return bool(ex.loads(value.expr))
 
@@ -213,7 +227,7 @@ def reduced(combine: str, axes: Sequence[Var], term: Scalar) -> Scalar:
     """A reduction over axes whose extents are known."""
     count = ix.product(ix.maximum(axis.size, 0, trace.current().facts) for axis in axes)
     if combine == "mean":
-        return apply("div", reduced("sum", axes, term if term.dtype.is_float else term.astype("f32")), count)
+        return apply("div", reduced("sum", axes, term if term.dtype.is_float else widened(term).astype("f32")), count)
     term = widened(term) if combine == "sum" else term.settled()
     if combine.startswith("arg"):
         if count.is_size:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
 
-from texpr.errors import InvalidValue, TexprError
+from texpr.errors import InvalidType, InvalidValue, NoSuchAttribute, OutOfRange, TexprError
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Const, Expr
@@ -19,7 +19,16 @@ from texpr.ir.program import Guard
 from texpr.ir.text import show
 
 _DSL = str(Path(__file__).parent)
-_PACKAGE = str(Path(__file__).parents[1])
+_MISTAKES: dict[type, type[TexprError]] = {
+    TypeError: InvalidType,
+    IndexError: OutOfRange,
+    AttributeError: NoSuchAttribute,
+    **dict.fromkeys((ValueError, ZeroDivisionError, OverflowError, RecursionError), InvalidValue),
+}
+_DIM_HINT = (
+    ". A symbolic dim has no value until the op runs: use tx.sqrt, tx.minimum, tx.where or tx.require on it, "
+    "or fix it with dims="
+)
 
 
 @dataclass
@@ -50,13 +59,21 @@ def tracing(op: str) -> Iterator[Trace]:
     token = _active.set(trace)
     try:
         yield trace
-    except TexprError as error:
-        place, step = None, error.__traceback__
+    except Exception as error:
+        place, step, in_sympy = None, error.__traceback__, False
         while step is not None:
             if _is_users(step.tb_frame):
                 place = f"{step.tb_frame.f_code.co_filename}:{step.tb_lineno}"
+            in_sympy |= _library(step.tb_frame) == "sympy"
             step = step.tb_next
-        error.args = (f"op {op} ({trace.place or place or location()}): {error}",)
+        where = f"op {op} ({trace.place or place or location()})"
+        if isinstance(error, TexprError):
+            error.args = (f"{where}: {error}",)
+        elif type(error) in _MISTAKES and (place or trace.place):
+            # Python's own complaint about the user's line.
+            is_dim = in_sympy or any(f"'{kind}'" in str(error) for kind in ("Symbol", "Add", "Mul", "floor"))
+            hint = _DIM_HINT if is_dim else ""
+            raise _MISTAKES[type(error)](f"{where}: {str(error).strip()}{hint}") from error
         raise
     finally:
         _active.reset(token)
@@ -72,9 +89,12 @@ def at(place: str, stage_name: str | None) -> Iterator[None]:
     trace.place, trace.stage_name = outer
 
 
+def _library(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def _is_users(frame: FrameType) -> bool:
-    name = frame.f_code.co_filename
-    return not name.startswith(_PACKAGE) and name != contextlib.__file__
+    return _library(frame) not in ("texpr", "sympy", "numpy", "contextlib", "functools")
 
 
 def location() -> str:

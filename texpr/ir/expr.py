@@ -93,7 +93,7 @@ class Check(Expr):
     value: Expr
     extent: Index
     wrap: bool  # whether a negative value counts from the end
-    site: str  # what is being read, for the error
+    site: str  # the start of the error's message
 
     def operands(self) -> tuple[Expr, ...]:
         return (self.value,)

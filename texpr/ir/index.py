@@ -488,7 +488,9 @@ class _Prover:
             yield 1, ZERO
         if isinstance(atom, Var | Data):
             if sign < 0 and atom.extent is not None:
-                yield 1, atom.extent - 1
+                clamp = atom.extent.atom  # it has a value, so an extent of max(a, 0) is a
+                is_clamped = isinstance(clamp, Call) and clamp.op == "max" and clamp.b is ZERO
+                yield 1, (clamp.a if isinstance(clamp, Call) and is_clamped else atom.extent) - 1
             return
         assert isinstance(atom, Call)
         if atom.op == ("max" if sign > 0 else "min"):

@@ -70,7 +70,7 @@ def holds(condition: Expr, dims: Mapping[Var, int]) -> bool:
 
 
 def out_of_range(site: str, extent: int) -> OutOfRange:
-    return OutOfRange(f"an index is out of range for {site}, whose size is {extent}")
+    return OutOfRange(f"{site}, whose size is {extent}")
 
 
 def _array_of(stage: Stage, arrays: Mapping[Stage, Array]) -> Array:

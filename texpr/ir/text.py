@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from texpr.errors import OutOfRange
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F32, I64
@@ -113,8 +114,7 @@ class Printer:
         if isinstance(node, IndexValue):
             return self.index(node.index), _ATOM if node.index.var else 6
         if isinstance(node, Load):
-            subscripts = f"[{self.indices(node.subscripts)}]" if node.subscripts else ""
-            return self.name(node.stage) + subscripts, _ATOM
+            return f"{self.name(node.stage)}[{self.indices(node.subscripts)}]", _ATOM
         if isinstance(node, Check):
             return self._expr(node.value)
         if isinstance(node, Reduce):
@@ -235,7 +235,8 @@ def program_text(program: Program) -> str:
     printer = _ProgramPrinter(program)
     inputs = ", ".join(f"{printer.name(stage)}: {printer.type(stage)}" for stage in program.inputs)
     outputs = ", ".join(map(quote, program.outputs))
-    lines = [f"require {printer.expr(guard.condition)}" for guard in program.guards]
+    # The guards that keep subscripts in range follow from the formulas, so a parser finds them again.
+    lines = [f"require {printer.expr(guard.condition)}" for guard in program.guards if guard.error is not OutOfRange]
     lines += [printer.definition(stage) for stage in program.stages if not isinstance(stage, Input)]
     aliases = {name: stage for name, stage in program.outputs.items() if printer.names[stage] != name}
     if aliases:

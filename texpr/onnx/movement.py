@@ -9,7 +9,6 @@ from texpr import ops
 from texpr.dsl import shapes, trace
 from texpr.dsl.tensor import tensor
 from texpr.errors import InvalidValue, OutOfRange, Unsupported
-from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.index import Index
 from texpr.onnx.node import Node, converts
@@ -73,10 +72,6 @@ def _unsqueeze(node: Node) -> Value:
 @converts("Squeeze")
 def _squeeze(node: Node) -> Value:
     x, axes = node.value(0), node.axes()
-    if axes is None:
-        for size in shape_of(x):
-            if size.const is None:
-                trace.require(ex.compare("ne", size, 1), "a Squeeze without axes would change the rank")
     squeezed = ops.squeeze(node.tensor(0), axes)
     return _reshaped(x, list(squeezed.dims)) if isinstance(x, Known) else tensor(squeezed)
 

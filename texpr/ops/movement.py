@@ -9,6 +9,7 @@ from texpr.dsl.scalar import Scalar, apply
 from texpr.dsl.shapes import Point
 from texpr.dsl.tensor import Tensor, define, tensor
 from texpr.errors import InvalidValue
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import promote
 from texpr.operator import op
@@ -23,7 +24,9 @@ def expand_dims(x: Tensor, axis: Any) -> Any:
 
 @op
 def squeeze(x: Tensor, axis: Any = None) -> Any:
-    ones = [position for position, size in enumerate(x.dims) if size is ix.ONE]
+    ones = [position for position, size in enumerate(x.dims) if size is not ix.ZERO and trace.proves(1 - size)]
+    for size in (size for position, size in enumerate(x.dims) if axis is None and position not in ones):
+        trace.require(ex.compare("ne", size, 1), "without an axis, squeeze would change the rank")
     gone = ones if axis is None else shapes.axis_numbers(axis, x.ndim)
     for position in gone:
         trace.require_equal(x.dims[position], ix.ONE, f"cannot squeeze axis {position} of {x!r}")
@@ -31,7 +34,8 @@ def squeeze(x: Tensor, axis: Any = None) -> Any:
 
 
 @op
-def broadcast_to(x: Tensor, shape: Sequence[Any]) -> Any:
+def broadcast_to(x: Tensor, shape: Any) -> Any:
+    shape = shape if isinstance(shape, tuple | list) else [shape]
     full = tuple(shapes.extent_of(size, "a size") for size in shape)
     reason = f"cannot broadcast {x!r} to {shapes.show(full)}"
     if len(full) < x.ndim:

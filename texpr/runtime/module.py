@@ -90,7 +90,7 @@ class Module:
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, check: bool = True
     ) -> dict[str, Any]:
         """The outputs by name. `out` supplies buffers for some; `check=False` ignores bad indices."""
-        if not isinstance(inputs, Mapping) or not isinstance(out or {}, Mapping):
+        if not isinstance(inputs, Mapping) or not isinstance(out, Mapping | None):
             raise InvalidType("run takes its inputs, and out=, as dicts by name")
         values = self._in_order(inputs)
         results = self._run_general(values, out or {}, check) if out or self._state else self._run_pure(values, check)

@@ -54,6 +54,7 @@ def complete_dims(program: Program, known: Mapping[Var, int], wanted: Mapping[Va
                 return dims  # the call will say what is wrong with them
             break
         numbers = [n.value for e in failing for n in ex.walk(e) if isinstance(n, ex.Const) and n.dtype.is_int]
+        numbers += [c.b.const or 0 for e in failing for n in ex.walk(e) for x in n.indices() for c in x.calls()]
         options = [
             *dims.values(),
             *(abs(n) + d for n in numbers for d in (0, 1)),

@@ -46,7 +46,7 @@ def test_narrow_floats_convert_exactly(name, dtype):
 @pytest.mark.parametrize(
     ("name", "instruction", "count", "stack"),
     [
-        ("avx512", r"vfmadd\w+\s.*%zmm", 96, "%zmm.*%r[sb]p|%r[sb]p.*%zmm"),
+        ("avx512", r"vfmadd\w+\s.*%zmm", 96, "%zmm.*%rsp|%rsp.*%zmm"),
         ("avx2", r"vfmadd\w+\s.*%ymm", 48, "%ymm.*%rsp|%rsp.*%ymm"),
         ("neon", r"fmla\s", 96, r"q\d+, \[sp"),
     ],
