@@ -348,3 +348,34 @@ def test_repeatability(cpu):
     for module in modules:
         assert len({module(*inputs).tobytes() for _ in range(10)}) == 1
         assert_close(module(*inputs), modules[0](*inputs))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: tx.sum(x[:, ::-1]),
+        lambda x: tx.sum(x[:, :1]) * 2,
+        lambda x: tx.scan(x.reshape(-1), 0)[-1],
+        lambda x: tx.sum(lambda k: x[k, 0] * 2, extent=tx.cast(x[0, 0] > 0, "i32") * x.shape[0]),
+    ],
+)
+def test_long_sums_without_f64(formula):
+    module, x = build(tx.op(x="f32[A, 2]")(formula), "bang"), np.full((100_000, 2), 0.1, f32)
+    np.testing.assert_allclose(module(x), 2e4, rtol=1e-5)
+    x[7, 0] = np.inf
+    assert module(x) == np.inf
+
+
+def test_an_index_divided_by_zero(target):
+    tiled = build(tx.op(x="f32[N]", y="f32[M]")(lambda x, y: tx.compute(lambda i: x[i] + y[i % y.shape[0]])), target)
+    assert tiled([0, 0, 0], [1, 2]).tolist() == [1, 2, 1]
+    with pytest.raises(IndexError, match="divides by M"):
+        tiled([0, 0, 0], [])
+    table = build(tx.op(lambda: tx.compute(lambda i, j: i * j // j + i % j, (3, 2))), target)
+    assert table().tolist() == [[0, 0], [0, 1], [0, 2]]
+
+
+def test_a_run_time_scalar_can_guard_a_read(target):
+    op = tx.op(on="bool", x="f32[N]", at="i32")(lambda on, x, at: tx.where(on, x[at], -1))
+    for module in (build(op, target), build(op, "reference")):
+        assert (module(False, [5], 99), module(True, [5], 0)) == (-1, 5)

@@ -138,3 +138,13 @@ def test_an_impossible_allocation_is_an_error():
     with pytest.raises(MemoryError, match="cannot allocate") as caught:
         module(normal(1 << 20))
     assert isinstance(caught.value, tx.TexprError)
+
+
+def test_one_scatter_may_be_the_new_value_of_two_states(target):
+    @tx.op(a="inout f32[N]", b="inout f32[N]")
+    def both(a, b):
+        updated = tx.scatter(a, 9, lambda: 0)
+        return {"b": updated, "a": updated}
+
+    states = np.array([1, 2], np.float32), np.zeros(2, np.float32)
+    assert [state.tolist() for state in build(both, target)(*states)] == [[9, 2], [9, 2]]

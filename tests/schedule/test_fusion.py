@@ -102,3 +102,14 @@ def test_an_illegal_plan_is_refused(change, message):
     program = tx.op(a="f32[B, M, K]", b="f32[B, K, N]")(lambda a, b: a @ b)._program()
     with pytest.raises(ValueError, match=message):
         build(program, "cpu", Options(), lambda *args: dataclasses.replace(default_plan(*args), **change))
+
+
+def test_a_single_row_is_fused_too(target):
+    op = tx.op(x="f32[1, N]")(lambda x: tx.ops.softmax(x))
+    assert len(assert_matches_reference(op, target, [normal(1, 77)], [normal(1, 200_001)]).kernels) == 1
+
+
+def test_a_constant_that_ignores_the_summed_axis_is_not_packed():
+    w = tx.constant(np.arange(20, dtype=np.int32))
+    op = tx.op(a="i32[M, K]")(lambda a: tx.compute(lambda m, n: tx.sum(lambda k: a[m, k] * w[n])))
+    assert_matches_reference(op, "cpu", [np.arange(21, dtype=np.int32).reshape(3, 7)])

@@ -1,6 +1,7 @@
 """Emits reductions: each lane with its own total, or one total with the terms spread over lanes."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 
 from texpr.codegen.loop import Operand, Reg, lanes_of
@@ -14,7 +15,7 @@ from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, identity
 
 INDEPENDENT = 4  # registers of totals, to hide the latency of an add
-_RUN = 128  # terms that one lane adds in f32 before the sum moves to f64
+_RUN = 128  # terms that one lane adds in f32 before the sum moves to the carry
 
 
 def lane_cost(reads: Sequence[Load], axis: Var | None, vector: int) -> float:
@@ -100,13 +101,13 @@ class _Reduction:
         self.emitter = emitter if self.lanes > 1 else emitter.along(node.axes[-1], 1)
         self.run = _RUN * (INDEPENDENT * emitter.context.vector if spread else 1)
         count = ix.product(axis.size for axis in node.axes)
-        long = node.combine == "sum" and node.dtype is F32 and not ix.nonneg(2 * self.run - count)
-        self.carried = long and emitter.context.wide_sums
+        self.long = node.combine == "sum" and node.dtype is F32 and not ix.nonneg(2 * self.run - count)
 
     def emit(self) -> Operand:
         builder, node, emitter = self.builder, self.node, self.emitter
         total = _Total(emitter, node, self.lanes)
-        carry = builder.variable("carry", ex.const(0, F64), self.lanes) if self.carried else None
+        wide = F64 if emitter.context.wide_sums else F32
+        carry = builder.variable("carry", ex.const(0, wide), self.lanes) if self.long else None
         *outer, axis = node.axes
         with contextlib.ExitStack() as blocks:
             for var in outer:
@@ -126,9 +127,23 @@ class _Reduction:
                     live = None if ends is None else builder.op("lt", ix.index(axis), ends)
                     total.add(emitter.inner(live), live)
             if carry is not None:
-                builder.assign(carry, builder.op("add", carry, builder.op("cast", total.value, dtype=F64)))
-                builder.assign(total.value, total.neutral)
-        return builder.op("cast", carry, dtype=F32) if carry is not None else total.position or total.value
+                self._flush(total, carry)
+        if carry is None:
+            return total.position or total.value
+        return carry if wide is F32 else builder.op("cast", carry, dtype=F32)
+
+    def _flush(self, total: _Total, carry: Reg) -> None:
+        builder = self.builder
+        if carry.dtype is F64:
+            builder.assign(carry, builder.op("add", carry, builder.op("cast", total.value, dtype=F64)))
+            builder.assign(total.value, total.neutral)
+            return
+        # Kahan's method: what the carry could not take starts the next run.
+        grown = builder.op("add", carry, total.value)
+        is_finite = builder.op("lt", builder.op("abs", grown), ex.const(math.inf, F32))
+        missed = builder.op("sub", total.value, builder.op("sub", grown, carry))
+        builder.assign(total.value, builder.op("select", is_finite, missed, total.neutral))
+        builder.assign(carry, grown)
 
     def _extent(self, emitter: Emitter, axis: Var) -> tuple[Index, Operand | None]:
         """How far to loop, and where each lane ends if they differ."""

@@ -102,6 +102,10 @@ class BoundsChecker(ex.Rewriter):
 
     def subscript(self, stage: Stage, axis: int, x: Index) -> Index:
         extent = stage.shape[axis]
+        for divisor in (call.b for call in x.calls() if call.op in "//%" and call.b.const is None):
+            # The prover takes a divisor to be positive, which it is if it divides the extent of a loop.
+            if not any(var.size % divisor is ix.ZERO for var in self.axes):
+                self._require(ex.compare("lt", 0, divisor), f"a subscript of {stage.name} divides by {divisor}")
         if self._proved(x, extent) or (isinstance(x.atom, Data) and isinstance(x.atom.value, Check)):
             return x
         if any(var.size is ix.ZERO for var in self.axes):
@@ -123,9 +127,12 @@ class BoundsChecker(ex.Rewriter):
             raise OutOfRange(reason)
         sides = [ex.compare("le", 0, low), ex.compare("le", high + 1, extent)]
         needed = [side for side, gap in zip(sides, (low, extent - 1 - high)) if not ix.nonneg(gap, nonempty)]
-        condition = functools.reduce(functools.partial(ex.op, "and"), needed, ex.TRUE)
-        core = condition
-        for size in dict.fromkeys(var.size for var in self.axes):  # no read happens in an empty loop
+        self._require(functools.reduce(functools.partial(ex.op, "and"), needed, ex.TRUE), reason)
+
+    def _require(self, core: Expr, reason: str) -> None:
+        """A read needs `core`, unless it is in an empty loop."""
+        condition = core
+        for size in dict.fromkeys(var.size for var in self.axes if var.size.is_size):
             if size.var is None or ex.substitute(core, {size.var: 0}) is not ex.TRUE:
-                condition = ex.op("or", condition, ex.compare("eq", size, 0, facts))
+                condition = ex.op("or", condition, ex.compare("eq", size, 0))
         trace.require(condition, reason, OutOfRange)

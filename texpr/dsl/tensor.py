@@ -201,7 +201,10 @@ def define(kind: str, shape: Sequence[Index], formula: Callable[[Point], Any], u
 def elementwise(name: str, function: Callable[..., Scalar], operands: Sequence[Any]) -> Any:
     """`function` of scalars, or of the elements of tensors broadcast together."""
     is_whole = [isinstance(x, Tensor | list) or (isinstance(x, np.ndarray) and x.ndim > 0) for x in operands]
-    if not any(is_whole) or any(map(_varies, operands)):
+    # Beside an element, a tensor without axes is an element too, so that `where` can guard a read.
+    all_single = not any(getattr(x, "ndim", 1) for x, whole in zip(operands, is_whole) if whole)
+    beside_element = all_single and any(isinstance(x, Scalar) and _reads(x) for x in operands)
+    if not any(is_whole) or beside_element or any(map(_varies, operands)):
         return function(*map(scalar, operands))
     if not trace.active() and not any(isinstance(x, Value) for x in operands):
         raise outside_op(name)

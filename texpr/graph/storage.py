@@ -67,6 +67,13 @@ def _checked_first(scatter: Scatter) -> Scatter:
     return replace(scatter, subscripts=at, value=value)
 
 
+def _base(stage: Stage) -> Stage:
+    """What a chain of scatters starts from."""
+    while isinstance(stage, Scatter):
+        stage = stage.target
+    return stage
+
+
 def _prepare(program: Program) -> Program:
     """Adds copies, so that each scatter may overwrite its target and each output is a stage of its own."""
     readers, outputs = program.consumers(), list(program.outputs.values())
@@ -97,7 +104,11 @@ def _prepare(program: Program) -> Program:
     program = transform(program, rebuild)
     states = {stage.name: stage for stage in program.inputs if stage.inout}
     distinct: dict[str, Stage] = {}
-    for name, stage in sorted(program.outputs.items(), key=lambda item: item[0] not in states):
+    # Where outputs share a stage, the state that it updates in place has the first claim.
+    claims = {
+        name: (_base(stage) is not states.get(name), name not in states) for name, stage in program.outputs.items()
+    }
+    for name, stage in sorted(program.outputs.items(), key=lambda item: claims[item[0]]):
         shared = isinstance(stage, Input | Constant) or stage in distinct.values()
         distinct[name] = copy_of(stage, f"{name}.copy") if shared and stage is not states.get(name) else stage
     return replace(program, outputs={name: distinct[name] for name in program.outputs})
@@ -110,10 +121,7 @@ def assign_storage(program: Program, fused: dict[str, list[str]]) -> Graph:
     for state in program.inputs:
         if not state.inout or (new := program.outputs[state.name]) is state:
             continue
-        base = new
-        while isinstance(base, Scatter):
-            base = base.target
-        if base is state or (not graph.can_fault and _updates_elementwise(new, state, readers[state])):
+        if _base(new) is state or (not graph.can_fault and _updates_elementwise(new, state, readers[state])):
             graph.homes[new] = state
         else:
             graph.write_backs.append(copy_of(new, f"{state.name}.update"))

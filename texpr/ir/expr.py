@@ -266,6 +266,8 @@ def _on_indices(name: str, x: Index, y: Index, facts: Facts) -> Expr | None:
     if name in ("add", "sub", "mul"):
         result = x + y if name == "add" else x - y if name == "sub" else x * y
         return value_of(result) if all(abs(c) < 1 << 40 for _, c in result.terms) else None
+    if name in ("floordiv", "mod") and not y.is_size and not ix.nonneg(y - 1, facts):
+        return None  # the index algebra does not expect a divisor of 0
     if name in ("floordiv", "mod", "min", "max"):
         return value_of(ix.call({"floordiv": "//", "mod": "%"}.get(name, name), x, y, facts))
     if name in ("lt", "le"):

@@ -76,6 +76,8 @@ _UNARY = {
 
 @converts(*_UNARY)
 def _unary(node: Node) -> Value:
+    if node.op_type == "Neg" and isinstance(x := node.value(0), Known) and x.is_symbolic:
+        return known(-x.array, x.dtype)
     function: Any = _UNARY[node.op_type]
     result: Value = function(node.tensor(0))
     return result

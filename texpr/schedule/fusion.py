@@ -59,7 +59,7 @@ class _Fuser:
             group = self.groups[number]
             if not group.closed and len(group.shared) < _MOST_NODES:
                 axes = self._as_consumer(group, node) if number == latest else self._as_sibling(group, node)
-                if self._join(group, node, axes):
+                if self._join(group, node, axes, number == latest):
                     self.made_by[node.stage] = number, node
                     why = "reads only its own tile of the stages before it" if number == latest else "shares an operand"
                     group.reasons.append(f"{node.stage.name} is fused because it {why}")
@@ -91,10 +91,12 @@ class _Fuser:
                     return axes
         return []
 
-    def _join(self, group: Group, node: Node, axes: list[Var | None]) -> bool:
+    def _join(self, group: Group, node: Node, axes: list[Var | None], is_consumer: bool) -> bool:
         kept = [position for position, axis in enumerate(axes) if axis is not None and axes.count(axis) == 1]
+        # Stages over one row share no axis, but a short row is still best kept in one task.
+        one_row = is_consumer and all(len(member.axes) <= 1 for member in (node, *group.shared))
         # Rows, once formed, are not made longer for a later node: its gain is small beside their loss.
-        if not kept or (len(kept) < len(axes) and group.has_rows):
+        if not (kept or one_row) or (len(kept) < len(axes) and group.has_rows):
             return False
         # A plain map that is broadcast would only narrow the axes that its consumer can share with others.
         if len(kept) < len(node.axes) and not any(member.reduction for member in group.shared):

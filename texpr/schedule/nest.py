@@ -218,7 +218,7 @@ class Nester:
                 continue
             roles.add(role)
             k, a, b = _one_depth_axis(found)
-            packs = self.machine.matrix.prepacks and is_constant(b, set(arrays))
+            packs = self.machine.matrix.prepacks and k.size.const is not None and is_constant(b, set(arrays))
             if packs:
                 b = self._pack(nest, b, k, found.n, arrays)
             total = ex.reduce("sum", [k], ex.op("mul", a, b))

@@ -109,7 +109,9 @@ def contraction_of(
         left, right = _product(a), _product(b)
         rows = [axis for axis in node.axes if axis in axes_of(left) - axes_of(right)]
         fixed = is_constant(right, constants)
-        if not left.free.isdisjoint(total.axes) and (rows or (fixed and machine.matrix.prepacks)):
+        if all(not side.free.isdisjoint(total.axes) for side in (left, right)) and (
+            rows or (fixed and machine.matrix.prepacks)
+        ):
             found.append((not fixed, Contraction(total, left, right, rows[-1] if rows else None, n)))
     # Columns run along the output, unless only the other operand can be packed ahead of time.
     return min(found, key=lambda item: item[0])[1] if found else None

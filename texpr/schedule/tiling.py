@@ -7,17 +7,16 @@ from texpr.codegen import tile
 from texpr.codegen.tile import FAULT, WORKERS, Kernel, Let
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F32, F64
 from texpr.ir.expr import Expr
 from texpr.ir.index import Index, Var
-from texpr.ir.primitives import COMBINERS, identity
-from texpr.schedule import staging
+from texpr.ir.primitives import COMBINERS
+from texpr.schedule import ordered, staging
 from texpr.schedule.contract import ContractionTiler
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
-from texpr.schedule.plan import Plan, roles_of
-from texpr.schedule.tiles import Box, Span, TileBuilder, row_major
+from texpr.schedule.plan import UNLIMITED, Plan, roles_of
+from texpr.schedule.tiles import Box, Span, TileBuilder
 
 _TASKS_PER_WORKER = 6  # enough that a slow core can be helped out
 _CACHE_LINE = 64
@@ -189,9 +188,9 @@ class _Tiler:
                 if node in self.contractions:
                     self.contractions[node].emit(box)
                 elif node.scan is not None:
-                    self._scan(node, node.scan, box)
+                    ordered.tile_scan(builder, node, node.scan, box)
                 elif node.ordered:
-                    self._in_order(node, box)
+                    ordered.tile_scatter(builder, node, box)
                 else:
                     self._map(node, box)
 
@@ -211,9 +210,7 @@ class _Tiler:
         builder, total = self.builder, node.reduction
         point = builder.point(box, node.axes)
         if total is not None and self._streams(node):
-            point.done[total] = partial = builder.dense(f"{node.stage.name}.partial", total.dtype, point.axes)
-            builder.map(point.axes, partial, ex.const(identity(total.combine, total.dtype), total.dtype))
-            self._stream(node, box, partial.stage)
+            point.done[total] = ordered.tile_slabs(builder, node, total, box).at(point.axes)
         elif total is not None and total is not node.value and (self.machine.staged or not self.nest.inner(node)):
             # What follows a reduction then runs across the rows of the tile, not once for each.
             partial = builder.dense(f"{node.stage.name}.{total.combine}", total.dtype, point.axes)
@@ -228,52 +225,8 @@ class _Tiler:
         if len(self.nest.nodes) > 1 or total.combine not in COMBINERS or ex.contains(total.body, ex.Reduce):
             return False
         sizes = [axis.size for axis in total.axes]
-        fits = ix.nonneg(self.plan.depth - ix.product(sizes)) or self.plan.depth >= 1 << 30
+        fits = ix.nonneg(self.plan.depth - ix.product(sizes)) or self.plan.depth >= UNLIMITED
         return all(size.is_size for size in sizes) and not fits
-
-    def _stream(self, node: Node, box: Box, partial: ex.Stage) -> None:
-        builder, total = self.builder, node.reduction
-        assert total is not None
-        *outer, k = total.axes
-        box = dict(box)
-        with contextlib.ExitStack() as loops:
-            for axis in outer:
-                box[axis] = Span(loops.enter_context(builder.loop(axis.name, axis.size)), ix.ONE)
-            depth = builder.size("depth", ix.minimum(k.size, self.plan.depth))
-            slab = loops.enter_context(builder.loop("slab", ix.ceildiv(k.size, self.plan.depth)))
-            box[k] = builder.span(k.name, slab, depth, 1, Span(ix.ZERO, k.size))
-            point = builder.point(box, [*node.axes, k], keep=[k])
-            *axes, term = point.axes
-            so_far = ex.load(partial, [row_major(axes)])
-            more = ex.reduce(total.combine, [term], point.expr(total.body))
-            builder.map(axes, so_far, ex.op(COMBINERS[total.combine], so_far, more))
-
-    def _in_order(self, node: Node, box: Box) -> None:
-        box = dict(box)
-        with contextlib.ExitStack() as loops:
-            for axis in node.ordered:
-                box[axis] = Span(loops.enter_context(self.builder.loop(axis.name, axis.size)), ix.ONE)
-            point = self.builder.point(box, node.axes)
-            self.builder.map(point.axes, point.expr(node.out), point.expr(node.value))
-
-    def _scan(self, node: Node, combine: str, box: Box) -> None:
-        builder, (along,) = self.builder, node.ordered
-        dtype = node.value.dtype
-        wide = F64 if dtype is F32 and F64 not in self.machine.unsupported else dtype
-        box = dict(box)
-        with contextlib.ExitStack() as loops:
-            if node.out.subscripts[0].stride(along) is ix.ONE:  # then one row at a time reads in order
-                for axis in node.axes:
-                    offset = loops.enter_context(builder.loop(axis.name, box[axis].length))
-                    box[axis] = Span(box[axis].start + offset, ix.ONE)
-            axes = builder.point(box, node.axes).axes
-            carry = builder.dense(f"{node.stage.name}.carry", wide, axes)
-            builder.map(axes, carry, ex.const(identity(combine, wide), wide))
-            box[along] = Span(loops.enter_context(builder.loop(along.name, along.size)), ix.ONE)
-            point = builder.point(box, node.axes)
-            carry = ex.load(carry.stage, [row_major(point.axes)])
-            builder.map(point.axes, carry, ex.op(COMBINERS[combine], carry, ex.cast(point.expr(node.value), wide)))
-            builder.map(point.axes, point.expr(node.out), ex.cast(carry, dtype))
 
 
 def tile_nest(nest: Nest, plan: Plan, machine: Machine, name: str, notes: tuple[str, ...]) -> Tiled:

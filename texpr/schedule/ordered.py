@@ -1,0 +1,86 @@
+"""Tiles the nodes that loop in order: scatters, scans, and reductions that are taken a slab at a time."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import F32, F64, DType
+from texpr.ir.expr import Expr, Reduce
+from texpr.ir.index import Var
+from texpr.ir.primitives import COMBINERS, identity
+from texpr.schedule.nodes import Node
+from texpr.schedule.tiles import Box, Span, TileBuilder, row_major
+
+
+class Running:
+    """A local tile of results so far. A `long` f32 sum is kept from drifting: in f64, or by Kahan's method."""
+
+    def __init__(self, builder: TileBuilder, name: str, combine: str, dtype: DType, axes: Sequence[Var], long: bool):
+        self.builder, self.combine, self.dtype = builder, combine, dtype
+        drifts = long and combine == "sum" and dtype is F32
+        self.compensated = drifts and F64 in builder.machine.unsupported
+        self.held = F64 if drifts and not self.compensated else dtype
+        self.buffers = []
+        for part in ("", ".lost", ".before") if self.compensated else ("",):
+            place = builder.dense(name + part, self.held, axes)
+            builder.map(axes, place, ex.const(identity(combine, self.held), self.held))
+            self.buffers.append(place.stage)
+
+    def at(self, axes: Sequence[Var]) -> Expr:
+        return ex.cast(ex.load(self.buffers[0], [row_major(axes)]), self.dtype)
+
+    def add(self, axes: Sequence[Var], term: Expr) -> None:
+        total, *others = (ex.load(buffer, [row_major(axes)]) for buffer in self.buffers)
+        if not self.compensated:
+            self.builder.map(axes, total, ex.op(COMBINERS[self.combine], total, ex.cast(term, self.held)))
+            return
+        lost, before = others
+        self.builder.map(axes, lost, ex.op("add", lost, term))
+        self.builder.map(axes, before, total)
+        self.builder.map(axes, total, ex.op("add", before, lost))
+        is_finite = ex.op("lt", ex.op("abs", total), ex.const(math.inf, F32))
+        missed = ex.op("sub", lost, ex.op("sub", total, before))
+        self.builder.map(axes, lost, ex.op("select", is_finite, missed, ex.const(0, F32)))
+
+
+def _one_at_a_time(builder: TileBuilder, loops: contextlib.ExitStack, box: Box, axes: Sequence[Var]) -> dict[Var, Span]:
+    """Opens a loop over each axis's part of the box, or over all of it."""
+    narrowed = dict(box)
+    for axis in axes:
+        span = box.get(axis, Span(ix.ZERO, axis.size))
+        narrowed[axis] = Span(span.start + loops.enter_context(builder.loop(axis.name, span.length)), ix.ONE)
+    return narrowed
+
+
+def tile_scatter(builder: TileBuilder, node: Node, box: Box) -> None:
+    with contextlib.ExitStack() as loops:
+        point = builder.point(_one_at_a_time(builder, loops, box, node.ordered), node.axes)
+        builder.map(point.axes, point.expr(node.out), point.expr(node.value))
+
+
+def tile_scan(builder: TileBuilder, node: Node, combine: str, box: Box) -> None:
+    with contextlib.ExitStack() as loops:
+        if node.out.subscripts[0].stride(node.ordered[0]) is ix.ONE:  # then one row at a time reads in order
+            box = _one_at_a_time(builder, loops, box, node.axes)
+        axes = builder.point(box, node.axes).axes
+        carry = Running(builder, f"{node.stage.name}.carry", combine, node.value.dtype, axes, long=True)
+        point = builder.point(_one_at_a_time(builder, loops, box, node.ordered), node.axes)
+        carry.add(point.axes, point.expr(node.value))
+        builder.map(point.axes, point.expr(node.out), carry.at(point.axes))
+
+
+def tile_slabs(builder: TileBuilder, node: Node, total: Reduce, box: Box) -> Running:
+    *outer, k = total.axes
+    axes = builder.point(box, node.axes).axes
+    # Slabs are few, but rows of them may be many.
+    partial = Running(builder, f"{node.stage.name}.partial", total.combine, total.dtype, axes, long=bool(outer))
+    with contextlib.ExitStack() as loops:
+        box = _one_at_a_time(builder, loops, box, outer)
+        depth = builder.size("depth", ix.minimum(k.size, builder.depth))
+        slab = loops.enter_context(builder.loop("slab", ix.ceildiv(k.size, builder.depth)))
+        box[k] = builder.span(k.name, slab, depth, 1, Span(ix.ZERO, k.size))
+        point = builder.point(box, [*node.axes, k], keep=[k])
+        partial.add(point.axes[:-1], ex.reduce(total.combine, point.axes[-1:], point.expr(total.body)))
+    return partial
