@@ -38,7 +38,7 @@ def largest_difference(module, path, shapes):
 @pytest.mark.parametrize("target", ["cpu", "cpu:wide"])
 def test_minilm_matches_at_any_size(path, target):
     module = tx.compile(path, target)
-    shapes = [(1, 1), (1, 16), (3, 5), (2, 127), (8, 128), (33, 17), (5, 257), (1, 511), (3, 512)]
+    shapes = [(1, 1), (1, 16), (3, 5), (2, 127), (8, 128), (33, 17), (5, 257), (1, 511), (2, 352), (3, 512)]
     assert largest_difference(module, path, shapes) < 1e-4
     assert len(module.kernels) <= 8 * LAYERS
     with pytest.raises(ValueError, match="sequence_length = 513, but sequence_length <= 512"):

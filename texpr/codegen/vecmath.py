@@ -160,20 +160,22 @@ def _tanh(x: Value) -> Value:
 
 
 _ERF_CORE = (
-    *(0.058794744, 0.3958861, 0.0653226, 0.057977166, -0.0017571783),
-    *(0.01764063, -0.009236738, 0.005809787, -0.0017052739, 0.00026885016),
+    *(-1.9631093e-06, 0.41652697, 0.042718213, 0.07414547, -0.018091602, 0.032596625),
+    *(-0.022974538, 0.016122319, -0.007325233, 0.002246077, -0.00039487614, 3.3568536e-05),
 )
 
 
 def _erf(x: Value) -> Value:
-    # erf = q / (q + k), where k = sqrt(pi) / 2 and q = k erf / erfc. Unlike a plain rational function,
-    # this cannot exceed 1 and damps rounding errors in q as it nears 1. q grows like exp(x^2), which
-    # two squarings follow in fewer steps than a longer polynomial would.
+    # erf = q / (q + 1), where q = erf / erfc. Unlike a plain rational function, this cannot exceed 1
+    # and damps rounding errors in q as it nears 1. q grows like exp(x^2), which two squarings follow
+    # in fewer steps than a longer polynomial would. The fit weighs the tail threefold, because
+    # 1 + erf(x) cancels there, and a bias of one ulp shows in a model's output.
     a = abs(x).op("min", 4)
     p = _polynomial(a, *_ERF_CORE)
-    root = _fma(_fma(p, p, p), a, a)
-    q = _fma(root, root, a)
-    return (q / (q + math.sqrt(math.pi) / 2)).op("copysign", x)
+    linear = a * (2 / math.sqrt(math.pi))
+    root = _fma(_fma(p, p, p), linear, linear)
+    q = _fma(root, root, linear)
+    return (q / (q + 1)).op("copysign", x)
 
 
 _ROOT_HALF = 0x3F3504F3  # the bits of sqrt(1/2)
