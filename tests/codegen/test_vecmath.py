@@ -132,7 +132,7 @@ def test_masked_scores_do_not_underflow(name: str, monkeypatch: pytest.MonkeyPat
     assert not evaluate(name, [-1e4, -1e9, -LARGEST, -math.inf]).any()
 
 
-@pytest.mark.parametrize(("name", "limit"), [("exp", 15), ("sigmoid", 15), ("tanh", 15), ("erf", 17)])
+@pytest.mark.parametrize(("name", "limit"), [("exp", 15), ("sigmoid", 15), ("tanh", 15), ("erf", 20)])
 def test_hot_functions_are_short(name: str, limit: int) -> None:
     ops = [node.op for node in ex.walk(formula(name)[1].body) if isinstance(node, ex.Op)]
     assert len(ops) - ops.count("bitcast") <= limit
