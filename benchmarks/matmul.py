@@ -37,7 +37,7 @@ def model_of(b: np.ndarray, constant: bool) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def main(rounds: int = 9) -> None:
+def main(rounds: int = 15) -> None:
     rng, peak, rows = np.random.default_rng(0), method.peak_flops(), []
     for m, n, k, constant in SHAPES:
         print(f"timing {m} x {n} x {k}", file=sys.stderr)

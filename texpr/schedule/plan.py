@@ -58,7 +58,7 @@ def default_plan(nest: Nest, machine: Machine) -> Plan:
     rows, columns = unit.most_rows, unit.most_columns
     if unit.prepacks and len(nest.packed) < len(nest.contractions):
         # Each task packs its own panels: more rows repay that, and fewer columns keep them in cache.
-        rows, columns = 8 * rows, columns // 2
+        rows, columns = 16 * rows, columns // 4
     tiles = [rows if axis is roles.rows else columns if axis is roles.columns else 1 for axis in nest.shared]
     return Plan(tuple(tiles), machine.grain, unit.most_depth, 4 * unit.rows, unit.rows)
 

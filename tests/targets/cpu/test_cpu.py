@@ -46,9 +46,9 @@ def test_narrow_floats_convert_exactly(name, dtype):
 @pytest.mark.parametrize(
     ("name", "instruction", "count", "stack"),
     [
-        ("avx512", r"vfmadd\w+\s.*%zmm", 96, "%zmm.*%rsp|%rsp.*%zmm"),
-        ("avx2", r"vfmadd\w+\s.*%ymm", 48, "%ymm.*%rsp|%rsp.*%ymm"),
-        ("neon", r"fmla\s", 96, r"q\d+, \[sp"),
+        ("avx512", r"vfmadd\w+\s.*%zmm", 192, "%zmm.*%rsp|%rsp.*%zmm"),
+        ("avx2", r"vfmadd\w+\s.*%ymm", 96, "%ymm.*%rsp|%rsp.*%ymm"),
+        ("neon", r"fmla\s", 192, r"q\d+, \[sp"),
     ],
 )
 def test_the_inner_loop_stays_in_registers(name, instruction, count, stack):

@@ -14,7 +14,9 @@ from texpr.ir.dtypes import I64, DType
 from texpr.ir.expr import Load
 from texpr.ir.index import Index, IndexLike, Var
 
-_UNROLL = 4
+Sums = dict[tuple[int, int], Reg]  # a register for each row and each first column
+
+_UNROLL, _EDGE_UNROLL = 8, 4  # edges take a small share of the time, but a large one of the code
 _CACHE_LINE = 64
 _CHAINS = 8  # independent accumulators that keep two multiply-add units busy
 
@@ -34,57 +36,60 @@ class _Block:
     ahead: Matrix | None  # where to prefetch, and how far to move on with each term
     vector: int
     fuses: bool
+    unroll: int = _UNROLL
 
-    def sums(self, builder: Builder, rows: int) -> list[Operand]:
+    def sums(self, builder: Builder, rows: int) -> Sums:
         dtype = self.b.dtype
+        lanes = 4 * self.vector // dtype.size
+        places = list(itertools.product(range(rows), range(0, self.columns, lanes)))
         # A low block has too few accumulators to hide latency, so it keeps several sets.
-        registers = rows * max(self.columns * dtype.size // (4 * self.vector), 1)
-        sets = min(-(-_CHAINS // registers), _UNROLL) if 2 * registers <= 12 else 1
-        totals = [[builder.variable("sum", ex.const(0, dtype), self.columns) for _ in range(rows)] for _ in range(sets)]
+        sets = min(-(-_CHAINS // len(places)), 4) if len(places) <= 6 else 1
+        totals = [{place: builder.variable("sum", ex.const(0, dtype), lanes) for place in places} for _ in range(sets)]
 
-        def add_term(k: Index, into: list[Reg]) -> None:
-            b = builder.read(_plus(self.b, k * self.columns), self.columns)
-            for row, total in enumerate(into):
-                a = builder.read(_plus(self.a.start, self.a.stride * row + k))
-                if self.fuses and dtype.is_float:
-                    builder.assign(total, builder.op("fma", a, b, total))
-                else:
-                    builder.assign(total, builder.op("add", total, builder.op("mul", a, b)))
+        def add_term(k: Index, into: Sums) -> None:
+            b = {j: builder.read(_plus(self.b, k * self.columns + j), lanes) for j in range(0, self.columns, lanes)}
+            for row in range(rows):
+                a = builder.splat(builder.read(_plus(self.a.start, self.a.stride * row + k)), lanes)
+                for column, part in b.items():
+                    total = into[row, column]
+                    if self.fuses and dtype.is_float:
+                        builder.assign(total, builder.op("fma", a, part, total))
+                    else:
+                        builder.assign(total, builder.op("add", total, builder.op("mul", a, part)))
 
-        k, whole = Var("k"), self.terms - self.terms % _UNROLL
-        with builder.loop(k, 0, whole, _UNROLL):
-            for step in range(_UNROLL):
-                self._prefetch(builder, k + step, step)
+        k, whole = Var("k"), self.terms - self.terms % self.unroll
+        with builder.loop(k, 0, whole, self.unroll):
+            for step in range(self.unroll):
+                self._prefetch(builder, ix.index(k), step)
                 add_term(k + step, totals[step % sets])
         with builder.loop(k, whole, self.terms):
             add_term(ix.index(k), totals[0])
-        sums: list[Operand] = list(totals[0])
+        sums = totals[0]
         for others in totals[1:]:
-            sums = [builder.op("add", total, other) for total, other in zip(sums, others)]
+            sums = {place: builder.op("add", total, others[place]) for place, total in sums.items()}
         return sums
 
     def _prefetch(self, builder: Builder, k: Index, step: int) -> None:
         """Fetches at most half as fast as `b` is read: the next panel is spread over several blocks."""
-        if self.ahead is not None:
-            lines = self.columns * self.b.dtype.size // _CACHE_LINE
-            for part in range(lines // 2 if lines > 1 else 1 - step % 2):
-                builder.call(
-                    "prefetch",
-                    _plus(self.ahead.start, self.ahead.stride * k + self.ahead.stride * part * 2 // max(lines, 2)),
-                )
+        count = -(-self.unroll * self.columns * self.b.dtype.size // (2 * _CACHE_LINE))
+        for part in range(count if self.ahead is not None else 0):
+            if self.ahead is not None and part * self.unroll // count == step:
+                pace = self.ahead.stride
+                builder.call("prefetch", _plus(self.ahead.start, pace * k + pace * (part * self.unroll) // count))
 
 
-def _accumulate(builder: Builder, sums: list[Operand], c: Matrix, adds: Operand, columns: int) -> list[Reg]:
-    totals = [builder.variable("total", value, columns) for value in sums]
+def _accumulate(builder: Builder, sums: Sums, c: Matrix, adds: Operand) -> Sums:
+    totals = {place: builder.variable("total", value, value.lanes) for place, value in sums.items()}
     with builder.when(adds):
-        for row, total in enumerate(totals):
-            builder.assign(total, builder.op("add", total, builder.read(_plus(c.start, c.stride * row), columns)))
+        for (row, column), total in totals.items():
+            so_far = builder.read(_plus(c.start, c.stride * row + column), total.lanes)
+            builder.assign(total, builder.op("add", total, so_far))
     return totals
 
 
-def _store(builder: Builder, totals: list[Reg], c: Matrix) -> None:
-    for row, total in enumerate(totals):
-        builder.write(_plus(c.start, c.stride * row), total, total.lanes)
+def _store(builder: Builder, totals: Sums, c: Matrix) -> None:
+    for (row, column), total in totals.items():
+        builder.write(_plus(c.start, c.stride * row + column), total, total.lanes)
 
 
 def _edge_function(name: str, dtype: DType, block: tuple[int, int], vector: int, fuses: bool) -> Function:
@@ -94,12 +99,14 @@ def _edge_function(name: str, dtype: DType, block: tuple[int, int], vector: int,
         Var, ("a_stride", "c_stride", "pace", "height", "terms", "adds")
     )
     left, out = Matrix(a.at(0), ix.index(a_stride)), Matrix(c.at(0), ix.index(c_stride))
-    loops = _Block(left, b.at(0), ix.index(terms), block[1], Matrix(ahead.at(0), ix.index(pace)), vector, fuses)
+    loops = _Block(
+        left, b.at(0), ix.index(terms), block[1], Matrix(ahead.at(0), ix.index(pace)), vector, fuses, _EDGE_UNROLL
+    )
     builder = Builder()
     for rows in range(1, block[0] + 1):
         with builder.when(builder.compare("eq", height, rows)):
             sums = loops.sums(builder, rows)
-            _store(builder, _accumulate(builder, sums, out, builder.compare("lt", 0, adds), block[1]), out)
+            _store(builder, _accumulate(builder, sums, out, builder.compare("lt", 0, adds)), out)
     return Function(name, (a, a_stride, b, c, c_stride, ahead, pace, height, terms, adds), builder.body, "helper")
 
 
@@ -138,7 +145,7 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
                 loops = _Block(
                     a, b, op.k, columns, ahead if op.upcoming else None, context.vector, context.fused_multiply_add
                 )
-                totals = _accumulate(builder, loops.sums(builder, rows), c, adds, columns)
+                totals = _accumulate(builder, loops.sums(builder, rows), c, adds)
                 with builder.when(emitter.inner().value(ex.op("not", op.last))):
                     _store(builder, totals, c)
                 with builder.when(last):
@@ -164,15 +171,15 @@ def _prefetch_epilogue(builder: Builder, op: Contract, top: Index, left: Index) 
                 builder.call("prefetch", buffer_of(access).at(ix.substitute(offset, {i: top + row, j: left + column})))
 
 
-def _finish_in_registers(lowering: Lowering, op: Contract, totals: list[Reg], top: Index, left: Index) -> None:
+def _finish_in_registers(lowering: Lowering, op: Contract, totals: Sums, top: Index, left: Index) -> None:
     assert op.epilogue is not None
     builder, (i, j) = lowering.builder, op.epilogue.axes
     out, value = lowering.expanded(op.epilogue.out), lowering.expanded(op.epilogue.value)
     lane = Var("lane")
     with builder.loop(lane, 0, 1):  # binds the first lane
-        emitter = Emitter(lowering.context).along(lane, totals[0].lanes)
-        for row, total in enumerate(totals):
-            here = {i: top + row, j: left + lane}
+        emitter = Emitter(lowering.context).along(lane, totals[0, 0].lanes)
+        for (row, column), total in totals.items():
+            here = {i: top + row, j: left + column + lane}
             place = ex.substitute(out, here)
             assert isinstance(place, Load)
             emitter.done[ex.substitute(op.result, here)] = total

@@ -26,8 +26,8 @@ def _machine(name: str, vector_bytes: int, block_vectors: int, cache_bytes: int)
         rows=6,
         row_bytes=block_vectors * vector_bytes,
         prepacks=True,
-        most_rows=144,
-        most_columns=128,
+        most_rows=72,
+        most_columns=256,
         most_depth=1024,
     )
     return Machine(f"cpu:{name}", vector_bytes, local_bytes=32 << 20, cache_bytes=cache_bytes, grain=4096, matrix=unit)
