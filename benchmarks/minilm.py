@@ -31,7 +31,7 @@ def start_times(path: str) -> tuple[float, float]:
     return times[0], statistics.median(times[1:])
 
 
-def main(rounds: int = 15) -> None:
+def main(rounds: int = 31) -> None:
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     cold, warm = start_times(path)
     module, peer = tx.compile(path, threads=method.THREADS), method.session(path)
