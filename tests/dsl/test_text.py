@@ -1,5 +1,7 @@
 """Operators as text."""
 
+import gc
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -73,7 +75,10 @@ def test_constants(tmp_path):
 def test_a_large_constant_is_printed_by_reference():
     op = tx.op(x="f32[300]")(lambda x: x @ tx.constant(normal(300, 40)))
     assert len(str(op)) < 500
-    np.testing.assert_array_equal(tx.parse(str(op))(normal(300)), op(normal(300)))
+    text, expected = str(op), op(normal(300))
+    del op
+    gc.collect()
+    np.testing.assert_array_equal(tx.parse(text)(normal(300)), expected)
 
 
 def test_shared_values_are_printed_once():

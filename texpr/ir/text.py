@@ -231,6 +231,15 @@ class _ProgramPrinter(Printer):
         return "(1e999 - 1e999)" if math.isnan(value) else text.replace("inf", "1e999")
 
 
+class _Text(str):
+    """Keeps alive the constants that its digests refer to."""
+
+    constants: list[Stage]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (self[:],)
+
+
 def program_text(program: Program) -> str:
     printer = _ProgramPrinter(program)
     inputs = ", ".join(f"{printer.name(stage)}: {printer.type(stage)}" for stage in program.inputs)
@@ -242,7 +251,9 @@ def program_text(program: Program) -> str:
     if aliases:
         lines.append(f"{', '.join(map(quote, aliases))} = {', '.join(map(printer.name, aliases.values()))}")
     outputs = outputs if len(program.outputs) == 1 else f"({outputs})"
-    return "\n  ".join([f"op {quote(program.name)}({inputs}) -> {outputs} {{", *lines]) + "\n}\n"
+    text = _Text("\n  ".join([f"op {quote(program.name)}({inputs}) -> {outputs} {{", *lines]) + "\n}\n")
+    text.constants = [stage for stage in program.stages if isinstance(stage, Constant)]
+    return text
 
 
 def show(e: Expr) -> str:
