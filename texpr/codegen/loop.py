@@ -258,6 +258,11 @@ def needs_of(argument: Argument) -> list[object]:
     return [argument] if isinstance(argument, Reg | Buffer) else []
 
 
+def references(body: Sequence[Statement]) -> set[object]:
+    """All the registers, variables and buffers that a block refers to."""
+    return {need for step in statements(body) for part in inputs_of(step) for need in needs_of(part)}
+
+
 def prune(body: Sequence[Statement], needed: set[object] | None = None) -> list[Statement]:
     """Drops the definitions that nothing uses."""
     needed = set() if needed is None else needed

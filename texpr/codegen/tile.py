@@ -43,6 +43,10 @@ def buffer_of(read: Load) -> Buffer:
     return read.stage
 
 
+def shifted(address: Load, offset: IndexLike) -> Load:
+    return buffer_of(address).at(address.subscripts[0] + offset)
+
+
 @dataclass(frozen=True)
 class Let:
     var: Var
@@ -108,7 +112,7 @@ class Contract:
     def result(self) -> Load:
         assert self.epilogue is not None
         i, j = self.epilogue.axes
-        return buffer_of(self.c.start).at(self.c.start.subscripts[0] + i * self.c.stride + j)
+        return shifted(self.c.start, i * self.c.stride + j)
 
 
 Statement: TypeAlias = Let | For | If | Map | Contract

@@ -1,6 +1,6 @@
 """Tiles a contraction: slabs of terms, operands read in place or packed, and an epilogue."""
 
-from texpr.codegen.tile import Buffer, Contract, Map, Matrix, buffer_of
+from texpr.codegen.tile import Buffer, Contract, Map, Matrix, buffer_of, shifted
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import F64
@@ -114,7 +114,7 @@ class ContractionTiler:
         assert isinstance(start, Load)
         # After the last slab comes the first of the next tile.
         wraps = ix.maximum(slab + 2 - self.slabs, 0) * (ix.ceildiv(span.length, self.columns) - 1) * panel
-        return Matrix(start, panel), buffer_of(start).at(start.subscripts[0] + terms.length * self.columns + wraps)
+        return Matrix(start, panel), shifted(start, terms.length * self.columns + wraps)
 
     def _pack(self, box: Box, terms: Span, padded: Index) -> Buffer:
         """Copies a slab of the second operand into panels."""

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from texpr.ir.dtypes import DType
 
+CACHE_LINE = 64  # bytes
+
 
 @dataclass(frozen=True)
 class MatrixUnit:

@@ -12,14 +12,13 @@ from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS
 from texpr.schedule import ordered, staging
 from texpr.schedule.contract import ContractionTiler
-from texpr.schedule.machine import Machine
+from texpr.schedule.machine import CACHE_LINE, Machine
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
 from texpr.schedule.plan import UNLIMITED, Plan, roles_of
 from texpr.schedule.tiles import Box, Span, TileBuilder
 
 _TASKS_PER_WORKER = 6  # enough that a slow core can be helped out
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -201,7 +200,7 @@ class _Tiler:
             pitch = row.shape[0]
             if not self.machine.staged and not builder.by_column and not ix.nonneg(8 - pitch):
                 # Rows start on cache lines, and an odd count of those keeps them in different sets.
-                line = _CACHE_LINE // row.dtype.size
+                line = CACHE_LINE // row.dtype.size
                 pitch = builder.size(f"{row.name}.pitch", pitch // (2 * line) * 2 * line + 3 * line)
             extents = [*(box[axis].length for axis in self.nest.shared), pitch]
             builder.rows[row] = builder.local(row.name, row.dtype, extents), pitch

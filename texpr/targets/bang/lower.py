@@ -8,7 +8,7 @@ from texpr.codegen.expand import Expander, numpy_edges
 from texpr.codegen.loop import Builder, Function, Reg
 from texpr.codegen.maps import Lowering
 from texpr.codegen.reduce import emit_reduce
-from texpr.codegen.tile import WORKERS, Contract, Kernel, Map, buffer, buffer_of
+from texpr.codegen.tile import LOCAL_ALIGNMENT, WORKERS, Contract, Kernel, Map, buffer, buffer_of, shifted
 from texpr.codegen.vectorize import Context, Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -18,7 +18,7 @@ from texpr.ir.index import Index, Var
 from texpr.ir.text import Printer
 from texpr.schedule.host import Host
 from texpr.targets.bang import scalar
-from texpr.targets.bang.vector import NoIntrinsic, Tile, TileEvaluator, shifted
+from texpr.targets.bang.vector import NoIntrinsic, Tile, TileEvaluator
 
 TASK_ID = Var("taskId")
 NRAM = buffer("nram", U8, 0, local=True)
@@ -176,18 +176,17 @@ def lower_kernel(kernel: Kernel, host: Host) -> tuple[Function, list[str]]:
     """The kernel's function, and a remark for each part of it that is not vectorised."""
     lowering = _BangLowering(kernel, host)
     builder = lowering.builder
-    builder.body += [loop.Let(let.var, let.value) for let in kernel.sizes]
     with builder.loop(kernel.task, TASK_ID, kernel.task.size, WORKERS):
         lowering.block(kernel.body)
-    tasks = (loop.prune(builder.body) or [loop.Comment("there is nothing to compute")])[-1]
-    used = {need for step in loop.statements([tasks]) for part in loop.inputs_of(step) for need in loop.needs_of(part)}
+    tasks = loop.prune(builder.body) or [loop.Comment("there is nothing to compute")]
+    used = loop.references(tasks)
     # Each buffer starts where the last one ends; temporaries that no map took get no room.
     builder.body, offset = [loop.Let(let.var, let.value) for let in kernel.sizes], ix.ZERO
     within = NRAM
     for local in (local for local in kernel.locals if local in used):
         builder.emit(loop.Place(local, within, offset))
-        within, offset = local, ix.round_up(local.bytes, 128)
-    body = loop.prune([*builder.body, tasks])
+        within, offset = local, ix.round_up(local.bytes, LOCAL_ALIGNMENT)
+    body = loop.prune([*builder.body, *tasks])
     function = Function(kernel.name, (*kernel.parameters, *kernel.dims), body, "kernel", kernel.notes, kernel.facts)
     loop.verify(function, [TASK_ID, WORKERS, NRAM, WRAM])
     return function, lowering.remarks

@@ -68,9 +68,7 @@ def _launcher(unit: c.Unit, function: Function) -> str:
     printer = c.FunctionPrinter(unit, function, {WORKERS: "grid.x"})
     dims = [p for p in function.parameters if isinstance(p, Var) and p.is_dim]
     buffers = [p for p in function.parameters if isinstance(p, Buffer)]
-    used = {
-        need for step in loop.statements(function.body) for part in loop.inputs_of(step) for need in loop.needs_of(part)
-    }
+    used = loop.references(function.body)
     lines = c.comment(f"dims: {', '.join(map(printer.name, dims)) or 'none'}")
     lines += c.comment(f"buffers, all in GDRAM: {', '.join(map(printer.name, buffers))}")
     lines += [

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from texpr.codegen import loop
 from texpr.codegen.loop import Operand
 from texpr.codegen.maps import Lowering
-from texpr.codegen.tile import Buffer, buffer, buffer_of
+from texpr.codegen.tile import Buffer, buffer, buffer_of, shifted
 from texpr.codegen.vectorize import Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -49,10 +49,6 @@ class Tile:
     @property
     def count(self) -> Index:
         return ix.product(axis.size for axis in self.axes)
-
-
-def shifted(address: Load, offset: Index) -> Load:
-    return buffer_of(address).at(address.subscripts[0] + offset)
 
 
 class TileEvaluator:

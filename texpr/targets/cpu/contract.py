@@ -6,23 +6,19 @@ from dataclasses import dataclass
 
 from texpr.codegen.loop import Builder, Function, Operand, Reg
 from texpr.codegen.maps import Lowering, restricted
-from texpr.codegen.tile import Contract, Matrix, buffer, buffer_of
+from texpr.codegen.tile import Contract, Matrix, buffer, buffer_of, shifted
 from texpr.codegen.vectorize import Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import I64, DType
 from texpr.ir.expr import Load
-from texpr.ir.index import Index, IndexLike, Var
+from texpr.ir.index import Index, Var
+from texpr.schedule.machine import CACHE_LINE
 
 Sums = dict[tuple[int, int], Reg]  # a register for each row and each first column
 
 _UNROLL, _EDGE_UNROLL = 8, 4  # edges take a small share of the time, but a large one of the code
-_CACHE_LINE = 64
 _CHAINS = 8  # independent accumulators that keep two multiply-add units busy
-
-
-def _plus(address: Load, offset: IndexLike) -> Load:
-    return buffer_of(address).at(address.subscripts[0] + offset)
 
 
 @dataclass(frozen=True)
@@ -47,9 +43,9 @@ class _Block:
         totals = [{place: builder.variable("sum", ex.const(0, dtype), lanes) for place in places} for _ in range(sets)]
 
         def add_term(k: Index, into: Sums) -> None:
-            b = {j: builder.read(_plus(self.b, k * self.columns + j), lanes) for j in range(0, self.columns, lanes)}
+            b = {j: builder.read(shifted(self.b, k * self.columns + j), lanes) for j in range(0, self.columns, lanes)}
             for row in range(rows):
-                a = builder.splat(builder.read(_plus(self.a.start, self.a.stride * row + k)), lanes)
+                a = builder.splat(builder.read(shifted(self.a.start, self.a.stride * row + k)), lanes)
                 for column, part in b.items():
                     total = into[row, column]
                     if self.fuses and dtype.is_float:
@@ -71,25 +67,27 @@ class _Block:
 
     def _prefetch(self, builder: Builder, k: Index, step: int) -> None:
         """Fetches at most half as fast as `b` is read: the next panel is spread over several blocks."""
-        count = -(-self.unroll * self.columns * self.b.dtype.size // (2 * _CACHE_LINE))
-        for part in range(count if self.ahead is not None else 0):
-            if self.ahead is not None and part * self.unroll // count == step:
+        if self.ahead is None:
+            return
+        count = -(-self.unroll * self.columns * self.b.dtype.size // (2 * CACHE_LINE))
+        for part in range(count):
+            if part * self.unroll // count == step:
                 pace = self.ahead.stride
-                builder.call("prefetch", _plus(self.ahead.start, pace * k + pace * (part * self.unroll) // count))
+                builder.call("prefetch", shifted(self.ahead.start, pace * k + pace * (part * self.unroll) // count))
 
 
 def _accumulate(builder: Builder, sums: Sums, c: Matrix, adds: Operand) -> Sums:
     totals = {place: builder.variable("total", value, value.lanes) for place, value in sums.items()}
     with builder.when(adds):
         for (row, column), total in totals.items():
-            so_far = builder.read(_plus(c.start, c.stride * row + column), total.lanes)
+            so_far = builder.read(shifted(c.start, c.stride * row + column), total.lanes)
             builder.assign(total, builder.op("add", total, so_far))
     return totals
 
 
 def _store(builder: Builder, totals: Sums, c: Matrix) -> None:
     for (row, column), total in totals.items():
-        builder.write(_plus(c.start, c.stride * row + column), total, total.lanes)
+        builder.write(shifted(c.start, c.stride * row + column), total, total.lanes)
 
 
 def _edge_function(name: str, dtype: DType, block: tuple[int, int], vector: int, fuses: bool) -> Function:
@@ -122,7 +120,7 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
     pace = builder.let("pace", ix.minimum(ix.ceildiv(columns, blocks), ix.minimum(blocks - 1, 1) * (columns // 2)))
     panel, block = Var("panel"), Var("block")
     with builder.loop(panel, 0, panels):
-        b = _plus(op.b.start, panel * op.b.stride)
+        b = shifted(op.b.start, panel * op.b.stride)
         width = (
             ix.index(columns)
             if op.n % columns is ix.ZERO
@@ -134,9 +132,9 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
             is_last = ix.maximum(panel + 2 - panels, 0)
             after = b.subscripts[0] + op.b.stride
             following = buffer_of(b).at(builder.let("following", after + is_last * (op.upcoming.subscripts[0] - after)))
-        a = Matrix(_plus(a_start, op.a.stride * rows * block), emitter.index(op.a.stride))
-        c = Matrix(_plus(op.c.start, op.c.stride * rows * block + panel * columns), op.c.stride)
-        ahead = Matrix(_plus(following, block * op.k * pace), pace if op.upcoming else ix.ZERO)
+        a = Matrix(shifted(a_start, op.a.stride * rows * block), emitter.index(op.a.stride))
+        c = Matrix(shifted(op.c.start, op.c.stride * rows * block + panel * columns), op.c.stride)
+        ahead = Matrix(shifted(following, block * op.k * pace), pace if op.upcoming else ix.ZERO)
         i, j = op.epilogue.axes
         if op.m.const is None or op.m.const >= rows:
             with builder.loop(block, 0, whole):
@@ -167,7 +165,7 @@ def _prefetch_epilogue(builder: Builder, op: Contract, top: Index, left: Index) 
     for access in (op.epilogue.out, *ex.loads(op.epilogue.value)):
         offset = access.subscripts[0]
         if not buffer_of(access).local and not offset.data and i in offset.free and offset.stride(j) is ix.ONE:
-            for row, column in itertools.product(range(rows), range(0, columns, _CACHE_LINE // access.dtype.size)):
+            for row, column in itertools.product(range(rows), range(0, columns, CACHE_LINE // access.dtype.size)):
                 builder.call("prefetch", buffer_of(access).at(ix.substitute(offset, {i: top + row, j: left + column})))
 
 
