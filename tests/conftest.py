@@ -12,11 +12,11 @@ machine.PROCESSORS["wide"] = dataclasses.replace(_host, machine=machine.PROCESSO
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """One cache for all workers of a run, and none from an earlier run."""
+    """One cache for all workers of a run, and none from an earlier run unless TEXPR_TEST_CACHE_DIR names it."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TEXPR_CACHE_DIR", str(shared / "cache"))
+        patch.setenv("TEXPR_CACHE_DIR", os.environ.get("TEXPR_TEST_CACHE_DIR") or str(shared / "cache"))
         yield
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from texpr.codegen import loop
 from texpr.codegen.loop import Argument, Compute, Function, Reg, dtype_of
-from texpr.codegen.tile import Buffer, buffer_of
+from texpr.codegen.tile import WORKERS, Buffer, buffer_of
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F32, I32, I64, U8, DType
 from texpr.ir.expr import Const, Load
@@ -52,6 +52,20 @@ class Dialect:
     launch: str  # with {kernel} and {arguments}
 
 
+@dataclass(frozen=True)
+class Launcher:
+    """How a runtime spells the function that puts a program's kernels on a queue."""
+
+    status: str  # the type of its result
+    queue: str
+    setup: str  # statements that come first
+    workers: str
+    result: str
+
+
+Given = Mapping[Var | Buffer, str]  # what a function may use without declaring it
+
+
 def comment(text: str) -> list[str]:
     """Any text as comment lines. No character of a user's name can end the comment or extend it."""
     lines = textwrap.wrap(ascii(text)[1:-1].replace("??", "? ?").replace("<<<", "<< <"), 110, subsequent_indent="    ")
@@ -78,11 +92,33 @@ class Unit:
             return self.dialect.narrow_floats[dtype][0]
         return {F32: "float", BOOL: "bool"}.get(dtype, f"{dtype.numpy.name}_t")
 
+    def kernel(self, function: Function, qualifiers: str, given: Given) -> str:
+        printer = FunctionPrinter(self, function, given)
+        head = f"{qualifiers} {function.name}({', '.join(map(printer.declaration, function.parameters))}) {{"
+        notes = [line for note in function.notes for line in comment(note)]
+        head_lines = textwrap.wrap(head, 116, subsequent_indent="    ", break_long_words=False)
+        return "\n".join([*notes, *head_lines, *printer.lines(function.body), "}"])
+
+    def launcher(self, function: Function, words: Launcher) -> str:
+        printer = FunctionPrinter(self, function, {WORKERS: words.workers})
+        dims = [p for p in function.parameters if isinstance(p, Var) and p.is_dim]
+        buffers = [p for p in function.parameters if isinstance(p, Buffer)]
+        used = loop.references(function.body)
+        lines = comment(f"dims: {', '.join(map(printer.name, dims)) or 'none'}")
+        lines += comment(f"buffers, all in device memory: {', '.join(map(printer.name, buffers))}")
+        parameters = f"{words.queue} queue, const int64_t* dims, void* const* buffers"
+        lines += [f'extern "C" {words.status} {function.name}({parameters}) {{', words.setup]
+        lines += [f"  const {printer.declaration(dim)} = dims[{n}];" for n, dim in enumerate(dims) if dim in used]
+        for number, buffer in enumerate(buffers):
+            if buffer in used:
+                lines.append(f"  {printer.declaration(buffer)} = ({self.type(buffer.dtype)}*)buffers[{number}];")
+        return "\n".join([*lines, *printer.lines(function.body), f"  return {words.result};", "}"])
+
 
 class FunctionPrinter:
     """A value that is used once, straight away, is written in place."""
 
-    def __init__(self, unit: Unit, function: Function, given: Mapping[Var | Buffer, str]) -> None:
+    def __init__(self, unit: Unit, function: Function, given: Given) -> None:
         self.unit, self.function, self.facts = unit, function, function.facts
         self.names = Names(unit.reserved)
         self.known: dict[object, str] = dict(given.items())

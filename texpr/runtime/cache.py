@@ -14,47 +14,50 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 _LARGE_ENTRY = 1 << 20
 MOST_BYTES = 2 << 30
 
+Sources = tuple[Path, ...]  # the files and folders of texpr that an entry depends on
+_ALL_OF_TEXPR = (Path(__file__).parents[1],)
+
 
 def directory() -> Path:
     return Path(os.environ.get("TEXPR_CACHE_DIR") or platformdirs.user_cache_dir("texpr"))
 
 
 @functools.cache
-def _compiler_digest() -> bytes:
-    """A hash of texpr's own source, so that another version never reads this one's entries."""
+def _digest(sources: Sources) -> bytes:
+    """A hash of the code that makes an entry, so that another version never reads this one's."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.*")):
+    for path in (path for source in sources for path in (source, *sorted(source.rglob("*.*")))):
         if path.suffix in (".py", ".ll", ".h", ".cc"):
             digest.update(path.read_bytes())
     return digest.digest()
 
 
-def _path(key: str) -> Path:
-    return directory() / f"{hashlib.sha256(_compiler_digest() + key.encode(errors='surrogatepass')).hexdigest()}.bin"
+def _path(key: str, sources: Sources = _ALL_OF_TEXPR) -> Path:
+    return directory() / f"{hashlib.sha256(_digest(sources) + key.encode(errors='surrogatepass')).hexdigest()}.bin"
 
 
-def read(key: str) -> memoryview | None:
+def read(key: str, sources: Sources = _ALL_OF_TEXPR) -> memoryview | None:
     try:
-        entry = memoryview(_path(key).read_bytes())
+        entry = memoryview(_path(key, sources).read_bytes())
     except OSError:
         return None
     with contextlib.suppress(OSError):
-        os.utime(_path(key))  # the entries that were used longest ago go first
+        os.utime(_path(key, sources))  # the entries that were used longest ago go first
     return entry[_DIGEST_SIZE:] if hashlib.sha256(entry[_DIGEST_SIZE:]).digest() == entry[:_DIGEST_SIZE] else None
 
 
-def write(key: str, data: bytes) -> None:
+def write(key: str, data: bytes, sources: Sources = _ALL_OF_TEXPR) -> None:
     with contextlib.suppress(OSError):
-        _write_atomically(_path(key), hashlib.sha256(data).digest(), data)
+        _write_atomically(_path(key, sources), hashlib.sha256(data).digest(), data)
         if len(data) > _LARGE_ENTRY:
             _trim()
 
 
-def cached(key: str, build: Callable[[], bytes]) -> bytes:
+def cached(key: str, build: Callable[[], bytes], sources: Sources = _ALL_OF_TEXPR) -> bytes:
     """The bytes stored under `key`, or else the result of `build`, which is then stored."""
-    if (found := read(key)) is not None:
+    if (found := read(key, sources)) is not None:
         return bytes(found)
-    write(key, data := build())
+    write(key, data := build(), sources)
     return data
 
 

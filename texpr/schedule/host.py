@@ -122,7 +122,7 @@ def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
                     kernel = launch.kernel
                     arguments = (*(buffers[stage] for stage in launch.arguments), *map(ix.index, kernel.dims), *extra)
                     builder.emit(loop.Launch(kernel.name, kernel.task.size if pooled else ix.index(WORKERS), arguments))
-    function = Function(f"{identifier(program.name)}_run", parameters, loop.prune(builder.body), "host")
+    function = Function(f"{identifier(program.name)}_launch", parameters, loop.prune(builder.body), "host")
     faults = {(check.site, check.extent): None for kernel in schedule.kernels for check in kernel.checks()}
     interface = Interface(program.dims, tuple(sizes), offsets[-1], tuple(faults))
     return Host(function, interface, tuple(weights), len(lives), tuple(slot_sizes))

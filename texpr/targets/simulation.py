@@ -121,10 +121,11 @@ class Runtime:
     def __init__(self, compiler: Compiler, folder: Path, defines: tuple[str, ...]) -> None:
         self.compiler = compiler
         self.folder = folder
+        self.sources = (Path(__file__), folder)
         self.key = repr((compiler, folder.parts[-2:], defines))
         # A program asks for the runtime by this name, and the loader finds it already in the process.
         self._name = f"libtexpr_{hashlib.sha256(self.key.encode()).hexdigest()[:16]}.so"
-        self.image = cached(f"simulator runtime {self.key}", lambda: self._build(defines))
+        self.image = cached(f"simulator runtime {self.key}", lambda: self._build(defines), self.sources)
         self.library = _load(self.image)
         self.lock = _RUN_LOCK
 
@@ -177,7 +178,7 @@ class Program:
                 # On-chip arrays are stored as megabytes of zeros.
                 return zlib.compress((folder / "out").read_bytes(), 1)
 
-        self._packed = cached(f"simulated program {runtime.key} {list(defines)} {text}", build)
+        self._packed = cached(f"simulated program {runtime.key} {list(defines)} {text}", build, runtime.sources)
         image = zlib.decompress(self._packed)
         self._library = _load(image)
         loader = ctypes.CDLL(None)
