@@ -1,0 +1,7 @@
+"""Cambricon's Neuware SDK."""
+
+from texpr.targets.platform import Platform
+
+
+def platform(arch: int) -> Platform:
+    return Platform("a Cambricon MLU", (1 << 31) - 1)

@@ -1,0 +1,7 @@
+"""NVIDIA's CUDA toolkit."""
+
+from texpr.targets.platform import Platform
+
+
+def platform(arch: int) -> Platform:
+    return Platform("an NVIDIA GPU", (1 << 40) - 1)
