@@ -9,6 +9,7 @@ from texpr.targets.simulation import find_compiler
 @dataclass(frozen=True)
 class Platform:
     card: str  # such as "a Cambricon MLU"
+    suffix: str  # of a file of kernels
     largest_buffer: int  # in bytes
 
     def missing(self) -> str | None:

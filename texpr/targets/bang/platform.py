@@ -4,4 +4,4 @@ from texpr.targets.platform import Platform
 
 
 def platform(arch: int) -> Platform:
-    return Platform("a Cambricon MLU", (1 << 31) - 1)
+    return Platform("a Cambricon MLU", ".mlu", (1 << 31) - 1)

@@ -4,4 +4,4 @@ from texpr.targets.platform import Platform
 
 
 def platform(arch: int) -> Platform:
-    return Platform("an NVIDIA GPU", (1 << 40) - 1)
+    return Platform("an NVIDIA GPU", ".cu", (1 << 40) - 1)

@@ -4,4 +4,4 @@ from texpr.targets.platform import Platform
 
 
 def platform(arch: int) -> Platform:
-    return Platform("a Kunlunxin XPU", (1 << 40) - 1)
+    return Platform("a Kunlunxin XPU", ".xpu", (1 << 40) - 1)
