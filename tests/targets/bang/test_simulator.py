@@ -199,7 +199,7 @@ def test_real_data_with_the_poison_pattern_is_no_fault(right: Simulator) -> None
 
 def test_counters_and_tasks(right: Simulator) -> None:
     x, y = inputs()
-    assert right.run("run_float_add", [N, 1], [x, y, x.copy()]) == Counters(8 * N, 4 * N, N, 0)
+    assert right.run("run_float_add", [N, 1], [x, y, x.copy()]) == Counters(8 * N, 4 * N, N, 0, 0)
     assert (call(right, "order", x, y, tasks=N) == N).all()
     np.testing.assert_array_equal(y, x)
 
@@ -367,6 +367,7 @@ WRONG = {
     "scalar_store": ("y[n] = 1;", "scalar store: the address is out of bounds"),
     "scalar_nram": ("c[4 * n] = 1;", "out of bounds|trap"),  # Clang has a check of its own, which traps.
     "scalar_update": ("x[taskId] += 1;", "read-only"),
+    "library_copy": ("__builtin_memcpy(y, x, 4 * n + 4);", "scalar load: .* 1028 bytes at offset 0 of buffer 0"),
     "scalar_wram": ("a[0] = w[n];", "only copies and matrix calls can reach WRAM"),
     "wild_pointer": ("out[(int64_t)n << 32] = 1;", "no GDRAM buffer or on-chip array"),
     "local_array": ("float s[4] = {}; s[n] = 1; a[0] = s[taskId];", "subscript is out of bounds"),

@@ -19,14 +19,13 @@
 #define __mlu_func__ inline
 #define __mlu_device__
 
-// The loader finds each array's bounds in the symbol table, by its section.
-#define __nram__ static __attribute__((section("bangsim_nram"), aligned(64), used))
-#define __wram__ static __attribute__((section("bangsim_wram"), aligned(64), used))
+#define __nram__ SIM_ON_CHIP(2)
+#define __wram__ SIM_ON_CHIP(3)
 
 namespace bangsim {
 // Axes 0 to 2 are X, Y and Z, and axis 3 is the flattened grid.
-int task_id(int axis, BANGSIM_LINE);
-int task_dim(int axis, BANGSIM_LINE);
+int task_id(int axis, SIM_LINE);
+int task_dim(int axis, SIM_LINE);
 }  // namespace bangsim
 
 #define taskIdX (::bangsim::task_id(0))
@@ -48,9 +47,9 @@ enum mluMemcpyDirection_t {
 };
 
 // Sizes and strides are in bytes, and segnum is the number of segments minus one.
-void __memcpy(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, BANGSIM_LINE);
+void __memcpy(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, SIM_LINE);
 void __memcpy(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, unsigned dst_stride,
-              int src_stride, unsigned segnum, BANGSIM_LINE);
+              int src_stride, unsigned segnum, SIM_LINE);
 
 // Every copy is synchronous, so these have nothing to wait for.
 inline void __sync() {}
@@ -58,20 +57,20 @@ inline void __sync_io() {}
 inline void __sync_move() {}
 inline void __sync_compute() {}
 
-#define BANGSIM_DECLARE(T, name, ...) void name(T* dst, const T* a, const T* b, unsigned n, BANGSIM_LINE);
+#define BANGSIM_DECLARE(T, name, ...) void name(T* dst, const T* a, const T* b, unsigned n, SIM_LINE);
 BANGSIM_BINARY(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
-#define BANGSIM_DECLARE(T, name, ...) void name(T* dst, const T* src, T value, unsigned n, BANGSIM_LINE);
+#define BANGSIM_DECLARE(T, name, ...) void name(T* dst, const T* src, T value, unsigned n, SIM_LINE);
 BANGSIM_WITH_SCALAR(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
 #define BANGSIM_DECLARE(T, name, ...) \
-  void name(T* dst, const T* src, const T* seg, unsigned n, unsigned seg_n, BANGSIM_LINE);
+  void name(T* dst, const T* src, const T* seg, unsigned n, unsigned seg_n, SIM_LINE);
 BANGSIM_CYCLE(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
-#define BANGSIM_DECLARE(T, name, ...) void name(T* dst, const T* src, unsigned n, BANGSIM_LINE);
+#define BANGSIM_DECLARE(T, name, ...) void name(T* dst, const T* src, unsigned n, SIM_LINE);
 BANGSIM_UNARY(BANGSIM_DECLARE)
 BANGSIM_GROUP_SUM(BANGSIM_DECLARE)
 BANGSIM_EXTREME(BANGSIM_DECLARE)
@@ -79,35 +78,35 @@ BANGSIM_EXTREME(BANGSIM_DECLARE)
 
 #define BANGSIM_DECLARE(T, name, ...)                                                                    \
   void name(T* dst, const T* src, unsigned channels, unsigned height, unsigned width, unsigned kernel_h, \
-            unsigned kernel_w, unsigned stride_w, unsigned stride_h, BANGSIM_LINE);
+            unsigned kernel_w, unsigned stride_w, unsigned stride_h, SIM_LINE);
 BANGSIM_POOL(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
 // The type of the value, not of dst, sets the element width.
-#define BANGSIM_DECLARE(T, name) void name(void* dst, unsigned n, T value, BANGSIM_LINE);
+#define BANGSIM_DECLARE(T, name) void name(void* dst, unsigned n, T value, SIM_LINE);
 BANGSIM_FILL(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
 #define BANGSIM_DECLARE(T, name) \
-  void name(T* dst, const T* src, unsigned height, unsigned width, BANGSIM_LINE);
+  void name(T* dst, const T* src, unsigned height, unsigned width, SIM_LINE);
 BANGSIM_TRANSPOSE(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
 #define BANGSIM_DECLARE(T, name) \
-  void name(T* dst, const T* src, unsigned n, unsigned h, unsigned w, unsigned c, BANGSIM_LINE);
+  void name(T* dst, const T* src, unsigned n, unsigned h, unsigned w, unsigned c, SIM_LINE);
 BANGSIM_RESHAPE_FILTER(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
 #define BANGSIM_DECLARE(T, name) \
-  void name(float* dst, const T* a, const T* b, unsigned m, unsigned k, unsigned n, BANGSIM_LINE);
+  void name(float* dst, const T* a, const T* b, unsigned m, unsigned k, unsigned n, SIM_LINE);
 BANGSIM_MATMUL(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
-#define BANGSIM_DECLARE(To, From, name, ...) void name(To* dst, const From* src, unsigned n, BANGSIM_LINE);
+#define BANGSIM_DECLARE(To, From, name, ...) void name(To* dst, const From* src, unsigned n, SIM_LINE);
 BANGSIM_CONVERT(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
 #define BANGSIM_DECLARE(To, From, name, ...) \
-  void name(To* dst, const From* src, unsigned n, int position, BANGSIM_LINE);
+  void name(To* dst, const From* src, unsigned n, int position, SIM_LINE);
 BANGSIM_CONVERT_FIXED(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE

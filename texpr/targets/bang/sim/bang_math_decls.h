@@ -10,11 +10,11 @@
 
 #define BANGSIM_DECLARE(name, host)      \
   float __cn_scalar_##name##_f32(float x); \
-  void __cn_vector_##name##_f32(int n, float* dst, const float* src, BANGSIM_LINE);
+  void __cn_vector_##name##_f32(int n, float* dst, const float* src, SIM_LINE);
 BANGSIM_LIBDEVICE(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
 float __cn_scalar_pow_f32(float a, float b);
 float __cn_scalar_mod_f32(float a, float b);
-void __cn_vector_pow_f32(int n, float* dst, const float* a, const float* b, BANGSIM_LINE);
-void __cn_vector_div_f32_rn(int n, float* dst, const float* a, const float* b, BANGSIM_LINE);
+void __cn_vector_pow_f32(int n, float* dst, const float* a, const float* b, SIM_LINE);
+void __cn_vector_div_f32_rn(int n, float* dst, const float* a, const float* b, SIM_LINE);

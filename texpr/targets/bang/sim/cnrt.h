@@ -27,7 +27,10 @@ enum cnrtDeviceAttr_t {
 struct cnrtDim3_t {
   unsigned x, y, z;
 };
-typedef struct cnrtQueue* cnrtQueue_t;
+namespace sim {
+struct Queue;
+}
+typedef sim::Queue* cnrtQueue_t;
 
 // C++ linkage keeps these apart from a real libcnrt in the same process.
 cnrtRet_t cnrtGetDevice(int* device);
@@ -38,26 +41,12 @@ cnrtRet_t cnrtPeekAtLastError();
 
 namespace bangsim {
 
-struct Launch {
-  const char* kernel;
-  Line line;
-  cnrtDim3_t dim;
-  cnrtFunctionType_t type;
-  cnrtQueue_t queue;
-};
+void run_tasks(const sim::Kernel& kernel, cnrtDim3_t dim, cnrtFunctionType_t type, cnrtQueue_t queue);
 
-// Calls `task` on a copy of `arguments` once for each point of the grid.
-void run_tasks(const Launch& launch, void (*task)(const void*), const void* arguments, size_t size);
-
-// `k<<<dim, type, queue>>>(args)` becomes `launch("k", line, a lambda that calls k, dim, type, queue)(args)`.
-template <class Kernel>
-auto launch(const char* name, int line, Kernel kernel, cnrtDim3_t dim, cnrtFunctionType_t type,
+template <class Function>
+auto launch(const char* name, int line, Function function, cnrtDim3_t dim, cnrtFunctionType_t type,
             cnrtQueue_t queue) {
-  return [=](auto... arguments) {
-    auto call = [=] { kernel(arguments...); };
-    auto task = [](const void* copy) { (*static_cast<const decltype(call)*>(copy))(); };
-    run_tasks({name, Line(line), dim, type, queue}, task, &call, sizeof call);
-  };
+  return sim::bind(name, line, function, [=](const sim::Kernel& kernel) { run_tasks(kernel, dim, type, queue); });
 }
 
 }  // namespace bangsim

@@ -10,10 +10,10 @@ struct Direction {
 };
 // In the order of mluMemcpyDirection_t.
 constexpr Direction kDirections[] = {
-    {"__memcpy GDRAM2GDRAM", Space::Gdram, Space::Gdram}, {"__memcpy GDRAM2NRAM", Space::Gdram, Space::Nram},
-    {"__memcpy GDRAM2WRAM", Space::Gdram, Space::Wram},   {"__memcpy NRAM2GDRAM", Space::Nram, Space::Gdram},
-    {"__memcpy NRAM2NRAM", Space::Nram, Space::Nram},     {"__memcpy NRAM2WRAM", Space::Nram, Space::Wram},
-    {"__memcpy WRAM2GDRAM", Space::Wram, Space::Gdram},   {"__memcpy WRAM2NRAM", Space::Wram, Space::Nram},
+    {"__memcpy GDRAM2GDRAM", kGlobal, kGlobal}, {"__memcpy GDRAM2NRAM", kGlobal, kNram},
+    {"__memcpy GDRAM2WRAM", kGlobal, kWram},   {"__memcpy NRAM2GDRAM", kNram, kGlobal},
+    {"__memcpy NRAM2NRAM", kNram, kNram},     {"__memcpy NRAM2WRAM", kNram, kWram},
+    {"__memcpy WRAM2GDRAM", kWram, kGlobal},   {"__memcpy WRAM2NRAM", kWram, kNram},
 };
 
 struct Copy {
@@ -41,7 +41,7 @@ void note_weights(const char* begin, uint64_t size, bool flat) {
 const Direction& enter_copy(mluMemcpyDirection_t dir, unsigned size, Line line) {
   enter("__memcpy", line);
   if (unsigned(dir) >= sizeof kDirections / sizeof *kDirections) fail("%d is not a direction", int(dir));
-  machine.operation = kDirections[dir].name;
+  state.operation = kDirections[dir].name;
   positive("size", size);
   return kDirections[dir];
 }
@@ -61,7 +61,7 @@ void transfer(const Copy& copy, const Direction& direction, bool flat) {
   Region& to = operand("dst", copy.dst, dst_span, direction.to, Access::Write);
   Region& from = reach < 0 ? operand("src", copy.src + reach, copy.size - reach, direction.from, Access::Read)
                            : operand("src", copy.src, copy.size + reach, direction.from, Access::Read);
-  bool to_wram = to.space == Space::Wram, from_wram = from.space == Space::Wram;
+  bool to_wram = to.space == kWram, from_wram = from.space == kWram;
   if ((to_wram && uintptr_t(copy.dst) % 8) || (from_wram && uintptr_t(copy.src) % 8))
     fail("a WRAM address must be a multiple of 8 bytes");
   if (flat && (to_wram || from_wram) && copy.size % 16)
@@ -72,9 +72,9 @@ void transfer(const Copy& copy, const Direction& direction, bool flat) {
   for (int64_t i = 0; i < copy.count; ++i) {
     char* dst = copy.dst + i * copy.dst_stride;
     const char* src = copy.src + i * copy.src_stride;
-    if (from.space == Space::Gdram) read_gdram(from, src, copy.size);
+    if (from.space == kGlobal) read_global(from, src, copy.size);
     memcpy(dst, src, copy.size);
-    if (to.space == Space::Gdram) wrote_gdram(to, dst, copy.size);
+    if (to.space == kGlobal) wrote_global(to, dst, copy.size);
   }
 }
 
@@ -82,7 +82,7 @@ template <class T> void fill(void* dst, unsigned n, T value, Line line) {
   enter("__bang_write_value", line);
   positive("the count", n);
   destination(dst, n * sizeof value);
-  machine.report.vector_elements += n;
+  state.counters.vector_flops += n;
   for (size_t i = 0; i < n; ++i) static_cast<T*>(dst)[i] = value;
 }
 

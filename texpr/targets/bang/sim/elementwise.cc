@@ -20,7 +20,7 @@ uint64_t start(const Call& call, Overlap overlap = Overlap::Same) {
   uint64_t size = call.n * size_of(call.type);
   destination(call.dst, size);
   source("the first source", call.src, size, call.dst, size, overlap);
-  machine.report.vector_elements += call.n;
+  state.counters.vector_flops += call.n;
   return size;
 }
 

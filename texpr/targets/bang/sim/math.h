@@ -1,5 +1,8 @@
 // Stands in for the host's <math.h>, so that only functions known to work in device code compile.
 #pragma once
+#ifndef __BANG_ARCH__
+#include_next <math.h>
+#else
 
 #ifndef INFINITY
 #define INFINITY (__builtin_inff())
@@ -34,3 +37,4 @@ int abs(int) noexcept;
 template <class T> bool isnan(T x) { return __builtin_isnan(float(x)); }
 template <class T> bool isinf(T x) { return __builtin_isinf(float(x)); }
 template <class T> T abs(T) = delete;  // Only int is documented; anything else would be cut to one.
+#endif

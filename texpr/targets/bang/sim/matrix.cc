@@ -21,7 +21,7 @@ template <class Word> void transpose_words(void* dst, const void* src, size_t he
   uint64_t size = times(height * width, item);
   destination(dst, size);
   source("src", src, size, dst, size, Overlap::Apart);
-  machine.report.vector_elements += height * width;
+  state.counters.vector_flops += height * width;
   if (item == 4) transpose_words<uint32_t>(dst, src, height, width);
   if (item == 2) transpose_words<uint16_t>(dst, src, height, width);
   if (item == 1) transpose_words<uint8_t>(dst, src, height, width);
@@ -37,7 +37,7 @@ template <class Word> void transpose_words(void* dst, const void* src, size_t he
   if (row % 32) fail("h * w * c is %lu bytes, and must be a multiple of 32", row);
   destination(dst, size);
   source("src", src, size, dst, size, Overlap::Apart);
-  machine.report.vector_elements += n * row_length;
+  state.counters.vector_flops += n * row_length;
   for (uint64_t r = 0; r < n; ++r)
     memcpy(static_cast<char*>(dst) + packed_row(r, n) * row, static_cast<const char*>(src) + r * row, row);
 }
@@ -62,12 +62,12 @@ void multiply_panel(float* dst, size_t count, const float* a, const float* panel
   if (row % 64) fail("K is %lu, and must be a multiple of %lu", k, 64 / size_of(type));
   destination(dst, times(m * n, sizeof(float)));
   source("a", a, times(m, row), dst, m * n * sizeof(float), Overlap::Apart);
-  operand("b, with N rounded up to 64,", b, b_size, Space::Wram, Access::Read);
+  operand("b, with N rounded up to 64,", b, b_size, kWram, Access::Read);
   if (uintptr_t(b) % 32) fail("b must be aligned to 32 bytes");
   // A flat copy is dealt out to the banks by its size, so any other size would scramble the rows.
   if (weights_at(b) != b_size)
     fail("b must come from one flat copy of %lu bytes, but comes from one of %lu", b_size, weights_at(b));
-  machine.report.multiply_adds += m * k * n;
+  state.counters.multiply_adds += m * k * n;
   float *left = lanes<float>[0], *right = lanes<float>[1], *panel = lanes<float>[2];
   load(left, a, type, m * k);
   load(right, b, type, padded * k);

@@ -12,7 +12,7 @@ namespace {
   if (n % group) fail("the count is %u, and must fill whole groups of 128 bytes", n);
   destination(dst, size);
   source("src", src, size, dst, size, Overlap::Same);
-  machine.report.vector_elements += n;
+  state.counters.vector_flops += n;
   float* values = lanes<float>[0];
   load(values, src, type, n);
   // Only the first lane of each group is written.
@@ -30,7 +30,7 @@ namespace {
   uint64_t width = size_of(type);
   destination(dst, width + sizeof best);
   source("src", src, n * width, dst, width + sizeof best, Overlap::Same);
-  machine.report.vector_elements += n;
+  state.counters.vector_flops += n;
   float* values = lanes<float>[0];
   load(values, src, type, n);
   // A NaN wins in element 0 and is skipped elsewhere.
@@ -69,7 +69,7 @@ void fold(Op op, float* __restrict into, const float* __restrict row, size_t n) 
   uint64_t inputs = times(p.height * p.width, p.channels), outputs = times(rows * columns, p.channels);
   destination(dst, times(outputs, size_of(type)));
   source("src", src, times(inputs, size_of(type)), dst, outputs * size_of(type), Overlap::Apart);
-  machine.report.vector_elements += outputs * window;
+  state.counters.vector_flops += outputs * window;
   float *values = lanes<float>[0], *results = lanes<float>[1];
   load(values, src, type, inputs);
   for (uint64_t row = 0; row < rows; ++row)

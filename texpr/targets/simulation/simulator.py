@@ -1,0 +1,175 @@
+"""The base of every simulator: one file of device text, built for the host and run under guard."""
+
+import ctypes
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from texpr import errors
+from texpr.targets.simulation import build, flops
+from texpr.targets.simulation.launches import rewrite_launches, sed_rule
+
+
+@dataclass(frozen=True)
+class Counters:
+    """The work that the kernels of one simulated run did."""
+
+    global_read: int = 0  # bytes
+    global_written: int = 0
+    vector_flops: int = 0  # float operations, one for each element
+    scalar_flops: int | None = 0  # None on a host whose instructions cannot be counted
+    multiply_adds: int = 0  # in the matrix unit
+    sectors_read: int = 0  # these three are CUDA's
+    sectors_written: int = 0
+    bank_conflicts: int = 0
+
+
+@dataclass(frozen=True)
+class Standalone:
+    """How to build a program against a simulator without Python. Paths are relative to where `folders` are copied."""
+
+    folders: dict[str, Path]  # each copy's name, and the original; the runtime is all of their .cc files
+    sed: str  # a script for `sed -E`, which turns the kernels' file into C++
+    kernel_flags: tuple[str, ...]  # to compile that, and never to link
+    runtime_flags: tuple[str, ...]
+    host_flags: tuple[str, ...]  # to compile other code that calls the vendor's host runtime
+    link_flags: tuple[str, ...]
+
+
+# These three mirror sim/run.cc.
+class _Buffer(ctypes.Structure):
+    _fields_ = (
+        ("begin", ctypes.c_void_p),
+        ("size", ctypes.c_uint64),
+        ("item_size", ctypes.c_int32),
+        ("writable", ctypes.c_bool),
+        ("scratch", ctypes.c_bool),
+        ("floating", ctypes.c_bool),
+    )
+
+
+class _Run(ctypes.Structure):
+    _fields_ = (
+        ("entry", ctypes.c_void_p),
+        ("dims", ctypes.POINTER(ctypes.c_int64)),
+        ("pointers", ctypes.POINTER(ctypes.c_void_p)),
+        ("buffers", ctypes.POINTER(_Buffer)),
+        ("image", ctypes.c_void_p),
+        ("scalar_flops", ctypes.c_void_p),
+        ("seed", ctypes.c_uint64),
+        ("buffer_count", ctypes.c_int32),
+        ("arch", ctypes.c_int32),
+        ("options", ctypes.c_uint32),
+    )
+
+
+class _Report(ctypes.Structure):
+    _fields_ = (
+        ("counters", ctypes.c_uint64 * len(dataclasses.fields(Counters))),
+        ("address", ctypes.c_uint64),
+        ("line", ctypes.c_int32),
+        ("kernel", ctypes.c_char * 256),
+        ("who", ctypes.c_char * 96),
+        ("message", ctypes.c_char * 512),
+    )
+
+
+class BaseSimulator:
+    """`seed` chooses the order in which tasks run. `arch` and `options` are for the target's runtime to read."""
+
+    folder: ClassVar[Path]  # the target's headers and runtime
+    launcher: ClassVar[str]  # the C++ function that a launch is rewritten to
+    runtime_flags: ClassVar[tuple[str, ...]] = ()  # one runtime serves every arch
+
+    @classmethod
+    def kernel_flags(cls, arch: int) -> tuple[str, ...]:
+        """What the vendor's compiler would define or include."""
+        return ()
+
+    @classmethod
+    def standalone(cls, arch: int) -> Standalone:
+        folders = {"sim/common": build.COMMON, f"sim/{cls.folder.parent.name}": cls.folder}
+        includes = tuple(f"-I{name}" for name in folders)
+        return Standalone(
+            folders,
+            sed_rule(cls.launcher),
+            (*build.KERNEL_FLAGS, *cls.kernel_flags(arch), *includes),
+            (*build.RUNTIME_FLAGS, *cls.runtime_flags, "-DSIM_STANDALONE", f"-DSIM_ARCH={arch}", *includes),
+            ("-std=c++17", "-O1", *includes),
+            ("-pthread",),
+        )
+
+    def __init__(self, source: str, arch: int, seed: int = 0, options: int = 0) -> None:
+        self.source = source
+        self.arch = arch
+        self.seed = seed
+        self.options = options
+        self._runtime = build.load_runtime(self.folder, self.runtime_flags)
+        self._program = build.Program(self._runtime, self.translate(source), self.kernel_flags(arch))
+
+    def translate(self, source: str) -> str:
+        """The source as C++ for the host. No line may move."""
+        return rewrite_launches(source, self.launcher)
+
+    def run(
+        self, entry: str, dims: Sequence[int], buffers: Sequence[NDArray[Any]], scratch: Sequence[int] = ()
+    ) -> Counters:
+        """Call `extern "C" status entry(queue, const int64_t* dims, void* const* buffers)`, which must return 0.
+
+        Each buffer is an allocation of global memory, used in place. Those at the positions in `scratch` count as
+        uninitialised, and are first overwritten with a NaN pattern.
+        """
+        address = self._program.symbol(entry)
+        if address is None:
+            raise errors.SimulationError(f'the source defines no extern "C" function named {entry}')
+        described = [_buffer(i, array, i in scratch) for i, array in enumerate(buffers)]
+        for position in scratch:
+            if not 0 <= position < len(buffers) or not buffers[position].flags.writeable:
+                raise errors.InvalidValue(f"scratch position {position} is not that of a writable buffer")
+        counter = self._program.symbol(flops.COUNTER)
+        run = _Run(
+            address,
+            (ctypes.c_int64 * len(dims))(*dims),
+            (ctypes.c_void_p * len(buffers))(*(buffer.begin for buffer in described)),
+            (_Buffer * len(buffers))(*described),
+            self._program.image,
+            counter,
+            self.seed,
+            len(buffers),
+            self.arch,
+            self.options,
+        )
+        report = _Report()
+        with self._runtime.lock:
+            self._runtime.library.sim_run(ctypes.byref(run), ctypes.byref(report))
+        if report.message:
+            raise errors.SimulationError(self._describe(entry, report))
+        counters = Counters(*report.counters)
+        return counters if counter else dataclasses.replace(counters, scalar_flops=None)
+
+    def _describe(self, entry: str, report: _Report) -> str:
+        kernel = report.kernel.decode(errors="replace")
+        place = [f"kernel {kernel}" if kernel else f"launcher {entry}"]
+        line = report.line or self._program.line_at(report.address)
+        lines = self.source.split("\n")
+        quoted = ""
+        if line and line <= len(lines):
+            place.append(f"line {line}")
+            quoted = f"\n    {lines[line - 1].strip()}"
+        if report.who:
+            place.append(report.who.decode(errors="replace"))
+        return f"{', '.join(place)}: {report.message.decode(errors='replace')}{quoted}"
+
+
+def _buffer(position: int, array: NDArray[Any], scratch: bool) -> _Buffer:
+    if not isinstance(array, np.ndarray) or array.dtype.hasobject:
+        raise errors.InvalidType(f"buffer {position} is not a NumPy array of numbers")
+    if not array.flags.c_contiguous:
+        raise errors.InvalidValue(f"buffer {position} is not contiguous")
+    floating = array.dtype.name in ("float32", "float16", "bfloat16")
+    return _Buffer(array.ctypes.data, array.nbytes, array.itemsize, array.flags.writeable, scratch, floating)
