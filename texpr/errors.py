@@ -43,3 +43,7 @@ class OutOfMemory(TexprError, MemoryError):
 
 class SimulationError(TexprError, RuntimeError):
     """A kernel broke one of the device's rules under simulation."""
+
+
+class DeviceError(TexprError, RuntimeError):
+    """A vendor's compiler rejected the generated code, or a card failed to run it."""

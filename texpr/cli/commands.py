@@ -15,10 +15,9 @@ from texpr.cli import options as opt
 from texpr.errors import InvalidValue, Unavailable, Unsupported
 from texpr.ir.dtypes import dtype_of
 from texpr.pipeline import build
-from texpr.runtime import report
+from texpr.runtime import report, samples
 from texpr.targets import registry
 from texpr.targets.registry import Options
-from texpr.testing import samples
 from texpr.testing.verify import verify as verify_program
 
 app = typer.Typer(

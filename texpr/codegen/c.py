@@ -49,7 +49,7 @@ class Dialect:
     math: Mapping[str, str]
     reserved: tuple[str, ...]
     device_function: str  # qualifiers of a helper that kernels call
-    launch: str  # with {kernel} and {arguments}
+    launch: str  # with {kernel} and {arguments}, and maybe {tasks} and {local_bytes}
 
 
 @dataclass(frozen=True)
@@ -258,9 +258,11 @@ class FunctionPrinter:
                     )
                     base = base if offset is ix.ZERO else f"({base} + {self.index(offset)})"
                     yield f"{indent}{self.declaration(placed)} = ({self.unit.type(placed.dtype)}*){base};"
-                case loop.Launch(kernel, _, args):
+                case loop.Launch(kernel, tasks, args, local_bytes):
                     passed = ", ".join(_bare(self.value(arg)) for arg in args)
-                    yield indent + self.unit.dialect.launch.format(kernel=kernel, arguments=passed)
+                    sizes = {"tasks": self.index(tasks), "local_bytes": self.index(local_bytes)}
+                    text = self.unit.dialect.launch.format(kernel=kernel, arguments=passed, **sizes)
+                    yield from (indent + line for line in text.split("\n"))
                 case _:
                     yield from (indent + line for line in self._assignment(step, body[position + 1 :]))
 

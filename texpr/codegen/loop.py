@@ -112,6 +112,7 @@ class Launch:
     kernel: str
     tasks: Index
     args: tuple[Buffer | Index, ...]
+    local_bytes: Index = ix.ZERO  # where each task's local memory is sized at its launch
 
 
 @dataclass(frozen=True)
@@ -237,8 +238,8 @@ def inputs_of(statement: Statement) -> list[Argument]:
             return [start, stop, step]
         case Place(_, within, offset):
             return [within, offset]
-        case Launch(_, tasks, passed):
-            return [tasks, *passed]
+        case Launch(_, tasks, passed, local_bytes):
+            return [tasks, *passed, local_bytes]
     return []
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from texpr.codegen import loop, tile
 from texpr.codegen.expand import Expander, Rule
 from texpr.codegen.reduce import INDEPENDENT, heaviest, lane_cost, spread_cost
-from texpr.codegen.tile import Contract, Map
+from texpr.codegen.tile import Contract, Map, Product, Sweep
 from texpr.codegen.vectorize import Context, Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -24,7 +24,7 @@ def restricted(op: Map, ranges: Mapping[Var, tuple[IndexLike, IndexLike]]) -> Ma
 
 
 class Lowering:
-    """Walks a kernel's body. A target supplies `contract`, and may do better for some maps."""
+    """Walks a kernel's body. A target supplies the operations that its machine uses, and may do better for maps."""
 
     def __init__(self, context: Context, rules: Sequence[Rule]) -> None:
         self.context, self.builder, self.rules = context, context.builder, rules
@@ -42,10 +42,20 @@ class Lowering:
                     self.block(step.body)
             elif isinstance(step, Map):
                 self.map(step)
-            else:
+            elif isinstance(step, Contract):
                 self.contract(step)
+            elif isinstance(step, Product):
+                self.product(step)
+            else:
+                self.sweep(step)
 
     def contract(self, op: Contract) -> None:
+        raise NotImplementedError
+
+    def product(self, op: Product) -> None:
+        raise NotImplementedError
+
+    def sweep(self, op: Sweep) -> None:
         raise NotImplementedError
 
     def expanded(self, e: Expr) -> Expr:

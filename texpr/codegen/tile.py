@@ -5,7 +5,7 @@ part of a tile, whose extent may be known only at run time; its buffers have roo
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import TypeAlias
 
 from texpr.ir import expr as ex
@@ -115,7 +115,55 @@ class Contract:
         return shifted(self.c.start, i * self.c.stride + j)
 
 
-Statement: TypeAlias = Let | For | If | Map | Contract
+@dataclass(frozen=True)
+class Block:
+    """The capacity of a product: the size of its sums, and the terms that are taken at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+
+    def rounded_to(self, unit: "Block") -> "Block":
+        return Block(*(-(-size // step) * step for size, step in zip(astuple(self), astuple(unit))))
+
+
+@dataclass(eq=False, repr=False)
+class Accumulator(Buffer):
+    """The sums of a block. Maps read and write it only at `i * block.columns + j`, over their two axes."""
+
+    block: Block
+    operands: DType  # those of the product that it belongs to
+
+
+@dataclass(frozen=True)
+class Product:
+    """`sums[i, j] += a[i, k] * b[k, j]` over all of `k`, which may be empty.
+
+    The operands are formulas. The target evaluates them into `work`, a slab of terms at a time.
+    """
+
+    i: Var
+    j: Var
+    k: Var
+    a: Expr
+    b: Expr
+    sums: Accumulator
+    work: Buffer
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A map that also loops over `ordered`, in order. With `combine`, it stores the running result."""
+
+    axes: tuple[Var, ...]
+    ordered: tuple[Var, ...]
+    out: Load
+    value: Expr
+    combine: str | None
+
+
+Operation: TypeAlias = Map | Contract | Product | Sweep
+Statement: TypeAlias = Let | For | If | Operation
 
 
 @dataclass(eq=False)
@@ -132,6 +180,7 @@ class Kernel:
     notes: tuple[str, ...]  # the formulas and the plan, for whoever reads the generated code
     temporaries: tuple[Buffer, ...] = ()  # locals that the target may use for values inside a map
     facts: Facts = ()  # what holds wherever its variables have values
+    registers: tuple[Accumulator, ...] = ()  # sums that take no local memory
 
     def layout(self) -> tuple[dict[Buffer, Index], Index]:
         """The byte offset of each local buffer, and their total size."""
@@ -141,15 +190,38 @@ class Kernel:
             end = end + ix.round_up(local.bytes, LOCAL_ALIGNMENT)
         return offsets, end
 
-    def maps(self) -> Iterator[Map]:
-        for statement in statements(self.body):
-            op = statement.epilogue if isinstance(statement, Contract) else statement
-            if isinstance(op, Map):
-                yield op
+    def numbers(self) -> tuple[Var, ...]:
+        """The dims and sizes that its tasks use."""
+        parts: list[Expr | Index] = [local.bytes for local in self.locals]
+        for step in statements(self.body):
+            parts += formulas(step)
+            parts += [axis.size for axis in loops_of(step)] if isinstance(step, Map | Product | Sweep) else []
+        used = {var for part in parts for var in part.free}
+        return tuple(var for var in (*self.dims, *(let.var for let in self.sizes)) if var in used)
 
     def checks(self) -> list[Check]:
-        found = (node for op in self.maps() for e in (op.out, op.value) for node in ex.walk(e))
+        found = (node for step in statements(self.body) for e in formulas(step) for node in ex.walk(e))
         return [node for node in found if isinstance(node, Check)]
+
+
+def formulas(step: Statement) -> list[Expr]:
+    """What a statement itself evaluates. If it assigns to something, that comes first."""
+    match step:
+        case Map() | Sweep():
+            return [step.out, step.value]
+        case Product():
+            return [step.sums.at(step.i * step.sums.block.columns + step.j), step.a, step.b]
+        case Contract():
+            return formulas(step.epilogue) if step.epilogue else []
+        case If():
+            return [step.condition]
+    return [ex.value_of(step.value if isinstance(step, Let) else step.var.size)]
+
+
+def loops_of(op: Map | Product | Sweep) -> tuple[Var, ...]:
+    return (
+        (op.i, op.j, op.k) if isinstance(op, Product) else (*op.axes, *op.ordered) if isinstance(op, Sweep) else op.axes
+    )
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -161,7 +233,7 @@ def statements(body: Sequence[Statement]) -> Iterator[Statement]:
 
 def verify(kernel: Kernel) -> None:
     """Asserts that each variable is bound before it is used, and that each buffer is the kernel's."""
-    buffers = {*kernel.parameters, *kernel.locals}
+    buffers = {*kernel.parameters, *kernel.locals, *kernel.registers}
 
     def uses(bound: set[Var], *parts: Expr | Index) -> None:
         for part in parts:
@@ -180,10 +252,11 @@ def verify(kernel: Kernel) -> None:
             elif isinstance(step, If):
                 uses(bound, step.condition)
                 check(step.body, bound)
-            elif isinstance(step, Map):
-                assert step.out.dtype is step.value.dtype, f"{kernel.name}: {step.out.stage} gets {step.value.dtype}"
-                uses(bound, *(axis.size for axis in step.axes))
-                uses(bound | set(step.axes), step.out, step.value)
+            elif not isinstance(step, Contract):
+                a, b = formulas(step)[-2:]
+                assert a.dtype is b.dtype, f"{kernel.name}: {a.dtype} meets {b.dtype}"
+                uses(bound, *(axis.size for axis in loops_of(step)))
+                uses(bound | set(loops_of(step)), *formulas(step))
             else:
                 uses(bound, step.m, step.n, step.k, step.a.start, step.b.start, step.c.start, step.first, step.last)
                 check([step.epilogue] if step.epilogue else [], bound)
@@ -206,6 +279,13 @@ def show(kernel: Kernel) -> str:
             elif isinstance(step, Map):
                 axes = ", ".join(map(text.bind, step.axes))
                 yield f"{indent}{step.kind}[{axes}] {text.expr(step.out)} = {text.formula(step.value)}"
+            elif isinstance(step, Sweep):
+                axes, ordered = (", ".join(map(text.bind, part)) for part in (step.axes, step.ordered))
+                action = f"{step.combine or 'in order'}[{ordered}]"
+                yield f"{indent}sweep[{axes}] {text.expr(step.out)} = {action}({text.formula(step.value)})"
+            elif isinstance(step, Product):
+                axes = ", ".join(map(text.bind, loops_of(step)))
+                yield f"{indent}product[{axes}] {text.name(step.sums)} += {text.expr(step.a)} @ {text.expr(step.b)}"
             else:
                 a, b, c = (f"{text.expr(x.start)}:{text.index(x.stride)}" for x in (step.a, step.b, step.c))
                 yield f"{indent}contract[{text.indices([step.m, step.n, step.k])}] {c} = {a} @ {b}"

@@ -90,7 +90,7 @@ class BoundsChecker(ex.Rewriter):
             return ex.load(node.stage, at)
         if isinstance(node, Reduce):
             axes = self.bind(node.axes)
-            return ex.reduce(node.combine, axes, self._inner(axes).expr(node.body))
+            return ex.reduce(node.combine, axes, self._inner(axes).expr(node.body), node.narrow)
         if isinstance(node, Op) and node.op == "branch":
             condition, yes, no = self.expr(node.args[0]), *node.args[1:]
             if self._is_safe(ex.substitute(yes, self.values)) and self._is_safe(ex.substitute(no, self.values)):

@@ -238,7 +238,8 @@ def reduced(combine: str, axes: Sequence[Var], term: Scalar) -> Scalar:
         return Scalar(ex.reduce(combine, axes, (term.astype("u8") if term.dtype is BOOL else term).expr))
     if term.dtype is BOOL:
         return reduced(combine, axes, term.astype("u8")).astype(BOOL)
-    return Scalar(ex.reduce(combine, axes, term.expr), term.dtype)
+    narrow = term.dtype if term.dtype is not term.expr.dtype else None
+    return Scalar(ex.reduce(combine, axes, term.expr, narrow), term.dtype)
 
 
 def reduce_axes(combine: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:

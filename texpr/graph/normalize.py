@@ -180,7 +180,7 @@ def _factored(total: Reduce, private: set[Stage]) -> Expr:
     # Only a contraction gains, and only there is the order of the products left open.
     if pending or not outside or len({factor.free for factor in inside}) < 2:
         return total
-    result = ex.reduce("sum", total.axes, functools.reduce(functools.partial(ex.op, "mul"), inside))
+    result = ex.reduce("sum", total.axes, functools.reduce(functools.partial(ex.op, "mul"), inside), total.narrow)
     for name, factor in outside:
         result = ex.op(name, result, factor)
     count = ix.product(axis.size for axis in total.axes)

@@ -109,6 +109,7 @@ class Reduce(Expr):
     combine: str
     axes: tuple[Var, ...]
     body: Expr
+    narrow: DType | None = None  # the formula's own type for the terms, to which a contraction may round its operands
 
     def scoped(self) -> tuple[Expr, ...]:
         return (self.body,)
@@ -178,14 +179,14 @@ def check(value: Expr, extent: Index, wrap: bool, site: str) -> Expr:
     return _intern(Check, I64, value, extent, wrap, site)
 
 
-def reduce(combine: str, axes: Sequence[Var], body: Expr) -> Expr:
+def reduce(combine: str, axes: Sequence[Var], body: Expr, narrow: DType | None = None) -> Expr:
     dtype = I64 if combine.startswith("arg") else body.dtype
     if isinstance(body, Reduce) and body.combine == combine and combine in primitives.COMBINERS:
         if all(axis.size.is_size for axis in (*axes, *body.axes)):
-            axes, body = (*axes, *(inner := [Var(a.name, a.size) for a in body.axes])), body
-            assert isinstance(body, Reduce)
+            inner = [Var(axis.name, axis.size) for axis in body.axes]
+            axes, narrow = (*axes, *inner), body.narrow
             body = substitute(body.body, dict(zip(body.axes, inner)))
-    return Reduce(dtype, combine, tuple(axes), body) if axes else body
+    return Reduce(dtype, combine, tuple(axes), body, narrow) if axes else body
 
 
 def cast(e: Expr, dtype: DType) -> Expr:
@@ -392,7 +393,7 @@ class Rewriter:
             return check(self.expr(node.value), self.index(node.extent), node.wrap, node.site)
         if isinstance(node, Reduce):
             axes = self.bind(node.axes)
-            return reduce(node.combine, axes, self.expr(node.body))
+            return reduce(node.combine, axes, self.expr(node.body), node.narrow)
         return node
 
 

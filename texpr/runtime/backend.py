@@ -7,12 +7,14 @@ import numpy as np
 
 from texpr.codegen.loop import Function
 from texpr.codegen.tile import Kernel
+from texpr.errors import Unsupported
 from texpr.ir import index as ix
 from texpr.ir import reference
 from texpr.ir.dtypes import Array
 from texpr.ir.program import Constant, Program
 from texpr.ir.text import program_text
 from texpr.runtime.buffers import allocate_together
+from texpr.runtime.folders import Files
 from texpr.schedule.host import Host
 from texpr.schedule.nest import Packed
 from texpr.schedule.scheduler import Schedule
@@ -36,6 +38,10 @@ class Backend(Runner):
     @property
     @abc.abstractmethod
     def source(self) -> str: ...
+
+    def exported(self, program: Program) -> Files:
+        """A folder that builds and runs without Python. `program` is the one that was compiled."""
+        raise Unsupported("only the accelerator targets (bang, xpu, cuda) can be exported so far")
 
     def snapshot(self) -> Runner | None:
         """All that runs the program, if it can be pickled and started again without the compiler."""

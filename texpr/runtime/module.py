@@ -2,8 +2,10 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from texpr.runtime import report
 from texpr.runtime.arguments import Binder, Shape, checked, is_array, plain
 from texpr.runtime.backend import Backend, Run, Runner, readable
 from texpr.runtime.buffers import empty
+from texpr.runtime.folders import write_folders
 from texpr.runtime.report import KernelInfo
 
 _MOST_SHAPES = 256  # sets of shapes whose preparation is remembered
@@ -74,6 +77,14 @@ class Module:
     def explain(self) -> str:
         """What was fused, how it was tiled, and why."""
         return report.explain(self._program, self._backend)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a folder that builds and runs without Python: kernels, a C interface, weights and a test."""
+        if not isinstance(folder, str | os.PathLike):
+            raise InvalidType(f"export takes the path of a folder, not {type(folder).__name__}")
+        if not os.fspath(folder):
+            raise InvalidValue("export takes the path of a folder, not an empty string")
+        write_folders({Path(folder): self._backend.exported(self._program)})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the inputs by position or by name. Returns the one output, or a tuple of them."""

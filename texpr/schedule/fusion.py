@@ -23,6 +23,7 @@ class Group:
     shared: dict[Node, list[Var]]
     closed: bool = False
     reasons: list[str] = field(default_factory=list)
+    online: bool = False  # whether its rows stream past, and are never held whole
 
     @property
     def has_rows(self) -> bool:
@@ -70,7 +71,7 @@ class _Fuser:
     def _as_consumer(self, group: Group, node: Node) -> list[Var | None]:
         members = {member.stage: member for member in group.shared}
         matches = [
-            _matching(group.shared[members[read.stage]], members[read.stage].out, read, node)
+            matching(group.shared[members[read.stage]], members[read.stage].out, read, node)
             for read in node.reads
             if read.stage in members
         ]
@@ -80,8 +81,10 @@ class _Fuser:
         for member, shared in group.shared.items():
             if (self.contractions[member] is None) != (self.contractions[node] is None):
                 continue
+            if self.contractions[node] is not None and self.machine.engines:
+                continue  # each would stream the operand again
             for theirs, ours in ((a, b) for a in member.reads for b in node.reads if a.stage is b.stage):
-                axes = _matching(shared, theirs, ours, node)
+                axes = matching(shared, theirs, ours, node)
                 if ours.stage in self.constants or not any(axes):
                     continue
                 mine, other = self.contractions[node], self.contractions[member]
@@ -121,13 +124,15 @@ class _Fuser:
         return len(roles) <= 1
 
 
-def _matching(axes: list[Var], theirs: Load, ours: Load, node: Node) -> list[Var | None]:
+def matching(axes: list[Var], theirs: Load, ours: Load, node: Node) -> list[Var | None]:
     """For each of `axes`, the axis of `node` that stands in `ours` where it stands in `theirs`."""
     found = {a.var: b.var for a, b in zip(theirs.subscripts, ours.subscripts) if b.var in node.axes}
     return [match if (match := found.get(axis)) is not None and match.size is axis.size else None for axis in axes]
 
 
-def fuse(graph: Graph, machine: Machine) -> list[Group]:
+def fuse(graph: Graph, machine: Machine, formed: Iterable[Group] = ()) -> list[Group]:
+    """Of each group that is `formed` already, other stages read only the last node."""
+    group_of = {node.stage: group for group in formed for node in group.shared}
     depth: dict[Stage, int] = {}
     sources = {stage: producers(stage) for stage in graph.program.stages}
     for stage in graph.program.stages:
@@ -135,7 +140,11 @@ def fuse(graph: Graph, machine: Machine) -> list[Group]:
     fuser = _Fuser(graph, machine)
     # In order of depth, siblings are neighbours and all of a node's operands are ready early.
     for stage in sorted(graph.program.stages, key=depth.__getitem__):
-        if not isinstance(stage, Input | Constant) and ix.ZERO not in stage.shape:
+        if stage in group_of:
+            if (last := list(group_of[stage].shared)[-1]).stage is stage:
+                fuser.made_by[stage] = len(fuser.groups), last
+                fuser.groups.append(group_of[stage])
+        elif not isinstance(stage, Input | Constant) and ix.ZERO not in stage.shape:
             node = node_of(stage)
             fuser.add(node, sources[stage], closed=bool(node.ordered) or not isinstance(stage, Compute))
     return fuser.groups + [alone(node_of(stage), closed=True) for stage in graph.write_backs]

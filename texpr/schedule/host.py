@@ -7,6 +7,7 @@ from texpr.codegen import loop
 from texpr.codegen.loop import Builder, Function
 from texpr.codegen.tile import FAULT, WORKERS, Buffer, Let, buffer
 from texpr.graph.memory import Life, assign_slots
+from texpr.graph.storage import Graph
 from texpr.ir import index as ix
 from texpr.ir.dtypes import U8
 from texpr.ir.expr import Check, Stage
@@ -15,7 +16,7 @@ from texpr.ir.program import Constant
 from texpr.ir.reference import out_of_range
 from texpr.ir.text import identifier
 from texpr.schedule.nest import Packed
-from texpr.schedule.scheduler import Schedule
+from texpr.schedule.scheduler import Schedule, Variant
 
 
 @dataclass(frozen=True)
@@ -59,49 +60,66 @@ def _bytes(stage: Stage, can_fault: bool) -> Index:
     return ix.product(ix.maximum(n, 1) if can_fault else n for n in stage.shape) * stage.dtype.size
 
 
-def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
-    """With `pooled`, a launch hands tasks and local memory to a pool. Otherwise it starts every core."""
-    graph, program = schedule.graph, schedule.graph.program
-    sizes = [let for kernel in schedule.kernels for let in kernel.sizes]
-
-    def named(name: str, value: Index) -> Index:
+class _Sizes(list[Let]):
+    def named(self, name: str, value: Index) -> Index:
         if value.const is not None:
             return value
-        sizes.append(Let(Var(name), value))
-        return ix.index(sizes[-1].var)
+        self.append(Let(Var(name), value))
+        return ix.index(self[-1].var)
 
-    given = [*program.inputs, *graph.results.values()]
-    outside = set(given) | {FAULT}
-    weights: dict[Constant | Packed, None] = {}
-    lives: dict[Stage, Life] = {}
-    local_needs: dict[Index, None] = {}
+
+def _choices(schedule: Schedule, sizes: _Sizes) -> list[list[tuple[Variant, Index]]]:
+    """For each step its variants, each with a flag that is 1 where it runs and otherwise 0."""
     flags: dict[tuple[Index, ...], list[Index]] = {}
-    for number, step in enumerate(schedule.steps):
+    choices = []
+    for step in schedule.steps:
         margins = tuple(variant.margin for variant in step.variants)
         if margins not in flags:
             flags[margins], undecided = [], ix.ONE
-            for margin in margins:  # 1 for the variant that runs, and otherwise 0
-                flags[margins].append(named("chosen", undecided * ix.minimum(ix.maximum(margin + 1, 0), 1)))
+            for margin in margins:
+                flags[margins].append(sizes.named("chosen", undecided * ix.minimum(ix.maximum(margin + 1, 0), 1)))
                 undecided = undecided - flags[margins][-1]
-        everywhere = set.intersection(*({a for launch in v.launches for a in launch.arguments} for v in step.variants))
-        for variant, flag in zip(step.variants, flags[margins]):
-            for launch in variant.launches:
-                local_needs[launch.kernel.layout()[1] * flag] = None
-                for stage in launch.arguments:
-                    if isinstance(stage, Constant | Packed):
-                        weights[stage] = None
-                    elif stage not in outside:
-                        size = _bytes(stage, graph.can_fault) * (1 if stage in everywhere else flag)
-                        first = lives.get(stage, Life(size, number, number))
-                        lives[stage] = Life(first.size, first.first, number)
+        choices.append(list(zip(step.variants, flags[margins])))
+    return choices
+
+
+def _lives(graph: Graph, choices: list[list[tuple[Variant, Index]]], outside: set[Stage]) -> dict[Stage, Life]:
+    """The tensors that pass between kernels. One that only some variants use takes room only if they run."""
+    lives: dict[Stage, Life] = {}
+    for number, choice in enumerate(choices):
+        users: dict[Stage, list[Index]] = {}
+        for variant, flag in choice:
+            for stage in dict.fromkeys(stage for launch in variant.launches for stage in launch.arguments):
+                users.setdefault(stage, []).append(flag)
+        for stage, flags in users.items():
+            if stage not in outside:
+                size = _bytes(stage, graph.can_fault) * (1 if len(flags) == len(choice) else ix.total(flags))
+                first = lives.get(stage, Life(size, number, number))
+                lives[stage] = Life(first.size, first.first, number)
+    return lives
+
+
+def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
+    """With `pooled`, a launch hands tasks and local memory to a pool.
+
+    Otherwise it starts every core, or, where threads share a task, a group of threads for each task.
+    """
+    graph, program = schedule.graph, schedule.graph.program
+    sizes = _Sizes(let for kernel in schedule.kernels for let in kernel.sizes)
+    choices = _choices(schedule, sizes)
+    launches = [(launch, flag) for choice in choices for variant, flag in choice for launch in variant.launches]
+    given = [*program.inputs, *graph.results.values()]
+    passed = dict.fromkeys(stage for launch, _ in launches for stage in launch.arguments)
+    weights = tuple(stage for stage in passed if isinstance(stage, Constant | Packed))
+    lives = _lives(graph, choices, {*given, *weights, FAULT})
 
     local_bytes = ix.ZERO
-    for need in local_needs if pooled else ():
-        local_bytes = named("local_bytes", ix.maximum(local_bytes, need))
+    for need in dict.fromkeys(launch.kernel.layout()[1] * flag for launch, flag in launches if pooled):
+        local_bytes = sizes.named("local_bytes", ix.maximum(local_bytes, need))
     slot_sizes, slots = assign_slots(lives, reuse)
     offsets = [local_bytes * WORKERS]
     for size in slot_sizes:
-        offsets.append(named("offset", offsets[-1] + size))
+        offsets.append(sizes.named("offset", offsets[-1] + size))
 
     arena = buffer("arena", U8, offsets[-1], local=False)
     buffers = {
@@ -114,15 +132,20 @@ def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
         buffers[stage] = buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False)
         builder.emit(loop.Place(buffers[stage], arena, offsets[slot]))
     buffers[FAULT] = FAULT
-    extra: tuple[Buffer | Index, ...] = (arena, local_bytes) if pooled else ()
-    for step in schedule.steps:
-        for variant, flag in zip(step.variants, flags[tuple(variant.margin for variant in step.variants)]):
-            with builder.when(builder.compare("lt", 0, flag)):
-                for launch in variant.launches:
-                    kernel = launch.kernel
-                    arguments = (*(buffers[stage] for stage in launch.arguments), *map(ix.index, kernel.dims), *extra)
-                    builder.emit(loop.Launch(kernel.name, kernel.task.size if pooled else ix.index(WORKERS), arguments))
+    for variant, flag in (pair for choice in choices for pair in choice):
+        with builder.when(builder.compare("lt", 0, flag)):
+            for launch in variant.launches:
+                kernel, tensors = launch.kernel, [buffers[stage] for stage in launch.arguments]
+                tasks, dims = kernel.task.size, [ix.index(dim) for dim in kernel.dims]
+                if pooled:
+                    builder.emit(loop.Launch(kernel.name, tasks, (*tensors, *dims, arena, local_bytes)))
+                elif schedule.machine.threads == 1:
+                    builder.emit(loop.Launch(kernel.name, ix.index(WORKERS), (*tensors, *dims)))
+                else:
+                    with builder.when(builder.compare("lt", 0, tasks)):
+                        numbers = map(ix.index, kernel.numbers())
+                        builder.emit(loop.Launch(kernel.name, tasks, (*tensors, *numbers), kernel.layout()[1]))
     function = Function(f"{identifier(program.name)}_launch", parameters, loop.prune(builder.body), "host")
     faults = {(check.site, check.extent): None for kernel in schedule.kernels for check in kernel.checks()}
     interface = Interface(program.dims, tuple(sizes), offsets[-1], tuple(faults))
-    return Host(function, interface, tuple(weights), len(lives), tuple(slot_sizes))
+    return Host(function, interface, weights, len(lives), tuple(slot_sizes))

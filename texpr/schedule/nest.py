@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from texpr.codegen.tile import Buffer, buffer, buffer_of
+from texpr.codegen.tile import Block, Buffer, buffer, buffer_of
 from texpr.graph.axes import points
 from texpr.graph.storage import Graph
 from texpr.ir import expr as ex
@@ -18,7 +18,7 @@ from texpr.ir.index import Data, Facts, Index, IndexLike, Var
 from texpr.ir.program import Compute, Constant, compute
 from texpr.ir.text import Names, Printer
 from texpr.schedule.fusion import Group
-from texpr.schedule.machine import Machine
+from texpr.schedule.machine import Engine, Machine
 from texpr.schedule.nodes import Contraction, Node, contraction_of, is_constant
 
 
@@ -48,6 +48,20 @@ class Nest:
     packed: set[Node] = field(default_factory=set)
     guarded: bool = False  # whether it must not run after a fault
     facts: Facts = ()  # what the guards say about the dims
+    online: bool = False
+    regime: int = 0  # which of its engine's blocks it is for
+
+    def engine(self, node: Node, machine: Machine) -> Engine:
+        total = self.contractions[node].total
+        found = machine.engine(total.narrow) or machine.engine(total.dtype)
+        assert found is not None
+        return found
+
+    def blocks(self, machine: Machine) -> tuple[Block, ...]:
+        """One for each regime, if its contractions run on engines: the most modest of what those offer."""
+        engines = [self.engine(node, machine) for node in self.contractions if machine.engines]
+        offers = [engine.online_blocks if self.online else engine.blocks for engine in engines]
+        return min(offers, key=lambda blocks: blocks[0].rows * blocks[0].columns, default=())
 
     @property
     def rows(self) -> list[Buffer]:
@@ -68,10 +82,11 @@ class Nest:
     def key(self) -> str:
         """Equal for nests that differ only in names, which one kernel can serve."""
         text = _Anonymous()
-        parts = [*map(text.bind, self.shared), str(self.guarded)]
+        parts = [*map(text.bind, self.shared), f"{self.guarded} {self.online} {self.regime}"]
         for node in self.nodes:
             parts += [*map(text.bind, (*node.axes, *node.ordered)), f"{node.scan} {len(node.ordered)}"]
             parts += [text.expr(node.out), text.formula(node.value), str(node in self.packed)]
+            parts += [f"{self.contractions[node].total.narrow}" if node in self.contractions else "map"]
             parts += [n.site for e in (node.out, node.value) for n in ex.walk(e) if isinstance(n, Check)]
         parts += [f"{text.name(b)}: {text.type(b)} {b.local}" for b in (*self.arguments, *self.rows)]
         return "\n".join(parts)
@@ -152,7 +167,8 @@ class _Flattener(ex.Rewriter):
             return target.at(ix.recombine(offset))
         result = super().visit(node)
         if isinstance(result, Reduce) and (merged := _merges(result.axes, [result.body])):
-            return ex.reduce(result.combine, _remaining(result.axes, merged), ex.substitute(result.body, merged))
+            body = ex.substitute(result.body, merged)
+            return ex.reduce(result.combine, _remaining(result.axes, merged), body, result.narrow)
         return result
 
 
@@ -161,17 +177,19 @@ class Nester:
         self.graph, self.machine = graph, machine
         self.readers = graph.program.consumers()
         self.outputs = set(graph.program.outputs.values())
+        self.order = {stage: number for number, stage in enumerate(graph.program.stages)}
         self.facts = graph.program.facts
         self.packs: dict[Any, Packed] = {}
 
-    def nest(self, group: Group) -> Nest:
+    def nest(self, group: Group, contract: bool = True) -> Nest:
         nest = self._flatten(group)
         merged = _merges(nest.shared, [e for node in nest.nodes for e in (node.out, node.value)])
         nest.shared = _remaining(nest.shared, merged)
         for position, node in enumerate(nest.nodes):
             node = _substituted(node, merged)
             nest.nodes[position] = _substituted(node, _merges(nest.inner(node), [node.out, node.value]))
-        self._find_contractions(nest)
+        if contract:
+            self._find_contractions(nest)
         used = dict.fromkeys(read.stage for node in nest.nodes for read in node.reads)
         used |= dict.fromkeys(node.stage for node in nest.nodes)
         nest.arguments = {b: nest.arguments[b] for b in used if isinstance(b, Buffer) and not b.local}
@@ -181,7 +199,7 @@ class Nester:
         members = {node.stage: node for node in group.shared}
         shared = tuple(next(iter(group.shared.values())))
         guarded = self.graph.can_fault and any(map(self.graph.writes_state, members))
-        nest = Nest(shared, [], {}, guarded=guarded, facts=self.facts)
+        nest = Nest(shared, [], {}, guarded=guarded, facts=self.facts, online=group.online)
         places: dict[Stage, tuple[Buffer, list[int]]] = {}
         names = Names()
 
@@ -212,6 +230,10 @@ class Nester:
             found = contraction_of(node, self.machine, set(arrays), nest.shared)
             if found is None or any(axis is not found.n for axis in nest.inner(node)):
                 continue
+            if self.machine.engines and (
+                found.m not in nest.shared or (found.n not in nest.shared and not nest.online)
+            ):
+                continue
             role = (found.m, found.n if found.n in nest.shared else None, found.total.dtype)
             reads_group = any(read.stage is other.stage for read in ex.loads(found.b) for other in nest.nodes)
             if (roles and role not in roles) or reads_group:
@@ -221,7 +243,7 @@ class Nester:
             packs = self.machine.matrix.prepacks and k.size.const is not None and is_constant(b, set(arrays))
             if packs:
                 b = self._pack(nest, b, k, found.n, arrays)
-            total = ex.reduce("sum", [k], ex.op("mul", a, b))
+            total = ex.reduce("sum", [k], ex.op("mul", a, b), found.total.narrow)
             assert isinstance(total, Reduce)
             node = nest.nodes[position] = replace(node, value=ex.replace(node.value, {found.total: total}))
             nest.contractions[node] = Contraction(total, a, b, found.m, found.n)

@@ -9,7 +9,7 @@ from texpr.graph.axes import points, split_axes
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Expr, Load, Reduce, Stage
-from texpr.ir.index import Index, Var
+from texpr.ir.index import Call, Index, Var
 from texpr.ir.primitives import COMBINERS
 from texpr.ir.program import Compute, Scan, Scatter, axes_for
 from texpr.schedule.machine import Machine
@@ -60,7 +60,15 @@ class Node:
     def work(self) -> Index:
         """The terms behind each element, where sizes tell."""
         loops = (*self.ordered, *(self.reduction.axes if self.reduction else ()))
-        return points(axis for axis in loops if axis.size.is_size)
+        return ix.product(map(_most, loops))
+
+
+def _most(axis: Var) -> Index:
+    """An extent that varies counts as its fixed limit, or as 1 if it has none."""
+    limit = axis.size.atom
+    if isinstance(limit, Call) and limit.op == "min" and not axis.size.is_size and limit.b.const is not None:
+        return limit.b
+    return axis.size if axis.size.is_size else ix.ONE
 
 
 def node_of(stage: Stage) -> Node:
@@ -96,7 +104,7 @@ def contraction_of(
         return e.free.union(shared) if is_local else e.free
 
     total = node.reduction
-    if total is None or total.combine != "sum" or total.dtype not in machine.matrix.dtypes:
+    if total is None or total.combine != "sum" or not machine.contracts(total.dtype):
         return None
     terms = ex.factors(total.body)
     if not all(axis.size.is_size for axis in total.axes) or ex.contains(total.body, Reduce):

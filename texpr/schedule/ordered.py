@@ -2,37 +2,50 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from texpr.codegen.tile import Sweep
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import F32, F64, DType
-from texpr.ir.expr import Expr, Reduce
+from texpr.ir.expr import Expr, Load, Reduce
 from texpr.ir.index import Var
 from texpr.ir.primitives import COMBINERS, identity
 from texpr.schedule.nodes import Node
-from texpr.schedule.tiles import Box, Span, TileBuilder, row_major
+from texpr.schedule.tiles import Box, Span, TileBuilder
 
 
 class Running:
     """A local tile of results so far. A `long` f32 sum is kept from drifting: in f64, or by Kahan's method."""
 
-    def __init__(self, builder: TileBuilder, name: str, combine: str, dtype: DType, axes: Sequence[Var], long: bool):
-        self.builder, self.combine, self.dtype = builder, combine, dtype
+    def __init__(
+        self,
+        builder: TileBuilder,
+        name: str,
+        combine: str,
+        dtype: DType,
+        axes: Sequence[Var],
+        long: bool,
+        allocate: Callable[[str, DType], Load] | None = None,
+    ) -> None:
+        self.builder, self.combine, self.dtype, self.axes = builder, combine, dtype, axes
         drifts = long and combine == "sum" and dtype is F32
         self.compensated = drifts and F64 in builder.machine.unsupported
         self.held = F64 if drifts and not self.compensated else dtype
-        self.buffers = []
+        self.places = []
         for part in ("", ".lost", ".before") if self.compensated else ("",):
-            place = builder.dense(name + part, self.held, axes)
+            place = allocate(name + part, self.held) if allocate else builder.dense(name + part, self.held, axes)
             builder.map(axes, place, ex.const(identity(combine, self.held), self.held))
-            self.buffers.append(place.stage)
+            self.places.append(place)
+
+    def _places(self, axes: Sequence[Var]) -> list[Expr]:
+        return [ex.substitute(place, dict(zip(self.axes, axes))) for place in self.places]
 
     def at(self, axes: Sequence[Var]) -> Expr:
-        return ex.cast(ex.load(self.buffers[0], [row_major(axes)]), self.dtype)
+        return ex.cast(self._places(axes)[0], self.dtype)
 
     def add(self, axes: Sequence[Var], term: Expr) -> None:
-        total, *others = (ex.load(buffer, [row_major(axes)]) for buffer in self.buffers)
+        total, *others = self._places(axes)
         if not self.compensated:
             self.builder.map(axes, total, ex.op(COMBINERS[self.combine], total, ex.cast(term, self.held)))
             return
@@ -52,6 +65,15 @@ def _one_at_a_time(builder: TileBuilder, loops: contextlib.ExitStack, box: Box, 
         span = box.get(axis, Span(ix.ZERO, axis.size))
         narrowed[axis] = Span(span.start + loops.enter_context(builder.loop(axis.name, span.length)), ix.ONE)
     return narrowed
+
+
+def tile_sweep(builder: TileBuilder, node: Node, box: Box) -> None:
+    """Where threads share a task, the order is left to the target: a barrier for each step would be too slow."""
+    point = builder.point(box, [*node.axes, *node.ordered], keep=node.ordered)
+    axes, out = point.axes, point.expr(node.out)
+    assert isinstance(out, Load)
+    count = len(axes) - len(node.ordered)
+    builder.body.append(Sweep(tuple(axes[:count]), tuple(axes[count:]), out, point.expr(node.value), node.scan))
 
 
 def tile_scatter(builder: TileBuilder, node: Node, box: Box) -> None:

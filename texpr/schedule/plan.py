@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from texpr.codegen.tile import Block
 from texpr.errors import InvalidValue
+from texpr.ir import index as ix
 from texpr.ir.index import Var
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest, stride
@@ -17,12 +19,19 @@ class Plan:
     tiles: tuple[int, ...]  # elements per task along each shared axis
     grain: int  # elements of work per task, where there is no contraction
     depth: int  # terms of a reduction that are taken at a time
-    step: int  # rows that are in flight at once, where a contraction keeps whole rows
+    step: int  # rows that are in flight at once where a contraction keeps them whole; or columns, where they stream
     block_rows: int  # rows of a contraction that are computed together
 
     def halved(self, machine: Machine) -> "Plan":
         tiles = tuple(max(tile // 2, 1) for tile in self.tiles)
-        return replace(self, tiles=tiles, depth=max(self.depth // 2, machine.matrix.depth_multiple))
+        depth = self.depth if self.depth >= UNLIMITED else max(self.depth // 2, machine.matrix.depth_multiple)
+        return replace(self, tiles=tiles, grain=max(self.grain // 2, 1), depth=depth, step=max(self.step // 2, 1))
+
+    def block(self, nest: Nest) -> Block:
+        """For contractions on an engine."""
+        roles, tiles = roles_of(nest), dict(zip(nest.shared, self.tiles))
+        assert roles.rows is not None
+        return Block(tiles[roles.rows], self.step if roles.columns is None else tiles[roles.columns], self.depth)
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Roles:
 
     rows: Var | None  # the axis whose tile is cut down to fit local memory
     columns: Var | None  # the axis along which memory is contiguous, if tasks divide it
+    turns: bool = False  # whether an operand runs along the rows instead
 
 
 def roles_of(nest: Nest) -> Roles:
@@ -46,6 +56,10 @@ def roles_of(nest: Nest) -> Roles:
     strides = [stride(read.subscripts[0], last) for _, read in deep]
     if deep and not any(step is not None and step.const == 1 for step in strides):
         return Roles(last, None)
+    for read in () if deep else (read for node in nest.nodes for read in node.reads if last in read.free):
+        steps = {axis: stride(read.subscripts[0], axis) for axis in nest.shared}
+        if steps[last] not in (None, ix.ONE) and (along := [axis for axis in steps if steps[axis] is ix.ONE]):
+            return Roles(along[-1], last, turns=True)
     return Roles(nest.shared[-2] if len(nest.shared) > 1 else None, last)
 
 
@@ -54,7 +68,16 @@ def default_plan(nest: Nest, machine: Machine) -> Plan:
     if not nest.contractions:
         limit = machine.grain if machine.staged else UNLIMITED
         tiles = [limit if not machine.staged or axis in (roles.rows, roles.columns) else 1 for axis in nest.shared]
+        if roles.turns and not machine.cache_bytes:  # a square tile is contiguous enough on both sides
+            side = 1 << (machine.grain.bit_length() - 1) // 2
+            tiles = [side if axis is roles.columns else tile for axis, tile in zip(nest.shared, tiles)]
         return Plan(tuple(tiles), machine.grain, limit, 1, unit.rows)
+    if blocks := nest.blocks(machine):
+        block = blocks[nest.regime]
+        tiles = [
+            block.rows if axis is roles.rows else block.columns if axis is roles.columns else 1 for axis in nest.shared
+        ]
+        return Plan(tuple(tiles), machine.grain, block.depth, block.columns, 1)
     rows, columns = unit.most_rows, unit.most_columns
     if unit.prepacks and len(nest.packed) < len(nest.contractions):
         # Each task packs its own panels: more rows repay that, and fewer columns keep them in cache.
@@ -73,7 +96,11 @@ def check_plan(plan: Plan, nest: Nest, machine: Machine) -> None:
         raise InvalidValue(f"{machine.name} computes at most {machine.matrix.rows} rows together")
     if nest.contractions and plan.depth % machine.matrix.depth_multiple:
         raise InvalidValue(f"on {machine.name} the depth must be a multiple of {machine.matrix.depth_multiple}")
-    if nest.contractions and machine.staged:
+    if blocks := nest.blocks(machine):
+        block = plan.block(nest)
+        if block.rows > max(b.rows for b in blocks) or block.columns > max(b.columns for b in blocks):
+            raise InvalidValue(f"{block.rows} rows of {block.columns} sums are more than {machine.name} can hold")
+    elif nest.contractions and machine.staged:
         columns = max(tile for axis, tile in zip(nest.shared, plan.tiles) if axis is roles.columns)
         if columns > machine.matrix.most_columns or plan.depth > machine.matrix.most_depth:
             raise InvalidValue(f"{columns} columns of {plan.depth} terms are more than {machine.name} can hold")

@@ -1,10 +1,11 @@
 """The scheduler: from a graph and a machine to steps, each with a kernel for every size regime."""
 
 import collections
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
-from texpr.codegen.tile import FAULT, WORKERS, Kernel
+from texpr.codegen.tile import FAULT, WORKERS, Kernel, buffer_of
 from texpr.errors import Unsupported
 from texpr.graph.axes import points
 from texpr.graph.storage import Graph
@@ -17,7 +18,10 @@ from texpr.ir.text import Names, Printer, identifier
 from texpr.schedule.fusion import Group, alone, fuse, worth_holding
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest, Nester
+from texpr.schedule.online import online_groups
 from texpr.schedule.plan import UNLIMITED, Plan, check_plan, default_plan, roles_of
+from texpr.schedule.product import LONG_SUM
+from texpr.schedule.rewrites import hold_operands, split_reduction
 from texpr.schedule.tiling import Tiled, nonempty_sizes, tile_nest
 
 Planner = Callable[[Nest, Machine], Plan]
@@ -58,6 +62,10 @@ class Schedule:
         return list(dict.fromkeys(launch.kernel for launch in launches))
 
 
+# What must be at least 0, each with its meaning, and how to get the launches.
+_Option = tuple[list[tuple[Index, str]], Callable[[], tuple[Launch, ...]]]
+
+
 class _Scheduler:
     def __init__(self, graph: Graph, machine: Machine, planner: Planner) -> None:
         self.graph, self.machine, self.planner = graph, machine, planner
@@ -66,30 +74,61 @@ class _Scheduler:
         self.names = Names()
 
     def step(self, group: Group) -> Step:
-        nest = self.nester.nest(group)
-        launch, spare = self._launch(group, nest)
-        if len(group.shared) == 1:
-            return Step((Variant(ix.ZERO, "always", (launch,)),))
-        needs = {need: why for need, why in self._needs(nest, spare) if not ix.nonneg(need, nest.facts)}
-        margin = ix.ZERO
-        for need in needs:
-            margin = ix.minimum(margin, need)
-        variants = [Variant(margin, " and ".join(needs.values()) or "always", (launch,))]
-        if needs:
-            parts = [alone(node) for node in group.shared]
-            apart = tuple(self._launch(part, self.nester.nest(part))[0] for part in parts)
-            variants = [] if ix.nonneg(-margin - 1) else variants
-            variants.append(Variant(ix.ZERO, "otherwise" if variants else "always", apart))
+        variants: list[Variant] = []
+        for needs, launches in self._options(group):
+            open_needs = {need: why for need, why in needs if not ix.nonneg(need, self.nester.facts)}
+            margin = functools.reduce(ix.minimum, open_needs, ix.ZERO)
+            if not ix.nonneg(-margin - 1):
+                when = " and ".join(open_needs.values()) or ("otherwise" if variants else "always")
+                variants.append(Variant(margin, when, launches()))
+            if not open_needs:
+                break
         return Step(tuple(variants))
+
+    def _options(self, group: Group) -> Iterator[_Option]:
+        """The ways to compute a group, best first. The last needs nothing."""
+        nest, machine = self.nester.nest(group), self.machine
+        if not machine.cache_bytes and not machine.staged and len(nest.nodes) > 1:
+            nest = hold_operands(nest)
+        if (split := split_reduction(nest, machine)) is not None:
+            yield [(split[0], "the terms are few or there are results for each core")], self._later(group, nest)
+            yield [], self._later(group, *split[1:])
+            return
+        blocks = nest.blocks(machine)
+        if blocks and len(nest.nodes) == 1:
+            rows = nest.contractions[nest.nodes[0]].m
+            assert rows is not None
+            few = nest.engine(nest.nodes[0], machine).fewest_rows - 1
+            if few:
+                yield [(few - rows.size, f"there are at most {few} rows")], lambda: self._at_any_size(group, False)
+        for regime in range(len(blocks) or 1):
+            option = replace(nest, regime=regime)
+            needs = _regime_needs(option, machine) if regime < len(blocks) - 1 else []
+            if not any(ix.nonneg(-need - 1) for need, _ in needs):
+                launch, spare = self._launch(group, option)
+                yield needs + (self._needs(option, spare) if len(nest.nodes) > 1 else []), lambda: (launch,)
+        yield [], lambda: tuple(launch for node in group.shared for launch in self._at_any_size(alone(node)))
+
+    def _later(self, group: Group, *nests: Nest) -> Callable[[], tuple[Launch, ...]]:
+        return lambda: tuple(self._launch(group, nest)[0] for nest in nests)
+
+    def _at_any_size(self, group: Group, contract: bool = True) -> tuple[Launch, ...]:
+        nest = self.nester.nest(group, contract)
+        nest.regime = max(len(nest.blocks(self.machine)) - 1, 0)
+        split = split_reduction(nest, self.machine)
+        return self._later(group, *(split[1:] if split else [nest]))()
 
     def _needs(self, nest: Nest, spare: Index) -> list[tuple[Index, str]]:
         """What must be at least 0 for the fused kernel to be the better one."""
         needs = [(spare, "a row fits in local memory")]
         needs += [(size - 1, f"{size} is not 0") for size in nonempty_sizes(nest, self.machine)]
+        if nest.online:
+            rows = [form for node, form in nest.contractions.items() if node is not nest.nodes[-1]]
+            return needs + [(LONG_SUM - form.depth, "the sums are not very long") for form in rows]
         whole_rows = [form for form in nest.contractions.values() if form.n not in nest.shared]
         needs += [(worth_holding(form, self.machine), "the weights are small or thin") for form in whole_rows]
         if any(map(nest.inner, nest.nodes)) and not self.machine.staged:
-            enough = points(nest.shared) - WORKERS * (self.machine.matrix.rows if whole_rows else 1)
+            enough = points(nest.shared) - self.machine.workers * (self.machine.matrix.rows if whole_rows else 1)
             small = 16 * self.machine.grain - nest.work
             needs.append((ix.maximum(enough, small), "rows are short or there are some for each core"))
         return needs
@@ -105,14 +144,17 @@ class _Scheduler:
 
     def _tile(self, group: Group, nest: Nest) -> Tiled:
         stages = [node.stage for node in group.shared]
-        name = self.names.fresh(f"{identifier(self.graph.program.name)}_{identifier(stages[-1].name)}")
+        last = nest.arguments.get(buffer_of(nest.nodes[-1].out))
+        word = last.name if type(last) is Stage else stages[-1].name  # the parts of a split reduction have their own
+        name = self.names.fresh(f"{identifier(self.graph.program.name)}_{identifier(word)}")
         plan = self.planner(nest, self.machine)
         check_plan(plan, nest, self.machine)
         while True:
             notes = (*map(Printer().definition, stages), _describe(plan, nest, self.machine))
             tiled = tile_nest(nest, plan, self.machine, name, notes)
             # A node by itself is the last resort, so its tiles must fit at every size.
-            bounded = len(stages) == 1 or not any(nest.inner(node) or node.reduction for node in nest.nodes)
+            has_rows = any(nest.inner(node) or node.reduction for node in nest.nodes)
+            bounded = len(stages) == 1 or not has_rows or bool(nest.blocks(self.machine))
             at_most = collections.defaultdict(lambda: _HUGE, {WORKERS: 1})
             if not bounded or ix.evaluate(tiled.spare_bytes, at_most) >= 0:
                 return tiled
@@ -122,6 +164,18 @@ class _Scheduler:
                 raise Unsupported(f"{stages[0].name} does not fit in the local memory of {self.machine.name}")
 
 
+def _regime_needs(nest: Nest, machine: Machine) -> list[tuple[Index, str]]:
+    """A large block pays where it leaves few cores idle and is not mostly padding."""
+    block, roles = nest.blocks(machine)[nest.regime], roles_of(nest)
+    sides = {roles.rows: block.rows, roles.columns: block.columns}
+    tasks = ix.product(ix.ceildiv(axis.size, sides.get(axis, 1)) for axis in nest.shared)
+    why = f"there are enough tiles of {block.rows} x {block.columns}"
+    full = [2 * axis.size - sides[axis] - 1 for axis in nest.shared if axis in sides]
+    needs = [(functools.reduce(ix.minimum, full, 3 * tasks - 2 * machine.workers), why)]
+    sums = [] if nest.online else nest.contractions.values()
+    return needs + [(LONG_SUM - form.depth, "the sums are not very long") for form in sums]
+
+
 def _describe(plan: Plan, nest: Nest, machine: Machine) -> str:
     limits = [
         f"{axis.name} < {axis.size}"
@@ -129,7 +183,12 @@ def _describe(plan: Plan, nest: Nest, machine: Machine) -> str:
         for axis, tile in zip(nest.shared, plan.tiles)
     ]
     parts = [f"tasks divide {', '.join(limits)}" if limits else "one task"]
-    if nest.contractions:
+    if nest.blocks(machine):
+        engine = nest.engine(next(reversed(nest.contractions)), machine)
+        block = plan.block(nest).rounded_to(engine.unit)
+        parts.append(f"{engine.operands} products, {block.depth} terms at a time")
+        parts += [f"rows stream past {plan.step} elements at a time, rescaled online"] if nest.online else []
+    elif nest.contractions:
         columns = machine.matrix.columns(next(iter(nest.contractions.values())).total.dtype)
         parts.append(f"blocks of {plan.block_rows} x {columns}, {plan.depth} terms at a time")
         parts += [f"whole rows, {plan.step} at a time"] if roles_of(nest).columns is None else []
@@ -151,4 +210,5 @@ def schedule(graph: Graph, machine: Machine, planner: Planner = default_plan) ->
     if machine.unsupported:
         _refuse_dtypes(graph, machine)
     scheduler = _Scheduler(graph, machine, planner)
-    return Schedule(graph, machine, [scheduler.step(group) for group in fuse(graph, machine)])
+    groups = fuse(graph, machine, online_groups(scheduler.nester))
+    return Schedule(graph, machine, [scheduler.step(group) for group in groups])

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from texpr.codegen import tile
-from texpr.codegen.tile import Buffer, For, If, Let, Map, Statement, buffer_of
+from texpr.codegen.tile import Accumulator, Buffer, For, If, Let, Map, Statement, buffer_of
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import DType
+from texpr.ir.dtypes import U8, DType
 from texpr.ir.expr import Const, Expr, Load
 from texpr.ir.index import Index, IndexLike, Var
 from texpr.ir.text import Names
@@ -37,6 +37,10 @@ class TileBuilder:
         self.facts: list[Index] = []
         self.names = Names(buffer.name for buffer in nest.arguments)
         self.rows: dict[Buffer, tuple[Buffer, Index]] = {}  # a nest's local row: its storage and pitch
+        self.origins: dict[Buffer, Index] = {}  # where the part of such a row that is held starts
+        self.aliases: dict[Buffer, Buffer] = {}  # rows that are read in place of others
+        self.registers: list[Accumulator] = []
+        self._work: Buffer | None = None
         self.by_column = False  # whether those are stored with the last shared axis innermost
 
     def size(self, name: str, value: Index) -> Index:
@@ -84,6 +88,18 @@ class TileBuilder:
         size = ix.product(self.capacity(ix.index(extent)) for extent in extents)
         self.locals.append(tile.buffer(self.names.fresh(name), dtype, size, local=True))
         return self.locals[-1]
+
+    def hold(self, row: Buffer, box: Box, pitch: Index) -> None:
+        """Gives a nest's local row room at each point of the box."""
+        extents = [*(box[axis].length for axis in self.nest.shared), pitch]
+        self.rows[row] = self.local(row.name, row.dtype, extents), pitch
+
+    def work(self, size: int) -> Buffer:
+        """Bytes that a product may use while it runs. All of a kernel's products share them."""
+        if self._work is None:
+            self._work = self.local("slabs", U8, [size])
+        self._work.shape = (ix.maximum(self._work.shape[0], size),)
+        return self._work
 
     def dense(self, name: str, dtype: DType, axes: Sequence[Var]) -> Load:
         """A new local tile with one element for each point of `axes`."""
@@ -152,9 +168,11 @@ class Point(ex.Rewriter):
     def visit(self, node: Expr) -> Expr:
         if not isinstance(node, Load) or node.stage not in self.builder.rows:
             return super().visit(node)
-        storage, pitch = self.builder.rows[buffer_of(node)]
+        row = self.builder.aliases.get(buffer_of(node), buffer_of(node))
+        storage, pitch = self.builder.rows[row]
+        within = self.index(node.subscripts[0]) - self.builder.origins.get(row, 0)
         parts = [(self.values[axis] - self.box[axis].start, self.box[axis].length) for axis in self.builder.nest.shared]
-        parts.insert(len(parts) - self.builder.by_column, (self.index(node.subscripts[0]), pitch))
+        parts.insert(len(parts) - self.builder.by_column, (within, pitch))
         offset = ix.ZERO
         for coordinate, extent in parts:
             offset = offset * extent + coordinate

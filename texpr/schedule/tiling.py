@@ -4,7 +4,8 @@ import contextlib
 from dataclasses import dataclass
 
 from texpr.codegen import tile
-from texpr.codegen.tile import FAULT, WORKERS, Kernel, Let
+from texpr.codegen.tile import FAULT, WORKERS, Block, Kernel, Let
+from texpr.graph.axes import points
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Expr
@@ -15,7 +16,9 @@ from texpr.schedule.contract import ContractionTiler
 from texpr.schedule.machine import CACHE_LINE, Machine
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
+from texpr.schedule.online import OnlineTiler
 from texpr.schedule.plan import UNLIMITED, Plan, roles_of
+from texpr.schedule.product import ProductTiler
 from texpr.schedule.tiles import Box, Span, TileBuilder
 
 _TASKS_PER_WORKER = 6  # enough that a slow core can be helped out
@@ -44,14 +47,18 @@ class _Tiler:
         self.limits = dict(zip(nest.shared, plan.tiles))
         self.units = dict.fromkeys(nest.shared, 1)  # a tile is `counts` times `units` long
         self.counts = dict.fromkeys(nest.shared, ix.ONE)
-        self.contractions = {node: ContractionTiler(self.builder, node, plan) for node in nest.contractions}
+        self.blocks = nest.blocks(machine)
+        panelled = () if self.blocks else nest.contractions
+        self.contractions = {node: ContractionTiler(self.builder, node, plan) for node in panelled}
         self.fitted: Var | None = None
         self.builder.facts += [size - 1 for size in nonempty_sizes(nest, machine)]
 
     def _count(self, axis: Var, wanted: Index) -> None:
         unit, name = self.units[axis], f"{axis.name}_tile" + ("_blocks" if self.units[axis] > 1 else "")
-        count = ix.minimum(ix.minimum(wanted, max(self.limits[axis] // unit, 1)), ix.ceildiv(axis.size, unit))
-        if self.machine.staged and axis is self.roles.rows and not ix.nonneg(1 - count):
+        if self.limits[axis] < UNLIMITED:
+            wanted = ix.minimum(wanted, max(self.limits[axis] // unit, 1))
+        count = ix.minimum(wanted, ix.ceildiv(axis.size, unit))
+        if not self.machine.cache_bytes and axis is self.roles.rows and not ix.nonneg(1 - count):
             self.fitted = Var(self.builder.names.fresh(name))
             self.builder.sizes.append(Let(self.fitted, count))
             self.builder.facts.append(self.fitted - 1)
@@ -69,8 +76,15 @@ class _Tiler:
             short = ix.nonneg(lanes - self.roles.columns.size) or self.limits[self.roles.columns] < lanes
             self.units[self.roles.columns] = 1 if short or self.machine.staged else lanes
         work = self.builder.size("work", ix.substitute(self.nest.work, {}, tuple(self.builder.facts)))
-        for axis in reversed(self.nest.shared):
-            wanted = ix.index(self.plan.grain) // self._positive(work * self.units[axis])
+        grain, least = ix.index(self.plan.grain), self.machine.least_grain
+        if least is not None and least < self.plan.grain:
+            share = points(self.nest.shared) * work // (self.machine.workers * least)
+            grain = self.builder.size("grain", ix.minimum(ix.maximum(share, 1) * least, grain))
+        order = list(reversed(self.nest.shared))
+        if self.roles.turns and not self.machine.cache_bytes:
+            order.sort(key=lambda axis: axis not in (self.roles.columns, self.roles.rows))
+        for axis in order:
+            wanted = grain // self._positive(work * self.units[axis])
             if axis is self.roles.columns:
                 wanted = ix.maximum(wanted, self.machine.vector_bytes * 2 // self.units[axis])
             self._count(axis, wanted)
@@ -102,7 +116,9 @@ class _Tiler:
 
     def kernel(self, name: str, notes: tuple[str, ...]) -> Tiled:
         nest, builder = self.nest, self.builder
-        if nest.contractions:
+        if self.blocks:
+            self.counts = {axis: ix.index(min(limit, axis.size.const or limit)) for axis, limit in self.limits.items()}
+        elif nest.contractions:
             self._size_for_contraction()
         else:
             self._size_by_grain()
@@ -125,6 +141,7 @@ class _Tiler:
         if self.machine.staged:
             builder.body = staging.stage_operands(builder, builder.body)
             temporaries = staging.reserve_temporaries(builder, self.fitted)
+        if not self.machine.cache_bytes:
             builder.sizes = self._in_order_of_use()
         spare = self._fit()
         used: list[Expr | Index] = [let.value for let in builder.sizes]
@@ -143,6 +160,7 @@ class _Tiler:
             notes,
             temporaries,
             tuple(builder.facts),
+            tuple(builder.registers),
         )
         if nest.guarded or kernel.checks():
             kernel.parameters += (FAULT,)
@@ -164,17 +182,22 @@ class _Tiler:
         if self.fitted is not None:
             per_row, fixed = held.split(self.fitted)
             room = (self.machine.local_bytes - fixed) // self._positive(per_row)
+            if per_row is ix.ZERO:
+                room = next(let.value for let in builder.sizes if let.var is self.fitted)
             builder.sizes = [
                 Let(var, ix.maximum(ix.minimum(value, room), 1)) if var is self.fitted else Let(var, value)
                 for var, value in ((let.var, let.value) for let in builder.sizes)
             ]
-        smallest = [self.fitted] if self.machine.staged else [count.var for count in self.counts.values()]
+        smallest = [count.var for count in self.counts.values()] if self.machine.cache_bytes else [self.fitted]
         for let in reversed(builder.sizes):
             held = ix.substitute(held, {let.var: 1 if let.var in smallest else let.value})
         return self.machine.local_bytes - held
 
     def _task(self, box: Box) -> None:
         builder, rows = self.builder, self.roles.rows
+        if self.nest.online:
+            OnlineTiler(builder, self._block(), box).emit()
+            return
         with contextlib.ExitStack() as loops:
             if self.contractions and self.roles.columns is None and rows is not None:
                 for contraction in self.contractions.values():
@@ -186,6 +209,11 @@ class _Tiler:
             for node in self.nest.nodes:
                 if node in self.contractions:
                     self.contractions[node].emit(box)
+                elif node in self.nest.contractions:
+                    is_last = self.nest.regime == len(self.blocks) - 1
+                    ProductTiler(builder, node, self._block(), box).emit(may_be_long=is_last)
+                elif node.ordered and self.machine.threads > 1:
+                    ordered.tile_sweep(builder, node, box)
                 elif node.scan is not None:
                     ordered.tile_scan(builder, node, node.scan, box)
                 elif node.ordered:
@@ -193,29 +221,41 @@ class _Tiler:
                 else:
                     self._map(node, box)
 
+    def _block(self) -> Block:
+        """No larger than the result, where its size is fixed."""
+        block, roles = self.plan.block(self.nest), self.roles
+        rows, columns = (self.counts[axis].const if axis else None for axis in (roles.rows, roles.columns))
+        return Block(rows or block.rows, columns or block.columns, block.depth)
+
     def _allocate_rows(self, box: Box) -> None:
         builder = self.builder
-        builder.by_column = self.roles.columns is not None and not self.contractions
+        builder.by_column = self.roles.columns is not None and not self.nest.contractions
         for row in self.nest.rows:
             pitch = row.shape[0]
-            if not self.machine.staged and not builder.by_column and not ix.nonneg(8 - pitch):
+            if not self.machine.cache_bytes:
+                if not self.machine.staged and not builder.by_column and pitch is not ix.ONE:
+                    whole = self.machine.vector_bytes // 2  # each row starts on a vector, of the narrowest floats too
+                    pitch = builder.size(f"{row.name}.vectors", ix.ceildiv(pitch, whole)) * whole
+            elif not builder.by_column and not ix.nonneg(8 - pitch):
                 # Rows start on cache lines, and an odd count of those keeps them in different sets.
                 line = CACHE_LINE // row.dtype.size
                 pitch = builder.size(f"{row.name}.pitch", pitch // (2 * line) * 2 * line + 3 * line)
-            extents = [*(box[axis].length for axis in self.nest.shared), pitch]
-            builder.rows[row] = builder.local(row.name, row.dtype, extents), pitch
+            builder.hold(row, box, pitch)
 
     def _map(self, node: Node, box: Box) -> None:
         builder, total = self.builder, node.reduction
         point = builder.point(box, node.axes)
         if total is not None and self._streams(node):
             point.done[total] = ordered.tile_slabs(builder, node, total, box).at(point.axes)
-        elif total is not None and total is not node.value and (self.machine.staged or not self.nest.inner(node)):
+        elif total is not None and total is not node.value and self._finishes_apart(node):
             # What follows a reduction then runs across the rows of the tile, not once for each.
             partial = builder.dense(f"{node.stage.name}.{total.combine}", total.dtype, point.axes)
             builder.map(point.axes, partial, point.expr(total))
             point.done[total] = partial
         builder.map(point.axes, point.expr(node.out), point.expr(node.value))
+
+    def _finishes_apart(self, node: Node) -> bool:
+        return self.machine.threads == 1 and (self.machine.staged or not self.nest.inner(node))
 
     def _streams(self, node: Node) -> bool:
         """Whether its reduction is cut into slabs, because its terms may not fit in local memory."""

@@ -47,14 +47,16 @@ def _cpu() -> tuple[dict[str, Target], str]:
 
 
 def _bang() -> tuple[dict[str, Target], str]:
-    from texpr.targets.bang.backend import BangBackend, missing, missing_to_simulate
+    from texpr.targets.bang.backend import BangBackend
     from texpr.targets.bang.machine import CHIPS, Chip
+    from texpr.targets.bang.platform import platform
+    from texpr.targets.platform import missing_to_simulate
 
     def target(chip: Chip) -> Target:
         def backend(schedule: Schedule, options: Options) -> Generated:
             return BangBackend(schedule, chip, options.simulate, options.reuse_memory)
 
-        return Target(chip.machine, backend, missing, missing_to_simulate)
+        return Target(chip.machine, backend, platform(chip.arch).missing, missing_to_simulate)
 
     return {name: target(chip) for name, chip in CHIPS.items()}, "mlu370"
 

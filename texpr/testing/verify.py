@@ -8,17 +8,16 @@ import numpy as np
 
 from texpr.errors import OutOfRange, SimulationError
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BF16, F16, F32, F64, Array, dtype_of
+from texpr.ir.dtypes import Array, dtype_of
 from texpr.ir.index import Var
 from texpr.ir.program import Input, Program, StageRewriter, transform
 from texpr.pipeline import backend_for, build
 from texpr.runtime.arguments import checked, plain
 from texpr.runtime.backend import Generated, readable
 from texpr.runtime.module import Module
+from texpr.runtime.samples import TOLERANCES, Dims, awkward_dims, random_inputs
 from texpr.targets.registry import Options
-from texpr.testing.samples import Dims, awkward_dims, random_inputs
 
-TOLERANCES = {F64: 1e-10, F32: 1e-4, F16: 4e-3, BF16: 3e-2}  # of an output's largest value
 _TRIALS = 8
 
 

@@ -11,13 +11,14 @@ from texpr.errors import InvalidValue, OutOfRange
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import reference
-from texpr.ir.dtypes import BOOL, Array
+from texpr.ir.dtypes import BF16, BOOL, F16, F32, F64, Array
 from texpr.ir.expr import Check, Expr, Reduce, Stage
 from texpr.ir.index import Var
 from texpr.ir.program import Input, Program, formulas, toposort
 
 Dims = dict[Var, int]
 
+TOLERANCES = {F64: 1e-10, F32: 1e-4, F16: 4e-3, BF16: 3e-2}  # of an output's largest value
 _AWKWARD = (1, 2, 3, 5, 7, 15, 17, 31, 33, 63, 65, 127, 130, 257, 1031)
 _MOST_WORK = 1 << 31  # keeps a trial of a whole model to seconds
 _MOST_ELEMENTS = 1 << 23

@@ -1,0 +1,228 @@
+"""Online rescaling: rows that are too long to hold stream through a contraction, a slab at a time.
+
+A sum whose terms depend on the maximum of a row only through `exp(x - maximum)` need not wait for that
+maximum. It uses the maximum so far, and is rescaled when that grows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from texpr.codegen.tile import Block, buffer, buffer_of
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import F32
+from texpr.ir.expr import Const, Expr, Load, Op, Reduce, Stage
+from texpr.ir.index import Var
+from texpr.ir.program import Compute, producers
+from texpr.schedule.fusion import Group, matching
+from texpr.schedule.nest import Nest, Nester
+from texpr.schedule.nodes import Node, contraction_of, node_of
+from texpr.schedule.product import ProductTiler
+from texpr.schedule.tiles import Box, Span, TileBuilder
+
+_MOST_NODES = 12
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What each node of a nest does as the rows stream past. The last node is the contraction."""
+
+    along: dict[Node, Var]  # its own name for the streamed axis, if it has that axis
+    maximum: Node
+    rescaled: frozenset[Node]  # those that are in proportion to exp(-maximum)
+
+
+def _candidate(last: Node, nester: Nester) -> Group | None:
+    """A contraction, and all that comes before it and serves only its rows."""
+    form = contraction_of(last, nester.machine, set())
+    if form is None or form.m is None or len(form.total.axes) > 1:
+        return None
+    shared = {last: [axis for axis in last.axes if axis is not form.n]}
+    along: dict[Node, Var | None] = {last: form.total.axes[0]}
+    waiting = set(producers(last.stage))
+    while waiting and len(shared) < _MOST_NODES:
+        waiting.remove(stage := max(waiting, key=nester.order.__getitem__))
+        members = {node.stage: node for node in shared}
+        if not isinstance(stage, Compute) or stage in nester.outputs or not {*nester.readers[stage]} <= members.keys():
+            continue
+        node, found = node_of(stage), set()
+        for reader in (members[reader] for reader in nester.readers[stage]):
+            for read in (read for read in reader.reads if read.stage is stage):
+                streamed = [axis] if (axis := along[reader]) is not None and axis in read.free else []
+                found.add(tuple(matching([*shared[reader], *streamed], read, node.out, node)))
+        axes = [axis for axis in next(iter(found)) if axis is not None]
+        if len(found) > 1 or len(axes) < len(next(iter(found))) or sorted(axes, key=id) != sorted(node.axes, key=id):
+            continue
+        shared[node], rest = axes[: len(shared[last])], axes[len(shared[last]) :]
+        along[node] = rest[0] if rest else node.reduction.axes[0] if node.reduction else None
+        waiting |= set(producers(stage))
+    ordered = sorted(shared, key=lambda node: nester.order[node.stage])
+    reason = "the rows stream past in slabs, and their sums are rescaled when the maximum grows"
+    return Group({node: shared[node] for node in ordered}, closed=True, reasons=[reason], online=True)
+
+
+def online_groups(nester: Nester) -> Iterator[Group]:
+    taken: set[Stage] = set()
+    for stage in reversed(nester.graph.program.stages) if nester.machine.engines else ():
+        if isinstance(stage, Compute) and stage not in taken and ix.ZERO not in stage.shape:
+            group = _candidate(node_of(stage), nester)
+            if group is not None and len(group.shared) > 1 and stream_of(nester.nest(group)) is not None:
+                taken.update(node.stage for node in group.shared)
+                yield group
+
+
+def stream_of(nest: Nest) -> Stream | None:
+    """None unless the nest can be computed in one pass over its rows."""
+    last = nest.nodes[-1]
+    if last not in nest.contractions or nest.inner(last) != [nest.contractions[last].n]:
+        return None
+    j = nest.contractions[last].total.axes[0]
+    along: dict[Node, Var] = {}
+    terms: dict[Node, Expr] = {}  # what each computes at `j`
+    for node in nest.nodes:
+        total, inner = node.reduction, nest.inner(node)
+        is_row = bool(inner) and node is not last
+        axes = inner if is_row else total.axes if total else ()
+        if is_row and node.out.subscripts[0].var is not inner[0]:
+            return None
+        if len(axes) == 1 and axes[0].size is j.size and (is_row or _can_stream(total)):
+            along[node] = axes[0]
+            terms[node] = ex.substitute(node.value if is_row or total is None else total.body, {axes[0]: j})
+        elif axes or (total is None and ex.contains(node.value, Reduce)):
+            return None
+        if node is not last and not buffer_of(node.out).local:
+            return None
+    maxima = [node for node in along if not _is_row(nest, node) and _total(node).combine == "max"]
+    if len(maxima) != 1 or maxima[0].value is not maxima[0].reduction:
+        return None
+    (maximum,) = maxima
+    weight = ex.op("exp", ex.op("sub", terms[maximum], maximum.out))
+    # How often each value has that weight as a factor; None if it depends on unfinished results in another way.
+    degrees: dict[Expr, int | None] = {}
+    made = {node.stage for node in nest.nodes}
+    for node, term in terms.items():
+        for part in ex.walk(term):
+            if part not in degrees:
+                unfinished = isinstance(part, Load) and part.stage in made
+                degrees[part] = 1 if part is weight else None if unfinished else _degree(part, degrees)
+        if degrees[term] is None or (node is maximum and degrees[term]):
+            return None
+        if _is_row(nest, node):
+            degrees[buffer_of(node.out).at(j)] = degrees[term]
+    rows = {node.stage for node in along if _is_row(nest, node)}
+    after = (_after(node) for node in nest.nodes if not _is_row(nest, node))
+    if any(read.stage in rows for e in after for read in ex.loads(e)) or not degrees[terms[last]]:
+        return None
+    return Stream(along, maximum, frozenset(node for node, term in terms.items() if degrees[term]))
+
+
+def _is_row(nest: Nest, node: Node) -> bool:
+    return node is not nest.nodes[-1] and bool(nest.inner(node))
+
+
+def _can_stream(total: Reduce | None) -> bool:
+    return total is not None and total.combine in ("sum", "max") and total.dtype is F32
+
+
+def _total(node: Node) -> Reduce:
+    assert node.reduction is not None
+    return node.reduction
+
+
+def _after(node: Node) -> Expr:
+    """What is left of its formula once its reduction is known."""
+    total = node.reduction
+    return ex.replace(node.value, {total: buffer("total", F32, 1, local=True).at(0)} if total else {})
+
+
+def _degree(e: Expr, known: dict[Expr, int | None]) -> int | None:
+    parts = [known[part] for part in (*e.operands(), *e.scoped())]
+    if not any(part != 0 for part in parts):
+        return 0
+    if isinstance(e, Op) and (e.op, *parts) in (("mul", 1, 0), ("mul", 0, 1), ("div", 1, 0)):
+        return 1
+    if isinstance(e, Op) and e.op in ("select", "branch") and parts[0] == 0:
+        arms = zip(e.args[1:], parts[1:])
+        return 1 if all(part == 1 or (isinstance(arm, Const) and arm.value == 0) for arm, part in arms) else None
+    return None
+
+
+class OnlineTiler:
+    def __init__(self, builder: TileBuilder, block: Block, box: Box) -> None:
+        self.builder, self.nest, self.block, self.box = builder, builder.nest, block, box
+        stream = stream_of(self.nest)
+        assert stream is not None
+        self.stream, self.last = stream, self.nest.nodes[-1]
+        self.length = stream.along[self.last].size
+        self.rows = [node for node in stream.along if _is_row(self.nest, node)]
+        self.sums = [node for node in stream.along if node not in (*self.rows, stream.maximum, self.last)]
+        for node in self.nest.nodes[:-1]:
+            builder.hold(buffer_of(node.out), box, ix.index(block.columns if node in self.rows else 1))
+        self.shift, self.scale, self.part = map(self._per_row, ("shift", "scale", "part"))
+        self.totals = {node: self._per_row(f"{node.stage.name}.sum") for node in self.sums}
+
+    def _per_row(self, name: str) -> Load:
+        place = buffer(name, F32, 1, local=True)
+        self.builder.hold(place, self.box, ix.ONE)
+        return place.at(0)
+
+    def _set(self, out: Load, value: Expr) -> None:
+        point = self.builder.point(self.box, self.nest.shared)
+        self.builder.map(point.axes, point.expr(out), point.expr(value))
+
+    def emit(self) -> None:
+        """A result that is wider than the block takes one pass for each part."""
+        builder, n = self.builder, self.nest.contractions[self.last].n
+        width = n.size.const if n.size.const and n.size.const <= 2 * self.block.columns else self.block.columns
+        with builder.loop(f"{n.name}_part", ix.ceildiv(n.size, width)) as part:
+            box = {**self.box, n: builder.span(n.name, part, ix.index(width), 1, Span(ix.ZERO, n.size))}
+            product = ProductTiler(builder, self.last, replace(self.block, columns=width), box)
+            product.clear()
+            self._set(self.stream.maximum.out, ex.const(F32.lowest, F32))
+            for total in self.totals.values():
+                self._set(total, ex.const(0, total.dtype))
+            slabs = builder.size("slabs", ix.ceildiv(self.length, self.block.columns))
+            with builder.loop("slab", slabs) as slab:
+                terms = builder.span("key", slab, ix.index(self.block.columns), 1, Span(ix.ZERO, self.length))
+                builder.origins |= {buffer_of(node.out): terms.start for node in self.rows}
+                for node in self.stream.along:
+                    self._advance(node, terms, ex.compare("eq", slab, slabs - 1), product)
+            for node in self.nest.nodes[:-1]:
+                if node not in (*self.rows, self.stream.maximum):
+                    done: dict[Expr, Expr] = {_total(node): self.totals[node]} if node in self.totals else {}
+                    self._set(node.out, ex.replace(node.value, done))
+            product.finish()
+
+    def _advance(self, node: Node, terms: Span, is_last: Expr, product: ProductTiler) -> None:
+        builder, top, j = self.builder, self.stream.maximum.out, self.stream.along[node]
+        box = {**self.box, j: terms}
+        # While the rows stream, what reads the maximum reads the shift.
+        builder.aliases = {buffer_of(top): buffer_of(self.shift)} if node is not self.stream.maximum else {}
+        if node is self.last:
+            product.rescale(self.scale)
+            product.add(terms)
+        elif node in self.rows and node in self.nest.contractions:
+            ProductTiler(builder, node, self.block, box).emit(may_be_long=False)
+        elif node in self.rows:
+            point = builder.point(box, node.axes, keep=[j])
+            builder.map(point.axes, point.expr(node.out), point.expr(node.value))
+        else:
+            total, point = _total(node), builder.point(box, [*node.axes, j], keep=[j])
+            part = ex.reduce(total.combine, point.axes[-1:], point.expr(total.body))
+            builder.map(point.axes[:-1], point.expr(self.part), part)
+            if node is self.stream.maximum:
+                self._raise_maximum(is_last)
+            else:
+                so_far = self.totals[node]
+                scaled = ex.op("mul", so_far, self.scale) if node in self.stream.rescaled else so_far
+                self._set(so_far, ex.op("add", scaled, self.part))
+        builder.aliases = {}
+
+    def _raise_maximum(self, is_last: Expr) -> None:
+        """A row of only -inf so far is shifted by 0. If it ends that way it gives NaN, as its formula does."""
+        top, zero = self.stream.maximum.out, ex.const(0, F32)
+        raised = ex.op("max", top, self.part)
+        is_open = ex.op("and", ex.op("eq", raised, ex.const(F32.lowest, F32)), ex.op("not", is_last))
+        self._set(self.scale, ex.op("exp", ex.op("sub", top, ex.op("select", is_open, zero, raised))))
+        self._set(top, raised)
+        self._set(self.shift, ex.op("select", is_open, zero, top))

@@ -1,0 +1,78 @@
+"""The GPU architectures."""
+
+import functools
+from dataclasses import dataclass
+
+from texpr.codegen.tile import Block
+from texpr.ir.dtypes import BF16, F16, F32, F64, I32, DType
+from texpr.schedule.machine import Engine, Machine
+
+THREADS, WARP = 256, 32
+VECTOR_BYTES = 16
+SLAB_BYTES = 128  # of each row of an operand: one access to every bank
+_FOR_REDUCTIONS = 8 << 10  # static shared memory that partial results pass through
+
+
+@dataclass(frozen=True)
+class Gpu:
+    machine: Machine
+    arch: int
+
+
+def stage_bytes(block: Block, dtype: DType) -> int:
+    """One slab of both operands, whichever way they lie. Each row is padded by a vector, against bank conflicts."""
+
+    def either_way(side: int) -> int:
+        return side * block.depth * dtype.size + max(side, block.depth) * VECTOR_BYTES
+
+    return either_way(block.rows) + either_way(block.columns)
+
+
+def spill_pitch(block: Block) -> int:
+    return block.columns + 8
+
+
+def _work_bytes(dtype: DType, budget: int, block: Block) -> int:
+    """Two to four slabs in flight, or else the finished sums on their way out."""
+    stage = stage_bytes(block, dtype)
+    spill = block.rows * spill_pitch(block) * dtype.computed.size
+    return max(stage * min(max(budget // stage, 2), 4), spill)
+
+
+def _engine(dtype: DType, budget: int, *sides: tuple[int, int]) -> Engine:
+    def blocks(*sides: tuple[int, int]) -> tuple[Block, ...]:
+        return tuple(Block(*side, SLAB_BYTES // dtype.size) for side in sides)
+
+    work_bytes = functools.partial(_work_bytes, dtype, budget)
+    unit, online = blocks((32, 32))[0], blocks((64, 64), (32, 64))
+    return Engine(dtype, unit, blocks(*sides), online, work_bytes, in_registers=True, fewest_rows=5)
+
+
+def _gpu(arch: int, multiprocessors: int, shared_kib: int, largest: tuple[int, int], *narrow: DType) -> Gpu:
+    shared = (shared_kib << 10) - _FOR_REDUCTIONS
+    engines = [
+        _engine(F32, shared // 3, (128, min(largest[1], 128)), (64, 64), (32, 32)),
+        *(_engine(dtype, shared // 3, (64, 64), (32, 32)) for dtype in (F64, I32)),
+        *(_engine(dtype, shared * 3 // 4, largest, (64, 64), (32, 32)) for dtype in narrow),
+    ]
+    machine = Machine(
+        f"cuda:sm_{arch}",
+        VECTOR_BYTES,
+        shared,
+        cache_bytes=0,
+        grain=4096,
+        engines=tuple(engines),
+        cores=multiprocessors,
+        threads=THREADS,
+        least_grain=4 * THREADS,
+        splits=(8192, 256),
+    )
+    return Gpu(machine, arch)
+
+
+# sm_80 keeps to the shared memory that every later chip has.
+GPUS = {
+    "sm_75": _gpu(75, 40, 64, (128, 64), F16),
+    "sm_80": _gpu(80, 108, 99, (128, 128), F16, BF16),
+    "sm_90": _gpu(90, 132, 227, (128, 256), F16, BF16),
+}
