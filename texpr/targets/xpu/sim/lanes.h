@@ -34,7 +34,8 @@ inline bool is_junk(uint32_t bits) { return state.watch_poison & ((bits & 0x7FFF
 inline bool is_harmless(uint32_t mask) { return mask == (mask & 0x01010101) * 0xFF || mask <= 0xFFFF; }
 
 template <Op op> uint32_t bitwise(uint32_t a, uint32_t b) {
-  if constexpr (op == And) return (is_junk(a) && !is_harmless(b)) || (is_junk(b) && !is_harmless(a)) ? kPoison32 : a & b;
+  if constexpr (op == And)
+    return (is_junk(a) && !is_harmless(b)) || (is_junk(b) && !is_harmless(a)) ? kPoison32 : a & b;
   if constexpr (op == Sll || op == Srl || op == Sra) {
     if (a > 31 || (is_junk(b) && a % 8)) return kPoison32;  // What a larger count does is not documented.
     return op == Sll ? b << a : op == Srl ? b >> a : uint32_t(int32_t(b) >> a);

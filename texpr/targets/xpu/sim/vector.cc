@@ -113,7 +113,8 @@ template <class T, class I> T& element(Memory memory, const void* base, I offset
   return *static_cast<T*>(static_cast<void*>(pointer));
 }
 
-template <class T, class I> SHARED Vector<T> gather(Memory memory, const void* base, const I& at, Vector<T> v, int mask) {
+template <class T, class I>
+SHARED Vector<T> gather(Memory memory, const void* base, const I& at, Vector<T> v, int mask) {
   for (int i = 0; i < v.kLanes; ++i)
     if (mask >> i & 1) v.lanes_[i] = element<T>(memory, base, at.lanes_[i], VectorLoad);
   return v;
@@ -136,7 +137,8 @@ template <class V> SHARED V interleave(const V& a, const V& b, int part) {
 
 // Moves the whole register, and fills with zeros.
 template <class V> SHARED V slide(const V& v, int bits, bool up) {
-  if (bits < 0 || bits >= 512 || bits % 8) fail("the count is %d bits, and only whole bytes below 512 are simulated", bits);
+  if (bits < 0 || bits >= 512 || bits % 8)
+    fail("the count is %d bits, and only whole bytes below 512 are simulated", bits);
   uint8x64_t from(v), to{};
   memcpy(to.lanes_ + (up ? bits / 8 : 0), from.lanes_ + (up ? 0 : bits / 8), 64 - bits / 8);
   return V(to);
@@ -183,7 +185,8 @@ template <class T> SHARED float32x16_t to_floats(const Vector<T>& v, int part) {
 template <class T> SHARED Vector<T> to_bytes(const float32x16_t& v, Vector<T> result, int part) {
   for (int i = 0; i < 16; ++i) {
     float lane = v.lanes_[i];
-    result.lanes_[16 * part + i] = __builtin_fabsf(lane) < 256 && T(int(lane)) == lane ? T(lane) : T(kPoison16 >> i % 2 * 8);
+    bool exact = __builtin_fabsf(lane) < 256 && T(int(lane)) == lane;
+    result.lanes_[16 * part + i] = exact ? T(lane) : T(kPoison16 >> i % 2 * 8);
   }
   count<float>();
   return result;
