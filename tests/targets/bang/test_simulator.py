@@ -444,7 +444,7 @@ def host() -> Simulator:
         ("host_stack", "kernel copy.* out of bounds"),
         ("host_store", "launcher host_store, line .* host code cannot touch buffer 0"),
         ("no_launch", "only in a launched kernel"),
-        ("in_union", "only Block tasks"),
+        ("in_union", "x is 2, and must be a multiple of 4"),
         ("refusal", "launcher refusal: it returned error 100006"),
         ("recursion", "kernel recurse.* the stack is full"),
         ("left_over", "uninitialised"),
@@ -488,14 +488,13 @@ ENTRY(run) {{ idle<<<cnrtDim3_t{{1, 1, 1}}, cnrtFuncTypeBlock, queue>>>(); retur
 @pytest.mark.parametrize(
     "body",
     [
-        "__bang_add((bfloat16_t*)a, (bfloat16_t*)a, (bfloat16_t*)b, n);",
         "__bang_gt((int*)c, (int*)a, (int*)b, n);",
         "__bang_recip((half*)c, (half*)a, n);",
         "__bang_add(c, a, b, n, 1);",
         "a[0] = tanhf(1.0f);",
     ],
 )
-def test_what_the_arch_lacks_does_not_build(body: str) -> None:
+def test_what_no_arch_has_does_not_build(body: str) -> None:
     with pytest.raises(errors.SimulationError, match=r"kernel.cc:11:\d+: error"):
         program({"missing": body})
 

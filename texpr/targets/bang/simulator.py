@@ -4,6 +4,7 @@ It shows that the logic is right and that the rules are kept. It shows neither t
 nor how fast it runs.
 """
 
+import re
 from pathlib import Path
 
 from texpr import errors
@@ -12,10 +13,16 @@ from texpr.targets.simulation import BaseSimulator, Counters
 __all__ = ["ARCHS", "Counters", "Simulator"]
 
 ARCHS = (372, 592)
+_LENIENT, _WRAM_64 = 1, 2  # as in sim/machine.h
+_WRAM_64_PRAGMA = re.compile(r"^\s*#\s*pragma\s+bang\s+walign\(64\)", re.MULTILINE)
 
 
 class Simulator(BaseSimulator):
-    """One BANG C file, built for the host. `seed` chooses the order in which tasks run."""
+    """One BANG C file, built for the host. `seed` chooses the order in which tasks run.
+
+    `lenient` allows what the manual forbids or leaves open but vendor code relies on: widening from the upper half of
+    dst, pooling and look-ups in place, a barrier that also waits for the core's copies, and `coreId` in a Block task.
+    """
 
     folder = Path(__file__).with_name("sim")
     launcher = "::bangsim::launch"
@@ -25,7 +32,7 @@ class Simulator(BaseSimulator):
     def kernel_flags(cls, arch: int) -> tuple[str, ...]:
         return (f"-D__BANG_ARCH__={arch}",)
 
-    def __init__(self, source: str, arch: int, seed: int = 0) -> None:
+    def __init__(self, source: str, arch: int, seed: int = 0, lenient: bool = False) -> None:
         if arch not in ARCHS:
             raise errors.InvalidValue(f"the BANG C simulator knows arch 372 and 592, not {arch!r}")
-        super().__init__(source, arch, seed)
+        super().__init__(source, arch, seed, _LENIENT * lenient | _WRAM_64 * bool(_WRAM_64_PRAGMA.search(source)))

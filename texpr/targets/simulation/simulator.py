@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,12 @@ from numpy.typing import NDArray
 from texpr import errors
 from texpr.targets.simulation import build, flops
 from texpr.targets.simulation.launches import rewrite_launches, sed_rule
+
+# A header marks what the chosen chip lacks with `__attribute__((error("why")))`. These read GCC's and Clang's reports.
+_LACKING = re.compile(
+    r":(\d+):\d+: error: call to \W([\w:]+).*? declared with (?:attribute error|.error. attribute): (.*)"
+)
+_CALLER = re.compile(r"(?:In function|inlined from) [^(\n]*?(\w+)\(")
 
 
 @dataclass(frozen=True)
@@ -110,7 +117,15 @@ class BaseSimulator:
         self.seed = seed
         self.options = options
         self._runtime = build.load_runtime(self.folder, self.runtime_flags)
-        self._program = build.Program(self._runtime, self.translate(source), self.kernel_flags(arch))
+        try:
+            self._program = build.Program(self._runtime, self.translate(source), self.kernel_flags(arch))
+        except errors.SimulationError as error:
+            if not (found := _LACKING.search(str(error))):
+                raise
+            callers = _CALLER.findall(str(error)[: found.start()])
+            kernel = next((name for name in callers if re.search(rf"\b{name}\s*(<[^;]*>\s*)?<<<", source)), None)
+            place = [f"kernel {kernel}"] if kernel else [f"function {name}" for name in callers[:1]]
+            raise errors.SimulationError(self._message(place, int(found[1]), "", f"{found[2]}: {found[3]}")) from None
 
     def translate(self, source: str) -> str:
         """The source as C++ for the host. No line may move."""
@@ -156,14 +171,14 @@ class BaseSimulator:
         kernel = report.kernel.decode(errors="replace")
         place = [f"kernel {kernel}" if kernel else f"launcher {entry}"]
         line = report.line or self._program.line_at(report.address)
+        return self._message(place, line, report.who.decode(errors="replace"), report.message.decode(errors="replace"))
+
+    def _message(self, place: list[str], line: int | None, who: str, text: str) -> str:
         lines = self.source.split("\n")
-        quoted = ""
         if line and line <= len(lines):
-            place.append(f"line {line}")
-            quoted = f"\n    {lines[line - 1].strip()}"
-        if report.who:
-            place.append(report.who.decode(errors="replace"))
-        return f"{', '.join(place)}: {report.message.decode(errors='replace')}{quoted}"
+            place = [*place, f"line {line}"]
+            text += f"\n    {lines[line - 1].strip()}"
+        return f"{', '.join(filter(None, [*place, who]))}: {text}"
 
 
 def _buffer(position: int, array: NDArray[Any], scratch: bool) -> _Buffer:

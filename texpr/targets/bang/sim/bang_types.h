@@ -1,18 +1,27 @@
-// The types that the simulator's headers and its runtime share.
+// The 16-bit floats, and the mark of an intrinsic that only newer chips have.
 #pragma once
 #include "sim.h"
 
-// How a cast rounds on the device is not documented. Here it rounds to nearest even.
-struct half {
-  half() = default;
-  half(float value) : bits_(sim::to_half(value)) {}
-  operator float() const { return sim::from_half(bits_); }
-  uint16_t bits_;
-};
+// A call of what the chip lacks does not build, even in a branch that no test takes. simulator.py reads the message.
+#define BANGSIM_SINCE_372
+#if __BANG_ARCH__ >= 592
+#define BANGSIM_SINCE_592
+#else
+#define BANGSIM_SINCE_592 __attribute__((error("the MLU370 (arch 372) lacks this intrinsic for these types")))
+#endif
 
-struct bfloat16_t {
-  bfloat16_t() = default;
-  bfloat16_t(float value) : bits_(sim::to_bfloat16(value)) {}
-  operator float() const { return sim::from_bfloat16(bits_); }
-  uint16_t bits_;
-};
+// How a cast rounds on the device is not documented. Here it rounds to nearest even.
+#define BANGSIM_NARROW_FLOAT(Name, format)                          \
+  struct Name {                                                     \
+    Name() = default;                                               \
+    Name(float value) : bits_(sim::to_##format(value)) {}           \
+    operator float() const { return sim::from_##format(bits_); }    \
+    Name& operator+=(float other) { return *this = *this + other; } \
+    Name& operator-=(float other) { return *this = *this - other; } \
+    Name& operator*=(float other) { return *this = *this * other; } \
+    Name& operator/=(float other) { return *this = *this / other; } \
+    uint16_t bits_;                                                 \
+  };
+BANGSIM_NARROW_FLOAT(half, half)
+BANGSIM_NARROW_FLOAT(bfloat16_t, bfloat16)
+#undef BANGSIM_NARROW_FLOAT

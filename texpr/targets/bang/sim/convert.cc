@@ -9,36 +9,68 @@ template <class To, class From> void cast(void* dst, const void* src, size_t n) 
   for (size_t i = 0; i < n; ++i) static_cast<To*>(dst)[i] = To(static_cast<const From*>(src)[i]);
 }
 
-enum class Rounding { Nearest, ToZero };
+enum class Rounding { Even, HalfAway, ToZero, Away, Down, Up };
+
+// Whether a value between two neighbours goes to the one that is further from zero.
+bool goes_away(Rounding rounding, double value, double nearer, double further, bool even_is_further) {
+  switch (rounding) {
+    case Rounding::Even: return even_is_further;
+    case Rounding::HalfAway: return even_is_further || value - nearer == further - value;
+    case Rounding::ToZero: return false;
+    case Rounding::Away: return true;
+    default: return (value < 0) == (rounding == Rounding::Down);
+  }
+}
 
 // Saturates, and NaN does so too.
-int64_t to_integer(float value, Type type, Rounding rounding) {
+int64_t to_integer(double value, Type type, Rounding rounding) {
   int bits = 8 * size_of(type);
   int64_t low = type >= Type::Uint32 ? 0 : -(int64_t(1) << (bits - 1)), high = low + (int64_t(1) << bits) - 1;
   if (value != value) return __builtin_signbit(value) ? low : high;
-  double whole = rounding == Rounding::Nearest ? __builtin_rintf(value) : value;
-  return whole <= low ? low : whole >= high ? high : int64_t(whole);
+  if (value <= low || value >= high) return value <= low ? low : high;
+  int64_t nearer = int64_t(value), further = nearer + (value < 0 ? -1 : 1);
+  if (nearer == value) return nearer;
+  return goes_away(rounding, value, nearer, further, __builtin_rint(value) == further) ? further : nearer;
 }
 
-void convert(const char* name, Line line, void* dst, Type to, const void* src, Type from, unsigned n,
-             int position, Rounding rounding, Overlap overlap) {
-  enter(name, line);
+// The result is a float that `type` holds exactly.
+float to_real(double value, Type type, Rounding rounding) {
+  auto decode = [=](uint32_t bits) {
+    return type == Type::Half ? from_half(bits) : type == Type::Bfloat16 ? from_bfloat16(bits) : bit_cast<float>(bits);
+  };
+  float single = value;
+  uint32_t even = type == Type::Half ? to_half(single) : type == Type::Bfloat16 ? to_bfloat16(single)
+                                                                                : bit_cast<uint32_t>(single);
+  if (value != value || decode(even) == value) return decode(even);
+  bool even_is_further = __builtin_fabs(decode(even)) > __builtin_fabs(value);
+  float nearer = decode(even - even_is_further), further = decode(even - even_is_further + 1);
+  return goes_away(rounding, value, nearer, further, even_is_further) ? further : nearer;
+}
+
+[[gnu::noinline]] void convert(const char* name, Line line, void* dst, Type to, const void* src, Type from,
+                               unsigned n, int position, Rounding rounding, Overlap overlap) {
+  if (!enter_vector(name, line)) return;
   positive("the count", n);
-  if (position != 0) fail("the position is %d, and only 0 is simulated", position);
+  check_position(position);
   destination(dst, n * size_of(to));
   source("src", src, n * size_of(from), dst, n * size_of(to), overlap);
   state.counters.vector_flops += n;
   float* reals = lanes<float>[0];
   int64_t* integers = lanes<int64_t>[0];
-  if (is_float(from)) {
-    load(reals, src, from, n);
-  } else {
+  double scale = __builtin_ldexp(1, is_float(to) ? position : -position);
+  if (!is_float(from)) {
     load(integers, src, from, n);
-    cast<float, int64_t>(reals, integers, n);
+    for (size_t i = 0; i < n; ++i) reals[i] = to_real(integers[i] * scale, to, rounding);
+    return store(dst, to, reals, n);
   }
-  if (is_float(to)) return store(dst, to, reals, n);
-  for (size_t i = 0; i < n; ++i) integers[i] = to_integer(reals[i], to, rounding);
-  store(dst, to, integers, n);
+  load(reals, src, from, n);
+  if (!is_float(to)) {
+    for (size_t i = 0; i < n; ++i) integers[i] = to_integer(reals[i] * scale, to, rounding);
+    return store(dst, to, integers, n);
+  }
+  if (rounding != Rounding::Even)
+    for (size_t i = 0; i < n; ++i) reals[i] = to_real(reals[i], to, rounding);
+  store(dst, to, reals, n);
 }
 
 }  // namespace
@@ -83,10 +115,10 @@ void store(void* dst, Type type, const int64_t* lanes, size_t n) {
 
 using namespace bangsim;
 
-float __half2float(half value) { return value; }
-half __float2half_rn(float value) { return value; }
-float __bfloat162float(bfloat16_t value) { return value; }
-bfloat16_t __float2bfloat16_rn(float value) { return value; }
+half __float2half(float value) {
+  ++state.counters.scalar_flops;
+  return to_real(value, Type::Half, Rounding::ToZero);
+}
 
 #define DEFINE(To, From, name, rounding, overlap)                                                          \
   void name(To* dst, const From* src, unsigned n, Line line) {                                             \

@@ -1,98 +1,198 @@
-// __memcpy and fills.
+// Copies, fills and look-ups.
 #include "machine.h"
 
 namespace bangsim {
 namespace {
 
+constexpr Space GDRAM = kGlobal, NRAM = kNram, WRAM = kWram, SRAM = kSram;
 struct Direction {
-  const char* name;
+  const char *plain, *async;
   Space from, to;
 };
-// In the order of mluMemcpyDirection_t.
-constexpr Direction kDirections[] = {
-    {"__memcpy GDRAM2GDRAM", kGlobal, kGlobal}, {"__memcpy GDRAM2NRAM", kGlobal, kNram},
-    {"__memcpy GDRAM2WRAM", kGlobal, kWram},   {"__memcpy NRAM2GDRAM", kNram, kGlobal},
-    {"__memcpy NRAM2NRAM", kNram, kNram},     {"__memcpy NRAM2WRAM", kNram, kWram},
-    {"__memcpy WRAM2GDRAM", kWram, kGlobal},   {"__memcpy WRAM2NRAM", kWram, kNram},
-};
+#define DIRECTION(from, to) {"__memcpy " #from "2" #to, "__memcpy_async " #from "2" #to, from, to},
+constexpr Direction kDirections[] = {BANGSIM_DIRECTIONS(DIRECTION)};
 
-struct Copy {
-  char* dst;
-  const char* src;
-  int64_t size, dst_stride, src_stride, count;
-};
-
-// The flat copies that WRAM holds intact. Each covers at least 16 bytes of its own.
-struct Weights {
-  const char* begin;
-  uint64_t size;
-} weights[kMaxOnChip / 16];
-size_t weights_count;
-
-void note_weights(const char* begin, uint64_t size, bool flat) {
-  size_t kept = 0;
-  for (size_t i = 0; i < weights_count; ++i)
-    if (weights[i].begin >= begin + size || weights[i].begin + weights[i].size <= begin)
-      weights[kept++] = weights[i];
-  if (flat) weights[kept++] = {begin, size};
-  weights_count = kept;
-}
-
-const Direction& enter_copy(mluMemcpyDirection_t dir, unsigned size, Line line) {
-  enter("__memcpy", line);
+const Direction& direction_of(mluMemcpyDirection_t dir) {
   if (unsigned(dir) >= sizeof kDirections / sizeof *kDirections) fail("%d is not a direction", int(dir));
-  state.operation = kDirections[dir].name;
-  positive("size", size);
   return kDirections[dir];
 }
 
-// Segments may interleave, so each source segment is compared with the next destination segment.
-void check_apart(const Copy& copy) {
-  for (int64_t i = 0; i < copy.count; ++i) {
-    int64_t begin = copy.src + i * copy.src_stride - copy.dst;
-    int64_t next = begin < copy.size ? 0 : (begin - copy.size) / copy.dst_stride + 1;
-    if (next < copy.count && next * copy.dst_stride < begin + copy.size) fail("dst must not overlap src");
+// The MPU makes the copies that need no NRAM or WRAM and have an end in SRAM. Each kind of core skips the other's.
+bool is_for_mpu(const Direction& d) { return (d.from == SRAM && (d.to == SRAM || d.to == GDRAM)) || (d.from == GDRAM && d.to == SRAM); }
+
+// Null if this core skips the copy.
+const Direction* enter_copy(mluMemcpyDirection_t dir, unsigned size, bool async, Line line) {
+  enter(async ? "__memcpy_async" : "__memcpy", line);
+  const Direction& direction = direction_of(dir);
+  state.operation = async ? direction.async : direction.plain;
+  if ((direction.from == SRAM || direction.to == SRAM) && !is_union()) fail("a Block task has no SRAM");
+  if (is_for_mpu(direction) != core->is_mpu) return nullptr;
+  positive("size", size);
+  return &direction;
+}
+
+Region& check_end(const char* role, const Shape& shape, Space space, Access access, bool is_flat) {
+  Region& region = operand(role, shape.low(), shape.high() - shape.low(), space, access);
+  if (space != WRAM) return region;
+  if (uintptr_t(shape.begin) % 8) fail("a WRAM address must be a multiple of 8 bytes");
+  if (is_flat && shape.size % 16) fail("size is %ld, and a WRAM copy must be a multiple of 16 bytes", shape.size);
+  if (access == Access::Write && (shape.stride[0] % 8 || shape.stride[1] % 8))
+    fail("a WRAM stride must be a multiple of 8 bytes");
+  return region;
+}
+
+void issue(const Shape& dst, const Shape& src, const Direction& direction, bool is_flat, bool async) {
+  Region& to = check_end("dst", dst, direction.to, Access::Write, is_flat);
+  Region& from = check_end("src", src, direction.from, Access::Read, is_flat);
+  if (overlap(dst, src)) fail("dst must not overlap src");
+  Stream stream = to.space == GDRAM || from.space == GDRAM            ? kIo
+                  : is_flat && to.space == NRAM && from.space == NRAM ? kCompute
+                                                                      : kMove;
+  if (from.writable) use(src, Access::Read, stream, async);
+  use(dst, Access::Write, stream, async);
+  Copy copy = {dst, src, &to, &from, is_flat, state.operation, state.line};
+  if (async) return core->pending[stream].add(copy);
+  drain(stream);
+  perform(copy);
+}
+
+int64_t segment_count(unsigned segnum) {
+  if (segnum > 65535) fail("segnum is %d, and must be from 0 to 65535", int(segnum));
+  return segnum + 1;
+}
+
+void copy_1d(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, bool async, Line line) {
+  if (const Direction* direction = enter_copy(dir, size, async, line))
+    issue(flat(dst, size), flat(src, size), *direction, true, async);
+}
+
+void copy_2d(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, unsigned dst_stride, int src_stride,
+             unsigned segnum, bool async, Line line) {
+  const Direction* direction = enter_copy(dir, size, async, line);
+  if (!direction) return;
+  int64_t count = segment_count(segnum);
+  if (dst_stride < size) fail("dst_stride is %u, which is below the size of %u", dst_stride, size);
+  issue({static_cast<char*>(dst), size, {dst_stride, 0}, {count, 1}},
+        {static_cast<const char*>(src), size, {src_stride, 0}, {count, 1}}, *direction, false, async);
+}
+
+struct Nest {
+  int stride0;
+  unsigned segnum1;
+  int stride1;
+  unsigned segnum2;
+  Shape at(const void* begin, unsigned size) const {
+    return {static_cast<const char*>(begin), size, {stride0, stride1}, {segment_count(segnum1), segment_count(segnum2)}};
+  }
+};
+
+void copy_3d(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, Nest dst_nest, Nest src_nest,
+             bool async, Line line) {
+  const Direction* direction = enter_copy(dir, size, async, line);
+  if (!direction) return;
+  Shape to = dst_nest.at(dst, size), from = src_nest.at(src, size);
+  if (to.segments() != from.segments())
+    fail("dst has %ld segments and src has %ld; they must be as many", to.segments(), from.segments());
+  for (int level = 0; level < 2; ++level)
+    if (int64_t stride = to.stride[level]; stride < size && -stride < size && (stride || to.count[level] > 1))
+      fail("dst_stride%d is %ld, which is below the size of %u", level, stride, size);
+  issue(to, from, *direction, false, async);
+}
+
+void gather(char* dst, const char* src, const unsigned* offsets, unsigned size, mluMemcpyDirection_t dir,
+            unsigned dst_stride, unsigned count) {
+  const Direction& direction = direction_of(dir);
+  if (is_for_mpu(direction)) fail("it has no such direction");
+  positive("size", size);
+  if (count - 1 >= 65535) fail("the count is %d, and must be from 1 to 65535", int(count));
+  if (dst_stride < size) fail("dst_stride is %u, which is below the size of %u", dst_stride, size);
+  Stream stream = direction.from == GDRAM || direction.to == GDRAM ? kIo : kMove;
+  operand("offsets", offsets, count * sizeof *offsets, NRAM, Access::Read);
+  use(flat(offsets, count * sizeof *offsets), Access::Read, stream);
+  drain(stream);
+  Shape all = {dst, size, {dst_stride, 0}, {count, 1}};
+  check_end("dst", all, direction.to, Access::Write, false);
+  for (unsigned i = 0; i < count; ++i) {
+    if (overlap(all, flat(src + offsets[i], size))) fail("dst must not overlap src");
+    issue(flat(all.segment(i), size), flat(src + offsets[i], size), direction, false, false);
   }
 }
 
-void transfer(const Copy& copy, const Direction& direction, bool flat) {
-  int64_t last = copy.count - 1, reach = last * copy.src_stride;
-  uint64_t dst_span = last * copy.dst_stride + copy.size;
-  Region& to = operand("dst", copy.dst, dst_span, direction.to, Access::Write);
-  Region& from = reach < 0 ? operand("src", copy.src + reach, copy.size - reach, direction.from, Access::Read)
-                           : operand("src", copy.src, copy.size + reach, direction.from, Access::Read);
-  bool to_wram = to.space == kWram, from_wram = from.space == kWram;
-  if ((to_wram && uintptr_t(copy.dst) % 8) || (from_wram && uintptr_t(copy.src) % 8))
-    fail("a WRAM address must be a multiple of 8 bytes");
-  if (flat && (to_wram || from_wram) && copy.size % 16)
-    fail("size is %ld, and a WRAM copy must be a multiple of 16 bytes", copy.size);
-  if (to_wram && copy.dst_stride % 8) fail("a WRAM stride must be a multiple of 8 bytes");
-  if (to.space == from.space) check_apart(copy);
-  if (to_wram) note_weights(copy.dst, dst_span, flat);
-  for (int64_t i = 0; i < copy.count; ++i) {
-    char* dst = copy.dst + i * copy.dst_stride;
-    const char* src = copy.src + i * copy.src_stride;
-    if (from.space == kGlobal) read_global(from, src, copy.size);
-    memcpy(dst, src, copy.size);
-    if (to.space == kGlobal) wrote_global(to, dst, copy.size);
-  }
+void repeat(void* dst, unsigned n, const void* value, size_t width) {
+  char* bytes = static_cast<char*>(memcpy(dst, value, width));
+  for (size_t done = width, size = n * width; done < size; done *= 2)
+    memcpy(bytes + done, bytes, done < size - done ? done : size - done);
 }
 
-template <class T> void fill(void* dst, unsigned n, T value, Line line) {
-  enter("__bang_write_value", line);
+[[gnu::noinline]] void fill_nram(void* dst, unsigned n, const void* value, size_t width, Line line) {
+  if (!enter_vector("__bang_write_value", line)) return;
   positive("the count", n);
-  destination(dst, n * sizeof value);
-  state.counters.vector_flops += n;
-  for (size_t i = 0; i < n; ++i) static_cast<T*>(dst)[i] = value;
+  destination(dst, n * width);
+  repeat(dst, n, value, width);
+}
+
+[[gnu::noinline]] void fill_gdram(void* dst, unsigned n, const void* value, size_t width, Line line) {
+  enter("__gdramset", line);
+  if (core->is_mpu) return;
+  positive("the count", n);
+  Region& region = operand("dst", dst, n * width, GDRAM, Access::Write);
+  use(flat(dst, n * width), Access::Write, kIo);
+  drain(kIo);
+  repeat(dst, n, value, width);
+  wrote_global(region, static_cast<char*>(dst), n * width);
+}
+
+template <class T, class Index> void look_up(T* dst, const Index* index, const T* table, unsigned n, unsigned length) {
+  positive("the count", n);
+  positive("the table's length", length);
+  if (length % 64) fail("the table's length is %u, and must be a multiple of 64", length);
+  destination(dst, n * sizeof(T));
+  source("index", index, n * sizeof(Index), dst, n * sizeof(T),
+         sizeof(T) == sizeof(Index) ? Overlap::SameIfLenient : Overlap::Apart);
+  source("the table", table, length * sizeof(T), dst, n * sizeof(T));
+  for (size_t i = 0; i < n; ++i)
+    if (index[i] < length) dst[i] = table[index[i]];
+}
+
+template <class T> unsigned filter(T* dst, const T* src, const T* mask, unsigned n) {
+  positive("the count", n);
+  source("the mask", mask, n * sizeof(T));
+  unsigned kept = 0;
+  for (size_t i = 0; i < n; ++i) kept += mask[i] != 0;
+  if (kept) destination(dst, kept * sizeof(T));
+  source("src", src, n * sizeof(T), dst, kept * sizeof(T), Overlap::Same);
+  source("the mask", mask, n * sizeof(T), dst, kept * sizeof(T));
+  for (size_t i = 0; i < n; ++i)
+    if (mask[i] != 0) *dst++ = src[i];
+  return kept;
 }
 
 }  // namespace
 
-void forget_weights() { weights_count = 0; }
+void perform(const Copy& copy) {
+  state.operation = copy.operation;
+  state.line = copy.line;
+  if (copy.to->space == WRAM) {
+    List<Shape>& weights = core->weights;
+    size_t kept = 0;
+    for (const Shape& held : weights)
+      if (!overlap(held, copy.dst)) weights.items[kept++] = held;
+    weights.count = kept;
+    if (copy.flat) weights.add(copy.dst);
+  }
+  for (int64_t i = 0, size = copy.dst.size; i < copy.dst.segments(); ++i) {
+    const char *dst = copy.dst.segment(i), *src = copy.src.segment(i);
+    if (copy.from->space == GDRAM) read_global(*copy.from, src, size);
+    if (copy.from->space == SRAM) note_read(*copy.from, src, size);
+    memcpy(const_cast<char*>(dst), src, size);
+    if (copy.to->space == GDRAM) wrote_global(*copy.to, dst, size);
+    if (copy.to->space == SRAM) note_write(*copy.to, dst, size);
+  }
+}
 
 uint64_t weights_at(const void* pointer) {
-  for (size_t i = 0; i < weights_count; ++i)
-    if (weights[i].begin == pointer) return weights[i].size;
+  for (const Shape& held : core->weights)
+    if (held.begin == pointer) return held.size;
   return 0;
 }
 
@@ -100,21 +200,54 @@ uint64_t weights_at(const void* pointer) {
 
 using namespace bangsim;
 
-void __memcpy(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, Line line) {
-  const Direction& direction = enter_copy(dir, size, line);
-  transfer({static_cast<char*>(dst), static_cast<const char*>(src), size, size, size, 1}, direction, true);
+#define DEFINE(name, async)                                                                                       \
+  void name(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, Line line) {                     \
+    copy_1d(dst, src, size, dir, async, line);                                                                    \
+  }                                                                                                               \
+  void name(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, unsigned dst_stride,             \
+            int src_stride, unsigned segnum, Line line) {                                                         \
+    copy_2d(dst, src, size, dir, dst_stride, src_stride, segnum, async, line);                                    \
+  }                                                                                                               \
+  void name(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, int dst_stride0,                 \
+            unsigned dst_segnum1, int dst_stride1, unsigned dst_segnum2, int src_stride0, unsigned src_segnum1,   \
+            int src_stride1, unsigned src_segnum2, Line line) {                                                   \
+    copy_3d(dst, src, size, dir, {dst_stride0, dst_segnum1, dst_stride1, dst_segnum2},                            \
+            {src_stride0, src_segnum1, src_stride1, src_segnum2}, async, line);                                   \
+  }
+DEFINE(__memcpy, false)
+DEFINE(__memcpy_async, true)
+#undef DEFINE
+
+void __bang_move(void* dst, const void* src, unsigned size, Line line) {
+  if (!enter_vector("__bang_move", line)) return;
+  positive("size", size);
+  destination(dst, size);
+  source("src", src, size);
+  memmove(dst, src, size);
 }
 
-void __memcpy(void* dst, const void* src, unsigned size, mluMemcpyDirection_t dir, unsigned dst_stride,
-              int src_stride, unsigned segnum, Line line) {
-  const Direction& direction = enter_copy(dir, size, line);
-  if (segnum > 65535) fail("segnum is %d, and must be from 0 to 65535", int(segnum));
-  if (dst_stride < size) fail("dst_stride is %u, which is below the size of %u", dst_stride, size);
-  transfer({static_cast<char*>(dst), static_cast<const char*>(src), size, dst_stride, src_stride, segnum + 1},
-           direction, false);
+void __gather(void* dst, const void* src, const unsigned* offsets, unsigned size, mluMemcpyDirection_t dir,
+              unsigned dst_stride, unsigned count, Line line) {
+  enter("__gather", line);
+  if (!core->is_mpu) gather(static_cast<char*>(dst), static_cast<const char*>(src), offsets, size, dir, dst_stride, count);
 }
 
-#define DEFINE(T, name) \
-  void name(void* dst, unsigned n, T value, Line line) { fill(dst, n, value, line); }
-BANGSIM_FILL(DEFINE)
+#define DEFINE(since, T, ...)                                                                                      \
+  void __bang_write_value(void* dst, unsigned n, T value, Line line) { fill_nram(dst, n, &value, sizeof(T), line); } \
+  void __gdramset(void* dst, unsigned n, T value, Line line) { fill_gdram(dst, n, &value, sizeof(T), line); }
+BANGSIM_FILL(DEFINE, )
+#undef DEFINE
+
+#define DEFINE(T, Index)                                                                                \
+  void __bang_lut(T* dst, const Index* index, const T* table, unsigned n, unsigned length, Line line) { \
+    if (enter_vector("__bang_lut", line)) look_up(dst, index, table, n, length);                        \
+  }
+BANGSIM_LUT(DEFINE)
+#undef DEFINE
+
+#define DEFINE(since, T, ...)                                                          \
+  unsigned __bang_filter(T* dst, const T* src, const T* mask, unsigned n, Line line) { \
+    return enter_vector("__bang_filter", line) ? filter(dst, src, mask, n) : 0;        \
+  }
+BANGSIM_FLOATS(DEFINE, 372, )
 #undef DEFINE

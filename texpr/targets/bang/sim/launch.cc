@@ -1,4 +1,5 @@
-// The device's properties, the host calls that ask for them, and the running of a grid of tasks.
+// Runs a grid: Block tasks one after another, or Union1 clusters whose five cores take turns between barriers.
+#include <stdarg.h>
 #include <stdio.h>
 
 #include "machine.h"
@@ -6,21 +7,26 @@
 namespace bangsim {
 namespace {
 
-struct Device {
-  int clusters, nram_kib, wram_kib;
-};
-// Cards differ in their cluster counts. Six is one that exists, and it exposes more tails than eight.
-Device device() { return state.arch >= 592 ? Device{8, 512, 512} : Device{6, 768, 1024}; }
-
-constexpr int kCoresPerCluster = 4;
-constexpr unsigned kMaxDim = 65535;
 constexpr uint64_t kMaxTasks = 1 << 24;
+constexpr int kReserveKib = 128;  // Of NRAM and SRAM: what the vendor's kernels leave for the compiler and the stack.
+constexpr int kMpu = kCoresPerCluster, kMembers = kCoresPerCluster + 1;
+constexpr unsigned kWithMpu = (1 << kMembers) - 1, kWithoutMpu = (1 << kMpu) - 1;
 
-constexpr int kNramReserveKib = 128;  // What the vendor's own kernels leave for the compiler and the stack.
+// A core of a cluster, and what is kept for it while another runs.
+struct Member : Core {
+  Fiber* fiber;
+  char* memory;
+  unsigned awaited;  // The members of the barrier that it is in, or 0.
+  const char* barrier;
+  Line line;
+  uint32_t writer;
+  uint32_t seen[kMembers];  // Of each member, the last writer number that a barrier has put before this one.
+} members[kMembers];
 
 cnrtDim3_t grid;
-int task;
-cnrtRet_t last_error;
+bool in_union;
+uint32_t first_in_cluster;
+List<int> owners;  // The member that had each writer number, from that one.
 
 void check_capacity(Space space, int limit_kib) {
   if (space_size(space) > limit_kib * 1024ul)
@@ -28,30 +34,132 @@ void check_capacity(Space space, int limit_kib) {
          space_size(space), state.arch, limit_kib * 1024ul);
 }
 
-cnrtRet_t host_error(cnrtRet_t error) { return last_error = error; }
+void run_core(void* = nullptr) {
+  reset_space(kNram);
+  reset_space(kWram);
+  forget_streams();
+  core->weights.count = 0;
+  call_kernel();
+  sync_all_streams();
+}
+
+void renumber(int index) {
+  members[index].writer = new_writer();
+  owners.add(index);
+}
+
+// Lets a barrier's members go on, if all of them are in it.
+bool release(unsigned group) {
+  uint32_t seen[kMembers] = {};
+  for (int i = 0; i < kMembers; ++i) {
+    if (!(group >> i & 1)) continue;
+    if (members[i].awaited != group) return false;
+    for (int j = 0; j < kMembers; ++j) seen[j] = members[i].seen[j] > seen[j] ? members[i].seen[j] : seen[j];
+    seen[i] = members[i].writer;
+  }
+  for (int i = 0; i < kMembers; ++i) {
+    if (!(group >> i & 1)) continue;
+    memcpy(members[i].seen, seen, sizeof seen);
+    members[i].awaited = 0;
+    renumber(i);
+  }
+  return true;
+}
+
+void run_cluster(int first_task) {
+  reset_space(kSram);
+  first_in_cluster = state.last_writer + 1;
+  owners.count = 0;
+  uint64_t nram_size = space_size(kNram);
+  for (int i = 0; i < kMembers; ++i) {
+    Member& member = members[i];
+    member.is_mpu = i == kMpu;
+    member.task = first_task + i % kMpu;  // What taskId is on the MPU is not documented.
+    member.id = member.is_mpu ? 0x80 : i;
+    member.fiber = &start_fiber(i, run_core, nullptr);
+    member.memory = static_cast<char*>(reallocate(member.memory, nram_size + space_size(kWram)));
+    member.awaited = 0;
+    memset(member.seen, 0, sizeof member.seen);
+    renumber(i);
+  }
+  bool started = false;
+  do {
+    int order[kMembers];
+    shuffle(order, kMembers);
+    for (int i : order) {
+      Member& member = members[i];
+      if (member.fiber->done || member.awaited) continue;
+      core = &member;
+      state.writer = member.writer;
+      if (started) restore_space(kNram, member.memory), restore_space(kWram, member.memory + nram_size);
+      resume(*member.fiber);
+      if (!member.fiber->done) save_space(kNram, member.memory), save_space(kWram, member.memory + nram_size);
+    }
+    started = true;
+  } while (release(kWithoutMpu) || release(kWithMpu));
+  for (Member& member : members) {
+    if (!member.awaited) continue;
+    int absent = 0;
+    while (members[absent].awaited == member.awaited) ++absent;
+    core = &member;
+    enter(member.barrier, member.line);
+    if (absent == kMpu) fail("it hangs, because the MPU never reaches this barrier");
+    fail("it hangs, because core %d never reaches this barrier", absent);
+  }
+}
+
+void barrier(const char* name, Line line, unsigned group) {
+  enter(name, line);
+  // The manual does not say that a barrier waits for the core's own copies.
+  if (state.options & kLenient) sync_all_streams();
+  if (!in_union || (core->is_mpu && group == kWithoutMpu)) return;
+  Member& member = *static_cast<Member*>(core);
+  member.awaited = group;
+  member.barrier = name;
+  member.line = line;
+  yield();
+}
+
+int union_only(const char* name, Line line, int value) {
+  enter(name, line);
+  if (!in_union && !(state.options & kLenient)) fail("its value in a Block task is not documented");
+  return value;
+}
 
 }  // namespace
 
+Core* core;
+
+// Cards differ in their cluster counts. Six is one that exists, and it exposes more tails than eight.
+Device device() { return state.arch >= 592 ? Device{8, 512, 512, 2048} : Device{6, 768, 1024, 4096}; }
+
+bool is_union() { return in_union; }
+
 void run_tasks(const Kernel& kernel, cnrtDim3_t dim, cnrtFunctionType_t type, cnrtQueue_t queue) {
-  begin_launch(kernel, queue, kNramReserveKib * 1024);
+  begin_launch(kernel, queue, kReserveKib * 1024);
   auto [x, y, z] = grid = dim;
-  if (type != cnrtFuncTypeBlock) fail("only Block tasks are simulated");
+  in_union = type == cnrtFuncTypeUnion1;
+  if (!in_union && type != cnrtFuncTypeBlock) fail("only Block and Union1 tasks are simulated");
   if (x - 1 >= kMaxDim || y - 1 >= kMaxDim || z - 1 >= kMaxDim)
     fail("the dims are (%u, %u, %u), and each must be from 1 to %u", x, y, z, kMaxDim);
+  if (x % type) fail("x is %u, and must be a multiple of %d for a Union1 task", x, int(type));
   if (uint64_t(x) * y * z > kMaxTasks) fail("a grid of (%u, %u, %u) is too large to simulate", x, y, z);
-  check_capacity(kNram, device().nram_kib - kNramReserveKib);
+  check_capacity(kNram, device().nram_kib - kReserveKib);
   check_capacity(kWram, device().wram_kib);
+  check_capacity(kSram, device().sram_kib - kReserveKib);
   static int* order;
-  int count = x * y * z;
+  int count = x * y * z / type;
   order = static_cast<int*>(reallocate(order, count * sizeof(int)));
   shuffle(order, count);
   for (int i = 0; i < count; ++i) {
-    reset_space(kNram);
-    reset_space(kWram);
-    forget_weights();
-    task = order[i];
-    new_writer();
-    call_kernel();
+    if (in_union) {
+      run_cluster(order[i] * kCoresPerCluster);
+    } else {
+      core = members;
+      core->task = order[i];
+      new_writer();
+      run_core();
+    }
   }
   end_launch();
 }
@@ -59,7 +167,8 @@ void run_tasks(const Kernel& kernel, cnrtDim3_t dim, cnrtFunctionType_t type, cn
 int task_id(int axis, Line line) {
   enter("taskId", line);
   auto [x, y, z] = grid;
-  return axis == 0 ? task % x : axis == 1 ? task / x % y : axis == 2 ? task / x / y : task;
+  unsigned id = core->task;
+  return axis == 0 ? id % x : axis == 1 ? id / x % y : axis == 2 ? id / x / y : id;
 }
 
 int task_dim(int axis, Line line) {
@@ -68,27 +177,51 @@ int task_dim(int axis, Line line) {
   return axis == 0 ? x : axis == 1 ? y : axis == 2 ? z : x * y * z;
 }
 
-void destination(const void* dst, uint64_t size) { operand("dst", dst, size, kNram, Access::Write); }
+int core_id(Line line) { return union_only("coreId", line, core ? core->id : 0); }
+int core_dim(Line line) { return union_only("coreDim", line, in_union ? kCoresPerCluster : 1); }
+int cluster_id(Line line) { return union_only("clusterId", line, 0); }
 
-void source(const char* role, const void* src, uint64_t size, const void* dst, uint64_t dst_size, Overlap rule) {
-  operand(role, src, size, kNram, Access::Read);
-  uintptr_t from = uintptr_t(src), to = uintptr_t(dst);
-  if (from >= to + dst_size || to >= from + size) return;
-  if (rule == Overlap::Apart) fail("dst must not overlap %s", role);
-  if (from != to) fail("dst overlaps %s in part; it must be the same or apart", role);
+int cluster_dim(Line line) {
+  enter("clusterDim", line);
+  return in_union;
 }
 
 }  // namespace bangsim
 
 using namespace bangsim;
 
+bool __is_mpu(Line line) {
+  enter("__is_mpu", line);
+  return core->is_mpu;
+}
+
+bool __is_ipu(Line line) { return !__is_mpu(line); }
+
+void __sync_cluster(Line line) { barrier("__sync_cluster", line, kWithMpu); }
+void __sync_all(Line line) { barrier("__sync_all", line, kWithMpu); }
+void __sync_all_ipu(Line line) { barrier("__sync_all_ipu", line, kWithoutMpu); }
+
+void __bang_printf(const char* format, ...) {
+  va_list values;
+  va_start(values, format);
+  vprintf(format, values);
+  va_end(values);
+  fflush(stdout);
+}
+
 const char* const target::kWriter = "task";
-void target::reset() { last_error = cnrtSuccess; }
-void target::describe(char* text, size_t size) { snprintf(text, size, "task %d", task); }
-bool target::is_ordered(uint32_t) { return false; }
+
+void target::describe(char* text, size_t size) {
+  snprintf(text, size, core->is_mpu ? "the MPU of task %d" : "task %d", core->task);
+}
+
+bool target::is_ordered(uint32_t writer) {
+  if (!in_union || writer < first_in_cluster) return false;
+  return writer <= static_cast<Member*>(core)->seen[owners.items[writer - first_in_cluster]];
+}
 
 const char* target::space_name(Space space) {
-  constexpr const char* names[] = {"GDRAM", "constant memory", "NRAM", "WRAM"};
+  constexpr const char* names[] = {"GDRAM", "constant memory", "NRAM", "WRAM", "SRAM"};
   return names[space];
 }
 
@@ -96,42 +229,9 @@ void target::access(const char* pointer, uint64_t size, Access access) {
   Region* region = scalar_region(pointer, size, access);
   if (!region) return;
   if (region->space == kWram) fail("only copies and matrix calls can reach WRAM");
+  if (region->writable) use(flat(pointer, size), access, kScalar);
   if (region->space == kGlobal) scalar_global(*region, pointer, size, access);
-}
-
-cnrtRet_t cnrtGetDevice(int* ordinal) {
-  if (!ordinal) return host_error(cnrtErrorArgsInvalid);
-  *ordinal = 0;
-  return cnrtSuccess;
-}
-
-cnrtRet_t cnrtDeviceGetAttribute(int* value, cnrtDeviceAttr_t attr, int ordinal) {
-  if (ordinal != 0) return host_error(cnrtErrorDeviceInvalid);
-  if (!value) return host_error(cnrtErrorArgsInvalid);
-  switch (attr) {
-    case cnrtAttrMaxDimX:
-    case cnrtAttrMaxDimY:
-    case cnrtAttrMaxDimZ: *value = kMaxDim; break;
-    case cnrtAttrClusterCount: *value = device().clusters; break;
-    case cnrtAttrMcorePerCluster: *value = kCoresPerCluster; break;
-    case cnrtAttrISAVersion: *value = state.arch; break;
-    case cnrtAttrNramSizePerMcore: *value = device().nram_kib * 1024; break;
-    case cnrtAttrWramSizePerMcore: *value = device().wram_kib * 1024; break;
-    default: return host_error(cnrtErrorArgsInvalid);
-  }
-  return cnrtSuccess;
-}
-
-cnrtRet_t cnrtQueueSync(cnrtQueue_t queue) {
-  if (!is_queue(queue)) return host_error(cnrtErrorArgsInvalid);
-  sync_queue(queue);
-  return cnrtSuccess;
-}
-
-cnrtRet_t cnrtPeekAtLastError() { return last_error; }
-
-cnrtRet_t cnrtGetLastError() {
-  cnrtRet_t error = last_error;
-  last_error = cnrtSuccess;
-  return error;
+  if (region->space != kSram) return;
+  if (!in_union) fail("a Block task has no SRAM");
+  access == Access::Read ? note_read(*region, pointer, size) : note_write(*region, pointer, size);
 }

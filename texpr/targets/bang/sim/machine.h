@@ -7,17 +7,107 @@
 namespace bangsim {
 using namespace sim;
 
-constexpr Space kNram = Space(2), kWram = Space(3);  // As in bang.h.
-constexpr size_t kMaxOnChip = 1 << 20;  // No on-chip operand has more bytes or elements.
+constexpr Space kNram = Space(2), kWram = Space(3), kSram = Space(4);  // As in bang.h.
+constexpr size_t kMaxOnChip = 1 << 20;  // No operand in NRAM or WRAM has more bytes or elements.
+constexpr int kCoresPerCluster = 4;
+constexpr unsigned kMaxDim = 65535;
+
+// Bits of state.options, mirrored in simulator.py.
+constexpr uint32_t kLenient = 1;  // Allows what the manual forbids or leaves open, and vendor code relies on.
+constexpr uint32_t kWram64 = 2;   // WRAM has 64 banks, not 16.
+
+// A growing array that is never freed, so that a jump out of the run leaks nothing.
+template <class T> struct List {
+  T* items;
+  size_t count, capacity;
+  void add(const T& item) {
+    if (count == capacity) {
+      items = static_cast<T*>(reallocate(items, (2 * count + 16) * sizeof(T)));
+      capacity = 2 * count + 16;
+    }
+    items[count++] = item;
+  }
+  T* begin() const { return items; }
+  T* end() const { return items + count; }
+};
+
+// Segments of `size` bytes in a nest of two loops, with level 0 inner.
+struct Shape {
+  const char* begin;
+  int64_t size, stride[2] = {0, 0}, count[2] = {1, 1};
+  int64_t segments() const { return count[0] * count[1]; }
+  const char* segment(int64_t i) const {
+    return count[1] == 1 ? begin + i * stride[0] : begin + i % count[0] * stride[0] + i / count[0] * stride[1];
+  }
+  int64_t reach(int level) const { return (count[level] - 1) * stride[level]; }
+  const char* low() const { return begin + (reach(0) < 0 ? reach(0) : 0) + (reach(1) < 0 ? reach(1) : 0); }
+  const char* high() const { return begin + size + (reach(0) > 0 ? reach(0) : 0) + (reach(1) > 0 ? reach(1) : 0); }
+};
+inline Shape flat(const void* begin, uint64_t size) { return {static_cast<const char*>(begin), int64_t(size)}; }
+
+enum Stream { kIo, kMove, kCompute, kScalar, kStreams };
+
+// Memory that an instruction used, after `epoch` syncs.
+struct Use {
+  Shape shape;
+  uint64_t epoch;
+  const char* operation;
+  Line line;
+};
+struct Uses : List<Use> {
+  const char *low, *high;
+};
+
+// A checked copy.
+struct Copy {
+  Shape dst, src;
+  Region *to, *from;
+  bool flat;
+  const char* operation;
+  Line line;
+};
+
+struct Core {
+  int task, id;
+  bool is_mpu;
+  uint64_t epoch;
+  uint64_t waited[kStreams][kStreams];  // [a][b]: stream a waits for what b was given in the epochs before this.
+  Uses uses[2][kStreams][2];            // By whether async, by stream, and by access.
+  List<Copy> pending[kStreams];
+  List<Shape> weights;  // The flat copies that WRAM holds intact.
+};
+extern Core* core;  // The one that is running.
 
 // launch.cc
-enum class Overlap { Apart, Same };  // Same also allows the very same start.
-// Checks an NRAM source, and that it keeps clear of the destination.
-void source(const char* role, const void* src, uint64_t size, const void* dst, uint64_t dst_size, Overlap);
+struct Device {
+  int clusters, nram_kib, wram_kib, sram_kib;
+};
+Device device();
+bool is_union();
+
+// streams.cc
+bool overlap(const Shape& a, const Shape& b);
+void forget_streams();
+// Records a use by the current instruction, and fails if a sync is missing before it.
+void use(const Shape& shape, Access access, Stream stream, bool async = false);
+void drain(Stream stream);  // Performs its pending copies.
+void sync_all_streams();
+
+// operands.cc
+// How a source may overlap dst. Same is the very same start, and Upper is the very same end.
+enum class Overlap { Apart, Same, SameIfLenient, UpperIfLenient };
+// Starts an intrinsic of the Compute stream. False on the MPU, which skips them.
+bool enter_vector(const char* intrinsic, Line line);
 void destination(const void* dst, uint64_t size);
+// Checks an NRAM source, and that it keeps clear of the destination.
+void source(const char* role, const void* src, uint64_t size, const void* dst = nullptr, uint64_t dst_size = 0,
+            Overlap rule = Overlap::Apart);
+void check_position(int position);
+void check_window(uint64_t height, uint64_t width, uint64_t kernel_h, uint64_t kernel_w, uint64_t stride_h,
+                  uint64_t stride_w);
 
 // copy.cc
-void forget_weights();
+void perform(const Copy& copy);
 uint64_t weights_at(const void* pointer);  // The size of the flat copy that WRAM holds from there, or 0.
 
 // convert.cc. Intrinsics compute in float or int64_t whatever their type, to keep the runtime quick to build.
@@ -33,6 +123,7 @@ template <> inline constexpr Type type_of<unsigned> = Type::Uint32;
 template <> inline constexpr Type type_of<unsigned short> = Type::Uint16;
 template <> inline constexpr Type type_of<unsigned char> = Type::Uint8;
 inline bool is_float(Type type) { return type <= Type::Bfloat16; }
+inline void count_flops(Type type, uint64_t n) { state.counters.vector_flops += is_float(type) ? n : 0; }
 uint64_t size_of(Type type);
 void load(float* lanes, const void* src, Type type, size_t n);
 void load(int64_t* lanes, const void* src, Type type, size_t n);
@@ -41,8 +132,9 @@ void store(void* dst, Type type, const int64_t* lanes, size_t n);
 template <class Lane> inline Lane lanes[3][kMaxOnChip];  // Working space.
 
 enum class Op {
-  Add, Sub, Mul, Max, Min, Eq, Ne, Lt, Le, Gt, Ge, And, Or, Xor,
-  Abs, Not, Floor, Recip, Sqrt, Rsqrt, Pow2, Log2,
+  Add, Sub, Mul, Div, Pow, Max, Min, MaxNumber, MinNumber, MaxNan, MinNan, Eq, Ne, Lt, Le, Gt, Ge, And, Or, Xor,
+  Abs, Neg, Relu, Square, Not, Floor, Round, Nearest, Recip, Sqrt, Rsqrt, Pow2, Log2, Sin, Cos,
+  BitAnd, BitOr, BitXor, BitNot, Left, Right,  // These work on the bits of any type.
 };
 
 // The device keeps a when either is NaN. Poison stands for any number, so it must not hide that way.

@@ -4,8 +4,10 @@
 namespace bangsim {
 namespace {
 
-// Where row r of n lies once packed: WRAM's 16 banks take four rows each in turn.
-uint64_t packed_row(uint64_t r, uint64_t n) { return r % 64 / 4 * (n / 16) + r / 64 * 4 + r % 4; }
+// Where row r of n lies once packed: WRAM's 16 banks take four rows each in turn, or its 64 banks one each.
+uint64_t packed_row(uint64_t r, uint64_t n) {
+  return state.options & kWram64 ? r % 64 * (n / 64) + r / 64 : r % 64 / 4 * (n / 16) + r / 64 * 4 + r % 4;
+}
 
 template <class Word> void transpose_words(void* dst, const void* src, size_t height, size_t width) {
   for (size_t y = 0; y < height; ++y)
@@ -15,13 +17,12 @@ template <class Word> void transpose_words(void* dst, const void* src, size_t he
 
 [[gnu::noinline]] void transpose(Line line, size_t item, void* dst, const void* src, uint64_t height,
                                  uint64_t width) {
-  enter("__bang_transpose", line);
+  if (!enter_vector("__bang_transpose", line)) return;
   positive("the height", height);
   positive("the width", width);
   uint64_t size = times(height * width, item);
   destination(dst, size);
   source("src", src, size, dst, size, Overlap::Apart);
-  state.counters.vector_flops += height * width;
   if (item == 4) transpose_words<uint32_t>(dst, src, height, width);
   if (item == 2) transpose_words<uint16_t>(dst, src, height, width);
   if (item == 1) transpose_words<uint8_t>(dst, src, height, width);
@@ -29,7 +30,7 @@ template <class Word> void transpose_words(void* dst, const void* src, size_t he
 
 [[gnu::noinline]] void reshape_filter(Line line, size_t item, void* dst, const void* src, uint64_t n,
                                       uint64_t row_length) {
-  enter("__bang_reshape_filter", line);
+  if (!enter_vector("__bang_reshape_filter", line)) return;
   positive("n", n);
   positive("h * w * c", row_length != 0);
   uint64_t row = times(row_length, item), size = times(n, row);
@@ -37,7 +38,6 @@ template <class Word> void transpose_words(void* dst, const void* src, size_t he
   if (row % 32) fail("h * w * c is %lu bytes, and must be a multiple of 32", row);
   destination(dst, size);
   source("src", src, size, dst, size, Overlap::Apart);
-  state.counters.vector_flops += n * row_length;
   for (uint64_t r = 0; r < n; ++r)
     memcpy(static_cast<char*>(dst) + packed_row(r, n) * row, static_cast<const char*>(src) + r * row, row);
 }
@@ -52,33 +52,79 @@ void multiply_panel(float* dst, size_t count, const float* a, const float* panel
   memcpy(dst, sums, count * sizeof(float));
 }
 
-[[gnu::noinline]] void matmul(Line line, Type type, float* dst, const void* a, const void* b, uint64_t m,
-                              uint64_t k, uint64_t n) {
-  enter("__bang_matmul", line);
-  positive("M", m);
-  positive("K", k);
-  positive("N", n);
-  uint64_t row = k * size_of(type), padded = (n + 63) / 64 * 64, b_size = times(padded, row);
-  if (row % 64) fail("K is %lu, and must be a multiple of %lu", k, 64 / size_of(type));
-  destination(dst, times(m * n, sizeof(float)));
-  source("a", a, times(m, row), dst, m * n * sizeof(float), Overlap::Apart);
-  operand("b, with N rounded up to 64,", b, b_size, kWram, Access::Read);
-  if (uintptr_t(b) % 32) fail("b must be aligned to 32 bytes");
+// The same for integers, whose sum is exact.
+void multiply_fixed(float* dst, size_t count, const float* a, const float* panel, size_t k, int position) {
+  double sums[16] = {};
+  for (size_t i = 0; i < k; ++i)
+    for (int j = 0; j < 16; ++j) sums[j] += double(a[i]) * panel[16 * i + j];
+  for (size_t j = 0; j < count; ++j) dst[j] = __builtin_ldexp(sums[j], position);
+}
+
+void load_any(float* into, const void* src, Type type, size_t n) {
+  if (is_float(type)) return load(into, src, type, n);
+  load(lanes<int64_t>[0], src, type, n);
+  for (size_t i = 0; i < n; ++i) into[i] = lanes<int64_t>[0][i];
+}
+
+// A convolution. A matrix product is one with a height of M, K channels in, N channels out and the rest 1.
+struct Product {
+  const char* name;
+  Line line;
+  Type result, left, right;
+  void* dst;
+  const void *a, *b, *partial;
+  uint64_t ci, height, width, kernel_h, kernel_w, stride_w, stride_h, co;
+  int position;
+};
+
+[[gnu::noinline]] void multiply(const Product& p) {
+  if (!enter_vector(p.name, p.line)) return;
+  positive("M, the height,", p.height);
+  positive("K, the input channels,", p.ci);
+  positive("N, the output channels,", p.co);
+  check_window(p.height, p.width, p.kernel_h, p.kernel_w, p.stride_h, p.stride_w);
+  check_position(p.position);
+  if (p.ci * size_of(p.left) % 64) fail("K is %lu, and must be a multiple of %lu", p.ci, 64 / size_of(p.left));
+  uint64_t rows = (p.height - p.kernel_h) / p.stride_h + 1, columns = (p.width - p.kernel_w) / p.stride_w + 1;
+  uint64_t m = rows * columns, k = times(p.kernel_h * p.kernel_w, p.ci), n = p.co, padded = (n + 63) / 64 * 64;
+  uint64_t inputs = times(p.height * p.width, p.ci), dst_size = times(times(m, n), size_of(p.result));
+  uint64_t b_size = times(padded, times(k, size_of(p.right)));
+  destination(p.dst, dst_size);
+  source("a", p.a, times(inputs, size_of(p.left)), p.dst, dst_size, Overlap::Apart);
+  if (p.partial) source("partial", p.partial, dst_size, p.dst, dst_size, Overlap::Same);
+  operand("b, with N rounded up to 64,", p.b, b_size, kWram, Access::Read);
+  use(flat(p.b, b_size), Access::Read, kCompute);
+  if (uintptr_t(p.b) % 32) fail("b must be aligned to 32 bytes");
   // A flat copy is dealt out to the banks by its size, so any other size would scramble the rows.
-  if (weights_at(b) != b_size)
-    fail("b must come from one flat copy of %lu bytes, but comes from one of %lu", b_size, weights_at(b));
+  if (weights_at(p.b) != b_size)
+    fail("b must come from one flat copy of %lu bytes, but comes from one of %lu", b_size, weights_at(p.b));
   state.counters.multiply_adds += m * k * n;
+  static float window[kMaxOnChip], sums[kMaxOnChip];
   float *left = lanes<float>[0], *right = lanes<float>[1], *panel = lanes<float>[2];
-  load(left, a, type, m * k);
-  load(right, b, type, padded * k);
+  load_any(left, p.a, p.left, inputs);
+  load_any(right, p.b, p.right, padded * k);
   for (uint64_t first = 0; first < n; first += 16) {
     for (uint64_t j = 0; j < 16; ++j) {
       const float* column = right + packed_row(first + j, padded) * k;
       for (uint64_t i = 0; i < k; ++i) panel[16 * i + j] = column[i];
     }
-    for (uint64_t r = 0; r < m; ++r)
-      multiply_panel(dst + r * n + first, n - first < 16 ? n - first : 16, left + r * k, panel, k);
+    for (uint64_t r = 0; r < m; ++r) {
+      const float* terms = left + (r / columns * p.stride_h * p.width + r % columns * p.stride_w) * p.ci;
+      if (p.kernel_h > 1) {
+        uint64_t run = p.kernel_w * p.ci;
+        for (uint64_t y = 0; y < p.kernel_h; ++y) memcpy(window + y * run, terms + y * p.width * p.ci, run * sizeof(float));
+        terms = window;
+      }
+      size_t count = n - first < 16 ? n - first : 16;
+      if (is_float(p.left)) multiply_panel(sums + r * n + first, count, terms, panel, k);
+      else multiply_fixed(sums + r * n + first, count, terms, panel, k, p.position);
+    }
   }
+  if (p.partial) {
+    load(left, p.partial, p.result, m * n);
+    for (uint64_t i = 0; i < m * n; ++i) sums[i] += left[i];
+  }
+  store(p.dst, p.result, sums, m * n);
 }
 
 }  // namespace
@@ -86,23 +132,51 @@ void multiply_panel(float* dst, size_t count, const float* a, const float* panel
 
 using namespace bangsim;
 
-#define DEFINE(T, name)                                                         \
-  void name(T* dst, const T* src, unsigned height, unsigned width, Line line) { \
-    transpose(line, sizeof(T), dst, src, height, width);                        \
+#define DEFINE(since, T, ...)                                                               \
+  void __bang_transpose(T* dst, const T* src, unsigned height, unsigned width, Line line) { \
+    transpose(line, sizeof(T), dst, src, height, width);                                    \
   }
 BANGSIM_TRANSPOSE(DEFINE)
 #undef DEFINE
 
-#define DEFINE(T, name)                                                                        \
-  void name(T* dst, const T* src, unsigned n, unsigned h, unsigned w, unsigned c, Line line) { \
-    reshape_filter(line, sizeof(T), dst, src, n, times(uint64_t(h) * w, c));                   \
+#define DEFINE(since, T, ...)                                                                                   \
+  void __bang_reshape_filter(T* dst, const T* src, unsigned n, unsigned h, unsigned w, unsigned c, Line line) { \
+    reshape_filter(line, sizeof(T), dst, src, n, times(uint64_t(h) * w, c));                                    \
   }
 BANGSIM_RESHAPE_FILTER(DEFINE)
 #undef DEFINE
 
-#define DEFINE(T, name)                                                                          \
-  void name(float* dst, const T* a, const T* b, unsigned m, unsigned k, unsigned n, Line line) { \
-    matmul(line, type_of<T>, dst, a, b, m, k, n);                                                \
+#define MATMUL(R, A, B, partial, position) \
+  multiply({__func__, line, type_of<R>, type_of<A>, type_of<B>, dst, a, b, partial, k, m, 1, 1, 1, 1, 1, n, position})
+#define CONV(R, A, B, partial, position)                                                                         \
+  multiply({__func__, line, type_of<R>, type_of<A>, type_of<B>, dst, a, b, partial, ci, height, width, kernel_h, \
+            kernel_w, stride_w, stride_h, co, position})
+
+#define DEFINE(R, A, B)                                                                                         \
+  void __bang_matmul(R* dst, const A* a, const B* b, unsigned m, unsigned k, unsigned n, Line line) {           \
+    MATMUL(R, A, B, nullptr, 0);                                                                                \
+  }                                                                                                             \
+  void __bang_conv(R* dst, const A* a, const B* b, BANGSIM_CONV_SHAPE, Line line) { CONV(R, A, B, nullptr, 0); } \
+  void __bang_conv_partial(R* dst, const A* a, const B* b, const R* partial, BANGSIM_CONV_SHAPE, Line line) {   \
+    CONV(R, A, B, partial, 0);                                                                                  \
   }
-BANGSIM_MATMUL(DEFINE)
+BANGSIM_MATRIX(DEFINE)
+#undef DEFINE
+
+#define DEFINE(R, A, B)                                                                                             \
+  void __bang_matmul(R* dst, const A* a, const B* b, unsigned m, unsigned k, unsigned n, int position, Line line) { \
+    MATMUL(R, A, B, nullptr, position);                                                                             \
+  }                                                                                                                 \
+  void __bang_matmul(R* dst, const A* a, const B* b, const R* partial, unsigned m, unsigned k, unsigned n,          \
+                     int position, Line line) {                                                                     \
+    MATMUL(R, A, B, partial, position);                                                                             \
+  }                                                                                                                 \
+  void __bang_conv(R* dst, const A* a, const B* b, BANGSIM_CONV_SHAPE, int position, Line line) {                   \
+    CONV(R, A, B, nullptr, position);                                                                               \
+  }                                                                                                                 \
+  void __bang_conv_partial(R* dst, const A* a, const B* b, const R* partial, BANGSIM_CONV_SHAPE, int position,      \
+                           Line line) {                                                                             \
+    CONV(R, A, B, partial, position);                                                                               \
+  }
+BANGSIM_MATRIX_FIXED(DEFINE)
 #undef DEFINE

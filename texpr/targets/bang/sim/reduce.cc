@@ -6,7 +6,7 @@ namespace {
 
 [[gnu::noinline]] void group_sum(const char* name, Line line, Type type, void* dst, const void* src,
                                  unsigned n) {
-  enter(name, line);
+  if (!enter_vector(name, line)) return;
   positive("the count", n);
   uint64_t size = n * size_of(type), group = 128 / size_of(type);
   if (n % group) fail("the count is %u, and must fill whole groups of 128 bytes", n);
@@ -24,7 +24,7 @@ namespace {
 
 [[gnu::noinline]] void extreme(const char* name, Line line, Op op, Type type, void* dst, const void* src,
                                unsigned n) {
-  enter(name, line);
+  if (!enter_vector(name, line)) return;
   positive("the count", n);
   uint32_t best = 0;
   uint64_t width = size_of(type);
@@ -38,6 +38,45 @@ namespace {
     if (op == Op::Max ? beats_max(values[best], values[i]) : beats_min(values[best], values[i])) best = i;
   store(dst, type, values + best, 1);
   memcpy(static_cast<char*>(dst) + width, &best, sizeof best);
+}
+
+// The sum of the elements, or the number of those that are not 0.
+[[gnu::noinline]] float total(const char* name, Line line, Type type, const void* src, unsigned n, bool count) {
+  if (!enter_vector(name, line)) return 0;
+  positive("the count", n);
+  source("src", src, n * size_of(type));
+  state.counters.vector_flops += n;
+  float *values = lanes<float>[0], sum = 0;
+  load(values, src, type, n);
+  for (size_t i = 0; i < n; ++i) sum += count ? values[i] != 0 : values[i];
+  return sum;
+}
+
+template <class Lane> void add_into(void* dst, const void* src, Type type, size_t n) {
+  load(lanes<Lane>[0], dst, type, n);
+  load(lanes<Lane>[1], src, type, n);
+  for (size_t i = 0; i < n; ++i) lanes<Lane>[0][i] += lanes<Lane>[1][i];
+  store(dst, type, lanes<Lane>[0], n);
+}
+
+// Atomic adds do not race with one another, but do with plain writes.
+[[gnu::noinline]] void atomic_add(Line line, Type type, void* dst, const void* src, unsigned n) {
+  enter("__bang_atomic_reduce_add", line);
+  if (core->is_mpu) return;
+  positive("the count", n);
+  uint64_t size = n * size_of(type);
+  Region& region = operand("dst", dst, size, kGlobal, Access::Write);
+  operand("src", src, size, kNram, Access::Read);
+  use(flat(src, size), Access::Read, kIo);
+  use(flat(dst, size), Access::Write, kIo);
+  drain(kIo);
+  count_flops(type, n);
+  read_global(region, static_cast<char*>(dst), size);
+  (is_float(type) ? add_into<float> : add_into<int64_t>)(dst, src, type, n);
+  uint32_t writer = state.writer;
+  state.writer = 0;
+  wrote_global(region, static_cast<char*>(dst), size, false);
+  state.writer = writer;
 }
 
 struct Pool {
@@ -55,21 +94,16 @@ void fold(Op op, float* __restrict into, const float* __restrict row, size_t n) 
 
 [[gnu::noinline]] void pool(const char* name, Line line, Op op, Type type, void* dst, const void* src,
                             const Pool& p) {
-  enter(name, line);
+  if (!enter_vector(name, line)) return;
   positive("the channel count", p.channels);
-  positive("the height", p.height);
-  positive("the width", p.width);
-  positive("the window's size", p.kernel_h && p.kernel_w);
-  positive("a stride", p.stride_h && p.stride_w);
-  if (p.kernel_h > p.height || p.kernel_w > p.width)
-    fail("a window of %lu by %lu does not fit in %lu by %lu", p.kernel_h, p.kernel_w, p.height, p.width);
+  check_window(p.height, p.width, p.kernel_h, p.kernel_w, p.stride_h, p.stride_w);
   uint64_t window = p.kernel_h * p.kernel_w;
   if (window > 65536) fail("the window has %lu elements, and may have 65536", window);
   uint64_t rows = (p.height - p.kernel_h) / p.stride_h + 1, columns = (p.width - p.kernel_w) / p.stride_w + 1;
   uint64_t inputs = times(p.height * p.width, p.channels), outputs = times(rows * columns, p.channels);
   destination(dst, times(outputs, size_of(type)));
-  source("src", src, times(inputs, size_of(type)), dst, outputs * size_of(type), Overlap::Apart);
-  state.counters.vector_flops += outputs * window;
+  source("src", src, times(inputs, size_of(type)), dst, outputs * size_of(type), Overlap::SameIfLenient);
+  state.counters.vector_flops += outputs * (window - 1);
   float *values = lanes<float>[0], *results = lanes<float>[1];
   load(values, src, type, inputs);
   for (uint64_t row = 0; row < rows; ++row)
@@ -89,19 +123,32 @@ void fold(Op op, float* __restrict into, const float* __restrict row, size_t n) 
 
 using namespace bangsim;
 
-#define DEFINE(T, name, op) \
-  void name(T* dst, const T* src, unsigned n, Line line) { group_sum(#name, line, type_of<T>, dst, src, n); }
-BANGSIM_GROUP_SUM(DEFINE)
+#define DEFINE(since, T, ...)                                                                                   \
+  void __bang_reduce_sum(T* dst, const T* src, unsigned n, Line line) {                                         \
+    group_sum("__bang_reduce_sum", line, type_of<T>, dst, src, n);                                              \
+  }                                                                                                             \
+  T __bang_sum(const T* src, unsigned n, Line line) { return total("__bang_sum", line, type_of<T>, src, n, false); } \
+  unsigned __bang_count(const T* src, unsigned n, Line line) {                                                  \
+    return total("__bang_count", line, type_of<T>, src, n, true);                                               \
+  }
+BANGSIM_FLOATS(DEFINE, 372, )
 #undef DEFINE
 
-#define DEFINE(T, name, op)                                \
+#define DEFINE(since, T, ...)                                                  \
+  void __bang_atomic_reduce_add(T* dst, const T* src, unsigned n, Line line) { \
+    atomic_add(line, type_of<T>, dst, src, n);                                 \
+  }
+BANGSIM_ATOMIC(DEFINE)
+#undef DEFINE
+
+#define DEFINE(since, T, name, op)                         \
   void name(T* dst, const T* src, unsigned n, Line line) { \
     extreme(#name, line, Op::op, type_of<T>, dst, src, n); \
   }
 BANGSIM_EXTREME(DEFINE)
 #undef DEFINE
 
-#define DEFINE(T, name, op)                                                                                \
+#define DEFINE(since, T, name, op)                                                                         \
   void name(T* dst, const T* src, unsigned channels, unsigned height, unsigned width, unsigned kernel_h,   \
             unsigned kernel_w, unsigned stride_w, unsigned stride_h, Line line) {                          \
     pool(#name, line, Op::op, type_of<T>, dst, src,                                                        \

@@ -1,0 +1,137 @@
+// A core's four instruction streams. Each runs in order, and the compiler orders plain instructions across them, but
+// only a sync orders an async copy against another stream. Such a copy is performed as late as that allows.
+#include <stdio.h>
+
+#include "machine.h"
+
+namespace bangsim {
+namespace {
+
+constexpr const char* kNames[] = {"IO", "Move", "Compute", "Scalar"};
+constexpr unsigned kEngines = 1 << kIo | 1 << kMove | 1 << kCompute, kEvery = kEngines | 1 << kScalar;
+
+// Whether any segment of a shape has a byte in [low, high).
+bool meets(const Shape& shape, const char* low, const char* high) {
+  int64_t step = shape.stride[0] < 0 ? -shape.stride[0] : shape.stride[0];
+  for (int64_t j = 0; j < shape.count[1]; ++j) {
+    const char* first = shape.begin + j * shape.stride[1] + (shape.stride[0] < 0 ? shape.reach(0) : 0);
+    int64_t gap = low - first - shape.size;
+    int64_t next = gap < 0 ? 0 : step ? gap / step + 1 : shape.count[0];  // The first that ends after low.
+    if (next < shape.count[0] && first + next * step < high) return true;
+  }
+  return false;
+}
+
+void check(const Uses& earlier, Stream their_stream, Access their_access, const Shape& shape, Stream stream) {
+  if (!earlier.count || shape.high() <= earlier.low || earlier.high <= shape.low()) return;
+  for (const Use* other = earlier.end(); other-- != earlier.begin();) {
+    if (other->epoch < core->waited[stream][their_stream]) return;
+    if (!overlap(other->shape, shape)) continue;
+    char where[32] = "";
+    if (int(other->line)) snprintf(where, sizeof where, " on line %d", int(other->line));
+    fail("a sync is missing: the %s%s %s the same bytes of %s, and nothing makes the %s stream wait for the %s stream",
+         other->operation, where, their_access == Access::Write ? "writes" : "reads",
+         find_region(shape.low(), 1, Access::Read)->name, kNames[stream], kNames[their_stream]);
+  }
+}
+
+// Loops use the same memory again, and scalar code walks through it, so a recent entry often serves.
+void record(Uses& uses, const Shape& shape) {
+  if (!uses.count || shape.low() < uses.low) uses.low = shape.low();
+  if (!uses.count || shape.high() > uses.high) uses.high = shape.high();
+  for (size_t back = 1; back <= 16 && back <= uses.count && shape.segments() == 1; ++back) {
+    Use& old = uses.items[uses.count - back];
+    if (old.epoch != core->epoch) break;
+    if (old.shape.segments() != 1 || shape.begin < old.shape.begin || shape.begin > old.shape.high()) continue;
+    if (old.operation != state.operation || old.line != state.line) continue;
+    if (shape.high() > old.shape.high()) old.shape.size = shape.high() - old.shape.begin;
+    return;
+  }
+  uses.add({shape, core->epoch, state.operation, state.line});
+}
+
+void forget_uses() {
+  for (auto& kind : core->uses)
+    for (auto& stream : kind) stream[0].count = stream[1].count = 0;
+}
+
+// Later work of the consumers waits for earlier work of the producers, and so for all that they waited for.
+void sync(unsigned producers, unsigned consumers) {
+  uint64_t done[kStreams] = {};
+  ++core->epoch;
+  for (int p = 0; p < kStreams; ++p) {
+    if (!(producers >> p & 1)) continue;
+    drain(Stream(p));
+    done[p] = core->epoch;
+    for (int q = 0; q < kStreams; ++q) done[q] = core->waited[p][q] > done[q] ? core->waited[p][q] : done[q];
+  }
+  for (int c = 0; c < kStreams; ++c)
+    for (int p = 0; p < kStreams; ++p)
+      if (consumers >> c & 1 && done[p] > core->waited[c][p]) core->waited[c][p] = done[p];
+  if (producers == kEvery && consumers == kEvery) forget_uses();
+}
+
+}  // namespace
+
+bool overlap(const Shape& a, const Shape& b) {
+  if (a.high() <= b.low() || b.high() <= a.low()) return false;
+  if (a.segments() > b.segments()) return overlap(b, a);
+  for (int64_t i = 0; i < a.segments(); ++i)
+    if (meets(b, a.segment(i), a.segment(i) + a.size)) return true;
+  return false;
+}
+
+void forget_streams() {
+  forget_uses();
+  for (List<Copy>& copies : core->pending) copies.count = 0;
+}
+
+void use(const Shape& shape, Access access, Stream stream, bool async) {
+  for (int other = 0; other < kStreams; ++other)
+    for (int was_async = !async; was_async < 2 && other != stream; ++was_async) {
+      const Uses* earlier = core->uses[was_async][other];
+      check(earlier[int(Access::Write)], Stream(other), Access::Write, shape, stream);
+      if (access == Access::Write) check(earlier[int(Access::Read)], Stream(other), Access::Read, shape, stream);
+    }
+  record(core->uses[async][stream][int(access)], shape);
+}
+
+void drain(Stream stream) {
+  List<Copy>& copies = core->pending[stream];
+  if (!copies.count) return;
+  const char* operation = state.operation;
+  Line line = state.line;
+  for (const Copy& copy : copies) perform(copy);
+  copies.count = 0;
+  state.operation = operation;
+  state.line = line;
+}
+
+void sync_all_streams() { sync(kEvery, kEvery); }
+
+}  // namespace bangsim
+
+using namespace bangsim;
+
+void __sync(Line line) {
+  enter("__sync", line);
+  sync_all_streams();
+}
+
+// The manual does not say that any of the others holds scalar work back, or waits for it.
+void __sync_io_move_compute(bool io, bool move, bool compute, bool to_io, bool to_move, bool to_compute, Line line) {
+  enter("__sync_io_move_compute", line);
+  unsigned producers = io << kIo | move << kMove | compute << kCompute;
+  unsigned consumers = to_io << kIo | to_move << kMove | to_compute << kCompute;
+  if (!producers || !consumers) fail("it needs at least one producer and one consumer");
+  sync(producers, consumers);
+}
+
+#define DEFINE(name, stream)        \
+  void name(Line line) {            \
+    enter(#name, line);             \
+    sync(1 << stream, kEngines);    \
+  }
+DEFINE(__sync_io, kIo)
+DEFINE(__sync_move, kMove)
+DEFINE(__sync_compute, kCompute)
