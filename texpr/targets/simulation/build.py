@@ -129,15 +129,14 @@ class Program:
         ctypes.CDLL(None).dladdr(address, info)
         return address.value if info[1] == self._base else None
 
-    def line_at(self, address: int) -> int | None:
-        """The line of the text that an instruction comes from, if binutils is there to tell."""
+    def lines_at(self, address: int) -> list[int]:
+        """The line of the text that an instruction comes from and those of its inlined calls, if binutils can tell."""
         tool = shutil.which("addr2line")
         if tool is None or address < self._base:
-            return None
+            return []
         with tempfile.NamedTemporaryFile(prefix="texpr-") as file:
             file.write(self._file)
             file.flush()
             command = [tool, "-i", "-e", file.name, hex(address - self._base)]
             frames = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
-        match = re.search(rf"{re.escape(_SOURCE)}:([1-9]\d*)", frames)
-        return int(match[1]) if match else None
+        return [int(line) for line in re.findall(rf"{re.escape(_SOURCE)}:([1-9]\d*)", frames)]

@@ -167,10 +167,13 @@ class BaseSimulator:
         counters = Counters(*report.counters)
         return counters if counter else dataclasses.replace(counters, scalar_flops=None)
 
+    def _line_at(self, address: int) -> int | None:
+        return next(iter(self._program.lines_at(address)), None)
+
     def _describe(self, entry: str, report: _Report) -> str:
         kernel = report.kernel.decode(errors="replace")
         place = [f"kernel {kernel}" if kernel else f"launcher {entry}"]
-        line = report.line or self._program.line_at(report.address)
+        line = report.line or self._line_at(report.address)
         return self._message(place, line, report.who.decode(errors="replace"), report.message.decode(errors="replace"))
 
     def _message(self, place: list[str], line: int | None, who: str, text: str) -> str:
