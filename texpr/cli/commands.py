@@ -14,8 +14,10 @@ import typer
 from texpr.cli import options as opt
 from texpr.errors import InvalidValue, Unavailable, Unsupported
 from texpr.ir.dtypes import dtype_of
+from texpr.ir.text import Names, identifier
 from texpr.pipeline import build
 from texpr.runtime import report, samples
+from texpr.runtime.folders import write_folders
 from texpr.targets import registry
 from texpr.targets.registry import Options
 from texpr.testing.verify import verify as verify_program
@@ -39,9 +41,21 @@ def _number(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)  # JSON has no infinity
 
 
+def _for_this_host(name: str) -> str:
+    """A bare target means the machine of the card that is here, if its default one does not run on that."""
+    if name not in registry.FAMILIES or not registry.find(name).missing():
+        return name
+    machines = registry.FAMILIES[name]()[0]
+    return next((f"{name}:{machine}" for machine, target in machines.items() if not target.missing()), name)
+
+
 @app.command()
 def compile(
     file: opt.OptionalFile = None,
+    output: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="DIR", help="Export a folder that builds and runs without Python."),
+    ] = None,
     target: opt.Target = "cpu",
     simulate: opt.Simulate = False,
     types: opt.Types = None,
@@ -49,9 +63,23 @@ def compile(
     params: opt.Params = None,
     threads: opt.Threads = None,
 ) -> None:
-    """Print the generated source."""
-    programs = opt.programs(file, types, dims, params)
-    print("\n".join(build(program, target, Options(simulate, threads)).source for program in programs), end="")
+    """Print the generated source, or export it. Of several ops, each is exported to its own subfolder."""
+    if output is not None and output.lower().endswith(".txm"):
+        raise Unsupported("texpr cannot write .txm files yet; -o takes a folder to export to")
+    if output == "":
+        raise InvalidValue("-o takes the path of a folder")
+    programs = opt.programs(file, types, dims, params, every=output is not None)
+    modules = [build(program, target, Options(simulate, threads)) for program in programs]
+    if output is None:
+        print("\n".join(module.source for module in modules), end="")
+        return
+    names, folders = Names(), {}
+    for program, module in zip(programs, modules):
+        folder = Path(output, names.fresh(identifier(program.name)) if len(programs) > 1 else "")
+        folders[folder] = module._backend.exported(program)
+    write_folders(folders)
+    print("\n".join(map(str, folders)))
+    print("In each folder: `make sim` checks it here, and `make check` on a card.", file=sys.stderr)
 
 
 @app.command()
@@ -105,9 +133,12 @@ def verify(
 ) -> None:
     """Compare targets with the NumPy reference, simulating where there is no device."""
     rows, skipped = [], []
+    names = [
+        name if simulate else _for_this_host(name) for name in (registry.FAMILIES if target == "all" else [target])
+    ]
     for program in opt.programs(file, types, dims, params, every=not inputs):
         given, known = opt.read_inputs(program, inputs)
-        for name in registry.FAMILIES if target == "all" else [target]:
+        for name in names:
             chosen = None if name == "reference" else registry.find(name)
             simulated = bool(chosen and chosen.missing_to_simulate and (simulate or chosen.missing()))
             print(f"checking {program.name} on {name}", file=sys.stderr)
@@ -130,7 +161,8 @@ def verify(
             )
             if not as_json:
                 verdict = "FAILED" if failures else "ok"
-                where = f"{name} (simulated)" if simulated else name
+                on_card = chosen and chosen.missing_to_simulate
+                where = f"{name} (simulated)" if simulated else f"{name} (on the device)" if on_card else name
                 print(f"{program.name} on {where}: {verdict}, {len(trials)} sets of sizes, relative error {error:.1e}")
                 for trial in (trial for trial in trials if trial.failure):
                     sizes = ", ".join(f"{dim} = {size}" for dim, size in trial.dims.items())

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,10 +10,14 @@ import numpy as np
 
 from texpr.errors import Unavailable, Unsupported
 from texpr.ir.dtypes import Array
+from texpr.ir.program import Program
 from texpr.runtime.backend import Generated, Run
 from texpr.runtime.buffers import allocate
+from texpr.runtime.folders import Files
 from texpr.schedule.host import Host
 from texpr.schedule.scheduler import Schedule
+from texpr.targets.export.card import Card
+from texpr.targets.export.folder import Export
 from texpr.targets.platform import Platform
 from texpr.targets.simulation import Counters
 
@@ -29,6 +34,8 @@ class DeviceBackend(Generated):
         self.platform = platform
         self.simulator = self.make_simulator() if simulate else None
         self.counters: Counters | None = None  # of the last simulated run
+        self._card: Card | None = None
+        self._starting = threading.Lock()
 
     @abc.abstractmethod
     def make_simulator(self) -> Simulator: ...
@@ -52,7 +59,15 @@ class DeviceBackend(Generated):
         return run
 
     def on_card(self, dims: Sequence[int], arena_size: int) -> Run:
-        raise self.unavailable(str(self.platform.missing()))
+        with self._starting:
+            if self._card is None:
+                if lacks := self.platform.missing():
+                    raise self.unavailable(lacks)
+                self._card = Card(Export(self.schedule.graph.program, self, self.platform, self.weights))
+        return functools.partial(self._card.run, dims)
+
+    def exported(self, program: Program) -> Files:
+        return Export(program, self, self.platform, self.weights).files()
 
     def unavailable(self, lacks: str) -> Unavailable:
         name = self.schedule.machine.name

@@ -1,9 +1,65 @@
-"""What a vendor's SDK looks like: how its runtime is spelt, and how code for it is built."""
+"""What a vendor's SDK looks like: how its runtime is spelt, where it is found, and how code for it is built."""
 
+import ctypes
+import os
+import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from texpr.errors import Unavailable
-from texpr.targets.simulation import find_compiler
+from texpr.targets.simulation import Standalone, find_compiler
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The host runtime in C++. Each call is an expression over the parameters in export/templates/platform.h."""
+
+    header: str
+    queue: str
+    status: str
+    create_queue: str
+    destroy_queue: str
+    wait: str
+    allocate: str
+    release: str
+    upload: str
+    download: str
+    clear: str
+
+
+@dataclass(frozen=True)
+class Part:
+    """A folder of the SDK. It is where `variable` says, or else the first of the usual places that has `marker`."""
+
+    variable: str
+    what: str
+    marker: str
+    places: tuple[str, ...]  # may use variables of the environment
+    on_path: bool = False  # whether the marker is a program in bin/, which the PATH may lead to
+
+    def find(self) -> Path | None:
+        places = [os.path.expandvars(place) for place in self.places]
+        if self.on_path and (program := shutil.which(Path(self.marker).name)):
+            places.insert(0, str(Path(program).resolve().parents[1]))
+        if chosen := os.environ.get(self.variable):
+            places = [chosen]
+        return next((Path(place).absolute() for place in places if os.path.isfile(Path(place, self.marker))), None)
+
+    def absence(self) -> str:
+        if chosen := os.environ.get(self.variable):
+            return f"{self.what} ({self.variable} is {chosen}, which has no {self.marker})"
+        return f"{self.what} (set {self.variable} to the folder that has {self.marker})"
+
+
+@dataclass(frozen=True)
+class Build:
+    """Recipes for make, which may use the parts' variables."""
+
+    kernels: str  # compiles $< to $@
+    host: str  # compiles C++ that includes the runtime's header
+    link: str  # the command that objects are given to
+    libraries: str  # what follows the objects
 
 
 @dataclass(frozen=True)
@@ -11,10 +67,38 @@ class Platform:
     card: str  # such as "a Cambricon MLU"
     suffix: str  # of a file of kernels
     largest_buffer: int  # in bytes
+    alignment: int  # of a caller's buffer, where that is more than its element's
+    runtime: Runtime
+    parts: tuple[Part, ...]
+    build: Build
+    missing_card: Callable[[Mapping[str, Path]], str | None]  # asks the runtime, given each part's folder
+    standalone: Callable[[], Standalone]
+
+    def folders(self) -> dict[str, Path]:
+        """The parts that are here, by variable."""
+        return {part.variable: folder for part in self.parts if (folder := part.find())}
 
     def missing(self) -> str | None:
         """What this host lacks to run on a card."""
-        return f"a launcher for {self.card}, which texpr does not have yet"
+        folders = self.folders()
+        if absent := [part.absence() for part in self.parts if part.variable not in folders]:
+            return " and ".join([self.card, *absent])
+        tools = [None if shutil.which("make") else "make", None if _has_compiler() else "a C++ compiler such as g++"]
+        try:
+            card = self.missing_card(folders)
+        except (OSError, AttributeError) as error:
+            card = f"{self.card} and its driver ({error})"
+        return " and ".join(filter(None, [card, *tools])) or None
+
+
+def _has_compiler() -> bool:
+    return any(map(shutil.which, os.environ.get("CXX", "").split()[:1] or ["g++"]))
+
+
+def ask(function: Callable[..., int], *arguments: int) -> int | None:
+    """The int that a runtime's function gives through its first parameter, unless it fails."""
+    value = ctypes.c_int()
+    return None if function(ctypes.byref(value), *arguments) else value.value
 
 
 def missing_to_simulate() -> str | None:

@@ -7,18 +7,11 @@ from texpr.codegen.tile import Kernel
 from texpr.schedule.host import host_program
 from texpr.schedule.scheduler import Schedule
 from texpr.targets.bang.lower import lower_kernel
-from texpr.targets.bang.machine import CHIPS, Chip
+from texpr.targets.bang.machine import Chip
 from texpr.targets.bang.platform import platform
 from texpr.targets.bang.simulator import Simulator
 from texpr.targets.bang.source import print_source
 from texpr.targets.device import DeviceBackend
-from texpr.targets.platform import missing_to_simulate
-
-__all__ = ["BangBackend", "missing", "missing_to_simulate"]
-
-
-def missing() -> str | None:
-    return platform(CHIPS["mlu370"].arch).missing()
 
 
 class BangBackend(DeviceBackend):

@@ -1,7 +1,54 @@
 """Cambricon's Neuware SDK."""
 
-from texpr.targets.platform import Platform
+import ctypes
+from collections.abc import Mapping
+from pathlib import Path
+
+from texpr.targets.bang.machine import CHIPS
+from texpr.targets.bang.simulator import Simulator
+from texpr.targets.platform import Build, Part, Platform, Runtime, ask
+
+_CARD = "a Cambricon MLU"
+_ISA_VERSION = 0x20A  # cnrtAttrISAVersion
+
+_RUNTIME = Runtime(
+    header="cnrt.h",
+    queue="cnrtQueue_t",
+    status="cnrtRet_t",
+    create_queue="cnrtQueueCreate(queue)",
+    destroy_queue="cnrtQueueDestroy(queue)",
+    wait="cnrtQueueSync(queue)",
+    allocate="cnrtMalloc(pointer, bytes)",
+    release="cnrtFree(pointer)",
+    upload="cnrtMemcpy(to, const_cast<void*>(from), bytes, cnrtMemcpyHostToDev)",
+    download="cnrtMemcpy(to, const_cast<void*>(from), bytes, cnrtMemcpyDevToHost)",
+    clear="cnrtMemsetAsync(to, 0, bytes, queue)",
+)
 
 
 def platform(arch: int) -> Platform:
-    return Platform("a Cambricon MLU", ".mlu", (1 << 31) - 1)
+    def missing_card(folders: Mapping[str, Path]) -> str | None:
+        runtime = ctypes.CDLL(str(folders["NEUWARE_HOME"] / "lib64" / "libcnrt.so"))
+        if not ask(runtime.cnrtGetDeviceCount):
+            return f"{_CARD} (cnrt finds none)"
+        found = ask(runtime.cnrtDeviceGetAttribute, _ISA_VERSION, 0)
+        others = [chip.machine.name for chip in CHIPS.values() if chip.arch == found != arch]
+        return f"an MLU of arch {arch} (the card here takes {others[0]})" if others else None
+
+    return Platform(
+        card=_CARD,
+        suffix=".mlu",
+        largest_buffer=(1 << 31) - 1,  # sizes and strides of copies have 32 bits
+        alignment=1,
+        runtime=_RUNTIME,
+        parts=(Part("NEUWARE_HOME", "the cncc compiler", "bin/cncc", ("/usr/local/neuware",), on_path=True),),
+        build=Build(
+            kernels=f'"$(NEUWARE_HOME)/bin/cncc" --bang-mlu-arch=mtp_{arch} -O3 -fPIC -std=c++17'
+            ' -I"$(NEUWARE_HOME)/include" -c $< -o $@',
+            host='$(CXX) -std=c++17 -O2 -fPIC -I"$(NEUWARE_HOME)/include" -c $< -o $@',
+            link="$(CXX)",
+            libraries='-L"$(NEUWARE_HOME)/lib64" -Wl,-rpath,"$(NEUWARE_HOME)/lib64" -lcnrt -pthread',
+        ),
+        missing_card=missing_card,
+        standalone=lambda: Simulator.standalone(arch),
+    )

@@ -1,7 +1,67 @@
 """Kunlunxin's XTDK compiler and XRE runtime."""
 
-from texpr.targets.platform import Platform
+import ctypes
+import importlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from texpr.targets.platform import Build, Part, Platform, Runtime, ask
+
+_CARD = "a Kunlunxin XPU"
+_LIBRARY_FOLDERS = ("so", "lib64")  # releases differ
+
+_RUNTIME = Runtime(
+    header="xpu/runtime.h",
+    queue="XPUStream",
+    status="int",
+    create_queue="xpu_stream_create(queue)",
+    destroy_queue="xpu_stream_destroy(queue)",
+    wait="xpu_wait(queue)",
+    allocate="xpu_malloc(pointer, bytes)",
+    release="xpu_free(pointer)",
+    upload="xpu_memcpy(to, from, bytes, XPU_HOST_TO_DEVICE)",
+    download="xpu_memcpy(to, from, bytes, XPU_DEVICE_TO_HOST)",
+    clear="wait(queue) ? -1 : upload(to, std::vector<char>(bytes).data(), bytes)",  # the runtime has no memset
+)
+
+_PARTS = (
+    Part(
+        "XTDK_PATH",
+        "the XTDK compiler",
+        "bin/clang++",
+        ("$CLANG_PATH", "$KUNLUN_HOME/xtdk", "$KUNLUN_HOME/XTDK", "/usr/local/xpu/XTDK"),
+    ),
+    Part(
+        "XRE_PATH", "the XRE runtime", "include/xpu/runtime.h", ("$KUNLUN_HOME/xre", "$KUNLUN_HOME", "/usr/local/xpu")
+    ),
+)
+
+
+def _missing_card(folders: Mapping[str, Path]) -> str | None:
+    paths = [folders["XRE_PATH"] / folder / "libxpurt.so" for folder in _LIBRARY_FOLDERS]
+    runtime = ctypes.CDLL(str(next(filter(Path.exists, paths), paths[0])))
+    return None if ask(runtime.xpu_device_count) else f"{_CARD} (the runtime finds none)"
 
 
 def platform(arch: int) -> Platform:
-    return Platform("a Kunlunxin XPU", ".xpu", (1 << 40) - 1)
+    # The compilers for XPU2 write the device's code to an object of its own.
+    basename, device_object = (" --basename $(basename $@)", "build/kernels.device.bin.o ") if arch == 2 else ("", "")
+    folders = " ".join(f'-L"$(XRE_PATH)/{name}" -Wl,-rpath,"$(XRE_PATH)/{name}"' for name in _LIBRARY_FOLDERS)
+    return Platform(
+        card=_CARD,
+        suffix=".xpu",
+        largest_buffer=(1 << 40) - 1,
+        alignment=1,
+        runtime=_RUNTIME,
+        parts=_PARTS,
+        build=Build(
+            kernels='"$(XTDK_PATH)/bin/clang++" --sysroot=/ --target=$(shell uname -m)-linux-gnu'
+            f" --xpu-arch=xpu{arch}{basename} -std=c++{11 if arch == 2 else 17} -O2 -fno-builtin -fPIC"
+            ' -I"$(XRE_PATH)/include" -I"$(XTDK_PATH)/include" -c $< -o $@',
+            host='$(CXX) -std=c++17 -O2 -fPIC -I"$(XRE_PATH)/include" -c $< -o $@',
+            link="$(CXX)",
+            libraries=f"{device_object}{folders} -lxpurt -pthread",
+        ),
+        missing_card=_missing_card,
+        standalone=lambda: importlib.import_module("texpr.targets.xpu.simulator").Simulator.standalone(arch),
+    )

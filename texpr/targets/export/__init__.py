@@ -1,0 +1,1 @@
+"""Exported folders: a program's kernels behind a C interface, which builds and runs without Python."""

@@ -1,0 +1,137 @@
+"""The files of an exported folder."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable, Sequence
+
+from texpr.codegen.c import comment
+from texpr.errors import Unsupported
+from texpr.ir import index as ix
+from texpr.ir.dtypes import Array
+from texpr.ir.program import Program
+from texpr.ir.text import Names, Printer, identifier, quote
+from texpr.runtime.backend import Generated
+from texpr.runtime.folders import Files
+from texpr.runtime.samples import TOLERANCES
+from texpr.targets.export import data
+from texpr.targets.export.makefile import makefile, simulator_files
+from texpr.targets.export.sizes import Sizes
+from texpr.targets.export.text import fill, string, table
+from texpr.targets.platform import Platform
+
+# The C library has a NAME_create, a NAME_destroy or a NAME_error for each of these.
+_TAKEN_NAMES = "argp cnd epoll memfd mtx pthread sem thrd timer timerfd tss"
+
+
+class Export:
+    """`program` is as the user wrote it, and `backend` is what it was compiled to."""
+
+    def __init__(self, program: Program, backend: Generated, platform: Platform, weights: Sequence[Array]) -> None:
+        self.program, self.backend, self.platform, self.weights = program, backend, platform, weights
+        self.name = Names(_TAKEN_NAMES.split()).fresh(identifier(program.name))
+        self.machine = backend.schedule.machine.name
+        self.states = {stage.name: number for number, stage in enumerate(program.inputs) if stage.inout}
+        self.tensors = [*((stage.name, stage) for stage in program.inputs), *program.outputs.items()]
+        layout = repr([(weight.dtype.name, weight.shape) for weight in weights]) + backend.source
+        self.id = int.from_bytes(hashlib.sha256(layout.encode()).digest()[:8])  # ties the binary files to the code
+
+    def library(self) -> dict[str, str]:
+        """The text that the shared library is built from."""
+        runtime = {key.upper(): value for key, value in dataclasses.asdict(self.platform.runtime).items()}
+        return {
+            self.name + self.platform.suffix: self.backend.source,
+            f"{self.name}.h": self._header(),
+            "interface.cc": self._interface(),
+            "platform.hpp": fill("platform.h", **runtime),
+            "Makefile": makefile(self.name, self.machine, self.platform),
+        }
+
+    def weights_file(self) -> data.Pieces:
+        return data.weights_file(self.id, self.weights)
+
+    def files(self) -> Files:
+        fixed = [(name, (ix.product(stage.shape).const or 0) * stage.dtype.size) for name, stage in self.tensors]
+        for name, size in (*fixed, *(("a constant", weight.nbytes) for weight in self.weights)):
+            if size > self.platform.largest_buffer:
+                raise Unsupported(f"{self.machine} cannot address {name}, which has {size:,} bytes")
+        texts = self.library() | {"main.cc": self._main(), "README.md": self._readme()}
+        small = {name: text.encode() for name, text in texts.items()} | simulator_files(self.platform)
+        binary = {"weights.bin": self.weights_file(), "samples.bin": data.samples_file(self.id, self.program)}
+        return {**{name: [content] for name, content in small.items()}, **binary}
+
+    def _fill(self, template: str, **values: object) -> str:
+        formats = {"VERSION": data.VERSION, "WEIGHTS_MAGIC": data.WEIGHTS_MAGIC, "SAMPLES_MAGIC": data.SAMPLES_MAGIC}
+        return fill(template, NAME=self.name, MACHINE=self.machine, PROGRAM_ID=hex(self.id), **formats, **values)
+
+    def _signature(self) -> list[str]:
+        program, text = self.program, Printer()
+        lines = [f"dims      {', '.join(quote(var.name) for var in program.dims) or 'none'}"]
+        lines += [f"input     {quote(stage.name)}: {text.type(stage)}" for stage in program.inputs]
+        for name, stage in program.outputs.items():
+            lines.append(f"output    {quote(name)}: {stage.dtype}[{text.indices(stage.shape)}]")
+        return lines + [f"requires  {text.expr(guard.condition)}" for guard in program.guards]
+
+    def _positions(self, kind: str, count: str, names: Iterable[str]) -> str:
+        taken = Names()
+        members = [f"{self.name}_{kind}_{taken.fresh(identifier(name))}" for name in names]
+        return "enum {\n" + "".join(f"  {member},\n" for member in members) + f"  {self.name}_num_{count}\n}};"
+
+    def _header(self) -> str:
+        program, alignment = self.program, self.platform.alignment
+        positions = [
+            self._positions("dim", "dims", (var.name for var in program.dims)),
+            self._positions("in", "inputs", (stage.name for stage in program.inputs)),
+            self._positions("out", "outputs", program.outputs),
+        ]
+        return self._fill(
+            "api.h",
+            SIGNATURE="\n".join(line for text in self._signature() for line in comment(text)),
+            ALIGNMENT=f"{alignment} bytes" if alignment > 1 else "their elements",
+            POSITIONS="\n".join(positions),
+            MOST_AXES=max(1, *(len(stage.shape) for stage in program.outputs.values())),
+            QUEUE=self.platform.runtime.queue,
+        )
+
+    def _dim_names(self) -> str:
+        return table("const char*", "kDimNames", (string(var.name) for var in self.program.dims))
+
+    def _interface(self) -> str:
+        program, host, text = self.program, self.backend.host, Printer()
+        states = [-1] * len(program.inputs) + [self.states.get(name, -1) for name in program.outputs]
+        tensors = [f"{{{string(name)}, {stage.dtype.size}, {at}}}" for (name, stage), at in zip(self.tensors, states)]
+        faults = [string(f"{site}, whose size is {text.index(extent)}") for site, extent in host.interface.faults]
+        tables = [
+            f"constexpr int64_t kLargest = {self.platform.largest_buffer};  // bytes in a buffer",
+            f"constexpr int kAlignment = {self.platform.alignment};",
+            f"constexpr bool kCanFault = {str(self.backend.can_fault).lower()};",
+            self._dim_names(),
+            table("Tensor", "kTensor", tensors),
+            table("size_t", "kWeightBytes", (weight.nbytes for weight in self.weights)),
+            table("const char*", "kFaults", faults),
+        ]
+        sizes = Sizes(host.interface)
+        return self._fill(
+            "interface.cc",
+            ENTRY=host.function.name,
+            MOST_AXES_ANYWHERE=max(1, *(len(stage.shape) for _, stage in self.tensors)),
+            TABLES="\n".join(tables),
+            REQUIREMENTS="\n".join(sizes.requirements(program.guards)) or "  // It has none.",
+            SIZES="\n".join(sizes.statements([stage.shape for _, stage in self.tensors])),
+        )
+
+    def _main(self) -> str:
+        outputs = [
+            f"{{{string(name)}, Kind::{stage.dtype if stage.dtype.is_float else 'exact'}, {stage.dtype.size}, "
+            f"{TOLERANCES.get(stage.dtype, 0)}, {self.states.get(name, -1)}}}"
+            for name, stage in self.program.outputs.items()
+        ]
+        return self._fill("main.cc", TABLES=f"{self._dim_names()}\n{table('Output', 'kOutputs', outputs)}")
+
+    def _readme(self) -> str:
+        return self._fill(
+            "readme.md",
+            SIGNATURE="\n".join(self._signature()).encode(errors="backslashreplace").decode(),
+            KERNELS=self.name + self.platform.suffix,
+            NEEDS=" and ".join(f"{part.what} (`{part.variable}`)" for part in self.platform.parts),
+            CARD=self.platform.card,
+        )
