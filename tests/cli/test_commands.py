@@ -100,6 +100,8 @@ def test_explain_and_targets_report_json(texpr):
         (["run", "examples/matmul.tx", "--target", "bang"], "--simulate"),
         (["run", "examples/matmul.tx", "-o", "absent/out.npz"], "cannot write"),
         (["compile", "LICENSE"], "must end in"),
+        (["compile", "examples/matmul.tx", "-o", "absent"], "only the accelerator targets"),
+        (["compile", "examples/matmul.tx", "-o", "absent.txm"], "cannot write .txm files yet"),
         (["explain", "examples/matmul.tx", "--ir", "asm"], "the levels are"),
     ],
 )
@@ -112,3 +114,19 @@ def test_a_fault_in_the_users_python_has_no_traceback(tmp_path):
     run = subprocess.run([sys.executable, "-m", "texpr", "run", tmp_path / "op.py"], capture_output=True, text=True)
     assert (run.returncode, run.stdout) == (1, "")
     assert run.stderr == f"texpr: {tmp_path}/op.py:5: NameError: name 'typo' is not defined\n"
+
+
+def test_compile_exports_one_op_or_a_subfolder_for_each(texpr, tmp_path):
+    assert texpr("compile", "examples/matmul.tx", "--target", "bang", "-o", tmp_path / "a") == (0, f"{tmp_path}/a\n")
+    assert (tmp_path / "a" / "matmul.mlu").read_text() == texpr("compile", "examples/matmul.tx", "--target", "bang")[1]
+    assert texpr("compile", "--target", "bang", "-o", tmp_path / "b")[0] == 0
+    assert {path.parent.name for path in tmp_path.glob("b/*/Makefile")} == {"rms_norm", "softmax", "dense_gelu"}
+
+    (tmp_path / "ops.tx").write_text("op `a.b`(x: f32[N]) -> y { y = x + 1 }\nop `a/b`(x: f32[N]) -> y { y = x * 2 }")
+    (tmp_path / "c" / "a_b_1").mkdir(parents=True)
+    (mine := tmp_path / "c" / "a_b_1" / "README.md").write_text("mine")
+    command = ["compile", tmp_path / "ops.tx", "--target", "bang", "-o", tmp_path / "c"]
+    assert "README.md there was not written by texpr" in texpr(*command)[0]
+    assert sorted(tmp_path.glob("c/**/*")) == [mine.parent, mine]
+    mine.unlink()
+    assert texpr(*command) == (0, f"{tmp_path}/c/a_b\n{tmp_path}/c/a_b_1\n")

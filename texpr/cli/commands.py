@@ -132,16 +132,18 @@ def verify(
     as_json: opt.Json = False,
 ) -> None:
     """Compare targets with the NumPy reference, simulating where there is no device."""
-    rows, skipped = [], []
-    names = [
-        name if simulate else _for_this_host(name) for name in (registry.FAMILIES if target == "all" else [target])
-    ]
+    rows, skipped, explained = [], [], set()
+    names = list(registry.FAMILIES) if target == "all" else [target]
+    names = names if simulate else list(map(_for_this_host, names))
     for program in opt.programs(file, types, dims, params, every=not inputs):
         given, known = opt.read_inputs(program, inputs)
         for name in names:
             chosen = None if name == "reference" else registry.find(name)
             simulated = bool(chosen and chosen.missing_to_simulate and (simulate or chosen.missing()))
             print(f"checking {program.name} on {name}", file=sys.stderr)
+            if chosen and simulated and not simulate and name not in explained:
+                explained.add(name)
+                print(f"simulating {name}, because running on it needs {chosen.missing()}", file=sys.stderr)
             try:
                 trials = list(verify_program(program, name, Options(simulated, threads), given, known))
             except (Unsupported, Unavailable) as refusal:
