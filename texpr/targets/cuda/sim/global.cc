@@ -1,0 +1,76 @@
+// A kernel's plain loads and stores, and who has written what in global memory.
+#include "machine.h"
+
+namespace cudasim {
+namespace {
+
+struct Writer {
+  uint32_t thread, epoch;
+};
+std::vector<Writer> writers;  // Of this block.
+uint32_t first_writer;
+bool typeless;
+
+// Any thread may read or write the fault word. Among allocations with no order, any of its size may be it.
+bool is_fault_word(const Region& region) {
+  if (region.size != 4) return false;
+  int last = state.region_count - 1;
+  while (state.regions[last]->space != sim::kGlobal) --last;
+  return typeless || region.allocated || state.regions[last] == &region;
+}
+
+void access_global(Region& region, const char* pointer, uint64_t size, Access access) {
+  request(region.begin, pointer - region.begin, size, access);
+  if (is_fault_word(region)) {
+    (access == Access::Read ? state.counters.global_read : state.counters.global_written) += size;
+    (access == Access::Read ? region.reading : region.writing) = state.queue;
+    return;
+  }
+  if (access == Access::Write && current->writer_epoch != clock.now) {
+    current->writer = sim::new_writer();
+    current->writer_epoch = clock.now;
+    writers.push_back({current->id, clock.now});
+  }
+  sim::scalar_global(region, pointer, size, access);
+}
+
+}  // namespace
+
+void open_global(bool is_typeless) { typeless = is_typeless; }
+
+void forget_writers() {
+  writers.clear();
+  first_writer = state.last_writer + 1;
+}
+
+void read_source(const char* src, uint32_t size, uint32_t valid) {
+  if (uintptr_t(src) % size) fail("the source is misaligned: its address is not a multiple of %u", size);
+  if (!valid) return;
+  Region& region = sim::operand("the source", src, valid, sim::kGlobal, Access::Read);
+  request(region.begin, src - region.begin, size, Access::Read);
+  sim::read_global(region, src, valid);
+}
+
+}  // namespace cudasim
+
+using namespace cudasim;
+
+const char* const sim::target::kWriter = "thread";
+
+const char* sim::target::space_name(Space space) {
+  return space == kGlobal ? "global memory" : space == kShared ? "shared memory" : "constant memory";
+}
+
+bool sim::target::is_ordered(uint32_t earlier) {
+  if (earlier < first_writer) return false;
+  const Writer& writer = writers[earlier - first_writer];
+  return cudasim::is_ordered(writer.thread, writer.epoch);
+}
+
+void sim::target::access(const char* pointer, uint64_t size, Access access) {
+  state.operation = access == Access::Read ? "load" : "store";
+  Region* region = scalar_region(pointer, size, access);
+  if (!region) return;
+  if (region->space == kShared) access_shared(*region, pointer, size, access);
+  else if (region->space == kGlobal) access_global(*region, pointer, size, access);
+}
