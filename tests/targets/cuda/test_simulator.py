@@ -175,10 +175,28 @@ RIGHT = {
     "indices": """unsigned block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
   unsigned thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + t;
   out[block * blockDim.x * blockDim.y * blockDim.z + thread] = block * 100 + __shfl_xor_sync(ALL, thread, 1) + n;""",
+    "tiled": """__align__(16) float acc[4][4] = {};
+  auto at = [&](int stage, int k, int i) { return (float4*)(s + (stage * 8 + k) * 64) + i; };
+  auto fill = [&](int stage, int k0) {
+    for (int i = t; i < 128; i += 64) *at(stage, i / 16, i % 16) = ((const float4*)x)[16 * k0 + i];
+  };
+  fill(0, 0);
+  for (int k0 = 0, stage = 0; k0 < n; k0 += 8, stage ^= 1) {
+    __syncthreads();
+    if (k0 + 8 < n) fill(stage ^ 1, k0 + 8);
+    for (int k = 0; k < 8; ++k) {
+      __align__(16) float a[4], b[4];
+      *(float4*)a = *at(stage, k, t / 8);
+      *(float4*)b = *at(stage, k, 8 + t % 8);
+      for (int i = 0; i < 16; ++i) acc[i / 4][i % 4] = fmaf(a[i / 4], b[i % 4], acc[i / 4][i % 4]);
+    }
+  }
+  for (int i = 0; i < 4; ++i) ((float4*)out)[(t / 8 * 4 + i) * 8 + t % 8] = *(float4*)acc[i];""",
     "product8_f16": product(8, "f16"),
     **{
-        f"matrices{count}{trans}": f"""{STAGE}load{count}{trans}(r, s + 4 * (31 - t));
-  for (int i = 0; i < {count}; ++i) ((unsigned*)out)[32 * i + t] = r[i];""".replace("load", "unsigned r[4]; load")
+        f"matrices{count}{trans}": f"""{STAGE}unsigned r[4];
+  load{count}{trans}(r, s + 4 * (31 - t));
+  for (int i = 0; i < {count}; ++i) ((unsigned*)out)[32 * i + t] = r[i];"""
         for count in (1, 2, 4)
         for trans in ("", "trans")
     },
@@ -294,7 +312,9 @@ WRONG = {
     ),
     "threads_disagree": ("if (!blockIdx.x) out[t / 2] = t;", "it writes byte .* which another thread"),
     "blocks_disagree": ("if (!t) out[0] = blockIdx.x;", "it writes byte 0 of buffer 1, which another thread"),
-    "reads_other_block": ("if (!t) out[blockIdx.x] = 1; __syncthreads(); s[t] = out[1 - blockIdx.x];", "it reads"),
+    "reads_other_block": ("if (blockIdx.x) s[t] = out[0]; else if (!t) out[0] = 1;", "which another thread of this"),
+    "reads_then_writes": ("s[t] = out[1 - blockIdx.x]; if (!t) out[blockIdx.x] = 1;", "it writes .* this launch reads"),
+    "reads_other_thread": ("if (t == 9) s[t] = out[blockIdx.x]; if (!t) out[blockIdx.x] = 1;", "which another thread"),
     "not_waited_for": ("copy16(s + 4 * t, x); commit(); out[0] = s[4 * t];", "cp.async of thread .* not been waited"),
     "not_committed": ("copy16(s + 4 * t, x); wait<0>(); out[0] = s[4 * t];", "not been waited"),
     "newest_group": ("copy16(s + 4 * t, x); commit(); wait<1>(); s[4 * t] = 0;", "not been waited"),
@@ -397,6 +417,13 @@ def test_mma_layout(simulator, k, kind, dtype):
     assert counters.multiply_adds == 128 * k
 
 
+def test_a_double_buffered_product(simulator):
+    x = np.random.default_rng(0).integers(-9, 9, (40, 64)).astype(np.float32)
+    out, counters = call(simulator, "tiled", x, n=40, threads=64)
+    np.testing.assert_array_equal(out[:1024].reshape(32, 32), x[:, :32].T @ x[:, 32:])
+    assert (counters.sectors_read, counters.sectors_written, counters.bank_conflicts) == (320, 128, 0)
+
+
 def test_cp_async_fills_with_zeros(simulator):
     out, _ = call(simulator, "pipeline", np.arange(1, 71, dtype=np.float32), n=70)
     np.testing.assert_array_equal(out[:224], [*range(1, 71), *[0] * 58, *range(1, 33), *range(1, 65)])
@@ -441,7 +468,7 @@ def test_bank_conflicts(simulator):
 @pytest.mark.parametrize("name", WRONG | INVALID)
 def test_wrong_kernel(simulator, name, monkeypatch):
     body, message = (WRONG | INVALID)[name]
-    for seed in range(2):
+    for seed in range(4):
         monkeypatch.setattr(simulator, "seed", seed)
         with pytest.raises(errors.SimulationError, match=message) as caught:
             call(simulator, name, blocks=2, threads=64)

@@ -1,4 +1,6 @@
 // A kernel's plain loads and stores, and who has written what in global memory.
+#include <stdlib.h>
+
 #include "machine.h"
 
 namespace cudasim {
@@ -19,6 +21,32 @@ bool is_fault_word(const Region& region) {
   return typeless || region.allocated || state.regions[last] == &region;
 }
 
+// The common runtime finds a read that comes after a racing write. For one that comes before, each byte keeps the
+// first reader that nothing has been ordered after.
+void check_readers(Region& region, const char* pointer, uint64_t size, Access access) {
+  if (!region.writable) return;
+  if (current->writer_epoch != clock.now) {
+    current->writer = sim::new_writer();
+    current->writer_epoch = clock.now;
+    writers.push_back({current->id, clock.now});
+  }
+  if (!region.extra && access == Access::Write) return;
+  if (!region.extra) region.extra = calloc(region.size, sizeof(uint32_t));
+  if (!region.extra) fail("the host has too little memory to track reads of %s", region.name);
+  uint64_t offset = pointer - region.begin;
+  uint32_t *readers = static_cast<uint32_t*>(region.extra) + offset, previous = 0;
+  bool ordered = true;
+  for (uint64_t i = 0; i < size; ++i) {
+    if (readers[i] != previous) {
+      previous = readers[i];
+      ordered = previous < state.first_writer || sim::target::is_ordered(previous);
+    }
+    if (ordered && access == Access::Read) readers[i] = current->writer;
+    if (!ordered && access == Access::Write)
+      fail("it writes byte %lu of %s, which another thread of this launch reads", offset + i, region.name);
+  }
+}
+
 void access_global(Region& region, const char* pointer, uint64_t size, Access access) {
   request(region.begin, pointer - region.begin, size, access);
   if (is_fault_word(region)) {
@@ -26,11 +54,7 @@ void access_global(Region& region, const char* pointer, uint64_t size, Access ac
     (access == Access::Read ? region.reading : region.writing) = state.queue;
     return;
   }
-  if (access == Access::Write && current->writer_epoch != clock.now) {
-    current->writer = sim::new_writer();
-    current->writer_epoch = clock.now;
-    writers.push_back({current->id, clock.now});
-  }
+  check_readers(region, pointer, size, access);
   sim::scalar_global(region, pointer, size, access);
 }
 
@@ -48,6 +72,7 @@ void read_source(const char* src, uint32_t size, uint32_t valid) {
   if (!valid) return;
   Region& region = sim::operand("the source", src, valid, sim::kGlobal, Access::Read);
   request(region.begin, src - region.begin, size, Access::Read);
+  check_readers(region, src, valid, Access::Read);
   sim::read_global(region, src, valid);
 }
 

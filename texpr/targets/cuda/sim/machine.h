@@ -26,7 +26,7 @@ struct Touch {
   const char* buffer;   // Its start, or null for shared memory.
   uint64_t offset;
   uint8_t size;
-  bool write, counted;
+  bool write;
 };
 
 // A cp.async that has not been waited for.
@@ -43,7 +43,7 @@ struct Thread {
   uint16_t id, lane, warp;
   uint3 index;
   sim::Fiber* fiber;
-  uint32_t writer, writer_epoch;  // Its name in the record of writes to global memory, and when it got that.
+  uint32_t writer, writer_epoch;  // Its name in the record of accesses to global memory, and when it got that.
 
   // Where it waits, and with what.
   const char* operation;

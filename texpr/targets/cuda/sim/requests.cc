@@ -13,6 +13,11 @@ struct Request {
   const Touch* lanes[kWarp];  // Null for a lane that is not active.
 };
 
+struct Occurrences {
+  const Touch* first;
+  std::vector<const Touch*> lanes[kWarp];
+};
+
 // By the start of a buffer, or by the address of an instruction. Python reads it after the run, in the same thread.
 struct Tally {
   const void* key;
@@ -99,7 +104,7 @@ size_t count_in_step(Thread* lanes, int width) {
 
 // The lane that runs an instruction most often leads. Another lane may have sat out some turns, as in the tail
 // of an inner loop, and has rejoined where its distance from the leader's address is what it was at first.
-void count_occurrences(std::vector<const Touch*> (&touches)[kWarp]) {
+void count_occurrences(const std::vector<const Touch*> (&touches)[kWarp]) {
   constexpr size_t kLookAhead = 64;
   auto shorter = [](const auto& a, const auto& b) { return a.size() < b.size(); };
   const auto& leader = *std::max_element(touches, touches + kWarp, shorter);
@@ -139,23 +144,24 @@ extern "C" size_t cudasim_tallies(const void** first) { return *first = tallies.
 void count_requests(Thread* lanes, int width) {
   if (!counting()) return;
   size_t start = count_in_step(lanes, width);
-  static std::vector<const Touch*> touches[kWarp];
-  for (int first = 0; first < width; ++first) {
-    for (size_t i = start; i < lanes[first].trace.size(); ++i) {
-      const Touch instruction = lanes[first].trace[i];
-      if (instruction.counted) continue;
-      for (auto& own : touches) own.clear();
-      for (int lane = first; lane < width; ++lane) {
-        for (size_t j = start; j < lanes[lane].trace.size(); ++j) {
-          Touch& touch = lanes[lane].trace[j];
-          if (!same_instruction(touch, instruction)) continue;
-          touch.counted = true;
-          touches[lane].push_back(&touch);
-        }
+  // The rest is sorted by instruction. The lists are kept for their room.
+  static std::vector<Occurrences> lists;
+  size_t used = 0, at = 0;
+  for (int lane = 0; lane < width; ++lane) {
+    for (size_t i = start; i < lanes[lane].trace.size(); ++i) {
+      const Touch& touch = lanes[lane].trace[i];
+      // The search starts at the last one's list, since the next is most often close behind.
+      size_t tried = 0;
+      for (; tried < used && !same_instruction(*lists[at].first, touch); ++tried) at = at + 1 < used ? at + 1 : 0;
+      if (tried == used) {
+        if ((at = used++) == lists.size()) lists.emplace_back();
+        lists[at].first = &touch;
+        for (auto& own : lists[at].lanes) own.clear();
       }
-      count_occurrences(touches);
+      lists[at].lanes[lane].push_back(&touch);
     }
   }
+  for (size_t i = 0; i < used; ++i) count_occurrences(lists[i].lanes);
   for (int lane = 0; lane < width; ++lane) lanes[lane].trace.clear();
 }
 
