@@ -313,7 +313,7 @@ WRONG = {
     "threads_disagree": ("if (!blockIdx.x) out[t / 2] = t;", "it writes byte .* which another thread"),
     "blocks_disagree": ("if (!t) out[0] = blockIdx.x;", "it writes byte 0 of buffer 1, which another thread"),
     "reads_other_block": ("if (blockIdx.x) s[t] = out[0]; else if (!t) out[0] = 1;", "which another thread of this"),
-    "reads_then_writes": ("s[t] = out[1 - blockIdx.x]; if (!t) out[blockIdx.x] = 1;", "it writes .* this launch reads"),
+    "reads_then_writes": ("out[t] = __shfl_sync(ALL, out[t ^ 1], 0) > 0;", "it writes .* this launch reads"),
     "reads_other_thread": ("if (t == 9) s[t] = out[blockIdx.x]; if (!t) out[blockIdx.x] = 1;", "which another thread"),
     "not_waited_for": ("copy16(s + 4 * t, x); commit(); out[0] = s[4 * t];", "cp.async of thread .* not been waited"),
     "not_committed": ("copy16(s + 4 * t, x); wait<0>(); out[0] = s[4 * t];", "not been waited"),
