@@ -5,15 +5,16 @@ import math
 import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from texpr.codegen import loop
+from texpr.codegen.bounds import Bounds
 from texpr.codegen.loop import Argument, Compute, Function, Reg, dtype_of
 from texpr.codegen.tile import WORKERS, Buffer, buffer_of
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BOOL, F32, I32, I64, U8, DType
+from texpr.ir.dtypes import BOOL, F32, F64, I32, I64, U8, DType
 from texpr.ir.expr import Const, Load
 from texpr.ir.index import Call, Index, Var
 from texpr.ir.text import Names, identifier
@@ -50,6 +51,8 @@ class Dialect:
     reserved: tuple[str, ...]
     device_function: str  # qualifiers of a helper that kernels call
     launch: str  # with {kernel} and {arguments}, and maybe {tasks} and {local_bytes}
+    double_math: Mapping[str, str] = field(default_factory=dict)
+    short_indices: bool = False  # whether an index is an `int` where it is known to fit one
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,13 @@ def comment(text: str) -> list[str]:
 class Unit:
     """One source file. Host code and device code each get their own copy of a helper."""
 
-    def __init__(self, dialect: Dialect, functions: Sequence[Function]) -> None:
-        self.dialect = dialect
+    def __init__(
+        self, dialect: Dialect, functions: Sequence[Function], printer: "type[FunctionPrinter] | None" = None
+    ) -> None:
+        self.dialect, self.printer = dialect, printer or FunctionPrinter
         self.helpers: dict[str, str] = {}
-        self.reserved = {*_KEYWORDS.split(), *dialect.reserved, *dialect.math.values(), *(f.name for f in functions)}
+        self.reserved = {*_KEYWORDS.split(), *dialect.reserved, *(f.name for f in functions)}
+        self.reserved |= {*dialect.math.values(), *dialect.double_math.values()}
         self.reserved |= {*_HELPERS, *(f"host_{name}" for name in _HELPERS)}
 
     def helper(self, name: str, on_host: bool) -> str:
@@ -90,17 +96,17 @@ class Unit:
     def type(self, dtype: DType) -> str:
         if dtype in self.dialect.narrow_floats:
             return self.dialect.narrow_floats[dtype][0]
-        return {F32: "float", BOOL: "bool"}.get(dtype, f"{dtype.numpy.name}_t")
+        return {F32: "float", F64: "double", BOOL: "bool"}.get(dtype, f"{dtype.numpy.name}_t")
 
     def kernel(self, function: Function, qualifiers: str, given: Given) -> str:
-        printer = FunctionPrinter(self, function, given)
+        printer = self.printer(self, function, given)
         head = f"{qualifiers} {function.name}({', '.join(map(printer.declaration, function.parameters))}) {{"
         notes = [line for note in function.notes for line in comment(note)]
         head_lines = textwrap.wrap(head, 116, subsequent_indent="    ", break_long_words=False)
         return "\n".join([*notes, *head_lines, *printer.lines(function.body), "}"])
 
     def launcher(self, function: Function, words: Launcher) -> str:
-        printer = FunctionPrinter(self, function, {WORKERS: words.workers})
+        printer = self.printer(self, function, {WORKERS: words.workers})
         dims = [p for p in function.parameters if isinstance(p, Var) and p.is_dim]
         buffers = [p for p in function.parameters if isinstance(p, Buffer)]
         used = loop.references(function.body)
@@ -123,7 +129,11 @@ class FunctionPrinter:
         self.names = Names(unit.reserved)
         self.known: dict[object, str] = dict(given.items())
         self.inlined: dict[Reg, str] = {}
-        self.declared: set[Reg] = set()
+        self.declared: set[object] = set()
+        self.bounds = Bounds()  # of the variables that are `int`
+        for var in given:
+            if isinstance(var, Var) and var.extent is not None:
+                self.index_type(var, var.extent)
         everything = list(loop.statements(function.body))
         self.uses = collections.Counter(a for step in everything for a in loop.inputs_of(step) if isinstance(a, Reg))
 
@@ -138,16 +148,27 @@ class FunctionPrinter:
         kind = f"{self.unit.type(parameter.dtype)}*" if isinstance(parameter, Buffer) else "int64_t"
         return f"{kind} {self.name(parameter)}"
 
+    def array(self, array: Buffer) -> str:
+        return f"{self.unit.type(array.dtype)} {self.name(array)}[{array.shape[0].const}];"
+
     def helper(self, name: str, *args: str) -> str:
         return f"{self.unit.helper(name, self.function.kind == 'host')}({', '.join(map(_bare, args))})"
 
+    def index_type(self, var: Var, *limits: Index | None) -> str:
+        """The type for a variable that never exceeds the first limit that is known."""
+        on_device = self.unit.dialect.short_indices and self.function.kind != "host"
+        return "int" if on_device and self.bounds.learn(var, *limits) else "int64_t"
+
     def index(self, x: Index) -> str:
+        widen = "(int64_t)" * self.bounds.may_overflow(x)
+
         def spell(atom: ix.Atom) -> str:
+            cast = widen if self.bounds.is_short(atom) else ""
             if isinstance(atom, Var):
-                return self.name(atom)
+                return cast + self.name(atom)
             assert isinstance(atom, Call)
             if atom.op in "//%" and ix.nonneg(atom.a) and ix.nonneg(atom.b - 1, self.facts):
-                return f"({self.value(atom.a)} {atom.op[0]} {self.value(atom.b)})"
+                return f"{cast}({self.value(atom.a)} {atom.op[0]} {self.value(atom.b)})"
             name = {"//": "floordiv", "%": "floormod", "min": "minimum", "max": "maximum"}[atom.op]
             return self.helper(name, self.index(atom.a), self.index(atom.b))
 
@@ -156,11 +177,12 @@ class FunctionPrinter:
     def constant(self, value: Const) -> str:
         dtype, number = value.dtype, value.value
         if dtype.is_float:
-            text = (
-                "NAN" if math.isnan(number) else "INFINITY" if math.isinf(number) else f"{np.float32(abs(number))!s}f"
-            )
+            text = "NAN" if math.isnan(number) else "INFINITY" if math.isinf(number) else ""
+            if dtype is F64:
+                text = f"(double){text}" if text else repr(abs(number))
+            text = text or f"{np.float32(abs(number))!s}f"
             text = f"(-{text})" if math.copysign(1, number) < 0 else text
-            return text if dtype is F32 else f"{self.unit.dialect.narrow_floats[dtype][1]}({_bare(text)})"
+            return text if dtype.computed is dtype else f"{self.unit.dialect.narrow_floats[dtype][1]}({_bare(text)})"
         if dtype is BOOL:
             return "true" if number else "false"
         text = f"({number + 1} - 1)" if number == dtype.lowest < 0 else f"({number})" if number < 0 else str(number)
@@ -208,7 +230,7 @@ class FunctionPrinter:
             return f"({args[0]} {symbol} {args[1]})"
         if op in ("neg", "not"):
             return f"({'-' if op == 'neg' else '!'}{args[0]})"
-        return f"{dialect.math[op]}({', '.join(map(_bare, args))})"
+        return f"{(dialect.double_math if dtype is F64 else dialect.math)[op]}({', '.join(map(_bare, args))})"
 
     def _integer(self, op: str, args: list[str], dtype: DType) -> str:
         """Arithmetic is unsigned, because only that is sure to wrap."""
@@ -218,6 +240,7 @@ class FunctionPrinter:
         if op in ("neg", "not"):
             return f"({kind})({'-' if op == 'neg' else '~'}({wide}){args[0]})"
         first = f"({wide}){args[0]}" if op in ("add", "sub", "mul", "shl") else args[0]
+        first = f"({kind}){first}" if op == "shr" and dtype.size == 8 else first  # it may be spelled as an `int`
         return f"({kind})({first} {_INFIX[op]} {args[1]})"
 
     def _is_used_next(self, result: Reg, following: Sequence[loop.Statement]) -> bool:
@@ -230,6 +253,15 @@ class FunctionPrinter:
                 break
         return False
 
+    def _block(self, body: Sequence[loop.Statement], indent: str) -> Iterator[str]:
+        """The names that it declares are free again after it."""
+        outer = set(self.known)
+        yield from self.lines(body, indent + "  ")
+        for step in body:
+            if (thing := loop.defined_by(step)) in self.known and thing not in outer:
+                self.names.release(self.known.pop(thing))
+                self.declared.discard(thing)
+
     def lines(self, body: Sequence[loop.Statement], indent: str = "  ") -> Iterator[str]:
         for position, step in enumerate(body):
             match step:
@@ -238,19 +270,29 @@ class FunctionPrinter:
                 case loop.Let(var, value):
                     if isinstance(value, Index) and ix.nonneg(value - 1, self.facts):
                         self.facts += (var - 1,)
-                    yield f"{indent}const int64_t {self.name(var)} = {_bare(self.value(value))};"
+                    text = _bare(self.value(value))
+                    kind = self.index_type(var, var.extent, value if isinstance(value, Index) else None)
+                    yield f"{indent}const {kind} {self.name(var)} = {text};"
+                case loop.Declare(array):
+                    yield indent + self.array(array)
                 case loop.Write(address, value, _, _):
                     yield f"{indent}{self.element(address)} = {_bare(self.value(value))};"
-                case loop.Loop(var, start, stop, stride, inner):
+                case loop.Loop(var, start, stop, stride, inner, unroll):
+                    if unroll is not None:
+                        yield f"{indent}#pragma unroll {unroll or ''}".rstrip()
+                    kind = self.index_type(var, start + stop + stride if ix.nonneg(start) else None)
                     i, start_at = self.name(var), self.index(start)
                     advance = f"++{i}" if stride is ix.ONE else f"{i} += {self.index(stride)}"
-                    yield f"{indent}for (int64_t {i} = {start_at}; {i} < {self.index(stop)}; {advance}) {{"
-                    yield from self.lines(inner, indent + "  ")
+                    yield f"{indent}for ({kind} {i} = {start_at}; {i} < {self.index(stop)}; {advance}) {{"
+                    yield from self._block(inner, indent)
                     yield f"{indent}}}"
                     self.names.release(self.known.pop(var))
-                case loop.If(condition, inner):
+                case loop.If(condition, inner, otherwise):
                     yield f"{indent}if ({_bare(self.value(condition))}) {{"
-                    yield from self.lines(inner, indent + "  ")
+                    yield from self._block(inner, indent)
+                    if otherwise:
+                        yield f"{indent}}} else {{"
+                        yield from self._block(otherwise, indent)
                     yield f"{indent}}}"
                 case loop.Place(placed, within, offset):
                     base = (

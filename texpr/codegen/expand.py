@@ -95,3 +95,23 @@ def numpy_edges(node: Op) -> Expr | None:
     if node.op == "pow" and node.dtype.is_int:
         return _integer_power(*node.args)
     return _shift(node.op, *node.args) if node.op in ("shl", "shr") else None
+
+
+def saturating_cast(node: Op) -> Expr | None:
+    """C leaves a float's conversion to an integer undefined out of range."""
+    x = node.args[0]
+    if node.op != "cast" or not x.dtype.is_float or not node.dtype.is_int:
+        return None
+    low, high = node.dtype.lowest, node.dtype.highest
+    below = ex.op("select", ex.op("eq", x, x), ex.const(low, node.dtype), ex.const(0, node.dtype))
+    inside = ex.op("branch", ex.op("lt", ex.const(low, x.dtype), x), node, below)
+    return ex.op("branch", ex.op("le", ex.const(high, x.dtype), x), ex.const(high, node.dtype), inside)
+
+
+def sigmoid_by_exp(node: Op) -> Expr | None:
+    """Takes exp of a negative number only, so that it cannot overflow."""
+    if node.op != "sigmoid":
+        return None
+    x, one = node.args[0], ex.const(1, node.dtype)
+    small = ex.op("exp", ex.op("neg", ex.op("abs", x)))
+    return ex.op("div", ex.op("select", _is("lt", x, 0), small, one), ex.op("add", one, small))

@@ -5,7 +5,7 @@ An address is a `Load` of a flat buffer. Indices here read no data: a `Let` brin
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from texpr.codegen.tile import Buffer
@@ -81,12 +81,21 @@ class Loop:
     stop: Index
     step: Index
     body: Sequence["Statement"]
+    unroll: int | None = None  # how many steps the C compiler should take at a time; 0 for all
 
 
 @dataclass(frozen=True)
 class If:
     condition: Operand
     body: Sequence["Statement"]
+    otherwise: Sequence["Statement"] = ()
+
+
+@dataclass(frozen=True)
+class Declare:
+    """An array of a fixed size, for the rest of its block."""
+
+    buffer: Buffer
 
 
 @dataclass(frozen=True)
@@ -120,7 +129,7 @@ class Comment:
     text: str
 
 
-Statement: TypeAlias = Let | Compute | Read | Write | Loop | If | Place | Call | Launch | Comment
+Statement: TypeAlias = Let | Compute | Read | Write | Loop | If | Declare | Place | Call | Launch | Comment
 
 
 @dataclass(frozen=True)
@@ -201,11 +210,13 @@ class Builder:
         self.body = outer
 
     @contextlib.contextmanager
-    def loop(self, var: Var, start: IndexLike, stop: IndexLike, step: IndexLike = 1) -> Iterator[None]:
+    def loop(
+        self, var: Var, start: IndexLike, stop: IndexLike, step: IndexLike = 1, unroll: int | None = None
+    ) -> Iterator[None]:
         with self._nested() as body:
             yield
         if not ix.nonneg(ix.index(start) - stop):
-            self.emit(Loop(var, ix.index(start), ix.index(stop), ix.index(step), body))
+            self.emit(Loop(var, ix.index(start), ix.index(stop), ix.index(step), body, unroll))
 
     @contextlib.contextmanager
     def when(self, condition: Operand) -> Iterator[None]:
@@ -216,12 +227,29 @@ class Builder:
         elif condition.value:
             self.body += body
 
+    def either(self, condition: Operand) -> Iterator[bool]:
+        """Opens each of the two branches that can be taken, and says which it is."""
+        if isinstance(condition, Const):
+            yield bool(condition.value)
+            return
+        with self._nested() as body:
+            yield True
+        with self._nested() as otherwise:
+            yield False
+        self.emit(If(condition, body, otherwise))
+
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, Loop | If):
-            yield from statements(statement.body)
+        for block in blocks_of(statement):
+            yield from statements(block)
+
+
+def blocks_of(statement: Statement) -> tuple[Sequence[Statement], ...]:
+    if isinstance(statement, If):
+        return statement.body, statement.otherwise
+    return (statement.body,) if isinstance(statement, Loop) else ()
 
 
 def inputs_of(statement: Statement) -> list[Argument]:
@@ -246,7 +274,9 @@ def inputs_of(statement: Statement) -> list[Argument]:
 def defined_by(statement: Statement) -> Reg | Var | Buffer | None:
     if isinstance(statement, Compute | Read | Call):
         return statement.result
-    return statement.var if isinstance(statement, Let) else statement.buffer if isinstance(statement, Place) else None
+    if isinstance(statement, Place | Declare):
+        return statement.buffer
+    return statement.var if isinstance(statement, Let) else None
 
 
 def needs_of(argument: Argument) -> list[object]:
@@ -274,11 +304,9 @@ def prune(body: Sequence[Statement], needed: set[object] | None = None) -> list[
         if defined is not None and pure and defined not in needed:
             continue
         if isinstance(statement, Loop):
-            statement = Loop(
-                statement.var, statement.start, statement.stop, statement.step, prune(statement.body, needed)
-            )
+            statement = replace(statement, body=prune(statement.body, needed))
         elif isinstance(statement, If):
-            statement = If(statement.condition, prune(statement.body, needed))
+            statement = If(statement.condition, prune(statement.body, needed), prune(statement.otherwise, needed))
         needed.update(need for argument in inputs_of(statement) for need in needs_of(argument))
         kept.append(statement)
     return kept[::-1]
@@ -296,8 +324,8 @@ def verify(function: Function, given: Sequence[object] = ()) -> None:
             if isinstance(statement, Compute) and statement.op not in ("splat", "any", "shuffle"):
                 lanes = {lanes_of(arg) for arg in statement.args if not isinstance(arg, Const)}
                 assert lanes <= {statement.result.lanes}, f"{function.name}: {statement}"
-            if isinstance(statement, Loop | If):
-                check(statement.body, known | {statement.var} if isinstance(statement, Loop) else set(known))
+            for block in blocks_of(statement):
+                check(block, known | {statement.var} if isinstance(statement, Loop) else set(known))
             known.add(defined_by(statement))
 
     check(function.body, {*function.parameters, *given})
@@ -322,6 +350,8 @@ def show(function: Function) -> str:
             if isinstance(step, Loop | If):
                 yield indent + (f"for {step.var} in {action}:" if isinstance(step, Loop) else f"{action}:")
                 yield from lines(step.body, indent + "  ")
+                if isinstance(step, If) and step.otherwise:
+                    yield from (f"{indent}else:", *lines(step.otherwise, indent + "  "))
             elif isinstance(defined, Reg):
                 yield f"{indent}{word(defined)}: {defined.dtype}x{defined.lanes} = {action}"
             elif not isinstance(step, Comment):

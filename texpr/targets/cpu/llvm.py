@@ -152,7 +152,7 @@ class _FunctionPrinter:
                     self.write(step)
                 case loop.Loop():
                     self.counted(step)
-                case loop.If(condition, inner):
+                case loop.If(condition, inner, ()):
                     taken, after = (self.named(word)[1:] for word in ("then", "endif"))
                     self.lines += [f"  br i1 {self.value(condition)}, label %{taken}, label %{after}", f"{taken}:"]
                     with self.scope():

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 
 from texpr.codegen import convert, loop, vecmath
-from texpr.codegen.expand import Rule, numpy_edges
+from texpr.codegen.expand import Expander, Rule, numpy_edges, sigmoid_by_exp
 from texpr.codegen.loop import Builder, Function
 from texpr.codegen.maps import Lowering, restricted
 from texpr.codegen.reduce import emit_reduce
@@ -31,9 +31,7 @@ def _math(node: Op) -> Expr | None:
     if node.op == "rsqrt":
         result = ex.op("div", one, ex.op("sqrt", *args))
     elif node.op == "sigmoid":
-        small = ex.op("exp", ex.op("neg", ex.op("abs", *args)))
-        top = ex.op("select", ex.op("lt", *args, ex.const(0, F64)), small, one)
-        result = ex.op("div", top, ex.op("add", one, small))
+        result = Expander([sigmoid_by_exp]).expr(ex.op("sigmoid", *args))
     else:
         result = ex.op(node.op, *args)
     return ex.cast(result, node.dtype)
