@@ -31,6 +31,6 @@ def cpu(request):
     return _usable(request.param)
 
 
-@pytest.fixture(params=["cpu", "cpu:avx2", "cpu:wide", "bang"])
+@pytest.fixture(params=["cpu", "cpu:avx2", "cpu:wide", "cuda", "bang"])
 def target(request):
     return _usable(request.param)

@@ -1,13 +1,22 @@
 """What the tests share."""
 
+import os
+
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import texpr as tx
 
+ON_GPU = bool(os.environ.get("TEXPR_TEST_GPU"))
+
+
+def is_simulated(target):
+    """With TEXPR_TEST_GPU set, cuda runs on the card."""
+    return not target.startswith(("cpu", "reference", *["cuda"] * ON_GPU))
+
 
 def build(program, target, **options):
-    return tx.compile(program, target, simulate=target.startswith("bang"), **options)
+    return tx.compile(program, target, simulate=is_simulated(target), **options)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

@@ -2,7 +2,7 @@
 
 import math
 
-from texpr.ir.index import Atom, Call, Index, Var
+from texpr.ir.index import Atom, Call, Facts, Index, Var
 
 _SHORT = (1 << 31) - 1
 
@@ -12,6 +12,7 @@ class Bounds:
 
     def __init__(self) -> None:
         self.known: dict[Var, int] = {}
+        self.wide: set[Var] = set()  # bounded, but held in 64 bits all the same
 
     def learn(self, var: Var, *limits: Index | None) -> bool:
         """Whether the variable, which exceeds none of the limits, fits 32 bits."""
@@ -20,6 +21,10 @@ class Bounds:
         if var.nonnegative and most <= _SHORT:
             self.known[var] = int(most)
         return var in self.known
+
+    def learn_parameter(self, var: Var, facts: Facts) -> None:
+        self.wide.add(var)
+        self.learn(var, *(fact + var for fact in facts if (fact + var).const is not None))
 
     def most(self, x: Index) -> float:
         """Infinite if nothing is known."""
@@ -44,7 +49,7 @@ class Bounds:
         """Whether C computes it as an `int`."""
         if isinstance(atom, Call):
             return atom.op in "//%" and all(map(self.is_short, (*atom.a.atoms(), *atom.b.atoms())))
-        return atom in self.known
+        return atom in self.known and atom not in self.wide
 
     def may_overflow(self, x: Index) -> bool:
         """Whether its `int` parts could overflow, in whatever order they are multiplied and added."""

@@ -113,7 +113,7 @@ class Unit:
         lines = comment(f"dims: {', '.join(map(printer.name, dims)) or 'none'}")
         lines += comment(f"buffers, all in device memory: {', '.join(map(printer.name, buffers))}")
         parameters = f"{words.queue} queue, const int64_t* dims, void* const* buffers"
-        lines += [f'extern "C" {words.status} {function.name}({parameters}) {{', words.setup]
+        lines += [f'extern "C" {words.status} {function.name}({parameters}) {{', *words.setup.splitlines()]
         lines += [f"  const {printer.declaration(dim)} = dims[{n}];" for n, dim in enumerate(dims) if dim in used]
         for number, buffer in enumerate(buffers):
             if buffer in used:
@@ -134,6 +134,9 @@ class FunctionPrinter:
         for var in given:
             if isinstance(var, Var) and var.extent is not None:
                 self.index_type(var, var.extent)
+        for parameter in function.parameters:
+            if isinstance(parameter, Var):
+                self.bounds.learn_parameter(parameter, self.facts)
         everything = list(loop.statements(function.body))
         self.uses = collections.Counter(a for step in everything for a in loop.inputs_of(step) if isinstance(a, Reg))
 
@@ -222,7 +225,9 @@ class FunctionPrinter:
                 return f"{convert}({_bare(args[0])})"
             return f"({kind}){args[0]}"
         if op in ("min", "max"):
-            return self.helper("least" if op == "min" else "greatest", *(f"({kind}){arg}" for arg in args))
+            return self.helper(
+                "least" if op == "min" else "greatest", *(f"({kind})" * dtype.is_int + arg for arg in args)
+            )
         if dtype.is_int:
             return self._integer(op, args, dtype)
         if op in _INFIX:
@@ -316,7 +321,7 @@ class FunctionPrinter:
         result = step.result
         if result is None:
             yield f"{text};"
-        elif not isinstance(step, loop.Call) and len(text) < 80 and self._is_used_next(result, following):
+        elif len(text) < 80 and self._is_used_next(result, following) and _may_wait(step, following[0]):
             self.inlined[result] = text
         else:
             kind = (
@@ -324,6 +329,11 @@ class FunctionPrinter:
             )
             self.declared.add(result)
             yield f"{kind}{self.name(result)} = {_bare(text)};"
+
+
+def _may_wait(step: loop.Statement, following: loop.Statement) -> bool:
+    """A call may have effects, so it moves only into a definition that is sure to evaluate it."""
+    return not isinstance(step, loop.Call) or (isinstance(following, loop.Let) and following.value is step.result)
 
 
 def _bare(text: str) -> str:

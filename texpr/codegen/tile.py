@@ -265,6 +265,22 @@ def verify(kernel: Kernel) -> None:
     check([For(kernel.task, kernel.body)], check(kernel.sizes, {*kernel.dims, WORKERS}))
 
 
+class _Brief(Printer):
+    def name(self, thing: Stage | Var) -> str:
+        return thing.name.removesuffix(".tile")
+
+    def expr(self, root: Expr, context: int = 0) -> str:
+        return self.name(root.stage) if isinstance(root, Load) else super().expr(root, context)
+
+
+def brief(op: Map | Product) -> str:
+    """An operation without its offsets, for a comment."""
+    text = _Brief()
+    if isinstance(op, Product):
+        return f"{op.sums.name} += ({text.formula(op.a)}) @ ({text.formula(op.b)})"
+    return f"{text.expr(op.out)} = {text.formula(op.value)}"
+
+
 def show(kernel: Kernel) -> str:
     text = Printer()
 

@@ -9,7 +9,7 @@ from texpr.runtime.backend import Generated
 from texpr.schedule.machine import Machine
 from texpr.schedule.scheduler import Schedule
 
-_PLANNED = ("cuda", "xpu")
+_PLANNED = ("xpu",)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,22 @@ def _bang() -> tuple[dict[str, Target], str]:
     return {name: target(chip) for name, chip in CHIPS.items()}, "mlu370"
 
 
-FAMILIES = {"cpu": _cpu, "bang": _bang}
+def _cuda() -> tuple[dict[str, Target], str]:
+    from texpr.targets.cuda.backend import CudaBackend
+    from texpr.targets.cuda.machine import GPUS, Gpu
+    from texpr.targets.cuda.platform import platform
+    from texpr.targets.platform import missing_to_simulate
+
+    def target(gpu: Gpu) -> Target:
+        def backend(schedule: Schedule, options: Options) -> Generated:
+            return CudaBackend(schedule, gpu, options.simulate, options.reuse_memory)
+
+        return Target(gpu.machine, backend, platform(gpu.arch).missing, missing_to_simulate)
+
+    return {name: target(gpu) for name, gpu in GPUS.items()}, "sm_80"
+
+
+FAMILIES = {"cpu": _cpu, "cuda": _cuda, "bang": _bang}
 
 
 def find(name: str) -> Target:

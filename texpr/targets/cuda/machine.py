@@ -10,7 +10,7 @@ from texpr.schedule.machine import Engine, Machine
 THREADS, WARP = 256, 32
 VECTOR_BYTES = 16
 SLAB_BYTES = 128  # of each row of an operand: one access to every bank
-_FOR_REDUCTIONS = 8 << 10  # static shared memory that partial results pass through
+_FOR_REDUCTIONS = 3 << 10  # static shared memory that partial results pass through
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,36 @@
+"""The cuda target: CUDA C for NVIDIA GPUs."""
+
+import functools
+
+from texpr.codegen.loop import Function
+from texpr.schedule.host import host_program
+from texpr.schedule.scheduler import Schedule
+from texpr.targets.cuda.lower import lower_kernel
+from texpr.targets.cuda.machine import Gpu
+from texpr.targets.cuda.platform import platform
+from texpr.targets.cuda.simulator import Simulator
+from texpr.targets.cuda.source import print_source
+from texpr.targets.device import DeviceBackend
+
+
+class CudaBackend(DeviceBackend):
+    def __init__(self, schedule: Schedule, gpu: Gpu, simulate: bool, reuse_memory: bool = True) -> None:
+        host = host_program(schedule, pooled=False, reuse=reuse_memory)
+        self.gpu = gpu
+        self.lowered = [lower_kernel(kernel, host, gpu) for kernel in schedule.kernels]
+        super().__init__(schedule, host, platform(gpu.arch), simulate)
+
+    @functools.cached_property
+    def functions(self) -> list[Function]:
+        return [*self.lowered, self.host.function]
+
+    @functools.cached_property
+    def source(self) -> str:
+        return print_source(self.schedule.graph.program.name, self.functions, self.gpu)
+
+    def source_of(self, kernel: Function) -> str:
+        """A file with just that kernel, so that several can be compiled at once."""
+        return print_source(self.schedule.graph.program.name, [kernel], self.gpu)
+
+    def make_simulator(self) -> Simulator:
+        return Simulator(self.source, self.gpu.arch)

@@ -1,0 +1,146 @@
+"""The two ways in which a block's sums lie in its threads' registers, and one slab of the product for each."""
+
+import abc
+import math
+from dataclasses import dataclass
+
+from texpr.codegen.tile import Accumulator, Buffer, Product
+from texpr.ir import index as ix
+from texpr.ir.dtypes import U32
+from texpr.ir.expr import Load
+from texpr.ir.index import Index
+from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES, WARP
+from texpr.targets.cuda.threads import THREAD, Threads, main_read, runs_along
+
+_LANE, _WARP = THREAD % WARP, THREAD // WARP
+
+
+@dataclass(frozen=True)
+class Slab:
+    """An operand in shared memory. It lies as its source does, so that it is copied by whole vectors."""
+
+    side: int  # its rows, or its columns
+    depth: int
+    along_terms: bool
+    item_size: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.side, self.depth) if self.along_terms else (self.depth, self.side)
+
+    @property
+    def pitch(self) -> int:
+        """An odd number of vectors, which puts any eight lines in different banks."""
+        return self.shape[1] + VECTOR_BYTES // self.item_size
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.pitch
+
+    def at(self, place: Buffer, position: Index, term: Index) -> Load:
+        line, within = (position, term) if self.along_terms else (term, position)
+        return place.at(line * self.pitch + within)
+
+
+class Layout(abc.ABC):
+    """A thread holds `counts` rows and columns of the sums, row by row."""
+
+    counts: tuple[int, int]
+    run: int  # how many of those columns are neighbours
+
+    def __init__(self, op: Product) -> None:
+        block, size = op.sums.block, op.a.dtype.size
+        self.slabs = []
+        for operand, axis, side in ((op.a, op.i, block.rows), (op.b, op.j, block.columns)):
+            source = main_read(operand, [axis, op.k])
+            self.slabs.append(Slab(side, block.depth, runs_along(source, op.k) or not runs_along(source, axis), size))
+
+    @abc.abstractmethod
+    def position(self, side: int, slot: Index) -> Index:
+        """The row (side 0) or the column (side 1) that a thread holds in a slot."""
+
+    @abc.abstractmethod
+    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer]) -> None: ...
+
+
+class MultiplyAdds(Layout):
+    """16 x 16 threads. A warp is 4 x 8 of them, so each quarter reads one row of `a` and eight parts of `b`."""
+
+    def __init__(self, op: Product) -> None:
+        super().__init__(op)
+        self.counts = self.slabs[0].side // 16, self.slabs[1].side // 16
+        self.vector = VECTOR_BYTES // op.a.dtype.size
+        self.runs = [1 if slab.along_terms else math.gcd(n, self.vector) for slab, n in zip(self.slabs, self.counts)]
+        self.run = self.runs[1]
+
+    def position(self, side: int, slot: Index) -> Index:
+        own, run = (_WARP // 2 * 4 + _LANE // 8, _WARP % 2 * 8 + THREAD % 8)[side], self.runs[side]
+        return (slot // run * 16 + own) * run + slot % run
+
+    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer]) -> None:
+        builder, vector, (rows, columns) = threads.builder, self.vector, self.counts
+        with builder.loop(k := ix.Var("k"), 0, self.slabs[0].depth, vector, unroll=2 if rows * columns > 16 else 0):
+            parts = [threads.array(name, sums.dtype, count * vector) for name, count in zip("ab", self.counts)]
+            for side, (slab, place, part, count) in enumerate(zip(self.slabs, places, parts, self.counts)):
+                run = self.runs[side]
+                with (
+                    threads.unrolled("slot", count // run) as slot,
+                    threads.unrolled("term", 1 if slab.along_terms else vector) as term,
+                ):
+                    source = slab.at(place, self.position(side, slot * run), k + term)
+                    threads.move(self._held(side, part, slot * run, term), source, vector if slab.along_terms else run)
+            with (
+                threads.unrolled("term", vector) as term,
+                threads.unrolled("i", rows) as i,
+                threads.unrolled("j", columns) as j,
+            ):
+                a, b = (builder.read(self._held(side, parts[side], slot, term)) for side, slot in enumerate((i, j)))
+                so_far = builder.read(total := sums.at(i * columns + j))
+                fused = sums.dtype.is_float
+                builder.write(
+                    total,
+                    builder.op("fma", a, b, so_far) if fused else builder.op("add", builder.op("mul", a, b), so_far),
+                )
+
+    def _held(self, side: int, part: Buffer, slot: Index, term: Index) -> Load:
+        return part.at(slot * self.vector + term if self.slabs[side].along_terms else term * self.counts[side] + slot)
+
+
+class TensorCores(Layout):
+    """Each warp has a patch of the sums, in the 16 x 8 fragments of `mma.sync`."""
+
+    run = 2
+
+    def __init__(self, op: Product) -> None:
+        super().__init__(op)
+        rows, columns = (slab.side for slab in self.slabs)
+        across = 2 if rows >= 2 * columns and rows % 64 == 0 else 4
+        self.patch = rows // (THREADS // WARP // across), columns // across
+        self.corner = _WARP // across * self.patch[0], _WARP % across * self.patch[1]
+        self.counts = self.patch[0] // 8, self.patch[1] // 4
+
+    def position(self, side: int, slot: Index) -> Index:
+        return self.corner[side] + (slot // 2 * 8 + THREAD % 4 * 2 + slot % 2 if side else slot * 8 + _LANE // 4)
+
+    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer]) -> None:
+        builder, columns = threads.builder, self.counts[1]
+        tiles = self.patch[0] // 16, self.patch[1] // 8
+        with threads.unrolled("k", self.slabs[0].depth // 16) as k:
+            a, b = threads.array("a", U32, 4 * tiles[0]), threads.array("b", U32, 2 * tiles[1])
+            for side, (slab, place, part) in enumerate(zip(self.slabs, places, (a, b))):
+                # Each group of eight lanes points at the lines of one 8 x 8 matrix.
+                matrices = 2 if side and tiles[1] % 2 else 4
+                low, high = THREAD // 8 % 2 * 8, _LANE // 16 * 8 * (matrices // 4)
+                position, term = (high, low) if side else (low, high)
+                position, term = (position + THREAD % 8, term) if slab.along_terms else (position, term + THREAD % 8)
+                with threads.unrolled("tile", self.patch[side] // (4 * matrices)) as tile:
+                    source = slab.at(place, self.corner[side] + tile * 4 * matrices + position, k * 16 + term)
+                    name = f"load_matrix_x{matrices}" + "_trans" * (not slab.along_terms)
+                    builder.call(name, part.at(tile * matrices), source)
+            with threads.unrolled("i", tiles[0]) as i, threads.unrolled("j", tiles[1]) as j:
+                upper, lower = (sums.at((2 * i + half) * columns + 2 * j) for half in (0, 1))
+                builder.call(f"mma_{sums.operands}", upper, lower, a.at(4 * i), b.at(2 * j))
+
+
+def layout_of(op: Product) -> Layout:
+    return MultiplyAdds(op) if op.a.dtype is op.sums.dtype else TensorCores(op)

@@ -1,0 +1,142 @@
+"""The device functions that kernels call. Each is printed only into a file that needs it."""
+
+from texpr.ir.primitives import COMBINERS
+from texpr.targets.cuda.machine import THREADS
+
+FUNCTION = "static __device__ __forceinline__"
+
+_TEAM_SIZE = """\
+// How many of `threads` share `items`, when there are `groups` of those: a power of two, and `least` if it can be.
+$ int team_size(int threads, int64_t items, int64_t groups, int least) {
+  const int useful = items >= threads ? threads : items <= 1 ? 1 : 1 << (32 - __clz((int)items - 1));
+  const int spare = groups >= threads ? 1 : groups <= 1 ? threads : threads >> (32 - __clz((int)groups - 1));
+  return min(useful, max(spare, least));
+}"""
+
+_MAILBOX = f"""\
+$ void* mailbox() {{
+  __shared__ uint64_t slots[{THREADS}];
+  return slots;
+}}
+
+// Hands a value from each thread to every other.
+template <typename T> $ const T* post(T value) {{
+  __syncthreads();
+  ((T*)mailbox())[threadIdx.x] = value;
+  __syncthreads();
+  return (const T*)mailbox();
+}}"""
+
+_TEAM = """\
+// The {name} over a team whose members are `width` threads apart. Every thread of the block calls it.
+template <typename T> $ T team_{name}(T a, int team, int width) {{
+  const int span = team * width;
+  for (int step = width; step < span && step < 32; step *= 2) {{
+    const T b = (T)__shfl_xor_sync(0xffffffffu, +a, step);
+    a = {combined};
+  }}
+  if (span > 32 && team > 1) {{
+    const int step = max(width, 32);
+    const T* members = post(a) + (threadIdx.x & -span) + (threadIdx.x & (step - 1));
+    a = members[0];
+    for (int member = step; member < span; member += step) {{
+      const T b = members[member];
+      a = {combined};
+    }}
+  }}
+  return a;
+}}"""
+
+_SCAN = """\
+// The running {name} over a team of neighbours, after `carry`, which it moves on. Every thread of the block calls it.
+template <typename T> $ T scan_{name}(T value, T* carry, int team) {{
+  const auto combine = [](T a, T b) {{ return {combined}; }};
+  const int lanes = min(team, 32), member = threadIdx.x & (team - 1);
+  for (int step = 1; step < lanes; step *= 2) {{
+    const T earlier = (T)__shfl_up_sync(0xffffffffu, +value, step, lanes);
+    if ((member & 31) >= step) value = combine(earlier, value);
+  }}
+  T before = *carry;
+  if (team > 32) {{
+    const T* members = post(value) + (threadIdx.x & -team);
+    for (int last = 31; last < team; last += 32) {{
+      *carry = combine(*carry, members[last]);
+      if (last < member) before = *carry;
+    }}
+  }} else {{
+    *carry = combine(before, (T)__shfl_sync(0xffffffffu, +value, lanes - 1, lanes));
+  }}
+  return combine(before, value);
+}}"""
+
+_COMBINED = {
+    "add": "(T)(a + b)",
+    "mul": "(T)(a * b)",
+    "max": "a != a || a > b ? a : b",
+    "min": "a != a || a < b ? a : b",
+}
+
+_SHARED_ADDRESS = """\
+$ uint32_t shared_address(const void* pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }"""
+
+_COPY_ASYNC = """\
+// Starts a copy of 16 bytes into shared memory, or of zeros if the source is not `valid`.
+$ void copy_async(void* to, const void* from, bool valid) {
+  const uint32_t place = shared_address(to), size = valid ? 16 : 0;
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(place), "l"(from), "r"(size) : "memory");
+}"""
+
+_AWAIT = """\
+// Waits until at most `groups` of the latest groups of copies are on their way.
+template <int groups> $ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" :: "n"(groups) : "memory");
+}"""
+
+
+def _operands(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{first + n}" for n in range(count)) + "}"
+
+
+def _load_matrix(count: int, suffix: str) -> str:
+    instruction = f"ldmatrix.sync.aligned.m8n8.x{count}{suffix.replace('_', '.')}.shared.b16"
+    results = ", ".join(f'"=r"(to[{n}])' for n in range(count))
+    return f"""\
+$ void load_matrix_x{count}{suffix}(uint32_t* to, const void* line) {{
+  const uint32_t place = shared_address(line);
+  asm volatile("{instruction} {_operands(0, count)}, [%{count}];" : {results} : "r"(place) : "memory");
+}}"""
+
+
+def _mma(dtype: str, arch: int) -> str:
+    """Before sm_80 an instruction takes only 8 terms."""
+    steps = [((0, 1, 2, 3), (0, 1))] if arch >= 80 else [((0, 1), (0,)), ((2, 3), (1,))]
+    lines = [
+        "// Adds the product of 16 x 16 and 16 x 8 fragments. A thread has two sums in each of two rows.",
+        f"$ void mma_{dtype}(float* upper, float* lower, const uint32_t* a, const uint32_t* b) {{",
+    ]
+    for a, b in steps:
+        instruction = f"mma.sync.aligned.m16n8k{4 * len(a)}.row.col.f32.{dtype}.{dtype}.f32"
+        registers = ", ".join([_operands(0, 4), _operands(4, len(a)), _operands(4 + len(a), len(b)), _operands(0, 4)])
+        sums = '"+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])'
+        factors = ", ".join([*(f'"r"(a[{n}])' for n in a), *(f'"r"(b[{n}])' for n in b)])
+        lines.append(f'  asm volatile("{instruction} {registers};" : {sums} : {factors});')
+    return "\n".join([*lines, "}"])
+
+
+def library(arch: int) -> dict[str, str]:
+    """The text of each function by name, with those that others call first."""
+    words = {128: "uint4", 64: "uint2", 32: "uint32_t", 16: "uint16_t"}
+    texts = {
+        f"move{bits}": f"$ void move{bits}(void* to, const void* from) {{ *({word}*)to = *(const {word}*)from; }}"
+        for bits, word in words.items()
+    }
+    texts |= {"team_size": _TEAM_SIZE, "post": _MAILBOX}
+    for name, op in COMBINERS.items():
+        texts[f"team_{name}"] = _TEAM.format(name=name, combined=_COMBINED[op])
+        texts[f"scan_{name}"] = _SCAN.format(name=name, combined=_COMBINED[op])
+    texts |= {"shared_address": _SHARED_ADDRESS, "copy_async": _COPY_ASYNC, "await_copies": _AWAIT}
+    for name, instruction in (("commit_copies", "commit_group"), ("await_all_copies", "wait_all")):
+        texts[name] = f'$ void {name}() {{\n  asm volatile("cp.async.{instruction};" ::: "memory");\n}}'
+    texts |= {f"load_matrix_x{n}{suffix}": _load_matrix(n, suffix) for n in (2, 4) for suffix in ("", "_trans")}
+    texts |= {f"mma_{dtype}": _mma(dtype, arch) for dtype in ("f16", "bf16")}
+    return {name: text.replace("$", FUNCTION) for name, text in texts.items()}

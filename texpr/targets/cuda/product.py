@@ -1,0 +1,139 @@
+"""A product as a pipeline: slabs of its operands arrive in shared memory while earlier ones are multiplied."""
+
+from texpr.codegen import loop
+from texpr.codegen.maps import Lowering
+from texpr.codegen.tile import Accumulator, Buffer, Map, Product, buffer, buffer_of
+from texpr.codegen.vectorize import Emitter
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Expr, Load
+from texpr.ir.index import Index, Var
+from texpr.targets.cuda.fragments import Layout, Slab
+from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES, spill_pitch
+from texpr.targets.cuda.threads import THREAD, Threads, Vectors, address
+
+_MOST_STAGES = 4
+_MOST_SLABS = 1 << 30  # more terms than any GPU's memory holds
+
+
+def lower_product(lowering: Lowering, threads: Threads, op: Product, layout: Layout, copies_async: bool) -> None:
+    builder, dtype, depth = threads.builder, op.a.dtype, op.sums.block.depth
+    stage_bytes = sum(slab.size for slab in layout.slabs) * dtype.size
+    stages = min(ix.evaluate(op.work.bytes, {}) // stage_bytes, _MOST_STAGES if copies_async else 2)
+    slabs = ix.ceildiv(op.k.size, depth)
+    if slabs.const is None:
+        builder.emit(loop.Let(count := Var("slabs", _MOST_SLABS), slabs))
+        slabs = ix.index(count)
+
+    def places(stage: Index) -> list[Buffer]:
+        found = [buffer(f"{name}.slab", dtype, slab.size, local=True) for name, slab in zip("ab", layout.slabs)]
+        builder.emit(loop.Place(found[0], op.work, stage * stage_bytes))
+        builder.emit(loop.Place(found[1], op.work, stage * stage_bytes + found[0].bytes))
+        return found
+
+    def fetch(number: Index) -> None:
+        for operand, axis, slab, place in zip((op.a, op.b), (op.i, op.j), layout.slabs, places(number % stages)):
+            _Fill(threads, Emitter(lowering.context), slab, place, axis, op.k, number * depth).emit(
+                lowering.expanded(operand), copies_async
+            )
+
+    if threads.bounds.most(op.k.size) <= depth:
+        fetch(ix.ZERO)
+        if copies_async:
+            builder.call("await_all_copies")
+        builder.call("__syncthreads")
+        layout.multiply(threads, op.sums, places(ix.ZERO))
+        return
+    builder.emit(loop.Comment(f"{stages - 1} of {stages} slabs are on their way while one is multiplied"))
+    with builder.loop(step := Var("step"), 0, slabs + stages - 1):
+        with builder.when(builder.compare("le", stages - 1, step)):
+            if copies_async:
+                builder.call(f"await_copies<{stages - 2}>")
+            builder.call("__syncthreads")
+        with builder.when(builder.compare("lt", step, slabs)):
+            fetch(ix.index(step))
+        if copies_async:
+            builder.call("commit_copies")
+        with builder.when(builder.compare("le", stages - 1, step)):
+            layout.multiply(threads, op.sums, places((step + 1) % stages))
+
+
+class _Fill:
+    """Evaluates an operand into its slab, with zeros beyond its edges."""
+
+    def __init__(
+        self, threads: Threads, emitter: Emitter, slab: Slab, place: Buffer, axis: Var, k: Var, first: Index
+    ) -> None:
+        self.threads, self.builder, self.emitter = threads, threads.builder, emitter
+        self.slab, self.place, self.axis, self.k, self.first = slab, place, axis, k, first
+
+    def emit(self, value: Expr, copies_async: bool) -> None:
+        threads, (lines, length) = self.threads, self.slab.shape
+        wide = threads.vectors(self.k if self.slab.along_terms else self.axis, value, narrowest=value.dtype)
+        for vectors in threads.each_width(self.emitter, wide):
+            across = length // vectors.lanes
+            turns = lines * across // THREADS
+            with self.builder.loop(turn := Var("turn", turns), 0, turns, unroll=0 if vectors.lanes > 1 else 2):
+                number = turn * THREADS + THREAD
+                line, within = ix.divide(number, ix.index(across))
+                if across % 8:  # eight neighbours would wrap around a line, and meet in a bank
+                    line, within = number // (8 * across) * 8 + THREAD % 8, number // 8 % across
+                line, within = self.builder.let("line", line), self.builder.let("within", within * vectors.lanes)
+                position, term = (line, within) if self.slab.along_terms else (within, line)
+                self._vector(vectors, value, position, term, copies_async)
+
+    def _vector(self, vectors: Vectors, value: Expr, position: Index, term: Index, copies_async: bool) -> None:
+        threads, builder, emitter = self.threads, self.builder, self.emitter.inner()
+        out = self.slab.at(self.place, position, term)
+        at = {self.axis: position, self.k: self.first + term}
+        inside = emitter.value(ex.op("and", *(ex.compare("lt", x, axis.size) for axis, x in at.items())))
+        is_plain = isinstance(value, Load) and not value.operands() and not buffer_of(value).local
+        if copies_async and is_plain and vectors.lanes * value.dtype.size == VECTOR_BYTES:
+            source = ex.substitute(value, at)
+            assert isinstance(source, Load)
+            builder.call("copy_async", out, address(emitter, source), inside)
+            return
+        values = threads.array(f"{self.place.name}.v", value.dtype, vectors.lanes)
+        with threads.unrolled("lane", vectors.lanes) as lane:
+            builder.write(values.at(lane), ex.const(0, value.dtype))
+        with builder.when(inside):
+            builder.body += [loop.Let(axis, x) for axis, x in at.items()]
+            threads.compute(emitter.inner(), vectors, value, values.at(0))
+        threads.move(out, values.at(0), vectors.lanes)
+
+
+def sums_in(*formulas: Expr) -> list[Load]:
+    return [read for e in formulas for read in ex.loads(e) if isinstance(read.stage, Accumulator)]
+
+
+def update_sums(threads: Threads, emitter: Emitter, op: Map, layout: Layout | None) -> None:
+    """A map into registers. It needs a layout only if it reads something else that varies."""
+    builder, accesses = threads.builder, sums_in(op.out, op.value)
+    counts = layout.counts if layout else (1, ix.evaluate(op.out.stage.shape[0], {}) // THREADS)
+    with threads.unrolled("row", counts[0]) as row, threads.unrolled("column", counts[1]) as column:
+        held: dict[Expr, Expr] = {read: buffer_of(read).at(row * counts[1] + column) for read in accesses}
+        value, inside = ex.replace(op.value, held), ex.TRUE
+        at = {}
+        for side, (axis, slot) in enumerate(zip(op.axes, (row, column))):
+            if axis in value.free:
+                assert layout is not None
+                at[axis] = layout.position(side, slot)
+                inside = ex.op("and", inside, ex.compare("lt", at[axis], axis.size))
+        with builder.when(emitter.value(inside)):
+            builder.body += [loop.Let(axis, x) for axis, x in at.items()]
+            builder.write(buffer_of(op.out).at(row * counts[1] + column), emitter.inner().value(value))
+
+
+def spill_sums(threads: Threads, op: Map, layout: Layout, work: Buffer) -> Map:
+    """Passes finished sums through shared memory, so that what follows runs along whole rows of them."""
+    (read,) = sums_in(op.value)
+    sums, (i, j) = read.stage, op.axes
+    assert isinstance(sums, Accumulator)
+    pitch = spill_pitch(sums.block)
+    spilled = buffer(f"{sums.name}.tile", sums.dtype, sums.block.rows * pitch, local=True)
+    threads.builder.emit(loop.Place(spilled, work, ix.ZERO))
+    rows, columns = layout.counts
+    with threads.unrolled("row", rows) as row, threads.unrolled("column", columns // layout.run) as column:
+        place = spilled.at(layout.position(0, row) * pitch + layout.position(1, column * layout.run))
+        threads.move(place, sums.at(row * columns + column * layout.run), layout.run)
+    return Map(op.axes, op.out, ex.replace(op.value, {read: spilled.at(i * pitch + j)}))

@@ -1,0 +1,119 @@
+"""Puts a program's kernels and its launcher into one CUDA C file, which both nvcc and NVRTC build."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from texpr.codegen import c, loop
+from texpr.codegen.loop import Function
+from texpr.codegen.tile import FAULT, Accumulator, Buffer
+from texpr.ir.dtypes import BF16, F16
+from texpr.ir.index import Var
+from texpr.targets.cuda.library import FUNCTION, library
+from texpr.targets.cuda.lower import BLOCK_ID, SHARED, THREAD_ID
+from texpr.targets.cuda.machine import THREADS, Gpu
+
+_SAME = "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan sinh cosh tanh erf cbrt hypot floor ceil trunc"
+_MATH = {
+    **{name: name for name in [*_SAME.split(), "copysign", "fmod", "fma"]},
+    **{f"arc{name}": f"a{name}" for name in ["sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"]},
+    **{"abs": "fabs", "round": "rint"},
+}
+_RESERVED = """half half2 shared mailbox queue dims buffers min max uint2 uint4 threadIdx blockIdx blockDim gridDim
+warpSize"""
+
+_DIALECT = c.Dialect(
+    narrow_floats={
+        F16: ("__half", "__float2half_rn", "__half2float"),
+        BF16: ("__nv_bfloat16", "__float2bfloat16_rn", "__bfloat162float"),
+    },
+    math={op: f"{name}f" for op, name in _MATH.items()},
+    double_math=_MATH,
+    reserved=(*_RESERVED.split(), *library(80)),
+    device_function=FUNCTION,
+    launch=f"{{kernel}}<<<{{tasks}}, {THREADS}, {{local_bytes}}, queue>>>({{arguments}});",
+    short_indices=True,
+)
+
+_INTEGERS = {"8": "char", "16": "short", "32": "int", "64": "long long"}
+_HEAD = [
+    "#ifdef __CUDACC_RTC__  // NVRTC has no standard headers",
+    *(f"typedef signed {word} int{bits}_t; typedef unsigned {word} uint{bits}_t;" for bits, word in _INTEGERS.items()),
+    "#define INFINITY __int_as_float(0x7f800000)",
+    "#define NAN __int_as_float(0x7fc00000)",
+    "#else",
+    *(f"#include <{header}>" for header in ("cuda_runtime.h", "math.h", "stdint.h")),
+    "#endif",
+]
+_NO_OPT_IN = 40 << 10  # 48 KiB, less what is static
+
+
+class _Printer(c.FunctionPrinter):
+    def declaration(self, parameter: Buffer | Var) -> str:
+        if self.function.kind == "host" or not isinstance(parameter, Buffer) or parameter.local:
+            return super().declaration(parameter)
+        read, written = self._uses_of(parameter)
+        # Threads may pass data to each other through a buffer that is both read and written.
+        alone = " __restrict__" * (not (read and written) and parameter is not FAULT)
+        return f"{'const ' * (not written)}{self.unit.type(parameter.dtype)}*{alone} {self.name(parameter)}"
+
+    def _uses_of(self, parameter: Buffer) -> tuple[bool, bool]:
+        """Whether it is read, and whether it is written. A function that writes takes that address first."""
+        found = set()
+        for step in loop.statements(self.function.body):
+            for position, part in enumerate(loop.inputs_of(step)):
+                if parameter in loop.needs_of(part):
+                    found.add(position == 0 and isinstance(step, loop.Write | loop.Call))
+        return False in found, True in found
+
+    def array(self, array: Buffer) -> str:
+        count = (array.shape[0].const or 0) // (THREADS if isinstance(array, Accumulator) else 1)
+        return f"{'__align__(16) ' * (count > 1)}{self.unit.type(array.dtype)} {self.name(array)}[{count}];"
+
+
+def _with_opt_in(body: Sequence[loop.Statement], gpu: Gpu) -> Iterator[loop.Statement]:
+    """The limit is the same for every launch, so that host threads cannot undo each other's."""
+    for step in body:
+        if isinstance(step, loop.If):
+            step = loop.If(step.condition, list(_with_opt_in(step.body, gpu)))
+        elif isinstance(step, loop.Launch) and (step.local_bytes.const is None or step.local_bytes.const > _NO_OPT_IN):
+            limit = "cudaFuncAttributeMaxDynamicSharedMemorySize"
+            yield loop.Call("cudaFuncSetAttribute", (step.kernel, limit, str(gpu.machine.local_bytes)))
+        yield step
+
+
+def _needed(texts: dict[str, str], users: str) -> list[str]:
+    kept: list[str] = []
+    for name, text in reversed(texts.items()):
+        if re.search(rf"\b{name}[<(]", users):
+            kept.append(text)
+            users += text
+    return kept[::-1]
+
+
+def print_source(name: str, functions: Sequence[Function], gpu: Gpu) -> str:
+    """The last function may be the launcher."""
+    unit = c.Unit(_DIALECT, functions, _Printer)
+    given: c.Given = {BLOCK_ID: "blockIdx.x", THREAD_ID: "threadIdx.x", SHARED: "shared"}
+    qualifiers = f'extern "C" __global__ void __launch_bounds__({THREADS})'
+    kernels = [unit.kernel(function, qualifiers, given) for function in functions if function.kind != "host"]
+    device_helpers = dict(unit.helpers)
+    words = c.Launcher("cudaError_t", "cudaStream_t", "", "1", "cudaGetLastError()")
+    hosts = (function for function in functions if function.kind == "host")
+    launchers = [unit.launcher(replace(host, body=list(_with_opt_in(host.body, gpu))), words) for host in hosts]
+    code = "\n".join(line for kernel in kernels for line in kernel.split("\n") if not line.lstrip().startswith("//"))
+
+    head = c.comment(f"{name} for {gpu.machine.name}, generated by texpr.")
+    head += c.comment(f"Build with: nvcc -c FILE.cu -arch=sm_{gpu.arch} -O3 -std=c++17 --fmad=false")
+    head += c.comment("Multiplies and adds are fused only where it is written. Every buffer starts on 16 bytes.")
+    types = {part.dtype for function in functions for part in function.parameters if isinstance(part, Buffer)}
+    headers = ((F16, "half", "cuda_fp16.h"), (BF16, "bfloat16", "cuda_bf16.h"))
+    head += _HEAD + [f"#include <{file}>" for dtype, word, file in headers if dtype in types or word in code]
+    parts = ["\n".join(head), "\n".join(device_helpers[key] for key in sorted(device_helpers))]
+    if any(SHARED in loop.references(function.body) for function in functions):
+        parts.append("extern __shared__ __align__(128) uint8_t shared[];")
+    parts += [*_needed(library(gpu.arch), code), *kernels]
+    if launchers:
+        host_helpers = [unit.helpers[key] for key in sorted(unit.helpers) if key not in device_helpers]
+        parts.append("\n".join(["#ifndef __CUDACC_RTC__", *host_helpers, *launchers, "#endif"]))
+    return "\n\n".join(part for part in parts if part) + "\n"

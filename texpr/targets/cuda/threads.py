@@ -1,0 +1,213 @@
+"""How a block's threads share an operation: in teams, each thread taking a vector of elements at a time."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from texpr.codegen import loop, tile
+from texpr.codegen.bounds import Bounds
+from texpr.codegen.loop import Builder, Operand, Reg
+from texpr.codegen.tile import Buffer, Kernel, buffer, buffer_of, shifted
+from texpr.codegen.vectorize import Emitter
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import I64, DType
+from texpr.ir.expr import Expr, Load
+from texpr.ir.index import Index, Var
+from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES
+
+THREAD = Var("thread", THREADS)
+
+
+def main_read(value: Expr, axes: Sequence[Var]) -> Load | None:
+    """The read that moves the most data: it varies with the most axes, and best of all in global memory."""
+    reads = [read for read in ex.loads(value) if not read.free.isdisjoint(axes)]
+    return max(reads, key=lambda read: (len(read.free & {*axes}), not buffer_of(read).local), default=None)
+
+
+def runs_along(access: Load | None, axis: Var) -> bool:
+    return access is not None and access.subscripts[0].stride(axis) is ix.ONE
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """`accesses` move `lanes` elements along `axis` at once, if the `condition` for their alignment holds."""
+
+    axis: Var
+    lanes: int = 1
+    accesses: tuple[Load, ...] = ()
+    condition: Expr = ex.TRUE
+
+
+class _InLane(ex.Rewriter):
+    def visit(self, node: Expr) -> Expr:
+        return node if node.free.isdisjoint(self.values) else super().visit(node)
+
+
+class Threads:
+    def __init__(self, builder: Builder, kernel: Kernel) -> None:
+        self.builder = builder
+        self.uniform = {*kernel.dims, *(let.var for let in kernel.sizes)}
+        lets = [step for step in tile.statements(kernel.body) if isinstance(step, tile.Let)]
+        self.definitions: dict[Var, Index] = {}
+        self.bounds = Bounds()
+        self.teams: dict[tuple[Index, ...], Index] = {}
+        for let in (*kernel.sizes, *lets):
+            self.bounds.learn(let.var, let.value)
+        for let in lets:
+            self.definitions[let.var] = ix.substitute(let.value, self.definitions)
+
+    def vectors(self, axis: Var, value: Expr, out: Load | None = None, narrowest: DType | None = None) -> Vectors:
+        """The widest vectors for a formula, and for the store of its result."""
+        eager = [node for node in ex.walk(value, scopes=False) if isinstance(node, Load)]
+        accesses = [access for access in (*eager, *([out] if out else [])) if runs_along(access, axis)]
+        lazy = any(runs_along(read, axis) for read in ex.loads(value) if read not in eager)
+        if not accesses or lazy or ex.contains(value, ex.Reduce) or (out is not None and out not in accesses):
+            return Vectors(axis)
+        far = [access for access in accesses if not buffer_of(access).local] or accesses
+        lanes = min(VECTOR_BYTES // max(x.size for x in (*(a.dtype for a in far), narrowest) if x), 8)
+        steps = self._reduced([step for access in accesses for step in self._steps(access, axis)], lanes)
+        steps = self._reduced([*steps, axis.size], lanes)
+        if any(step.const is not None for step in steps):
+            return Vectors(axis)
+        tests = [ex.compare("eq", step % lanes, 0) for step in steps]
+        return Vectors(axis, lanes, tuple(accesses), functools.reduce(functools.partial(ex.op, "and"), tests, ex.TRUE))
+
+    def _steps(self, access: Load, axis: Var) -> list[Index]:
+        """Sizes such that every vector of the access starts at a sum of their multiples."""
+        offset = ex.substitute_index(access.subscripts[0] - axis, self.definitions)
+        steps: dict[tuple[ix.Atom, ...], Index] = {}
+        for monomial, coefficient in offset.terms:
+            varying = tuple(atom for atom in monomial if atom.data or not atom.free <= self.uniform)
+            fixed = ix.product([coefficient, *(atom for atom in monomial if atom not in varying)])
+            steps[varying] = steps.get(varying, ix.ZERO) + fixed
+        return list(steps.values())
+
+    def _reduced(self, steps: list[Index], lanes: int) -> list[Index]:
+        """Those that are not known to be multiples of `lanes` once the others are."""
+        open_steps = [step for step in dict.fromkeys(steps) if step % lanes is not ix.ZERO]
+        kept: list[Index] = []
+        for step in sorted(open_steps, key=lambda step: len(step.free)):
+            if not any(len(other.terms) == 1 and step % other is ix.ZERO for other in kept):
+                kept.append(step)
+        return kept
+
+    def each_width(self, emitter: Emitter, vectors: Vectors) -> Iterator[Vectors]:
+        """Opens the branch for vectors, and the one for single elements where they are not aligned."""
+        for aligned in self.builder.either(emitter.inner().value(vectors.condition)):
+            with self.scope():
+                yield vectors if aligned else Vectors(vectors.axis)
+
+    def array(self, name: str, dtype: DType, size: int) -> Buffer:
+        registers = buffer(name, dtype, size, local=True)
+        self.builder.emit(loop.Declare(registers))
+        return registers
+
+    @contextlib.contextmanager
+    def unrolled(self, name: str, count: int) -> Iterator[Index]:
+        if count == 1:
+            yield ix.ZERO
+            return
+        with self.builder.loop(var := Var(name, count), 0, count, unroll=0):
+            yield ix.index(var)
+
+    def move(self, target: Load, source: Load, count: int) -> None:
+        """Copies aligned elements between registers and memory, in as few accesses as there can be."""
+        size = source.dtype.size
+        at_once = min(count, VECTOR_BYTES // size)
+        for first in range(0, count, at_once):
+            if at_once == 1:
+                self.builder.write(shifted(target, first), self.builder.read(shifted(source, first)))
+            else:
+                self.builder.call(f"move{8 * size * at_once}", shifted(target, first), shifted(source, first))
+
+    @contextlib.contextmanager
+    def lanes(self, emitter: Emitter, vectors: Vectors, value: Expr) -> Iterator[tuple[Index, Expr]]:
+        """Loads the vectors that a formula reads. Gives the number of each lane, and the formula there."""
+        if vectors.lanes == 1:
+            yield ix.ZERO, value
+            return
+        arrays = {}
+        for read in (read for read in ex.loads(value) if read in vectors.accesses):
+            arrays[read] = self.array(f"{read.stage.name}.v", read.dtype, vectors.lanes)
+            self.move(arrays[read].at(0), address(emitter, read), vectors.lanes)
+        with self.unrolled("lane", vectors.lanes) as lane:
+            rewriter = _InLane({vectors.axis: vectors.axis + lane})
+            rewriter.done.update((read, array.at(lane)) for read, array in arrays.items())
+            yield lane, rewriter.expr(value)
+
+    def compute(self, emitter: Emitter, vectors: Vectors, value: Expr, out: Load) -> None:
+        """One thread's vector of `out = value`."""
+        if vectors.lanes == 1:
+            emitter.store(out, emitter.value(value))
+        elif isinstance(value, Load) and value in vectors.accesses:
+            self.move(address(emitter, out), address(emitter, value), vectors.lanes)
+        else:
+            result = self.array(f"{out.stage.name}.v", out.dtype, vectors.lanes)
+            with self.lanes(emitter, vectors, value) as (lane, formula):
+                self.builder.write(result.at(lane), emitter.inner().value(formula))
+            self.move(address(emitter, out), result.at(0), vectors.lanes)
+
+    def team(self, name: str, items: Index, groups: Index, within: Index | int = THREADS, least: int = 8) -> Index:
+        """How many of `within` threads share `items`, when there are `groups` of those. It is a power of two.
+
+        Fewer than `least` would not read whole cache lines.
+        """
+        sizes = (ix.index(within), items, groups)
+        most = [self.bounds.most(size) for size in sizes]
+        if sizes[0].const and math.isfinite(sum(most)) and not any(map(self._is_sized_by_the_run, sizes)):
+            threads, count, number = (1 << (max(int(size), 1) - 1).bit_length() for size in most)
+            return ix.index(min(count, threads, max(threads // number, least)))
+        if (key := (*sizes, ix.index(least))) not in self.teams:
+            size, team = Reg(I64), Var(name, THREADS + 1)
+            self.builder.emit(loop.Call("team_size", key, size))
+            self.builder.emit(loop.Let(team, size))
+            self.builder.facts += (team - 1, sizes[0] // team - 1)
+            self.teams[key] = ix.index(team)
+        return self.teams[key]
+
+    def _is_sized_by_the_run(self, size: Index) -> bool:
+        """Otherwise it is at its fixed limit in all but the last tile."""
+        return any(var in self.uniform for var in ix.substitute(size, self.definitions).free & self.bounds.known.keys())
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """For a nested block, whose teams must not outlive it."""
+        outer = dict(self.teams)
+        yield
+        self.teams = outer
+
+    @contextlib.contextmanager
+    def hoisted(self, emitter: Emitter, roots: Sequence[Expr], axis: Var, extent: Index) -> Iterator[Emitter]:
+        """Evaluates what does not depend on `axis` before its loop."""
+        steady = [node for root in roots for node in ex.walk(root, scopes=False) if axis not in node.free]
+        is_safe = all(buffer_of(read).local for node in steady for read in ex.loads(node))
+        with emitter.hoisted(steady, axis, ix.ONE if is_safe else extent) as inner:
+            yield inner
+
+    def bind(self, axes: Sequence[Var], number: Index) -> None:
+        """Gives the axes their values at point `number` of their box."""
+        for axis in reversed(axes):
+            number, value = (ix.ZERO, number) if axis is axes[0] else ix.divide(number, axis.size)
+            self.builder.emit(loop.Let(axis, value))
+
+    @contextlib.contextmanager
+    def points(self, axes: Sequence[Var], first: Index, step: Index) -> Iterator[None]:
+        """Loops over every `step`th point of a box."""
+        number = axes[0] if len(axes) == 1 else Var("row")
+        if not axes and step is ix.ONE:
+            yield
+            return
+        with self.builder.loop(number, first, ix.product(axis.size for axis in axes), step):
+            self.bind(axes if len(axes) > 1 else (), ix.index(number))
+            yield
+
+    def call(self, name: str, *args: loop.Argument, dtype: DType) -> Operand:
+        self.builder.emit(loop.Call(name, args, result := Reg(dtype, name=name.removeprefix("team_"))))
+        return result
+
+
+def address(emitter: Emitter, access: Load) -> Load:
+    return buffer_of(access).at(emitter.index(access.subscripts[0]))
