@@ -7,11 +7,12 @@ import pytest
 
 import texpr as tx
 from tests.formulas import Formula, random_planner
+from tests.support import is_simulated
 from texpr.pipeline import build
 from texpr.schedule.plan import default_plan
 from texpr.targets.registry import Options
 
-TARGETS = ["cpu", "cpu:wide", "bang", "cpu", "cpu:baseline", "bang:mlu590", "cpu"]
+TARGETS = ["cpu", "cpu:wide", "bang", "cpu", "cpu:baseline", "bang:mlu590", "cuda:sm_90", "cuda:sm_75", "cuda"]
 QUICK, LONG = 175, 3000
 
 
@@ -21,7 +22,7 @@ QUICK, LONG = 175, 3000
 def test_random_formula(seed):
     rng, formula, target = random.Random(seed), Formula(seed), TARGETS[seed % len(TARGETS)]
     planner = random_planner(seed) if seed % 3 else default_plan
-    options = Options(simulate=True, threads=rng.choice([1, 2, 3, 7]), reuse_memory=seed % 5 > 0)
+    options = Options(simulate=is_simulated(target), threads=rng.choice([1, 2, 3, 7]), reuse_memory=seed % 5 > 0)
     module = build(formula.op._program(), target, options, planner)
     reference, reparsed = tx.compile(formula.op, "reference"), tx.compile(tx.parse(str(formula.op)), "reference")
     for _ in range(6):

@@ -129,6 +129,9 @@ class Threads:
         if vectors.lanes == 1:
             yield ix.ZERO, value
             return
+        for node in ex.walk(value, scopes=False):
+            if vectors.axis not in node.free:
+                emitter.value(node)
         arrays = {}
         for read in (read for read in ex.loads(value) if read in vectors.accesses):
             arrays[read] = self.array(f"{read.stage.name}.v", read.dtype, vectors.lanes)
