@@ -20,6 +20,8 @@ PICKED = (0x35A6 >> LANE & 1).astype(bool)
 
 PRELUDE = """#include "xpu/runtime.h"
 #include "xpu/kernel/xtdk.h"
+#include "xpu/kernel/xtdk_atomic_sm_xpu3.h"
+#include "xpu/kernel/xtdk_bf16.h"
 #include "xpu/kernel/xtdk_math.h"
 #include "xpu/kernel/xtdk_simd.h"
 #include "xpu/kernel/xtdk_trigonometric.h"
@@ -196,10 +198,20 @@ RIGHT = {
     "by_pointer": "FIRST LOAD EACH *(F*)(c + i) = vvadd_float32x16(*(F*)(a + i), *(F*)(b + i)); STORE",
 }
 
+ATOMICS = """__shared__ int s[4]; __shared__ float sum; int id = core_id();
+    if (id == 0) s[0] = s[1] = s[2] = s[3] = sum = 0;
+    mfence(); sync_all();
+    atomicadd(s, id); atomicmax(s + 1, id); atomiccas(s + 2, 0, 7);
+    while (REG2SM_atomic(&sum, SM2REG_atomic(&sum) + __bfloat162float(__float2bfloat16(0.5001f)))) {}
+    ticket_lock_mix(); s[3] += 2; mfence_sm(); ticket_unlock_mix();
+    mfence(); sync_all();
+    amoadd(id < 4 ? s[id] : id == 4 ? (int)sum : 0, (int*)y + id); amomin(-id, (int*)y + 5);"""
+
 
 @functools.cache
 def right(arch):
     bodies = {name: lanes(expression) for name, (expression, _) in (COMMON | OWN[arch]).items()}
+    bodies |= {"atomics": ATOMICS} if arch == 3 else {}
     return Simulator(text_of(bodies | {name: scalars(text) for name, (text, _) in MATH.items()} | RIGHT), arch)
 
 
@@ -224,6 +236,12 @@ def test_sm_is_shared_and_lm_is_not():
     x, _ = inputs()
     np.testing.assert_array_equal(call(right(2), "through_sm")[0], x[::-1] + x[16])
     np.testing.assert_array_equal(call(right(2), "own_lm")[0], np.arange(N))
+
+
+def test_atomics_do_not_race():
+    totals = np.zeros(N, np.int32)
+    call(right(3), "atomics", inputs()[0], totals)
+    assert totals[:7].tolist() == [2 * 2016, 2 * 63, 2 * 7, 2 * 128, 2 * 32, -63, 0]
 
 
 def test_vectors_can_be_reached_through_pointers():
@@ -315,6 +333,9 @@ WRONG = {
         SHARED + "s[core_id()] = 1; mfence(); sync_all(); a[0] = s[0]; if (core_id() == 5) s[0] = 2;",
         r"another core reads .* \(R8\)",
     ),
+    "r8_atomic": ("__shared__ int s; if (core_id()) atomicadd(&s, 1); else s = 0;", r"\(R8\)"),
+    "early_unlock": (SHARED + "ticket_lock_mix(); s[0] = 1; ticket_unlock_mix();", "a fence that covers SM"),
+    "kept_lock": ("ticket_lock_mix();", "while it holds the lock"),
     "r9": ("mfence(); if (core_id() < 60) sync_all();", r"only 60 of the cluster's 64 cores .* \(R9\)"),
     "r10": ("FIRST LOAD LM2GM_ASYNC(a, out, 256);", r"LM2GM_ASYNC: no fence follows .* \(R10\)"),
     "r10_variable": ("FIRST float v; GM2LM_ASYNC(x, &v, 4);", r"before the kernel ends \(R10\)"),
@@ -408,7 +429,16 @@ def test_the_budget_of_lm_can_grow_to_its_size():
 @pytest.mark.parametrize(
     ("arch", "names"),
     [
-        (2, ["vabs_float32x16(F(1))", "vfloat2fix(F(1))", "vload_lm_float16x32(a)", "__float2half(1.0f)"]),
+        (
+            2,
+            [
+                "vabs_float32x16(F(1))",
+                "vfloat2fix(F(1))",
+                "vload_lm_float16x32(a)",
+                "__float2half(1.0f)",
+                "amoadd(1, 0)",
+            ],
+        ),
         (3, ["vfloat2bf16_lh(F(1), F(1))", "vvadd_bfloat16x32({}, {})", "vvgt_float32x16(F(1), F(1))", "expf(1.0f)"]),
         (3, ["erf(1.0f)", "isnan(1.0f)", "min(1.0f, 2.0f)", "max(1LL, 2)", "std::min(1, 2)", "LM2SM(a, b, 4)"]),
     ],
@@ -425,6 +455,7 @@ def test_only_declarations_of_arrays_are_rewritten():
     source = """float outside[2]; template <class T> static __device__ void f(T* p, int q[2]) {
       union { float f; short h[2]; } u; float32x16_t sums[4]; static const int table[2] = {1, 2};
       if (p[0]) return p[1]; else q[0] = p[q[1]]; *p[0] = 1; // float comment[2];
+      bool less = *p < g(*q > 0, p[1]);
 #pragma unroll
       __attribute__((aligned(64))) T one[2][f(1, 2)], *pointer = p, two[sizeof(T)] = {1, 2};
       __simd__ __shared__ Pair<int, T> three[4]; __shared__ int four;

@@ -16,7 +16,7 @@ _STATEMENT_MACRO = re.compile(r"#\s*define\s+(\w+)\s(?:.*\\\n)*.*(?:;|\b(?:for|i
 _FUNCTION = re.compile(r"\b__(?:global|device)__\b[^;{}]*\{")
 _AGGREGATE = re.compile(r"\b(?:struct|union|class|enum)\b[^;{}()=]*\{")
 _ATTRIBUTE = re.compile(r"\b(?:__attribute__|alignas)\s*\(")
-_TEMPLATE_ARGUMENTS = re.compile(r"<[^<>;{}=]*>")
+_TEMPLATE_ARGUMENTS = re.compile(r"<[\w\s:,*]*>")
 # A type and its qualifiers, up to the first declarator.
 _HEAD = re.compile(r"\s*(?:[A-Za-z_][\w:]*(?:\s+|(?=\*)))+(?=[\s*]*(?:const\s+)?[A-Za-z_]\w*\s*[\[=,;])")
 _DECLARATOR = re.compile(r"[\s*]*(?:const\s+)?(?P<name>[A-Za-z_]\w*)\s*(?P<extents>(?:\[\s*\]\s*)*)(?P<value>[={])?")

@@ -24,6 +24,7 @@ bool advance(Core& next) {
   core = &next;
   state.writer = next.writer;
   resume(*next.fiber);
+  if (next.locked) fail("the core ends, or waits at a barrier, while it holds the lock");
   return !next.fiber->done;
 }
 
@@ -33,7 +34,7 @@ bool start(int id, int slot) {
   core->slot = slot;
   core->writer = new_writer();
   core->fiber = &start_fiber(slot, run_core, nullptr);
-  core->sm_fenced = false;
+  core->sm_fenced = core->locked = false;
   core->lm.count = core->lm.bytes = core->pending_count = 0;
   start_epochs(Lm | Sm);
   return advance(*core);

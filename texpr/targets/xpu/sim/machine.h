@@ -63,6 +63,7 @@ struct Core {
   Fiber* fiber;
   Line barrier;    // Where it waits.
   bool sm_fenced;  // Since its last barrier and its last use of SM.
+  bool locked;     // It holds the lock, or is inside an atomic.
   Arrays lm;
   uint64_t epochs[2];  // For LM and SM. Each fence starts a new one.
   Transfer* pending;

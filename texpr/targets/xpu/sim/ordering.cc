@@ -43,8 +43,9 @@ Entry& entry_for(Memory memory, uintptr_t line) {
 // For each byte of SM, who last wrote and read it, and in which phase.
 struct Visit {
   uint32_t phase;
-  int32_t core;  // Or kCores, for several.
+  int32_t core;
 };
+constexpr int kSeveral = -1, kAtomic = -2;
 constexpr uint64_t kVisits = 1 << 20;  // No two bytes of SM are this far apart.
 Visit writes[kVisits], reads[kVisits];
 uint32_t phase;
@@ -58,15 +59,16 @@ const char* describe(const Array* array, uintptr_t address) {
 
 void share(const Array* array, uintptr_t line, uint64_t bytes, bool store) {
   core->sm_fenced = false;
+  int self = core->locked ? kAtomic : core->id;
   for (; bytes; bytes &= bytes - 1) {
     uintptr_t address = line + __builtin_ctzll(bytes);
     Visit &write = writes[address % kVisits], &read = reads[address % kVisits];
-    bool written = write.phase == phase && write.core != core->id, seen = read.phase == phase && read.core != core->id;
+    bool written = write.phase == phase && write.core != self, seen = read.phase == phase && read.core != self;
     if (written || (store && seen))
       fail("another core %s %s, with no barrier between them (R8)", written ? "writes" : "reads",
            describe(array, address));
-    if (store) write = {phase, core->id};
-    else read = {phase, seen ? kCores : core->id};
+    if (store) write = {phase, self};
+    else read = {phase, seen ? kSeveral : self};
   }
 }
 

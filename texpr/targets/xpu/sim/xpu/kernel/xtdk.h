@@ -41,3 +41,20 @@ inline void mfence_lm_sm_gm(XPUSIM_LINE) { mfence<7>(line); }
 
 void sync_all(SIM_LINE);
 inline void sync_cluster(XPUSIM_LINE) { sync_all(line); }
+
+// A linked load from SM, and a conditional store that gives 0 where it succeeds. Here it always does.
+int SM2REG_atomic(const void* src, SIM_LINE);
+float SM2REG_atomic(const float* src, SIM_LINE);
+int REG2SM_atomic(int* dst, int value, SIM_LINE);
+int REG2SM_atomic(float* dst, float value, SIM_LINE);
+
+#if __xpu_subarch__ >= 3
+// Atomics in GM. The value comes first, and each gives the old one.
+#define XPUSIM_GM_ATOMICS(X)                                                                    \
+  X(amoswap, value) X(amoadd, old + value) X(amosub, old - value)                               \
+  X(amoand, old & value) X(amoor, old | value) X(amoxor, old ^ value)                           \
+  X(amomin, value < old ? value : old) X(amomax, value > old ? value : old)
+#define XPUSIM_DECLARE(name, ...) int name(int value, int* pointer, SIM_LINE);
+XPUSIM_GM_ATOMICS(XPUSIM_DECLARE)
+#undef XPUSIM_DECLARE
+#endif
