@@ -46,7 +46,8 @@ int main(void) {
   const int64_t at[] = {2, 0};
   void *queue = new_queue(), *state = on_device(cache, sizeof cache), *y = on_device(NULL, 400);
   char* workspace = (char*)on_device(NULL, more + 1) + 1;
-  const void* inputs[] = {on_device(table, sizeof table), on_device(good, 8), state, on_device(at, 16), on_device(&scale, 4)};
+  const void* inputs[] = {on_device(table, sizeof table), on_device(good, 8), state, on_device(at, 16),
+                          on_device(&scale, 4)};
   void* outputs[] = {y, state, on_device(NULL, 1)};
 #define RUN(size) step_run(model, queue, dims, inputs, outputs, workspace, size)
   EXPECT(!bytes || RUN(bytes - 1) == TEXPR_BAD_ARGUMENT);

@@ -125,7 +125,8 @@ class Export:
             f"{TOLERANCES.get(stage.dtype, 0)}, {self.states.get(name, -1)}}}"
             for name, stage in self.program.outputs.items()
         ]
-        return self._fill("main.cc", TABLES=f"{self._dim_names()}\n{table('Output', 'kOutputs', outputs)}")
+        tables = [self._dim_names(), table("Output", "kOutputs", outputs)]
+        return self._fill("main.cc", TABLES="\n".join(tables), CARD=self.platform.card)
 
     def _readme(self) -> str:
         return self._fill(

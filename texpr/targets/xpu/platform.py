@@ -1,11 +1,11 @@
 """Kunlunxin's XTDK compiler and XRE runtime."""
 
 import ctypes
-import importlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from texpr.targets.platform import Build, Part, Platform, Runtime, ask
+from texpr.targets.xpu.simulator import Simulator
 
 _CARD = "a Kunlunxin XPU"
 _LIBRARY_FOLDERS = ("so", "lib64")  # releases differ
@@ -63,5 +63,5 @@ def platform(arch: int) -> Platform:
             libraries=f"{device_object}{folders} -lxpurt -pthread",
         ),
         missing_card=_missing_card,
-        standalone=lambda: importlib.import_module("texpr.targets.xpu.simulator").Simulator.standalone(arch),
+        standalone=lambda: Simulator.standalone(arch),
     )

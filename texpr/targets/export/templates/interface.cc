@@ -101,7 +101,7 @@ texpr_status on_device(int error, const char* action) {
   return error ? fail(TEXPR_DEVICE_ERROR, "%s failed with the runtime's error %d", action, error) : TEXPR_OK;
 }
 
-Size aligned(Size bytes) { return floordiv(bytes + (kWorkspaceAlignment - 1), kWorkspaceAlignment) * kWorkspaceAlignment; }
+Size aligned(Size bytes) { return bytes + floormod(-bytes, kWorkspaceAlignment); }
 
 texpr_status too_large(const char* what) {
   return fail(TEXPR_TOO_LARGE, "%s is too large: the device addresses %lld bytes at once", what, (long long)kLargest);

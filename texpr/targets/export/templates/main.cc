@@ -72,7 +72,8 @@ std::vector<Sample> read_samples(const std::string& path) {
     stop(path + " does not hold this program's samples");
   auto read = [&](auto& array) {
     uint64_t bytes;
-    if (fread(&bytes, sizeof bytes, 1, file) != 1 || bytes > size || bytes % sizeof array[0]) stop(path + " is damaged");
+    if (fread(&bytes, sizeof bytes, 1, file) != 1 || bytes > size || bytes % sizeof array[0])
+      stop(path + " is damaged");
     array.resize(bytes / sizeof array[0]);
     if (bytes && fread(array.data(), bytes, 1, file) != 1) stop(path + " is damaged");
   };
@@ -81,7 +82,10 @@ std::vector<Sample> read_samples(const std::string& path) {
     read(sample.dims);
     if (sample.dims.size() != kDimNames.size()) stop(path + " is damaged");
     for (int i = 0; i < @NAME@_num_inputs; ++i) read(sample.inputs.emplace_back());
-    for (int i = 0; i < @NAME@_num_outputs; ++i) read(sample.shapes.emplace_back()), read(sample.outputs.emplace_back());
+    for (int i = 0; i < @NAME@_num_outputs; ++i) {
+      read(sample.shapes.emplace_back());
+      read(sample.outputs.emplace_back());
+    }
   }
   fclose(file);
   return samples;
@@ -170,8 +174,9 @@ class Trial {
       on_device(platform::upload(outputs_[i], start.data(), start.size()));
     }
     const auto start = std::chrono::steady_clock::now();
+    const int64_t* dims = sample_.dims.data();
     for (int i = 0; i < count; ++i)
-      call(@NAME@_run(model_, queue_, sample_.dims.data(), inputs_.data(), outputs_.data(), workspace_, workspace_bytes_));
+      call(@NAME@_run(model_, queue_, dims, inputs_.data(), outputs_.data(), workspace_, workspace_bytes_));
     call(@NAME@_check(model_, queue_));
     Result result = {std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / count, 0};
     for (size_t i = 0; i < kOutputs.size(); ++i) {
@@ -223,7 +228,8 @@ int main(int count, char** arguments) {
   const std::vector<Sample> samples = read_samples(folder + "/samples.bin");
   if (samples.empty()) stop("texpr found no random inputs that this program accepts, so there is nothing to check");
   platform::Queue queue;
-  on_device(platform::create_queue(&queue));
+  if (int error = platform::create_queue(&queue))
+    stop("this needs @CARD@ and its driver: creating a queue gave the runtime's error " + std::to_string(error));
   @NAME@_model* model;
   call(@NAME@_create(&model, (folder + "/weights.bin").c_str()));
   for (const Sample& sample : samples) {
