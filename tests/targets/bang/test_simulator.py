@@ -2,78 +2,20 @@
 
 import math
 import platform
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import pytest
-from numpy.typing import NDArray
 
+from tests.targets.bang.kernels import BFLOAT16, PRELUDE, Array, N, call, check_broken, inputs, on_chip, program
 from texpr import errors
 from texpr.targets.bang.simulator import Counters, Simulator
 from texpr.targets.simulation import rewrite_launches
 
-Array = NDArray[Any]
-BFLOAT16 = ml_dtypes.bfloat16
-N = 256
 POISON = 0x7FDA7FDA
-
-PRELUDE = """#include <bang.h>
-#include <cnrt.h>
-#include <math.h>
-#include <stdint.h>
-#define ENTRY(name) extern "C" cnrtRet_t name(cnrtQueue_t queue, const int64_t* dims, void* const* buffers)
-"""
-ARRAYS = """__nram__ char nram[12288] __attribute__((aligned(128)));
-__wram__ float w[2048];
-"""
-
-
-def program(bodies: dict[str, str], arch: int = 372) -> Simulator:
-    """One kernel for each body, which sees GDRAM x, y and out, NRAM a, b and c, and a count n.
-
-    A name that starts with `int_` or `half_` chooses the element type. The dims are n and the task count.
-    """
-    text = PRELUDE + ARRAYS
-    for name, body in bodies.items():
-        element = name.split("_")[0] if name.startswith(("int_", "half_")) else "float"
-        text += f"""
-template <class T> __mlu_global__ void {name}_kernel(T* x, T* y, T* out, int n) {{
-  T *a = (T*)nram, *b = (T*)(nram + 4096), *c = (T*)(nram + 8192);
-  {body}
-}}
-ENTRY(run_{name}) {{
-  typedef {element} T;
-  cnrtDim3_t dim = {{(unsigned)dims[1], 1, 1}};
-  {name}_kernel<T><<<dim, cnrtFuncTypeBlock, queue>>>(
-      (T*)buffers[0], (T*)buffers[1], (T*)buffers[2], dims[0]);
-  return cnrtGetLastError();
-}}"""
-    return Simulator(text, arch)
-
-
-def on_chip(body: str) -> str:
-    """Load x and y into a and b, run the body, and store c."""
-    load = "__memcpy(a, x, n * sizeof(T), GDRAM2NRAM); __memcpy(b, y, n * sizeof(T), GDRAM2NRAM);"
-    return f"{load} {body}; __memcpy(out, c, n * sizeof(T), NRAM2GDRAM);"
-
-
-def call(simulator: Simulator, name: str, x: Array, y: Array, tasks: int = 1) -> Array:
-    out = np.empty_like(x)
-    x = x.view()
-    x.flags.writeable = False
-    simulator.run(f"run_{name}", [x.size, tasks], [x, y, out], scratch=[2])
-    return out
-
-
-def inputs(dtype: Any = np.float32) -> tuple[Array, Array]:
-    x, y = np.random.default_rng(0).normal(0, 4, (2, N)).astype(dtype)
-    y[::5] = x[::5]
-    x[::7] = 0
-    return x, y
+COUNTS_SCALARS = platform.machine() == "x86_64"
 
 
 def pooled(x: Array, fold: Any) -> Array:
@@ -147,6 +89,12 @@ VALUES: dict[str, tuple[str, Any]] = {
         lambda x, y: np.tanh(x) + np.resize([3, 8], N),
     ),
     "half_scalar": ("for (int i = 0; i < n; ++i) c[i] = __float2half_rn((float)a[i] * y[i])", np.multiply),
+    "half_local_array": ("__nram__ half t[256]; __bang_add(t, a, b, n); c = t", np.add),
+    "initialised_array": (
+        "__nram__ float t[2] = {1, 2}; __nram__ float zeros[2] = {}; __bang_add(t, t, zeros, 2);"
+        "__bang_cycle_add(c, a, t, n, 2); t[0] = zeros[0] = 9",
+        lambda x, y: x + np.resize([1, 2], N),
+    ),
     "stale_lanes": ("__bang_add(c, a, b, n + 64)", np.add),
 }
 OTHERS = {
@@ -155,6 +103,10 @@ OTHERS = {
     "saturate": on_chip("__bang_float2int32_tz((int*)c, a, n, 0); __bang_int322float_rn(c, (int*)c, n, 0)"),
     "order": "if (n) out[taskId] = taskDim; __memcpy(y + taskId, x + taskId, 4, GDRAM2GDRAM);",
     "flag": "out[0] = 1.0f;",
+    "scalar_work": "for (int i = 0; i < n; ++i) out[i] = i % 4 ? x[i] * y[i] + 1.5f : expf(x[i]) / y[i] - x[i];",
+    "scalar_moves": "for (int i = 0; i < n; ++i) out[i] = x[i * 7 % n];",
+    "half_scalar_work": "for (int i = 0; i < n; ++i) out[i] = __cn_scalar_tanh_f32(x[i]);",
+    "no_arithmetic": on_chip("__bang_write_value(c, n, 0.0f); __bang_transpose(c, a, 8, 32)"),
     "nothing": "if (n) out[0] = x[0];",
 }
 
@@ -199,9 +151,22 @@ def test_real_data_with_the_poison_pattern_is_no_fault(right: Simulator) -> None
 
 def test_counters_and_tasks(right: Simulator) -> None:
     x, y = inputs()
-    assert right.run("run_float_add", [N, 1], [x, y, x.copy()]) == Counters(8 * N, 4 * N, N, 0, 0)
+    assert right.run("run_float_add", [N, 1], [x, y, x.copy()]) == Counters(
+        8 * N, 4 * N, N, 0 if COUNTS_SCALARS else None
+    )
     assert (call(right, "order", x, y, tasks=N) == N).all()
     np.testing.assert_array_equal(y, x)
+
+
+@pytest.mark.parametrize(
+    ("name", "flops"),
+    [("scalar_work", 2 * N + N // 4), ("scalar_moves", 0), ("half_scalar_work", 3 * N), ("no_arithmetic", 0)],
+)
+def test_scalar_float_work_is_counted(right: Simulator, name: str, flops: int) -> None:
+    x, y = inputs(np.float16 if name.startswith("half_") else np.float32)
+    for _ in range(2):
+        counters = right.run(f"run_{name}", [N, 1], [x, y, x.copy()])
+        assert (counters.scalar_flops, counters.vector_flops) == (flops if COUNTS_SCALARS else None, 0)
 
 
 def test_tasks_may_raise_the_same_flag(right: Simulator) -> None:
@@ -383,13 +348,7 @@ def wrong() -> Simulator:
 
 @pytest.mark.parametrize("name", WRONG)
 def test_broken_rule(wrong: Simulator, name: str) -> None:
-    body, message = WRONG[name]
-    line = wrong.source.split("\n").index(f"  {body}") + 1
-    x, y = (array.copy() for array in inputs(np.float16 if name.startswith("half_") else np.float32))
-    with pytest.raises(errors.SimulationError, match=message) as caught:
-        call(wrong, name, x, y, tasks=2)
-    assert re.match(rf"kernel {name}_kernel<T>, line {line}, task [01]: ", str(caught.value))
-    assert body in str(caught.value)
+    check_broken(wrong, name, *WRONG[name])
 
 
 @pytest.mark.parametrize("tasks", [0, 65536])
@@ -421,6 +380,42 @@ ENTRY(host_stack) { int64_t n = 1; copy<<<one, cnrtFuncTypeBlock, queue>>>(&n, F
 ENTRY(host_store) { *FIRST = 1; return cnrtSuccess; }
 ENTRY(no_launch) { blame((int*)buffers[0]); return cnrtSuccess; }
 ENTRY(in_union) { copy<<<two, cnrtFuncTypeUnion1, queue>>>(FIRST, FIRST); return cnrtSuccess; }
+ENTRY(in_union2) { copy<<<many, cnrtFuncTypeUnion2, queue>>>(FIRST, FIRST); return cnrtSuccess; }
+ENTRY(early_copy) {
+  int64_t n;
+  copy<<<one, cnrtFuncTypeBlock, queue>>>(FIRST, FIRST + 1);
+  return cnrtMemcpy(&n, FIRST + 1, 8, cnrtMemcpyDevToHost);
+}
+ENTRY(wrong_way) { int64_t n; return cnrtMemcpy(FIRST, &n, 8, cnrtMemcpyDevToHost); }
+ENTRY(long_fill) { return cnrtMemset(FIRST, 0, 17); }
+ENTRY(free_twice) { void* p; cnrtMalloc(&p, 8); cnrtFree(p); return cnrtFree(p); }
+ENTRY(dead_queue) {
+  cnrtQueueCreate(&queue);
+  cnrtQueueDestroy(queue);
+  copy<<<one, cnrtFuncTypeBlock, queue>>>(FIRST, FIRST + 1);
+  return cnrtSuccess;
+}
+ENTRY(round_trip) {
+  int64_t *device, *host;
+  cnrtNotifier_t start, end;
+  float time = -1;
+  CNRT_CHECK(cnrtMalloc((void**)&device, 16));
+  CNRT_CHECK(cnrtHostMalloc((void**)&host, 16));
+  CNRT_CHECK(cnrtQueueCreate(&queue));
+  CNRT_CHECK(cnrtNotifierCreate(&start));
+  CNRT_CHECK(cnrtNotifierCreate(&end));
+  CNRT_CHECK(cnrtPlaceNotifier(start, queue));
+  CNRT_CHECK(cnrtMemsetAsync(device, 1, 8, queue));
+  copy<<<one, cnrtFuncTypeBlock, queue>>>(device, device + 1);
+  CNRT_CHECK(cnrtMemcpyAsync(host, device, 16, queue, cnrtMemcpyDevToHost));
+  CNRT_CHECK(cnrtPlaceNotifier(end, queue));
+  CNRT_CHECK(cnrtQueueSync(queue));
+  CNRT_CHECK(cnrtNotifierDuration(start, end, &time));
+  host[0] = time >= 0;
+  CNRT_CHECK(cnrtMemcpy(FIRST, host, 16, cnrtMemcpyNoDirection));
+  cnrtNotifierDestroy(start), cnrtNotifierDestroy(end), cnrtFreeHost(host);
+  return cnrtFree(device);
+}
 ENTRY(refusal) { return cnrtErrorArgsInvalid; }
 ENTRY(overflow) { divide<<<one, cnrtFuncTypeBlock, queue>>>((int*)buffers[0]); return cnrtSuccess; }
 ENTRY(recursion) { recurse<<<one, cnrtFuncTypeBlock, queue>>>((int*)buffers[0]); return cnrtSuccess; }
@@ -445,6 +440,12 @@ def host() -> Simulator:
         ("host_store", "launcher host_store, line .* host code cannot touch buffer 0"),
         ("no_launch", "only in a launched kernel"),
         ("in_union", "x is 2, and must be a multiple of 4"),
+        ("in_union2", "only Block and Union1"),
+        ("early_copy", "launcher early_copy, line .* cnrtMemcpy: src is buffer 0, which queued work may still write"),
+        ("wrong_way", "dst must be in the host's memory"),
+        ("long_fill", "cnrtMemset: dst is out of bounds"),
+        ("free_twice", "cnrtFree: the pointer is not that of an allocation"),
+        ("dead_queue", "kernel copy.* has been destroyed"),
         ("refusal", "launcher refusal: it returned error 100006"),
         ("recursion", "kernel recurse.* the stack is full"),
         ("left_over", "uninitialised"),
@@ -456,6 +457,12 @@ def test_broken_launcher(host: Simulator, entry: str, message: str) -> None:
     with pytest.raises(errors.SimulationError, match=message):
         host.run(entry, [1], [buffer])
     host.run("chain", [], [np.zeros(2, np.int64)])
+
+
+def test_host_calls(host: Simulator) -> None:
+    result = np.zeros(2, np.int64)
+    host.run("round_trip", [], [result])
+    assert result.tolist() == [1, 0x0101010101010101]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other hosts do not trap")
@@ -474,14 +481,14 @@ def test_the_seed_chooses_the_order_of_tasks() -> None:
     assert len({second_task(seed) for seed in range(5)}) > 1
 
 
-@pytest.mark.parametrize(("space", "kib"), [("nram", 384), ("wram", 512)])
+@pytest.mark.parametrize(("space", "kib"), [("nram", 384), ("wram", 512), ("mlu_shared", 1920)])
 def test_capacity_depends_on_the_arch(space: str, kib: int) -> None:
     source = f"""{PRELUDE}
 __{space}__ char first[{kib} * 1024], second[1];
 __mlu_global__ void idle() {{}}
 ENTRY(run) {{ idle<<<cnrtDim3_t{{1, 1, 1}}, cnrtFuncTypeBlock, queue>>>(); return cnrtSuccess; }}"""
     Simulator(source, 372).run("run", [], [])
-    with pytest.raises(errors.SimulationError, match=f"kernel idle.*{space.upper()} .* have {kib * 1024}"):
+    with pytest.raises(errors.SimulationError, match=f"kernel idle.*RAM .* have {kib * 1024}"):
         Simulator(source, 592).run("run", [], [])
 
 
@@ -495,7 +502,7 @@ ENTRY(run) {{ idle<<<cnrtDim3_t{{1, 1, 1}}, cnrtFuncTypeBlock, queue>>>(); retur
     ],
 )
 def test_what_no_arch_has_does_not_build(body: str) -> None:
-    with pytest.raises(errors.SimulationError, match=r"kernel.cc:11:\d+: error"):
+    with pytest.raises(errors.SimulationError, match=r"kernel.cc:12:\d+: error"):
         program({"missing": body})
 
 

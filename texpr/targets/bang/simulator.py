@@ -13,7 +13,7 @@ from texpr.targets.simulation import BaseSimulator, Counters
 __all__ = ["ARCHS", "Counters", "Simulator"]
 
 ARCHS = (372, 592)
-_LENIENT, _WRAM_64 = 1, 2  # as in sim/machine.h
+_LENIENT, _WRAM_64, _NO_ASYNC = 1, 2, 4  # as in sim/machine.h
 _WRAM_64_PRAGMA = re.compile(r"^\s*#\s*pragma\s+bang\s+walign\(64\)", re.MULTILINE)
 
 
@@ -35,4 +35,5 @@ class Simulator(BaseSimulator):
     def __init__(self, source: str, arch: int, seed: int = 0, lenient: bool = False) -> None:
         if arch not in ARCHS:
             raise errors.InvalidValue(f"the BANG C simulator knows arch 372 and 592, not {arch!r}")
-        super().__init__(source, arch, seed, _LENIENT * lenient | _WRAM_64 * bool(_WRAM_64_PRAGMA.search(source)))
+        options = {_LENIENT: lenient, _WRAM_64: _WRAM_64_PRAGMA.search(source), _NO_ASYNC: "async" not in source}
+        super().__init__(source, arch, seed, sum(bit for bit, on in options.items() if on))

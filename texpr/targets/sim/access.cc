@@ -66,7 +66,7 @@ Region* scalar_region(const char* pointer, uint64_t size, Access access) {
   if (access == Access::Read && offset < state.kernel.size && size <= state.kernel.size - offset) return nullptr;
   Region* region = find_region(pointer, size, access);
   if (!region && !is_own_stack(pointer, size)) fail_access("the address", pointer, size);
-  return region;
+  return region && region->space == kConstant && region->writable ? nullptr : region;  // See image.cc.
 }
 
 void scalar_global(Region& region, const char* pointer, uint64_t size, Access access) {

@@ -61,6 +61,8 @@ Image* read_image(const char* file, uintptr_t base) {
       Region region = {reinterpret_cast<char*>(base + symbol->st_value), symbol->st_size, Space(tag[5] - '0')};
       region.writable = home.sh_flags & SHF_WRITE;
       name_array(region, name, tag);
+      // A local array of a class type, such as half, comes with a flag that says whether it has been constructed.
+      if (!strncmp(name, "_ZGV", 4)) region.space = kConstant;
       if (home.sh_type != SHT_NOBITS) {
         void* copy = malloc(region.size);
         if (copy) region.initial = static_cast<char*>(memcpy(copy, region.begin, region.size));

@@ -29,7 +29,15 @@ RUNTIME_FLAGS = (*_FLAGS, "-O2", "-ftree-vectorize", "-fno-semantic-interpositio
 # Passed when compiling only, so that no sanitizer's library is linked.
 _CALL_OUTS = "-fsanitize=thread,bounds,integer-divide-by-zero"
 # An array whose initialiser is all zeros must not look like one that has none.
-KERNEL_FLAGS = (*_FLAGS, "-O1", "-g1", "-Werror=return-type", "-fno-zero-initialized-in-bss", _CALL_OUTS)
+KERNEL_FLAGS = (
+    *_FLAGS,
+    "-O1",
+    "-g1",
+    "-Werror=return-type",
+    "-fno-zero-initialized-in-bss",
+    "-fno-threadsafe-statics",
+    _CALL_OUTS,
+)
 _LINK = ("-shared", "-Wl,-z,defs,-Bsymbolic")
 
 

@@ -2,13 +2,13 @@
 
 import re
 
-_NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
+NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
 _LAUNCH = re.compile(r"(?P<kernel>(?:::)?\b[A-Za-z_][\w:]*\s*(?:<[^;{}()]*?>\s*)?)<<<(?P<config>[^;]*?)>>>(?=\s*\()")
 
 
 def rewrite_launches(source: str, launcher: str) -> str:
     """Turn `k<<<config>>>(args)` into `launcher("k", line, lambda, config)(args)`. No line moves."""
-    code = _NOT_CODE.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), source)
+    code = NOT_CODE.sub(lambda match: re.sub(r"[^\n]", " ", match[0]), source)
     pieces, done = [], 0
     for match in _LAUNCH.finditer(code):
         name = " ".join(match["kernel"].split())

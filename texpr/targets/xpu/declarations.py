@@ -8,7 +8,7 @@ vector code is refused.
 import re
 from collections.abc import Iterator
 
-from texpr.targets.simulation.launches import _NOT_CODE
+from texpr.targets.simulation.launches import NOT_CODE
 
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:.*\\\n)*.*", re.MULTILINE)
 # Such a macro in front of `a[0] = 1` would look like a type.
@@ -32,7 +32,7 @@ SED_RULES = (
 
 def place_arrays(source: str) -> str:
     """Rewrite the arrays and the `__shared__` variables of every device function. No line moves."""
-    code = _erase(_NOT_CODE, source)
+    code = _erase(NOT_CODE, source)
     statements = set(_STATEMENT_MACRO.findall(code))
     code = re.sub(
         r"\w+", lambda word: ";" * len(word[0]) if word[0] in statements else word[0], _erase(_DIRECTIVE, code)

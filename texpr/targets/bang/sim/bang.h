@@ -112,7 +112,8 @@ BANGSIM_SHIFT(BANGSIM_DECLARE)
 BANGSIM_CYCLE(BANGSIM_DECLARE)
 #undef BANGSIM_DECLARE
 
-#define BANGSIM_DECLARE(since, T, name, ...) BANGSIM_SINCE_##since void name(T* dst, const T* src, unsigned n, SIM_LINE);
+#define BANGSIM_DECLARE(since, T, name, ...) \
+  BANGSIM_SINCE_##since void name(T* dst, const T* src, unsigned n, SIM_LINE);
 BANGSIM_UNARY(BANGSIM_DECLARE)
 BANGSIM_EXTREME(BANGSIM_DECLARE)
 BANGSIM_FLOATS(BANGSIM_DECLARE, 372, __bang_reduce_sum, )

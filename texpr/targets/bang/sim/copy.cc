@@ -18,7 +18,9 @@ const Direction& direction_of(mluMemcpyDirection_t dir) {
 }
 
 // The MPU makes the copies that need no NRAM or WRAM and have an end in SRAM. Each kind of core skips the other's.
-bool is_for_mpu(const Direction& d) { return (d.from == SRAM && (d.to == SRAM || d.to == GDRAM)) || (d.from == GDRAM && d.to == SRAM); }
+bool is_for_mpu(const Direction& d) {
+  return (d.from == SRAM && (d.to == SRAM || d.to == GDRAM)) || (d.from == GDRAM && d.to == SRAM);
+}
 
 // Null if this core skips the copy.
 const Direction* enter_copy(mluMemcpyDirection_t dir, unsigned size, bool async, Line line) {
@@ -82,7 +84,8 @@ struct Nest {
   int stride1;
   unsigned segnum2;
   Shape at(const void* begin, unsigned size) const {
-    return {static_cast<const char*>(begin), size, {stride0, stride1}, {segment_count(segnum1), segment_count(segnum2)}};
+    const char* first = static_cast<const char*>(begin);
+    return {first, size, {stride0, stride1}, {segment_count(segnum1), segment_count(segnum2)}};
   }
 };
 
@@ -229,7 +232,8 @@ void __bang_move(void* dst, const void* src, unsigned size, Line line) {
 void __gather(void* dst, const void* src, const unsigned* offsets, unsigned size, mluMemcpyDirection_t dir,
               unsigned dst_stride, unsigned count, Line line) {
   enter("__gather", line);
-  if (!core->is_mpu) gather(static_cast<char*>(dst), static_cast<const char*>(src), offsets, size, dir, dst_stride, count);
+  if (core->is_mpu) return;
+  gather(static_cast<char*>(dst), static_cast<const char*>(src), offsets, size, dir, dst_stride, count);
 }
 
 #define DEFINE(since, T, ...)                                                                                      \

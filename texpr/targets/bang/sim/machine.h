@@ -15,6 +15,7 @@ constexpr unsigned kMaxDim = 65535;
 // Bits of state.options, mirrored in simulator.py.
 constexpr uint32_t kLenient = 1;  // Allows what the manual forbids or leaves open, and vendor code relies on.
 constexpr uint32_t kWram64 = 2;   // WRAM has 64 banks, not 16.
+constexpr uint32_t kNoAsync = 4;  // The text has no async copy, so uses need not be recorded.
 
 // A growing array that is never freed, so that a jump out of the run leaks nothing.
 template <class T> struct List {
@@ -56,6 +57,7 @@ struct Use {
 };
 struct Uses : List<Use> {
   const char *low, *high;
+  size_t merged;  // The count after the last merge.
 };
 
 // A checked copy.

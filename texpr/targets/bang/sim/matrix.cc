@@ -112,7 +112,8 @@ struct Product {
       const float* terms = left + (r / columns * p.stride_h * p.width + r % columns * p.stride_w) * p.ci;
       if (p.kernel_h > 1) {
         uint64_t run = p.kernel_w * p.ci;
-        for (uint64_t y = 0; y < p.kernel_h; ++y) memcpy(window + y * run, terms + y * p.width * p.ci, run * sizeof(float));
+        for (uint64_t y = 0; y < p.kernel_h; ++y)
+          memcpy(window + y * run, terms + y * p.width * p.ci, run * sizeof(float));
         terms = window;
       }
       size_t count = n - first < 16 ? n - first : 16;

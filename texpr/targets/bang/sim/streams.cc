@@ -1,6 +1,7 @@
 // A core's four instruction streams. Each runs in order, and the compiler orders plain instructions across them, but
 // only a sync orders an async copy against another stream. Such a copy is performed as late as that allows.
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "machine.h"
 
@@ -35,24 +36,46 @@ void check(const Uses& earlier, Stream their_stream, Access their_access, const 
   }
 }
 
+// Makes `old` cover `next` too, if it can do so exactly.
+bool absorb(Use& old, const Use& next) {
+  if (old.epoch != next.epoch || old.line != next.line || old.operation != next.operation) return false;
+  Shape &a = old.shape, b = next.shape;
+  if (a.segments() > 1 || b.segments() > 1) return !memcmp(&a, &b, sizeof a);
+  if (b.begin < a.begin || b.begin > a.high()) return false;
+  if (b.high() > a.high()) a.size = b.high() - a.begin;
+  return true;
+}
+
+// Keeps the record of a long stretch without a sync from growing with the number of its instructions.
+void merge(Uses& uses) {
+  qsort(uses.items, uses.count, sizeof(Use), [](const void* left, const void* right) {
+    const Use &a = *static_cast<const Use*>(left), &b = *static_cast<const Use*>(right);
+    if (a.epoch != b.epoch) return a.epoch < b.epoch ? -1 : 1;
+    if (a.line != b.line) return a.line < b.line ? -1 : 1;
+    if (a.shape.begin != b.shape.begin) return a.shape.begin < b.shape.begin ? -1 : 1;
+    return memcmp(&a.shape, &b.shape, sizeof(Shape));
+  });
+  size_t kept = 0;
+  for (const Use& next : uses)
+    if (!kept || !absorb(uses.items[kept - 1], next)) uses.items[kept++] = next;
+  uses.count = uses.merged = kept;
+}
+
 // Loops use the same memory again, and scalar code walks through it, so a recent entry often serves.
 void record(Uses& uses, const Shape& shape) {
   if (!uses.count || shape.low() < uses.low) uses.low = shape.low();
   if (!uses.count || shape.high() > uses.high) uses.high = shape.high();
-  for (size_t back = 1; back <= 16 && back <= uses.count && shape.segments() == 1; ++back) {
-    Use& old = uses.items[uses.count - back];
-    if (old.epoch != core->epoch) break;
-    if (old.shape.segments() != 1 || shape.begin < old.shape.begin || shape.begin > old.shape.high()) continue;
-    if (old.operation != state.operation || old.line != state.line) continue;
-    if (shape.high() > old.shape.high()) old.shape.size = shape.high() - old.shape.begin;
-    return;
-  }
-  uses.add({shape, core->epoch, state.operation, state.line});
+  Use next = {shape, core->epoch, state.operation, state.line};
+  for (size_t back = 1; back <= 8 && back <= uses.count; ++back)
+    if (absorb(uses.items[uses.count - back], next)) return;
+  uses.add(next);
+  if (uses.count > 2 * uses.merged + 4096) merge(uses);
 }
 
 void forget_uses() {
   for (auto& kind : core->uses)
-    for (auto& stream : kind) stream[0].count = stream[1].count = 0;
+    for (auto& stream : kind)
+      for (Uses& uses : stream) uses.count = uses.merged = 0;
 }
 
 // Later work of the consumers waits for earlier work of the producers, and so for all that they waited for.
@@ -87,6 +110,7 @@ void forget_streams() {
 }
 
 void use(const Shape& shape, Access access, Stream stream, bool async) {
+  if (state.options & kNoAsync) return;
   for (int other = 0; other < kStreams; ++other)
     for (int was_async = !async; was_async < 2 && other != stream; ++was_async) {
       const Uses* earlier = core->uses[was_async][other];
