@@ -1,10 +1,10 @@
 """NVIDIA's CUDA toolkit."""
 
 import ctypes
-import importlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from texpr.targets.cuda.simulator import Simulator
 from texpr.targets.platform import Build, Part, Platform, Runtime, ask
 
 _CARD = "an NVIDIA GPU"
@@ -46,5 +46,5 @@ def platform(arch: int) -> Platform:
             libraries='-L"$(CUDA_HOME)/lib"',  # where pip's nvcc keeps the runtime
         ),
         missing_card=_missing_card,
-        standalone=lambda: importlib.import_module("texpr.targets.cuda.simulator").Simulator.standalone(arch),
+        standalone=lambda: Simulator.standalone(arch),
     )
