@@ -100,10 +100,13 @@ class Unit:
 
     def kernel(self, function: Function, qualifiers: str, given: Given) -> str:
         printer = self.printer(self, function, given)
-        head = f"{qualifiers} {function.name}({', '.join(map(printer.declaration, function.parameters))}) {{"
+        declared = (printer.declaration(parameter).replace(" ", "\0") for parameter in function.parameters)
+        head = f"{qualifiers} {function.name}({', '.join(declared)}) {{"
         notes = [line for note in function.notes for line in comment(note)]
         head_lines = textwrap.wrap(head, 116, subsequent_indent="    ", break_long_words=False)
-        return "\n".join([*notes, *head_lines, *printer.lines(function.body), "}"])
+        return "\n".join(
+            [*notes, *(line.replace("\0", " ") for line in head_lines), *printer.lines(function.body), "}"]
+        )
 
     def launcher(self, function: Function, words: Launcher) -> str:
         printer = self.printer(self, function, {WORKERS: words.workers})

@@ -1,17 +1,20 @@
-"""The two ways in which a block's sums lie in its threads' registers, and one slab of the product for each."""
+"""The three ways in which a block's sums lie in its threads' registers, and one slab of the product for each."""
 
 import abc
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from texpr.codegen.tile import Accumulator, Buffer, Product
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import U32
+from texpr.ir.dtypes import I32, U32, U64
 from texpr.ir.expr import Load
 from texpr.ir.index import Index
-from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES, WARP
+from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES, WARP, suits_warp_groups
 from texpr.targets.cuda.threads import THREAD, Threads, main_read, runs_along
 
+Work = Callable[[], None]
 _LANE, _WARP = THREAD % WARP, THREAD // WARP
 
 
@@ -42,25 +45,47 @@ class Slab:
         return place.at(line * self.pitch + within)
 
 
+class SwizzledSlab(Slab):
+    """Strips of 128 bytes, in which a vector's place is XORed with its line's number, as `wgmma` reads them."""
+
+    @property
+    def pitch(self) -> int:
+        return self.shape[1]
+
+    def at(self, place: Buffer, position: Index, term: Index) -> Load:
+        line, within = (position, term) if self.along_terms else (term, position)
+        vector, lane = ix.divide(within % 64, ix.index(8))
+        moved = ex.op("xor", *(ex.cast(ex.value_of(x), I32) for x in (vector, line % 8)))
+        return place.at((within // 64 * self.shape[0] + line) * 64 + ex.index_of(moved) * 8 + lane)
+
+
 class Layout(abc.ABC):
     """A thread holds `counts` rows and columns of the sums, row by row."""
 
     counts: tuple[int, int]
     run: int  # how many of those columns are neighbours
+    kind = Slab
 
     def __init__(self, op: Product) -> None:
         block, size = op.sums.block, op.a.dtype.size
         self.slabs = []
         for operand, axis, side in ((op.a, op.i, block.rows), (op.b, op.j, block.columns)):
             source = main_read(operand, [axis, op.k])
-            self.slabs.append(Slab(side, block.depth, runs_along(source, op.k) or not runs_along(source, axis), size))
+            self.slabs.append(
+                self.kind(side, block.depth, runs_along(source, op.k) or not runs_along(source, axis), size)
+            )
 
     @abc.abstractmethod
     def position(self, side: int, slot: Index) -> Index:
         """The row (side 0) or the column (side 1) that a thread holds in a slot."""
 
+    def publish(self, threads: Threads) -> None:
+        """Makes the slabs that each thread has finished visible to all."""
+        threads.builder.call("__syncthreads")
+
     @abc.abstractmethod
-    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer]) -> None: ...
+    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer], meanwhile: Work) -> None:
+        """Adds the product of one slab of each operand. It does `meanwhile` where that is best hidden."""
 
 
 class MultiplyAdds(Layout):
@@ -77,8 +102,9 @@ class MultiplyAdds(Layout):
         own, run = (_WARP // 2 * 4 + _LANE // 8, _WARP % 2 * 8 + THREAD % 8)[side], self.runs[side]
         return (slot // run * 16 + own) * run + slot % run
 
-    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer]) -> None:
+    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer], meanwhile: Work) -> None:
         builder, vector, (rows, columns) = threads.builder, self.vector, self.counts
+        meanwhile()
         with builder.loop(k := ix.Var("k"), 0, self.slabs[0].depth, vector, unroll=2 if rows * columns > 16 else 0):
             parts = [threads.array(name, sums.dtype, count * vector) for name, count in zip("ab", self.counts)]
             for side, (slab, place, part, count) in enumerate(zip(self.slabs, places, parts, self.counts)):
@@ -114,15 +140,18 @@ class TensorCores(Layout):
     def __init__(self, op: Product) -> None:
         super().__init__(op)
         rows, columns = (slab.side for slab in self.slabs)
-        across = 2 if rows >= 2 * columns and rows % 64 == 0 else 4
+        across = self._warps_across(rows, columns)
         self.patch = rows // (THREADS // WARP // across), columns // across
         self.corner = _WARP // across * self.patch[0], _WARP % across * self.patch[1]
         self.counts = self.patch[0] // 8, self.patch[1] // 4
 
+    def _warps_across(self, rows: int, columns: int) -> int:
+        return 2 if rows >= 2 * columns and rows % 64 == 0 else 4
+
     def position(self, side: int, slot: Index) -> Index:
         return self.corner[side] + (slot // 2 * 8 + THREAD % 4 * 2 + slot % 2 if side else slot * 8 + _LANE // 4)
 
-    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer]) -> None:
+    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer], meanwhile: Work) -> None:
         builder, columns = threads.builder, self.counts[1]
         tiles = self.patch[0] // 16, self.patch[1] // 8
         with threads.unrolled("k", self.slabs[0].depth // 16) as k:
@@ -140,7 +169,38 @@ class TensorCores(Layout):
             with threads.unrolled("i", tiles[0]) as i, threads.unrolled("j", tiles[1]) as j:
                 upper, lower = (sums.at((2 * i + half) * columns + 2 * j) for half in (0, 1))
                 builder.call(f"mma_{sums.operands}", upper, lower, a.at(4 * i), b.at(2 * j))
+            with builder.when(builder.compare("eq", k, 0)):
+                meanwhile()
 
 
-def layout_of(op: Product) -> Layout:
-    return MultiplyAdds(op) if op.a.dtype is op.sums.dtype else TensorCores(op)
+class WarpGroups(TensorCores):
+    """Four warps take 64 whole rows, and `wgmma` reads their operands straight from shared memory."""
+
+    kind = SwizzledSlab
+
+    def _warps_across(self, rows: int, columns: int) -> int:
+        return 1
+
+    def publish(self, threads: Threads) -> None:
+        threads.builder.call("fence_for_wgmma")
+        super().publish(threads)
+
+    def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer], meanwhile: Work) -> None:
+        builder = threads.builder
+        builder.call("begin_wgmma")
+        with threads.unrolled("k", self.slabs[0].depth // 16) as k:
+            operands = []
+            for slab, place, first in zip(self.slabs, places, (_WARP // 4 * 64, ix.ZERO)):
+                start = place.at(first * slab.depth + k * (16 if slab.along_terms else 16 * 64))
+                operands.append(threads.call("describe", start, dtype=U64))
+            turned = ", ".join(str(int(not slab.along_terms)) for slab in self.slabs)
+            builder.call(f"wgmma_{sums.operands}_{sums.block.columns}<{turned}>", sums.at(0), *operands)
+        builder.call("commit_wgmma")
+        meanwhile()
+        builder.call("await_wgmma")
+
+
+def layout_of(op: Product, arch: int) -> Layout:
+    if op.a.dtype is op.sums.dtype:
+        return MultiplyAdds(op)
+    return WarpGroups(op) if suits_warp_groups(op.sums.block, arch) else TensorCores(op)

@@ -77,7 +77,9 @@ _COMBINED = {
 }
 
 _SHARED_ADDRESS = """\
-$ uint32_t shared_address(const void* pointer) { return (uint32_t)__cvta_generic_to_shared(pointer); }"""
+$ uint32_t shared_address(const void* pointer) {
+  return (uint32_t)__cvta_generic_to_shared(pointer);
+}"""
 
 _COPY_ASYNC = """\
 // Starts a copy of 16 bytes into shared memory, or of zeros if the source is not `valid`.
@@ -123,6 +125,35 @@ def _mma(dtype: str, arch: int) -> str:
     return "\n".join([*lines, "}"])
 
 
+_DESCRIBE = """\
+// Tells wgmma of a matrix in swizzled strips: those are 8192 bytes apart, and groups of eight lines 1024.
+$ uint64_t describe(const void* start) {
+  return (shared_address(start) & 0x3ffff) >> 4 | 8192ull >> 4 << 16 | 1024ull >> 4 << 32 | 1ull << 62;
+}"""
+
+
+def _wgmma(dtype: str, columns: int) -> str:
+    count = columns // 2
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}"
+    registers = f"{_operands(0, count)}, %{count}, %{count + 1}, 1, 1, 1, %{count + 2}, %{count + 3}"
+    sums = ", ".join(f'"+f"(d[{r // 4 * 2 + r % 2 + r % 4 // 2 * count // 2}])' for r in range(count))
+    return f"""\
+// Starts to add the product of 64 x 16 and 16 x {columns} matrices. A thread has sums in two rows.
+template <int turned_a, int turned_b> $ void wgmma_{dtype}_{columns}(float* d, uint64_t a, uint64_t b) {{
+  asm volatile("{instruction} {registers};" : {sums} : "l"(a), "l"(b), "n"(turned_a), "n"(turned_b) : "memory");
+}}"""
+
+
+_PLAIN = {
+    "commit_copies": "cp.async.commit_group",
+    "await_all_copies": "cp.async.wait_all",
+    "fence_for_wgmma": "fence.proxy.async.shared::cta",
+    "begin_wgmma": "wgmma.fence.sync.aligned",
+    "commit_wgmma": "wgmma.commit_group.sync.aligned",
+    "await_wgmma": "wgmma.wait_group.sync.aligned 0",
+}
+
+
 def library(arch: int) -> dict[str, str]:
     """The text of each function by name, with those that others call first."""
     words = {128: "uint4", 64: "uint2", 32: "uint32_t", 16: "uint16_t"}
@@ -135,8 +166,10 @@ def library(arch: int) -> dict[str, str]:
         texts[f"team_{name}"] = _TEAM.format(name=name, combined=_COMBINED[op])
         texts[f"scan_{name}"] = _SCAN.format(name=name, combined=_COMBINED[op])
     texts |= {"shared_address": _SHARED_ADDRESS, "copy_async": _COPY_ASYNC, "await_copies": _AWAIT}
-    for name, instruction in (("commit_copies", "commit_group"), ("await_all_copies", "wait_all")):
-        texts[name] = f'$ void {name}() {{\n  asm volatile("cp.async.{instruction};" ::: "memory");\n}}'
+    for name, instruction in _PLAIN.items():
+        texts[name] = f'$ void {name}() {{\n  asm volatile("{instruction};" ::: "memory");\n}}'
     texts |= {f"load_matrix_x{n}{suffix}": _load_matrix(n, suffix) for n in (2, 4) for suffix in ("", "_trans")}
     texts |= {f"mma_{dtype}": _mma(dtype, arch) for dtype in ("f16", "bf16")}
+    texts["describe"] = _DESCRIBE
+    texts |= {f"wgmma_{dtype}_{n}": _wgmma(dtype, n) for dtype in ("f16", "bf16") for n in (64, 128, 192, 256)}
     return {name: text.replace("$", FUNCTION) for name, text in texts.items()}

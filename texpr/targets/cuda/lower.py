@@ -47,6 +47,7 @@ class _CudaLowering(Lowering):
         context = Context(Builder(facts=kernel.facts), 1, host.interface.fault_number, emit_reduce, True, True)
         super().__init__(context, [numpy_edges, saturating_cast, sigmoid_by_exp])
         self.threads, self.copies_async = Threads(self.builder, kernel), gpu.arch >= 80
+        self.arch = gpu.arch
         self.products = {step.sums: step for step in tile.statements(kernel.body) if isinstance(step, Product)}
         self.read: set[Stage] = set()  # since the last barrier
         self.written: set[Stage] = set()
@@ -82,11 +83,11 @@ class _CudaLowering(Lowering):
         if isinstance(out.stage, Accumulator):
             self._order(reads, writes)
             self._describe(comment)
-            update_sums(self.threads, emitter, op, layout_of(products[0]) if products else None)
+            update_sums(self.threads, emitter, op, layout_of(products[0], self.arch) if products else None)
             return
         if products:
             self._order(set(), {products[0].work})
-            op = spill_sums(self.threads, op, layout_of(products[0]), products[0].work)
+            op = spill_sums(self.threads, op, layout_of(products[0], self.arch), products[0].work)
             reads.add(products[0].work)
         self._order(reads, writes)
         self._describe(comment)
@@ -95,7 +96,7 @@ class _CudaLowering(Lowering):
     def product(self, op: Product) -> None:
         self._order(*_accesses([op]))
         self._describe(tile.brief(op))
-        lower_product(self, self.threads, op, layout_of(op), self.copies_async)
+        lower_product(self, self.threads, op, layout_of(op, self.arch), self.copies_async)
 
     def sweep(self, op: Sweep) -> None:
         out = self.expanded(op.out)
@@ -109,7 +110,8 @@ def lower_kernel(kernel: Kernel, host: Host, gpu: Gpu) -> Function:
     builder = lowering.builder
     builder.body += [loop.Let(kernel.task, ix.index(BLOCK_ID)), loop.Let(THREAD, ix.index(THREAD_ID))]
     within, offset = SHARED, ix.ZERO
-    for local in kernel.locals:
+    works = [product.work for product in lowering.products.values()]
+    for local in sorted(kernel.locals, key=lambda local: local not in works):  # swizzled slabs start on 1024 bytes
         builder.emit(loop.Place(local, within, offset))
         within, offset = local, ix.round_up(local.bytes, tile.LOCAL_ALIGNMENT)
     builder.body += [loop.Declare(sums) for sums in kernel.registers]

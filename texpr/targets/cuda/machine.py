@@ -19,7 +19,12 @@ class Gpu:
     arch: int
 
 
-def stage_bytes(block: Block, dtype: DType) -> int:
+def suits_warp_groups(block: Block, arch: int) -> bool:
+    """Whether a product of 16-bit floats takes `wgmma`."""
+    return arch == 90 and block.rows == 128 and block.columns % 64 == 0 and block.depth == 64
+
+
+def _stage_bytes(block: Block, dtype: DType) -> int:
     """One slab of both operands, whichever way they lie. Each row is padded by a vector, against bank conflicts."""
 
     def either_way(side: int) -> int:
@@ -34,9 +39,10 @@ def spill_pitch(block: Block) -> int:
 
 def _work_bytes(dtype: DType, budget: int, block: Block) -> int:
     """Two to four slabs in flight, or else the finished sums on their way out."""
-    stage = stage_bytes(block, dtype)
+    stage = _stage_bytes(block, dtype)
+    budget = min(budget, block.rows * block.columns * 8)  # smaller blocks leave room for several on a multiprocessor
     spill = block.rows * spill_pitch(block) * dtype.computed.size
-    return max(stage * min(max(budget // stage, 2), 4), spill)
+    return max(stage * min(max(budget // stage, 2 if block.rows * block.columns > 4096 else 3), 4), spill)
 
 
 def _engine(dtype: DType, budget: int, *sides: tuple[int, int]) -> Engine:
@@ -53,7 +59,7 @@ def _gpu(arch: int, multiprocessors: int, shared_kib: int, largest: tuple[int, i
     engines = [
         _engine(F32, shared // 3, (128, min(largest[1], 128)), (64, 64), (32, 32)),
         *(_engine(dtype, shared // 3, (64, 64), (32, 32)) for dtype in (F64, I32)),
-        *(_engine(dtype, shared * 3 // 4, largest, (64, 64), (32, 32)) for dtype in narrow),
+        *(_engine(dtype, shared, largest, (64, 64), (32, 32)) for dtype in narrow),
     ]
     machine = Machine(
         f"cuda:sm_{arch}",

@@ -6,14 +6,15 @@ from texpr.codegen.tile import Accumulator, Buffer, Map, Product, buffer, buffer
 from texpr.codegen.vectorize import Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.dtypes import F32
 from texpr.ir.expr import Expr, Load
 from texpr.ir.index import Index, Var
+from texpr.schedule.product import LONG_SUM
 from texpr.targets.cuda.fragments import Layout, Slab
 from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES, spill_pitch
 from texpr.targets.cuda.threads import THREAD, Threads, Vectors, address
 
 _MOST_STAGES = 4
-_MOST_SLABS = 1 << 30  # more terms than any GPU's memory holds
 
 
 def lower_product(lowering: Lowering, threads: Threads, op: Product, layout: Layout, copies_async: bool) -> None:
@@ -21,8 +22,8 @@ def lower_product(lowering: Lowering, threads: Threads, op: Product, layout: Lay
     stage_bytes = sum(slab.size for slab in layout.slabs) * dtype.size
     stages = min(ix.evaluate(op.work.bytes, {}) // stage_bytes, _MOST_STAGES if copies_async else 2)
     slabs = ix.ceildiv(op.k.size, depth)
-    if slabs.const is None:
-        builder.emit(loop.Let(count := Var("slabs", _MOST_SLABS), slabs))
+    if slabs.const is None:  # the scheduler takes longer f32 sums in runs
+        builder.emit(loop.Let(count := Var("slabs", 2 * LONG_SUM // depth if op.sums.dtype is F32 else None), slabs))
         slabs = ix.index(count)
 
     def places(stage: Index) -> list[Buffer]:
@@ -32,30 +33,22 @@ def lower_product(lowering: Lowering, threads: Threads, op: Product, layout: Lay
         return found
 
     def fetch(number: Index) -> None:
-        for operand, axis, slab, place in zip((op.a, op.b), (op.i, op.j), layout.slabs, places(number % stages)):
-            _Fill(threads, Emitter(lowering.context), slab, place, axis, op.k, number * depth).emit(
-                lowering.expanded(operand), copies_async
-            )
-
-    if threads.bounds.most(op.k.size) <= depth:
-        fetch(ix.ZERO)
-        if copies_async:
-            builder.call("await_all_copies")
-        builder.call("__syncthreads")
-        layout.multiply(threads, op.sums, places(ix.ZERO))
-        return
-    builder.emit(loop.Comment(f"{stages - 1} of {stages} slabs are on their way while one is multiplied"))
-    with builder.loop(step := Var("step"), 0, slabs + stages - 1):
-        with builder.when(builder.compare("le", stages - 1, step)):
-            if copies_async:
-                builder.call(f"await_copies<{stages - 2}>")
-            builder.call("__syncthreads")
-        with builder.when(builder.compare("lt", step, slabs)):
-            fetch(ix.index(step))
+        with builder.when(builder.compare("lt", number, slabs)):
+            for operand, axis, slab, place in zip((op.a, op.b), (op.i, op.j), layout.slabs, places(number % stages)):
+                fill = _Fill(threads, Emitter(lowering.context), slab, place, axis, op.k, number * depth)
+                fill.emit(lowering.expanded(operand), copies_async)
         if copies_async:
             builder.call("commit_copies")
-        with builder.when(builder.compare("le", stages - 1, step)):
-            layout.multiply(threads, op.sums, places((step + 1) % stages))
+
+    ahead = int(min(stages - 1, threads.bounds.most(ix.ceildiv(op.k.size, depth)) or 1))
+    is_short = threads.bounds.most(op.k.size) <= ahead * depth  # then all of it is fetched at once
+    with builder.loop(early := Var("early", ahead), 0, ahead):
+        fetch(ix.index(early))
+    with builder.loop(slab := Var("slab"), 0, slabs):
+        if copies_async:
+            builder.call(f"await_copies<{0 if is_short else ahead - 1}>")
+        layout.publish(threads)
+        layout.multiply(threads, op.sums, places(slab % stages), lambda: None if is_short else fetch(slab + ahead))
 
 
 class _Fill:
@@ -84,7 +77,7 @@ class _Fill:
 
     def _vector(self, vectors: Vectors, value: Expr, position: Index, term: Index, copies_async: bool) -> None:
         threads, builder, emitter = self.threads, self.builder, self.emitter.inner()
-        out = self.slab.at(self.place, position, term)
+        out = address(emitter, self.slab.at(self.place, position, term))
         at = {self.axis: position, self.k: self.first + term}
         inside = emitter.value(ex.op("and", *(ex.compare("lt", x, axis.size) for axis, x in at.items())))
         is_plain = isinstance(value, Load) and not value.operands() and not buffer_of(value).local
@@ -92,6 +85,12 @@ class _Fill:
             source = ex.substitute(value, at)
             assert isinstance(source, Load)
             builder.call("copy_async", out, address(emitter, source), inside)
+            return
+        if vectors.lanes == 1:
+            element = builder.variable("element", ex.const(0, value.dtype), 1)
+            with builder.when(inside):
+                builder.assign(element, emitter.inner().value(ex.substitute(value, at)))
+            builder.write(out, element)
             return
         values = threads.array(f"{self.place.name}.v", value.dtype, vectors.lanes)
         with threads.unrolled("lane", vectors.lanes) as lane:

@@ -23,8 +23,13 @@ THREAD = Var("thread", THREADS)
 
 def main_read(value: Expr, axes: Sequence[Var]) -> Load | None:
     """The read that moves the most data: it varies with the most axes, and best of all in global memory."""
+
+    def weight(read: Load) -> tuple[int, bool, list[bool]]:
+        used = [axis in read.free for axis in reversed(axes)]
+        return sum(used), not buffer_of(read).local, used
+
     reads = [read for read in ex.loads(value) if not read.free.isdisjoint(axes)]
-    return max(reads, key=lambda read: (len(read.free & {*axes}), not buffer_of(read).local), default=None)
+    return max(reads, key=weight, default=None)
 
 
 def runs_along(access: Load | None, axis: Var) -> bool:

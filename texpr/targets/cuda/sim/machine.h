@@ -13,6 +13,7 @@ constexpr int kWarp = 32, kMaxThreads = 1024;
 constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 constexpr uint32_t kMaxGrid[] = {0x7FFFFFFF, 65535, 65535};
 constexpr uint32_t kDefaultShared = 48 << 10;
+constexpr uint32_t kDynamicStart = 128 << 10;  // The address of dynamic shared memory.
 constexpr sim::Space kShared = sim::kOnChip;
 
 // state.options, as simulator.py packs it. All zeros is a standalone program.
@@ -35,7 +36,19 @@ struct Copy {
   uint32_t address, size, group;
 };
 
-struct Instruction;
+// One thread's execution of an asm statement.
+constexpr int kMaxArguments = 135;
+struct Form;
+struct Instruction {
+  const Form* form;
+  int count;
+  uint64_t values[kMaxArguments];
+  void* places[kMaxArguments];
+
+  bool is_bfloat() const;
+  float real(int i) const { return bit_cast<float>(uint32_t(values[i])); }
+  template <class T> void set(int i, T value) const { memcpy(places[i], &value, 4); }
+};
 
 struct Thread {
   enum Status : uint8_t { Ready, AtBarrier, InWarpCall, Done };
@@ -95,6 +108,16 @@ void access_shared(const Region& region, const char* pointer, uint64_t size, Acc
 const uint16_t* read_row(uint64_t address, bool used);
 void start_copy(uint64_t address, const char* src, uint32_t size, uint32_t valid);
 void finish_copies(uint32_t groups);  // Those of the running thread's first `groups` groups.
+void fence_proxy();
+// 16 bytes as wgmma sees them: only what was written and fenced before `barrier`.
+const uint16_t* read_by_proxy(uint32_t address, uint32_t barrier);
+
+// warpgroup.cc
+void forget_products();  // For a block.
+void fence_sums(const Instruction&);
+void start_product(const Instruction&);
+void commit_products(const Instruction&);
+void await_products(const Instruction&);
 
 // global.cc
 void open_global(bool typeless);

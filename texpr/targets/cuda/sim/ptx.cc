@@ -9,19 +9,19 @@
 namespace cudasim {
 namespace {
 
-constexpr int kMaxArguments = 14;
-
 // %N, a number, or in brackets their sum.
 struct Argument {
   int operand;  // -1 for none.
   uint64_t constant;
 };
 
+}  // namespace
+
 struct Form {
   const char* name;
   int arch;
   // D is a 32-bit destination, F a float one. r and f are such sources, and n is a constant.
-  // S and G are shared and global addresses. Braces are as in the text.
+  // l is a 64-bit source. S and G are shared and global addresses. Braces are as in the text.
   const char* shape;
   void (*run)(const Instruction&);
   int count = 0;  // Of matrices, or of registers in B.
@@ -34,18 +34,7 @@ struct Parsed {
   Argument arguments[kMaxArguments];
 };
 
-}  // namespace
-
-// One thread's execution of a statement.
-struct Instruction {
-  const Form* form;
-  int count;
-  uint64_t values[kMaxArguments];
-  void* places[kMaxArguments];
-
-  float real(int i) const { return bit_cast<float>(uint32_t(values[i])); }
-  template <class T> void set(int i, T value) const { memcpy(places[i], &value, 4); }
-};
+bool Instruction::is_bfloat() const { return form->flag; }
 
 namespace {
 
@@ -122,6 +111,11 @@ void multiply(const Instruction& in) {
       lanes[lane].instruction->set(r, float(d[lane / 4 + 8 * (r / 2)][lane % 4 * 2 + r % 2]));
 }
 
+#define SUMS "FFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFF"  // Of 64 columns.
+#define WGMMA(n, sums)                                                                                   \
+  {"wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16", 90, "{" sums "}llnnnnn", start_product}, \
+  {"wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16", 90, "{" sums "}llnnnnn", start_product, 0, true}
+
 constexpr Form kForms[] = {
     {"cp.async.ca.shared.global", 80, "SGn", copy_async},
     {"cp.async.ca.shared.global", 80, "SGnr", copy_async},
@@ -140,6 +134,11 @@ constexpr Form kForms[] = {
     {"mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32", 80, "{FFFF}{rr}{r}{ffff}", multiply, 1, true},
     {"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", 80, "{FFFF}{rrrr}{rr}{ffff}", multiply, 2},
     {"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", 80, "{FFFF}{rrrr}{rr}{ffff}", multiply, 2, true},
+    WGMMA(64, SUMS), WGMMA(128, SUMS SUMS), WGMMA(192, SUMS SUMS SUMS), WGMMA(256, SUMS SUMS SUMS SUMS),
+    {"wgmma.fence.sync.aligned", 90, "", fence_sums},
+    {"wgmma.commit_group.sync.aligned", 90, "", commit_products},
+    {"wgmma.wait_group.sync.aligned", 90, "n", await_products},
+    {"fence.proxy.async.shared::cta", 90, "", [](const Instruction&) { fence_proxy(); }},
     {"max.NaN.f32", 80, "Fff", extreme, 0, true},
     {"min.NaN.f32", 80, "Fff", extreme},
 };
@@ -169,6 +168,7 @@ bool fits(char role, const Operand& operand) {
     case 'r': return (letter == 'r' || letter == 'n') && readable;
     case 'f': return letter == 'f' && readable;
     case 'S': return (letter == 'r' || letter == 'l') && readable;
+    case 'l':
     case 'G': return letter == 'l' && readable;
     default: return letter == 'n';
   }

@@ -12,7 +12,7 @@ alignas(1024) char dynamic_shared[kMaxDynamic];
 
 namespace {
 
-constexpr uint32_t kStaticStart = 1024, kDynamicStart = 128 << 10, kEnd = kDynamicStart + kMaxDynamic;
+constexpr uint32_t kStaticStart = 1024, kEnd = kDynamicStart + kMaxDynamic;
 
 struct Array {
   Region* region;
@@ -33,6 +33,7 @@ constexpr uint32_t kSplit = UINT32_MAX - 1;  // As `written`: the word's bytes h
 constexpr uint16_t kManyWarps = UINT16_MAX;
 Cell words[kEnd / 4], bytes[kEnd];
 int in_flight;
+uint32_t unfenced[kMaxThreads];  // The epoch of a thread's first write since its last proxy fence.
 
 const Array* array_at(uint64_t address) {
   const Array* found = nullptr;
@@ -121,6 +122,7 @@ void note_reads(uint32_t address, uint32_t size) {
 }
 
 void note_writes(uint32_t address, uint32_t size, uint32_t epoch) {
+  unfenced[current->id] = std::min(unfenced[current->id], epoch);
   each_cell<true>(address, size, [=](Cell& cell, uint32_t at) { note_write(cell, at, epoch); });
 }
 
@@ -161,6 +163,8 @@ void close_shared() {
 }
 
 void poison_shared() {
+  std::fill_n(unfenced, kMaxThreads, UINT32_MAX);
+  forget_products();
   for (const Array& array : arrays) sim::poison(array.region->begin, array.region->size);
 }
 
@@ -205,6 +209,19 @@ const uint16_t* read_row(uint64_t address, bool used) {
   return reinterpret_cast<const uint16_t*>(row);
 }
 
+void fence_proxy() { unfenced[current->id] = UINT32_MAX; }
+
+const uint16_t* read_by_proxy(uint32_t address, uint32_t barrier) {
+  const char* chunk = pointer_to(address, 16);
+  each_cell<false>(address, 16, [=](Cell& cell, uint32_t at) {
+    note_read(cell, at);
+    if (cell.written >= barrier) fail_race(at, Access::Read, "thread %d writes after the barrier before it", cell.writer);
+    if (cell.written >= unfenced[cell.writer])
+      fail_race(at, Access::Read, "thread %d wrote with no fence.proxy.async after", cell.writer);
+  });
+  return reinterpret_cast<const uint16_t*>(chunk);
+}
+
 void start_copy(uint64_t address, const char* src, uint32_t size, uint32_t valid) {
   Copy copy = {pointer_to(address, size), {}, uint32_t(address), size, current->groups};
   request(nullptr, address, size, Access::Write);
@@ -219,6 +236,7 @@ void finish_copies(uint32_t groups) {
   std::vector<Copy>& copies = current->copies;
   auto copy = copies.begin();
   for (; copy != copies.end() && copy->group < groups; ++copy, --in_flight) {
+    unfenced[current->id] = std::min(unfenced[current->id], clock.now);
     memcpy(copy->dst, copy->data, copy->size);
     for (uint32_t i = 0; i < copy->size; i += 4) words[(copy->address + i) / 4].written = clock.now;
   }
