@@ -88,7 +88,11 @@ class _Tiler:
             if axis is self.roles.columns:
                 wanted = ix.maximum(wanted, self.machine.vector_bytes * 2 // self.units[axis])
             self._count(axis, wanted)
-            work = work * self.counts[axis] * self.units[axis]
+            # The other tiles decide how many rows fit, so they follow from the rows that were wanted.
+            count = self.counts[axis]
+            if count.var is not None and count.var is self.fitted:
+                count = self.builder.sizes[-1].value
+            work = work * count * self.units[axis]
 
     def _size_for_contraction(self) -> None:
         """Columns are divided first, so that each weight is read by one core only."""

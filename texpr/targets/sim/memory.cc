@@ -158,6 +158,7 @@ void note_write(Region& region, const char* pointer, uint64_t size, bool changed
 
 void read_global(Region& region, const char* pointer, uint64_t size) {
   state.counters.global_read += size;
+  if (region.bytes_read) *region.bytes_read += size;
   region.reading = state.queue;
   note_read(region, pointer, size);
 }

@@ -24,13 +24,14 @@ struct Buffer {
   uint64_t size;
   int32_t item_size;
   bool writable, scratch, floating;
+  uint64_t bytes_read;
 };
 
 struct Run {
   int (*entry)(Queue*, const int64_t*, void* const*);
   const int64_t* dims;
   void* const* pointers;
-  const Buffer* buffers;
+  Buffer* buffers;
   const Image* image;
   const uint64_t* scalar_flops;  // The program's own counter, or null.
   uint64_t seed;
@@ -143,11 +144,12 @@ void leave() { siglongjmp(exit_point, 1); }
 
 void add_buffers(const Run& run) {
   for (int i = 0; i < run.buffer_count; ++i) {
-    const Buffer& buffer = run.buffers[i];
+    Buffer& buffer = run.buffers[i];
     char name[32];
     snprintf(name, sizeof name, "buffer %d", i);
-    add_region(buffer.begin, buffer.size, kGlobal, buffer.writable, name).float_size =
-        buffer.floating ? buffer.item_size : 0;
+    Region& region = add_region(buffer.begin, buffer.size, kGlobal, buffer.writable, name);
+    region.float_size = buffer.floating ? buffer.item_size : 0;
+    region.bytes_read = &buffer.bytes_read;
     if (!buffer.scratch) note_real_data(buffer.begin, buffer.size, buffer.item_size);
   }
   for (int i = 0; i < run.buffer_count; ++i)

@@ -25,6 +25,7 @@ struct Region {
   Queue *reading, *writing;  // The queue, if any, whose work on it the host has not waited for.
   void* extra;               // The target's own, from malloc. It is freed with the region.
   char name[96];
+  uint64_t* bytes_read;  // Where the caller wants them counted, or null.
 };
 
 // Mirrored in simulation/simulator.py.

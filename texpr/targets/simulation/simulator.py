@@ -34,6 +34,7 @@ class Counters:
     sectors_read: int = 0  # these three are CUDA's
     sectors_written: int = 0
     bank_conflicts: int = 0
+    read_by_buffer: tuple[int, ...] = dataclasses.field(default=(), compare=False)  # the parts of `global_read`
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class _Buffer(ctypes.Structure):
         ("writable", ctypes.c_bool),
         ("scratch", ctypes.c_bool),
         ("floating", ctypes.c_bool),
+        ("bytes_read", ctypes.c_uint64),
     )
 
 
@@ -77,7 +79,7 @@ class _Run(ctypes.Structure):
 
 class _Report(ctypes.Structure):
     _fields_ = (
-        ("counters", ctypes.c_uint64 * len(dataclasses.fields(Counters))),
+        ("counters", ctypes.c_uint64 * (len(dataclasses.fields(Counters)) - 1)),
         ("address", ctypes.c_uint64),
         ("line", ctypes.c_int32),
         ("kernel", ctypes.c_char * 256),
@@ -164,7 +166,10 @@ class BaseSimulator:
             self._runtime.library.sim_run(ctypes.byref(run), ctypes.byref(report))
         if report.message:
             raise errors.SimulationError(self._describe(entry, report))
-        counters = Counters(*report.counters)
+        counters = dataclasses.replace(
+            Counters(*report.counters),
+            read_by_buffer=tuple(buffer.bytes_read for buffer in run.buffers[: len(buffers)]),
+        )
         return counters if counter else dataclasses.replace(counters, scalar_flops=None)
 
     def _line_at(self, address: int) -> int | None:

@@ -45,6 +45,7 @@ template <class Lane> void compute(Op op, Lane* __restrict left, const Lane* __r
     case Op::Max: EACH(beats_max(a, b) ? b : a);
     case Op::Min: EACH(beats_min(a, b) ? b : a);
     case Op::Pow: EACH(__builtin_powf(a, b));
+    case Op::Atan2: EACH(__builtin_atan2f(a, b));
     case Op::Div: EACH(quotient(a, b));
     case Op::MaxNumber: EACH(beats_max(a, b) || (a != a && !is_poison(a)) ? b : a);
     case Op::MinNumber: EACH(beats_min(a, b) || (a != a && !is_poison(a)) ? b : a);
@@ -285,6 +286,10 @@ float __cn_scalar_mod_f32(float a, float b) { return scalar(__builtin_fmodf(a, b
 
 void __cn_vector_pow_f32(int n, float* dst, const float* a, const float* b, Line line) {
   binary({"__cn_vector_pow_f32", line, Type::Float, dst, a, n}, Op::Pow, b, Overlap::Same);
+}
+
+void __cn_vector_atan2_f32(int n, float* dst, const float* a, const float* b, Line line) {
+  binary({"__cn_vector_atan2_f32", line, Type::Float, dst, a, n}, Op::Atan2, b, Overlap::Same);
 }
 
 void __cn_vector_div_f32_rn(int n, float* dst, const float* a, const float* b, Line line) {

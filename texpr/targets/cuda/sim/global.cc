@@ -51,6 +51,7 @@ void access_global(Region& region, const char* pointer, uint64_t size, Access ac
   request(region.begin, pointer - region.begin, size, access);
   if (is_fault_word(region)) {
     (access == Access::Read ? state.counters.global_read : state.counters.global_written) += size;
+    if (access == Access::Read && region.bytes_read) *region.bytes_read += size;
     (access == Access::Read ? region.reading : region.writing) = state.queue;
     return;
   }
