@@ -15,11 +15,12 @@ from texpr.dsl.scalar import Value
 from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import index as ix
+from texpr.ir.dtypes import Array
 from texpr.ir.index import Var
 from texpr.ir.program import Program, TensorType
 from texpr.ir.text import Names, program_text
 from texpr.pipeline import build
-from texpr.runtime.arguments import element_type, is_array, view
+from texpr.runtime.arguments import DeviceArray, element_type, is_array, on_gpu, view
 from texpr.runtime.module import Module
 from texpr.targets.registry import Options
 
@@ -34,6 +35,16 @@ def _parse_types(types: Mapping[str, Any]) -> dict[str, TensorType]:
 
 def _is_arrays(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(map(is_array, value))
+
+
+def _view(value: Any, name: str) -> DeviceArray | Array:
+    if type(value) is np.ndarray:
+        return value
+    if on_gpu(value):
+        from texpr.targets.cuda import arrays  # only programs that use a GPU load it
+
+        return arrays.view(value, name) or view(value, name)
+    return view(value, name)
 
 
 def _is_symbolic(value: Any) -> bool:
@@ -64,7 +75,7 @@ def _fingerprint(name: str, value: Any) -> Hashable:
 
 
 class Op:
-    """An operator. Call it on arrays to run it on the CPU, or on symbolic tensors inside another op."""
+    """An operator. Call it on arrays to run it where they lie, or on symbolic tensors inside another op."""
 
     def __init__(self, name: str, define: Callable[[], Definition]) -> None:
         self._define = define
@@ -137,16 +148,22 @@ class Op:
             if parameter.type is not None:
                 inputs.append(value)
             elif is_array(value) or _is_arrays(value):
-                arrays = [view(item, name) for item in ([value] if is_array(value) else value)]
+                items = [value] if is_array(value) else value
+                arrays = [_view(item, name) for item in items]
                 key.append((is_array(value), *((a.dtype, *(size == 1 for size in a.shape)) for a in arrays)))
-                inputs += arrays
+                inputs += [array if type(array) is np.ndarray else item for array, item in zip(arrays, items)]
             else:
                 key.append(_fingerprint(name, value))
         if not inputs and trace.active():
             return definition.inline(arguments)
+        target = "cpu"
+        for value in inputs:
+            if type(value) is not np.ndarray and on_gpu(value):
+                target = "cuda"
+        key.append(target)
         module = self._modules.get(tuple(key))
         if module is None:
-            module = self._modules[tuple(key)] = build(self._specialised(arguments), "cpu", Options())
+            module = self._modules[tuple(key)] = build(self._specialised(arguments), target, Options())
         return module(*inputs)
 
     def _specialised(self, arguments: dict[str, Any]) -> Program:
@@ -162,7 +179,7 @@ class Op:
                 return [type_of(f"{name}_{position}", item) for position, item in enumerate(value)]
             if not is_array(value):
                 return value
-            array = view(value, name)
+            array = _view(value, name)
             sizes = (1 if size == 1 else ix.dim(names.fresh(f"{name}_{axis}")) for axis, size in enumerate(array.shape))
             return TensorType(element_type(array, name), tuple(map(ix.index, sizes)))
 

@@ -1,7 +1,10 @@
 """Turns a call's arguments into arrays, and their shapes into dims."""
 
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,68 @@ from texpr.ir.solve import solution_steps, solve
 from texpr.ir.text import Printer
 
 Shape = tuple[int, ...]
+_CUDA, _CUDA_MANAGED = 2, 13  # DLPack's kinds of device
+
+
+@dataclass(slots=True, eq=False)
+class DeviceArray:
+    """A view of an array in a device's memory."""
+
+    pointer: int
+    shape: Shape
+    strides: Shape | None  # in bytes; None if it is contiguous
+    dtype: np.dtype[Any]
+    device: int
+    library: Any
+    owner: Any
+    writeable: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def bounds(self) -> tuple[int, int]:
+        if self.strides is None or 0 in self.shape:
+            return self.pointer, self.pointer + self.nbytes
+        reaches = [step * (size - 1) for step, size in zip(self.strides, self.shape)]
+        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return self.pointer + low, self.pointer + high + self.dtype.itemsize
+
+    def _layout(self) -> SimpleNamespace:
+        """For NumPy to reason about the addresses. Reading one would crash."""
+        layout = {"data": (self.pointer, True), "shape": self.shape, "strides": self.strides}
+        return SimpleNamespace(__array_interface__=layout | {"typestr": f"|V{self.dtype.itemsize}", "version": 3})
+
+
+def share_memory(a: DeviceArray | Array, b: DeviceArray | Array) -> bool:
+    if isinstance(a, DeviceArray) and isinstance(b, DeviceArray):
+        return np.shares_memory(np.asarray(a._layout()), np.asarray(b._layout()))
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
+
+
+def overlaps(arrays: Sequence[DeviceArray | Array | None]) -> Iterator[tuple[int, int]]:
+    """The positions of each two arrays whose bounds overlap, the lesser first."""
+    bounds = sorted(
+        (*(array.bounds() if isinstance(array, DeviceArray) else np.lib.array_utils.byte_bounds(array)), number)
+        for number, array in enumerate(arrays)
+        if array is not None and 0 not in array.shape
+    )
+    for place, (_, end, number) in enumerate(bounds):
+        for later in range(place + 1, len(bounds)):
+            start, _, other = bounds[later]
+            if start >= end:
+                break
+            yield min(number, other), max(number, other)
+
+
+def on_gpu(value: Any) -> bool:
+    known = getattr(value, "is_cuda", None)  # torch's, which is much quicker
+    if type(known) is bool:
+        return known
+    try:
+        return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return False
 
 
 def is_array(value: Any) -> bool:
@@ -34,14 +99,24 @@ def view(value: Any, name: str) -> Array:
                 return np.from_dlpack(value.view(torch.int16)).view(BF16.numpy)
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        if on_gpu(value):
+            raise InvalidType(
+                f'{name} is on a GPU, but this module runs on the host; compile it for "cuda", without simulate, '
+                "or copy the array to the host"
+            ) from None
         raise InvalidType(f"cannot read {name} as an array in host memory: {error}") from error
 
 
-def element_type(array: Array, name: str) -> DType:
+def element_type(array: DeviceArray | Array, name: str) -> DType:
     try:
         return dtype_of(array.dtype)
     except InvalidType:
         raise InvalidType(f"{name} has the dtype {array.dtype}, which texpr does not have") from None
+
+
+def wrong_dtype(given: np.dtype[Any], name: str, dtype: DType, op: str) -> InvalidType:
+    short = f" ({dtype_of(given)})" if given.kind in "fiu" and given.itemsize <= 8 else ""
+    return InvalidType(f"{op}: {name} must be {dtype} ({dtype.long_name}), but is {given.name}{short}")
 
 
 def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
@@ -49,8 +124,7 @@ def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
     if is_array(value):
         array = view(value, name)
         if array.dtype.name != dtype.long_name:
-            short = f" ({dtype_of(array.dtype)})" if array.dtype.kind in "fiu" and array.itemsize <= 8 else ""
-            raise InvalidType(f"{op}: {name} must be {dtype} ({dtype.long_name}), but is {array.dtype.name}{short}")
+            raise wrong_dtype(array.dtype, name, dtype, op)
         return array
     try:
         natural = np.array(value)
@@ -65,12 +139,12 @@ def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
     )
 
 
-def plain(array: Array, dtype: DType) -> Array:
+def plain(array: Array, dtype: DType | None = None) -> Array:
     """The array itself if a kernel can read it as it lies, or else a copy."""
     flags = array.flags
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
-    return np.array(array, dtype.numpy, order="C")
+    return np.array(array, dtype.numpy if dtype else array.dtype.newbyteorder("="), order="C")
 
 
 class Binder:

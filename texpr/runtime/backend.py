@@ -1,7 +1,8 @@
 """What a module needs from a target."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from texpr.ir import reference
 from texpr.ir.dtypes import Array
 from texpr.ir.program import Constant, Program
 from texpr.ir.text import program_text
+from texpr.runtime.arguments import DeviceArray
 from texpr.runtime.buffers import allocate_together
 from texpr.runtime.folders import Files
 from texpr.schedule.host import Host
@@ -23,8 +25,28 @@ from texpr.schedule.scheduler import Schedule
 Run = Callable[[Sequence[Array]], int]
 
 
+class Launcher(abc.ABC):
+    """Runs a program on arrays that are already in a device's memory."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def view(value: Any, name: str) -> DeviceArray | None:
+        """None unless `value` is such an array."""
+
+    @abc.abstractmethod
+    def run(
+        self, dims: tuple[int, ...], given: list[Any], overlapped: Iterable[int], check: bool
+    ) -> tuple[int, list[Any]]:
+        """`given` has the inputs and then the results: views or NumPy arrays in any strides, or None for a new result.
+
+        `overlapped` numbers the inputs that share memory with something written. Returns the fault word, or 0
+        without `check`, and the new results.
+        """
+
+
 class Runner(abc.ABC):
     can_fault = False
+    launcher: Launcher | None = None
 
     @abc.abstractmethod
     def prepare(self, dims: Sequence[int]) -> Run:
@@ -67,18 +89,20 @@ class Generated(Backend):
         return self.host.interface.fault(number, dims)
 
     def load_weights(self) -> list[Array]:
-        """The arrays for `host.weights`. Packed ones lie in the order that they are used."""
-        packed = [weight for weight in self.host.weights if isinstance(weight, Packed)]
-        types = [(tuple(ix.evaluate(n, {}) for n in weight.shape), weight.dtype.numpy) for weight in packed]
-        arrays = dict(zip(packed, allocate_together(types)))
-        for weight, array in arrays.items():
-            weight.fill(array)
-        return [
-            readable(np.require(weight.array, requirements=["C", "A"]))
-            if isinstance(weight, Constant)
-            else arrays[weight]
-            for weight in self.host.weights
-        ]
+        return load_weights(self.host)
+
+
+def load_weights(host: Host) -> list[Array]:
+    """The arrays for `host.weights`. Packed ones lie in the order that they are used."""
+    packed = [weight for weight in host.weights if isinstance(weight, Packed)]
+    types = [(tuple(ix.evaluate(n, {}) for n in weight.shape), weight.dtype.numpy) for weight in packed]
+    arrays = dict(zip(packed, allocate_together(types)))
+    for weight, array in arrays.items():
+        weight.fill(array)
+    return [
+        readable(np.require(weight.array, requirements=["C", "A"])) if isinstance(weight, Constant) else arrays[weight]
+        for weight in host.weights
+    ]
 
 
 def readable(array: Array) -> Array:

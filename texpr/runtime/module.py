@@ -16,8 +16,18 @@ from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
 from texpr.ir.text import Printer
 from texpr.runtime import report
-from texpr.runtime.arguments import Binder, Shape, checked, is_array, plain
-from texpr.runtime.backend import Backend, Run, Runner, readable
+from texpr.runtime.arguments import (
+    Binder,
+    DeviceArray,
+    Shape,
+    checked,
+    is_array,
+    overlaps,
+    plain,
+    share_memory,
+    wrong_dtype,
+)
+from texpr.runtime.backend import Backend, Launcher, Run, Runner, readable
 from texpr.runtime.buffers import empty
 from texpr.runtime.folders import write_folders
 from texpr.runtime.report import KernelInfo
@@ -28,7 +38,7 @@ _MOST_SHAPES = 256  # sets of shapes whose preparation is remembered
 @dataclass(frozen=True, slots=True)
 class _Prepared:
     run: Run
-    dims: list[int]
+    dims: tuple[int, ...]
     results: list[tuple[Shape, np.dtype[Any], int]]
     stand_ins: bool  # whether some empty array needs one
 
@@ -38,6 +48,7 @@ class Module:
 
     def __init__(self, program: Program, runner: Runner, rebuild: Callable[[], "Module"]) -> None:
         self._program, self._runner, self._rebuild = program, runner, rebuild
+        self._launcher = runner.launcher
         self._binder = Binder(program)
         self._names = [stage.name for stage in program.inputs]
         self._dtypes = [stage.dtype.numpy for stage in program.inputs]
@@ -94,7 +105,8 @@ class Module:
             if twice := kwargs.keys() & self._names[: len(args)]:
                 raise InvalidType(f"{self._program.name} got two values for {', '.join(sorted(twice))}")
             args = self._in_order(dict(zip(self._names, args)) | kwargs)
-        results = self._run_general(args, {}, True) if self._state else self._run_pure(args, True)
+        if self._launcher is None or (results := self._run_on_device(self._launcher, args, {}, True)) is None:
+            results = self._run_general(args, {}, True) if self._state else self._run_pure(args, True)
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(
@@ -103,8 +115,9 @@ class Module:
         """The outputs by name. `out` supplies buffers for some; `check=False` ignores bad indices."""
         if not isinstance(inputs, Mapping) or not isinstance(out, Mapping | None):
             raise InvalidType("run takes its inputs, and out=, as dicts by name")
-        values = self._in_order(inputs)
-        results = self._run_general(values, out or {}, check) if out or self._state else self._run_pure(values, check)
+        values, out = self._in_order(inputs), out or {}
+        if self._launcher is None or (results := self._run_on_device(self._launcher, values, out, check)) is None:
+            results = self._run_general(values, out, check) if out or self._state else self._run_pure(values, check)
         return dict(zip(self._program.outputs, results))
 
     def _in_order(self, given: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -124,7 +137,7 @@ class Module:
         for stage in self._results.values():
             shape = tuple(ix.evaluate(extent, dims) for extent in stage.shape)
             results.append((shape, stage.dtype.numpy, math.prod(shape) * stage.dtype.size))
-        values = [dims[var] for var in self._program.dims]
+        values = tuple(dims[var] for var in self._program.dims)
         has_empty = any(0 in shape for shape in (*shapes, *(shape for shape, *_ in results)))
         prepared = _Prepared(self._runner.prepare(values), values, results, has_empty and self._runner.can_fault)
         if len(self._prepared) >= _MOST_SHAPES:
@@ -151,16 +164,11 @@ class Module:
 
     def _run_general(self, values: Sequence[Any], out: Mapping[str, Any], check: bool) -> list[Any]:
         """A call that writes to the caller's arrays."""
-        name = self._program.name
-        if unknown := [key for key in out if key not in self._results]:
-            raise InvalidValue(
-                f"{name} has no output {unknown[0]!r} that out= can supply; it has {', '.join(self._results)}"
-            )
-        given = {key: values[number] for key, number in self._state.items()} | dict(out)
+        given = self._to_write(values, out)
         written = {key: self._writable(key, value) for key, value in given.items()}
         for key, array in written.items():
             if twins := [other for other in written if other != key and np.shares_memory(array, written[other])]:
-                raise InvalidValue(f"{name}: {key} and {twins[0]} are both written, but share memory")
+                raise self._shared(key, twins[0])
         arrays = [self._array(number, value) for number, value in enumerate(values)]
         shapes = tuple(array.shape for array in arrays)
         prepared = self._prepared.get(shapes) or self._prepare(shapes)
@@ -171,9 +179,7 @@ class Module:
         results = {key: arrays[number] for key, number in self._state.items()}
         for (key, stage), (shape, dtype, size) in zip(self._results.items(), prepared.results):
             if key in written and written[key].shape != shape:
-                raise InvalidValue(
-                    f"{name}: the output {key} has shape {shape}, but its buffer has {written[key].shape}"
-                )
+                raise self._misshapen(key, shape, written[key].shape)
             results[key] = plain(written[key], stage.dtype) if key in written else empty(shape, dtype, size)
         self._execute(prepared, arrays + [results[key] for key in self._results], check)
         for key, array in written.items():
@@ -181,16 +187,86 @@ class Module:
                 array[...] = results[key]
         return [given.get(key, results[key]) for key in self._program.outputs]
 
+    def _run_on_device(
+        self, launcher: Launcher, values: Sequence[Any], out: Mapping[str, Any], check: bool
+    ) -> list[Any] | None:
+        """None if every array is on the host."""
+        arrays: list[Any] = list(map(launcher.view, values, self._names))
+        supplied = {key: launcher.view(value, key) for key, value in out.items()} if out else out
+        if not any(arrays) and not any(supplied.values()):
+            return None
+        given = self._to_write(values, out) if out or self._state else out
+        for number, array in enumerate(arrays):
+            if array is None:
+                name, value = self._names[number], values[number]
+                arrays[number] = self._writable(name, value) if name in self._state else self._array(number, value)
+            elif array.dtype != self._dtypes[number]:
+                raise wrong_dtype(
+                    array.dtype, self._names[number], self._program.inputs[number].dtype, self._program.name
+                )
+        shapes = tuple([array.shape for array in arrays])
+        prepared = self._prepared.get(shapes) or self._prepare(shapes)
+        if given:
+            arrays += [supplied[key] or self._writable(key, out[key]) if key in out else None for key in self._results]
+            overlapped = self._check_written(arrays, prepared)
+        else:
+            arrays += [None] * len(self._results)
+        fault, made = launcher.run(prepared.dims, arrays, overlapped if given else (), check)
+        if fault:
+            raise self._runner.fault(fault, prepared.dims)
+        if not given:
+            return made
+        fresh = iter(made)
+        return [given[key] if key in given else next(fresh) for key in self._program.outputs]
+
+    def _check_written(self, arrays: list[Any], prepared: _Prepared) -> set[int]:
+        """Checks the state and the supplied results of a call on a device. Returns the inputs that overlap them."""
+        results = dict(enumerate(self._results, len(self._names)))
+        written = {number: key for key, number in self._state.items()} | results
+        for number, key in written.items():
+            if isinstance(array := arrays[number], DeviceArray):
+                if array.dtype != (dtype := self._program.outputs[key].dtype).numpy:
+                    raise wrong_dtype(array.dtype, key, dtype, self._program.name)
+                self._check_writable(key, array.writeable, array.shape, array.strides or ())
+        for (number, key), (shape, *_) in zip(results.items(), prepared.results):
+            if arrays[number] is not None and arrays[number].shape != shape:
+                raise self._misshapen(key, shape, arrays[number].shape)
+        overlapped = set()
+        for a, b in overlaps(arrays):
+            if a in written and b in written:
+                if share_memory(arrays[a], arrays[b]):
+                    raise self._shared(written[a], written[b])
+            elif a in written or b in written:
+                overlapped.add(b if a in written else a)
+        return overlapped
+
+    def _to_write(self, values: Sequence[Any], out: Mapping[str, Any]) -> dict[str, Any]:
+        if unknown := [key for key in out if key not in self._results]:
+            raise InvalidValue(
+                f"{self._program.name} has no output {unknown[0]!r} that out= can supply; "
+                f"it has {', '.join(self._results)}"
+            )
+        return {key: values[number] for key, number in self._state.items()} | dict(out)
+
     def _writable(self, key: str, value: Any) -> Array:
         name = self._program.name
         if not is_array(value):
             raise InvalidType(f"{name}: {key} is written in place, so it must be an array, not {type(value).__name__}")
         array = checked(value, key, self._program.outputs[key].dtype, name)
-        if not array.flags.writeable or any(
-            step == 0 and size > 1 for step, size in zip(array.strides, array.shape) if array.size
-        ):
-            raise InvalidValue(f"{name}: {key} is written in place, but the array is read-only or broadcast")
+        self._check_writable(key, array.flags.writeable, array.shape, array.strides)
         return array
+
+    def _check_writable(self, key: str, writeable: bool, shape: Shape, strides: Shape) -> None:
+        if not writeable or (0 in strides and 0 not in shape and any(n > 1 for s, n in zip(strides, shape) if not s)):
+            raise InvalidValue(
+                f"{self._program.name}: {key} is written in place, but the array is read-only or broadcast"
+            )
+
+    def _shared(self, key: str, other: str) -> InvalidValue:
+        return InvalidValue(f"{self._program.name}: {key} and {other} are both written, but share memory")
+
+    def _misshapen(self, key: str, shape: Shape, given: Shape) -> InvalidValue:
+        return InvalidValue(f"{self._program.name}: the output {key} has shape {shape}, but its buffer has {given}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._rebuild, ()

@@ -1,0 +1,92 @@
+"""What this host has: CuPy, a driver and GPUs."""
+
+import ctypes
+import functools
+import importlib
+import sys
+from typing import Any
+
+from texpr.errors import Unavailable
+from texpr.targets.cuda.machine import GPUS, Gpu
+
+INSTALL = 'pip install ".[cuda]" in a checkout of texpr'
+_MAJOR, _MINOR, _SHARED_BYTES = 75, 76, 97  # device attributes; the last is what a block may opt in to
+_NOT_INITIALISED = 3
+FORKED = 'a process that was not forked after CUDA started (use the "spawn" start method)'
+
+
+def limits(cupy: Any, device: int) -> tuple[int, int]:
+    """A GPU's compute capability, such as 86, and the shared memory that a block can have."""
+    major, minor, shared = (cupy.cuda.runtime.deviceGetAttribute(n, device) for n in (_MAJOR, _MINOR, _SHARED_BYTES))
+    return 10 * major + minor, shared
+
+
+def suits(gpu: Gpu, arch: int, shared_bytes: int) -> bool:
+    return gpu.arch <= arch and gpu.machine.local_bytes <= shared_bytes
+
+
+def best_machine(present: list[tuple[int, int]]) -> str:
+    """The newest machine whose code runs on all of these GPUs, leaving out those that none runs on."""
+    usable = [found for found in present if any(suits(gpu, *found) for gpu in GPUS.values())]
+    names = [name for name, gpu in GPUS.items() if all(suits(gpu, *found) for found in usable)]
+    return max(names, key=lambda name: GPUS[name].arch) if usable else "sm_80"
+
+
+def default_machine() -> str:
+    """What a bare `cuda` means here."""
+    return best_machine(_present())
+
+
+@functools.cache
+def _present() -> list[tuple[int, int]]:
+    """The limits of each GPU. It asks the driver itself, as importing CuPy takes a second or two."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return []
+
+    def ask(function: Any, *arguments: int) -> int:
+        value = ctypes.c_int()
+        return 0 if function(ctypes.byref(value), *arguments) else value.value
+
+    count = 0 if driver.cuInit(0) else ask(driver.cuDeviceGetCount)
+    devices = [ask(driver.cuDeviceGet, number) for number in range(count)]
+    answers = [[ask(driver.cuDeviceGetAttribute, n, d) for n in (_MAJOR, _MINOR, _SHARED_BYTES)] for d in devices]
+    return [(10 * major + minor, shared) for major, minor, shared in answers]
+
+
+def missing(gpu: Gpu | None = None) -> str | None:
+    """What this host lacks to run code for `gpu`, or for any machine."""
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        broken = "" if error.name == "cupy" else ", which is installed but cannot be imported"
+        return f"CuPy{broken} ({INSTALL})" + ("" if _present() else " and an NVIDIA GPU with its driver")
+    try:
+        present = [limits(cupy, device) for device in range(cupy.cuda.runtime.getDeviceCount())]
+    except RuntimeError as error:
+        if getattr(error, "status", None) == _NOT_INITIALISED:
+            return f"{FORKED}, or else a driver that starts ({error})"
+        return f"an NVIDIA GPU with a driver that is recent enough for the installed CuPy ({error})"
+    if not present:
+        return "an NVIDIA GPU"
+    return None if gpu is None or any(suits(gpu, *found) for found in present) else mismatch(gpu, *present[0])
+
+
+def mismatch(gpu: Gpu, arch: int, shared_bytes: int) -> str:
+    return (
+        f"a GPU of sm_{gpu.arch} or later with {gpu.machine.local_bytes >> 10} KiB of shared memory for a block, "
+        f"not sm_{arch} with {shared_bytes >> 10} KiB (the target cuda chooses a machine that suits this host)"
+    )
+
+
+def unavailable(gpu: Gpu | None, lacks: str) -> Unavailable:
+    name = gpu.machine.name if gpu else "cuda"
+    return Unavailable(f"running on {name} needs {lacks}; simulate=True (--simulate) runs its source here")
+
+
+def require(gpu: Gpu | None = None) -> Any:
+    """CuPy, if it can run anything."""
+    if lacks := missing(gpu):
+        raise unavailable(gpu, lacks)
+    return importlib.import_module("cupy")

@@ -1,0 +1,65 @@
+"""The host program at one set of dims: a flat list of launches."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from texpr.codegen import loop
+from texpr.codegen.tile import Buffer
+from texpr.errors import Unsupported
+from texpr.ir import index as ix
+from texpr.ir.expr import Const
+from texpr.ir.index import Index, Var
+from texpr.schedule.host import Host
+
+_MOST_BLOCKS = (1 << 31) - 1
+_OPERATIONS = {name: getattr(operator, name) for name in ("lt", "le", "eq", "ne")}
+
+
+class Address(NamedTuple):
+    buffer: int  # counting the host program's buffers: inputs, results, weights, the arena and the fault word
+    offset: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    blocks: int
+    shared_bytes: int
+    arguments: tuple[Address | int, ...]
+
+
+def launches(host: Host, dims: Sequence[int]) -> list[Launch]:
+    parameters = host.function.parameters
+    numbers = dict(zip((p for p in parameters if isinstance(p, Var)), (*dims, 1), strict=True))
+    addresses = {p: Address(n, 0) for n, p in enumerate(p for p in parameters if isinstance(p, Buffer))}
+    registers: dict[loop.Reg, int] = {}
+    found: list[Launch] = []
+
+    def value(operand: loop.Operand) -> int:
+        if isinstance(operand, Index):
+            return ix.evaluate(operand, numbers)
+        return int(operand.value) if isinstance(operand, Const) else registers[operand]
+
+    def run(body: Sequence[loop.Statement]) -> None:
+        for statement in body:
+            match statement:
+                case loop.Let(var, operand):
+                    numbers[var] = value(operand)
+                case loop.Compute(result, name, operands):
+                    registers[result] = _OPERATIONS[name](*map(value, operands))
+                case loop.Place(buffer, within, offset):
+                    addresses[buffer] = Address(addresses[within].buffer, addresses[within].offset + value(offset))
+                case loop.If(condition, inner):
+                    run(inner if value(condition) else ())
+                case loop.Launch(kernel, tasks, passed, local_bytes):
+                    if (blocks := value(tasks)) > _MOST_BLOCKS:
+                        raise Unsupported(f"{kernel} would need {blocks:,} blocks, and a GPU starts {_MOST_BLOCKS:,}")
+                    arguments = tuple(addresses[part] if isinstance(part, Buffer) else value(part) for part in passed)
+                    found.append(Launch(kernel, blocks, value(local_bytes), arguments))
+                case _:
+                    assert isinstance(statement, loop.Comment), statement
+
+    run(host.function.body)
+    return found
