@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from texpr.codegen.loop import Function
 from texpr.errors import DeviceError, InvalidValue, Unsupported
 from texpr.ir import index as ix
 from texpr.ir.dtypes import Array
@@ -100,9 +101,12 @@ class _Workspace:
 class Launcher(backend.Launcher):
     view = staticmethod(arrays.view)
 
-    def __init__(self, schedule: Schedule, host: Host, gpu: Gpu, source: str) -> None:
+    def __init__(
+        self, schedule: Schedule, host: Host, gpu: Gpu, kernels: Sequence[Function], source_of: loaded.SourceOf
+    ) -> None:
         graph = schedule.graph
-        self._host, self._gpu, self._source, self._program = host, gpu, source, graph.program
+        self._host, self._gpu, self._program = host, gpu, graph.program
+        self._kernels, self._source_of = kernels, source_of
         self._stages = [*graph.program.inputs, *graph.results.values()]
         self._inputs = len(graph.program.inputs)
         self._state = sum(stage.inout << number for number, stage in enumerate(graph.program.inputs))
@@ -311,6 +315,6 @@ class Launcher(backend.Launcher):
                 limits = driver.limits(self._cupy, device)
                 if not driver.suits(self._gpu, *limits):
                     raise driver.unavailable(self._gpu, driver.mismatch(self._gpu, *limits))
-                kernels = loaded.kernels(self._cupy, device, self._source)
+                kernels = loaded.kernels(self._cupy, device, self._kernels, self._source_of)
                 self._loaded[device] = kernels, loaded.Weights(self._cupy, backend.load_weights(self._host))
             return self._loaded[device]

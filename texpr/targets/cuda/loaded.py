@@ -1,11 +1,15 @@
 """A program's kernels and weights on one GPU."""
 
-import functools
+import hashlib
 import itertools
+import os
 import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from texpr.codegen.loop import Function
 from texpr.errors import OutOfMemory
 from texpr.ir.dtypes import Array
 from texpr.targets.cuda import arrays, driver, nvrtc
@@ -13,26 +17,35 @@ from texpr.targets.cuda import arrays, driver, nvrtc
 ALIGNMENT = 256
 _NO_MEMORY = 2  # cudaErrorMemoryAllocation
 
+SourceOf = Callable[[Sequence[Function]], str]  # a file with just these kernels
+_kernels: dict[tuple[Any, int, str], dict[str, Any]] = {}  # CuPy never unloads a file, so each text is loaded once
+
 
 def offsets(sizes: list[int]) -> list[int]:
     """Where blocks of these sizes start if laid in a row, and then where the row ends."""
     return [0, *itertools.accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)]
 
 
-@functools.cache  # CuPy never unloads a file, so each text is loaded once
-def kernels(cupy: Any, device: int, source: str) -> dict[str, Any]:
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def kernels(cupy: Any, device: int, functions: Sequence[Function], source_of: SourceOf) -> dict[str, Any]:
     """The RawKernels by name, each allowed all the shared memory there is. `device` must be current."""
     arch, shared_bytes = driver.limits(cupy, device)
-    found = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for number, (image, names) in enumerate(nvrtc.images(source, arch)):
-            path = Path(folder, f"{number}.bin")
+    count = min(len(functions), cores())
+    batches = {source_of(batch): batch for batch in (functions[start::count] for start in range(count))}
+    new = [source for source in batches if (cupy, device, source) not in _kernels]
+    with ThreadPoolExecutor(max(count, 1)) as pool, tempfile.TemporaryDirectory() as folder:
+        for source, image in zip(new, pool.map(nvrtc.image, new, itertools.repeat(arch))):
+            path = Path(folder, hashlib.sha256(image).hexdigest())  # CuPy remembers a module by its path
             path.write_bytes(image)
             module = cupy.RawModule(path=str(path))
-            for name in names:
-                kernel = found[name] = module.get_function(name)
+            found = {function.name: module.get_function(function.name) for function in batches[source]}
+            for kernel in found.values():
                 kernel.max_dynamic_shared_size_bytes = shared_bytes - kernel.shared_size_bytes
-    return found
+            _kernels[cupy, device, source] = found
+    return {name: kernel for source in batches for name, kernel in _kernels[cupy, device, source].items()}
 
 
 class Weights:

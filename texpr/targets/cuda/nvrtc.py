@@ -77,19 +77,16 @@ def compile_source(source: str, arch: int) -> Compiled:
     program = library.createProgram(source, "kernels.cu", (), ())
     try:
         library.compileProgram(program, options + (_includes() if "#include" in source else ()))
-        return Compiled(library.getCUBIN(program), library.getPTX(program).decode(), library.getProgramLog(program))
+        cubin = library.getCUBIN(program) + b"\0"  # CuPy drops the last byte, as if it ended a string
+        return Compiled(cubin, library.getPTX(program).decode(), library.getProgramLog(program))
     except library.NVRTCError as error:
         raise DeviceError(f"NVRTC failed for sm_{arch}: {error}\n{library.getProgramLog(program)}") from None
     finally:
         library.destroyProgram(program)
 
 
-def images(source: str, arch: int) -> list[tuple[bytes, list[str]]]:
-    """What a GPU of `arch` can load, each with the kernels that it holds."""
-    return [(_image(source, arch), re.findall(r"__global__[^{};]*?\b(\w+)\s*\([^(){};]*\)\s*\{", source))]
-
-
-def _image(source: str, arch: int) -> bytes:
+def image(source: str, arch: int) -> bytes:
+    """What a GPU of `arch` can load."""
     library = _library()
     known = max((other for other in library.getSupportedArchs() if other <= arch), default=arch)
 

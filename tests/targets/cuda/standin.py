@@ -1,0 +1,419 @@
+"""A stand-in for `cupy`, backed by the simulator, so that the real launcher runs without a GPU.
+
+It is as unkind as CUDA may be. A stream does nothing until something waits for it, the pool hands freed memory
+straight back to the same stream, and a capture only records. `installed` puts it in CuPy's place.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import itertools
+import math
+import sys
+import threading
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from texpr.targets.cuda import arrays, loaded, nvrtc, simulator
+
+ARCH, SHARED_BYTES, STATIC_BYTES, DEVICES, CAPACITY = 90, 227 << 10, 8 << 10, 2, 1 << 30
+counts = collections.Counter()  # of allocations, uploads, copies, launches, captures, replays and waits
+_lock = threading.RLock()
+_blocks = {}  # all device memory, by address
+_pinned = weakref.WeakValueDictionary()
+_pool = collections.defaultdict(list)
+_streams = weakref.WeakValueDictionary()
+_busy = set()  # a stream with work outlives its handle
+_handles = itertools.count(16)
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.device, self.streams = 0, collections.defaultdict(list)
+
+
+_thread = _Thread()
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__({1: "invalid value", 2: "out of memory", 900: "not permitted in a capture"}[status])
+        self.status = status
+
+
+class CUDADriverError(RuntimeError):
+    pass
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+def _capturing():
+    return [stream for stream in list(_streams.values()) if stream._recording is not None]
+
+
+def _refuse_in_strict_captures():
+    if any(stream._mode == 0 for stream in _capturing()):
+        raise CUDARuntimeError(900)
+
+
+class Event:
+    def __init__(self, stream):
+        self.stream, self.position = stream, stream._done + len(stream._queue)
+
+    def synchronize(self):
+        with _lock:
+            stream = self.stream
+            while stream._done < self.position:
+                work = stream._queue.popleft()
+                stream._done += 1
+                work()
+            if not stream._queue:
+                _busy.discard(stream)
+
+
+class Stream:
+    def __init__(self, null=False, non_blocking=False):
+        self.ptr, self.device_id, self._blocking = 0 if null else next(_handles), _thread.device, not non_blocking
+        self._queue, self._done, self._recording, self._mode = collections.deque(), 0, None, None
+        _streams[self.ptr, self.device_id] = self
+
+    @classmethod
+    def from_external(cls, obj):
+        version, handle = obj.__cuda_stream__()
+        assert (version, type(handle)) == (0, int)
+        return _stream(handle)
+
+    def __enter__(self):
+        assert self.device_id == _thread.device
+        _thread.streams[self.device_id].append(self)
+        return self
+
+    def __exit__(self, *args):
+        _thread.streams[self.device_id].pop()
+
+    def _put(self, work):
+        with _lock:
+            if self._recording is not None:
+                return self._recording.append(work)
+            # The default stream and the blocking ones wait for each other.
+            for other in list(_busy):
+                if other is not self and other.device_id == self.device_id:
+                    if other._blocking and self._blocking and 0 in (self.ptr, other.ptr):
+                        self._queue.append(Event(other).synchronize)
+            self._queue.append(work)
+            _busy.add(self)
+
+    def synchronize(self):
+        _refuse_in_strict_captures()
+        if self._recording is not None:
+            raise CUDARuntimeError(900)
+        counts["waits"] += 1
+        self.record().synchronize()
+
+    def record(self):
+        with _lock:
+            self._put(lambda: None)
+            return Event(self)
+
+    def wait_event(self, event):
+        self._put(event.synchronize)
+
+    def is_capturing(self):
+        return self._recording is not None
+
+    def begin_capture(self, mode=None):
+        if not self.ptr or self._recording is not None:
+            raise RuntimeError("cannot capture on this stream")
+        self._recording, self._mode = [], mode
+
+    def end_capture(self):
+        counts["captures"] += 1
+        graph, self._recording = Graph(self._recording), None
+        return graph
+
+
+class Graph:
+    alive = weakref.WeakSet()
+
+    def __init__(self, work):
+        self._work = work
+        self.alive.add(self)
+
+    def launch(self, stream=None):
+        stream = stream or get_current_stream()
+        if stream.is_capturing():
+            raise CUDARuntimeError(900)
+        counts["replays"] += 1
+        for work in self._work:
+            stream._put(work)
+
+
+def _default_stream(device):
+    _thread.device, current = device, _thread.device
+    stream, _thread.device = Stream(null=True), current
+    return stream
+
+
+_defaults = [_default_stream(device) for device in range(DEVICES)]
+Stream.null = _defaults[0]
+
+
+def _stream(handle):
+    return _streams[handle, _thread.device]
+
+
+def get_current_stream(device_id=-1):
+    device = _thread.device if device_id == -1 else device_id
+    return (_thread.streams[device] or [_defaults[device]])[-1]
+
+
+def deviceSynchronize():
+    for stream in list(_busy):
+        Event(stream).synchronize()
+
+
+def _new_block(size):
+    block = simulator.allocate(size)
+    _blocks[block.ctypes.data] = (block, _thread.device)
+    return block.ctypes.data
+
+
+def _count_allocation():
+    if _capturing() and not get_current_stream().is_capturing():
+        raise CUDARuntimeError(900)
+    counts["allocations"] += 1
+
+
+class Memory:
+    """From cudaMalloc."""
+
+    def __init__(self, size):
+        self.ptr, self.device_id = 0, _thread.device
+        if size > CAPACITY:
+            raise CUDARuntimeError(2)
+        if size:
+            _refuse_in_strict_captures()
+            _count_allocation()
+            self.ptr = _new_block(size)
+            weakref.finalize(self, _free, self.ptr).atexit = False
+
+
+def _free(pointer):
+    _defaults[0]._queue.append(lambda: (deviceSynchronize(), _blocks.pop(pointer)))
+
+
+class _Pooled:
+    def __init__(self, size):
+        self.ptr, self.device_id = 0, _thread.device
+        if size > CAPACITY:
+            raise OutOfMemoryError(size)
+        if size:
+            _count_allocation()
+            free = _pool[self.device_id, get_current_stream().ptr, size]
+            with _lock:
+                self.ptr = free.pop() if free else _new_block(size)
+            weakref.finalize(self, free.append, self.ptr)
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self.ptr, self.device_id = ptr, device_id
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
+
+
+def _bytes(pointer, size):
+    """Device memory, which must lie in one allocation."""
+    for start, (block, _) in list(_blocks.items()):
+        if start <= pointer and pointer + size <= start + block.size:
+            return block[pointer - start :][:size]
+    raise CUDARuntimeError(1)
+
+
+def _on_host(pointer, size):
+    return np.frombuffer((ctypes.c_char * size).from_address(pointer), np.uint8)
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    if not size:
+        return
+    counts[{1: "uploads", 2: "downloads", 3: "copies"}[kind]] += 1
+    target, source = (_on_host if kind == 2 else _bytes)(dst, size), (_on_host if kind == 1 else _bytes)(src, size)
+    if kind != 3 and _stream(stream).is_capturing():
+        raise CUDARuntimeError(900)
+    if kind == 1 and src not in _pinned:
+        source = source.copy()
+    _stream(stream)._put(lambda: np.copyto(target, source))
+
+
+def memsetAsync(ptr, value, size, stream):
+    target = _bytes(ptr, size)
+    _stream(stream)._put(lambda: target.fill(value))
+
+
+def empty_pinned(shape, dtype=float):
+    array = np.empty(shape, dtype)
+    _pinned[array.ctypes.data] = array
+    return array
+
+
+class ndarray:
+    def __init__(self, shape, dtype=float, memptr=None, strides=None):
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        self.data = memptr or MemoryPointer(_Pooled(math.prod(shape) * self.dtype.itemsize), 0)
+        layout = {"data": (self.data.ptr or 256, False), "shape": self.shape, "strides": strides, "version": 3}
+        raw = np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": f"|V{self.dtype.itemsize}"}))
+        self._host = raw.view(self.dtype)
+        self.strides, self._c_contiguous = self._host.strides, self._host.flags.c_contiguous
+
+    def _viewed(self, host):
+        pointer = MemoryPointer(self.data.mem, host.ctypes.data - self.data.mem.ptr)
+        return ndarray(host.shape, host.dtype, pointer, host.strides)
+
+    def __getitem__(self, index):
+        return self._viewed(self._host[index])
+
+    @property
+    def T(self):
+        return self._viewed(self._host.T)
+
+    def get(self):
+        with Device(self.data.device_id):
+            get_current_stream().synchronize()
+        return self._host.copy()
+
+    def set(self, arr):
+        target, source = self._host, np.array(arr)
+        get_current_stream()._put(lambda: np.copyto(target, source))
+
+    def __dlpack_device__(self):
+        return 2, self.data.device_id
+
+    def __dlpack__(self, **options):
+        if "dl_device" in options:
+            raise BufferError("the array is not in host memory")
+        return self
+
+
+def from_dlpack(array):
+    return array.__dlpack__()
+
+
+def asarray(a):
+    a = np.asarray(a)
+    array = ndarray(a.shape, a.dtype)
+    array.set(a)
+    return array
+
+
+def broadcast_to(array, shape):
+    return array._viewed(np.broadcast_to(array._host, shape))
+
+
+def copyto(dst, src):
+    counts["copies"] += 1
+    target, source = dst._host, src._host
+    for low, high in map(np.lib.array_utils.byte_bounds, (target, source)):
+        _bytes(low, high - low)
+    get_current_stream()._put(lambda: np.copyto(target, source))
+
+
+class RawKernel:
+    shared_size_bytes = STATIC_BYTES
+    max_dynamic_shared_size_bytes = None
+
+    def __init__(self, program, name):
+        self._program, self._name, self._device = program, name, _thread.device
+
+    def __call__(self, grid, block, args, shared_mem=0, stream=None):
+        stream = stream or get_current_stream()
+        assert (type(grid), type(block), {*map(type, args)} - {int}) == (tuple, tuple, set())
+        assert self._device == _thread.device == stream.device_id
+        counts["launches"] += not stream.is_capturing()
+        words = [number.to_bytes(8, "little", signed=True) for number in args]
+        program, name, device, limit = self._program, self._name, self._device, self.max_dynamic_shared_size_bytes
+
+        def run():
+            memory = [block for block, where in list(_blocks.values()) if where == device]
+            program.launch(name, grid, block, words, memory, shared_mem, limit)
+
+        stream._put(run)
+
+
+@functools.cache
+def _simulator(source):
+    return simulator.Simulator(source, ARCH, count=False)
+
+
+class RawModule:
+    def __init__(self, *, path=None):
+        self._program = _simulator(Path(path).read_text(encoding="utf-8"))
+
+    def get_function(self, name):
+        if name not in self._program.kernels:
+            raise CUDADriverError(f"no kernel {name}")
+        return RawKernel(self._program, name)
+
+
+def getDevice():
+    return _thread.device
+
+
+def setDevice(device):
+    _thread.device = device
+
+
+def getDeviceCount():
+    return DEVICES
+
+
+def deviceGetAttribute(attrib, device):
+    return {75: ARCH // 10, 76: ARCH % 10, 97: SHARED_BYTES}[attrib]
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id = device
+
+    def __enter__(self):
+        self._outer, _thread.device = _thread.device, self.id
+
+    def __exit__(self, *args):
+        _thread.device = self._outer
+
+
+def _namespace(*members, **others):
+    return SimpleNamespace(**{member.__name__: member for member in members}, **others)
+
+
+cuda = _namespace(
+    *(Device, Graph, Memory, MemoryPointer, Stream, UnownedMemory, get_current_stream),
+    driver=_namespace(CUDADriverError),
+    runtime=_namespace(
+        *(CUDARuntimeError, deviceGetAttribute, deviceSynchronize, getDevice, getDeviceCount, setDevice),
+        *(memcpyAsync, memsetAsync),
+    ),
+)
+
+
+@contextlib.contextmanager
+def installed():
+    """Inside it, `import cupy` gives this module, and modules for cuda that are first run there run on it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", sys.modules[__name__])
+        patch.setattr(nvrtc, "image", lambda source, arch: source.encode())
+        patch.setattr(loaded, "cores", lambda: 1)
+        patch.setattr(arrays, "_libraries", {})
+        counts.clear()
+        yield sys.modules[__name__]
+        deviceSynchronize()
