@@ -23,8 +23,10 @@ from texpr.targets.cuda import arrays, loaded, nvrtc, simulator
 
 ARCH, SHARED_BYTES, STATIC_BYTES, DEVICES, CAPACITY = 90, 227 << 10, 8 << 10, 2, 1 << 30
 counts = collections.Counter()  # of allocations, uploads, copies, launches, captures, replays and waits
+graphs = weakref.WeakSet()
 _lock = threading.RLock()
 _blocks = {}  # all device memory, by address
+_freed = []
 _pinned = weakref.WeakValueDictionary()
 _pool = collections.defaultdict(list)
 _streams = weakref.WeakValueDictionary()
@@ -140,11 +142,9 @@ class Stream:
 
 
 class Graph:
-    alive = weakref.WeakSet()
-
     def __init__(self, work):
         self._work = work
-        self.alive.add(self)
+        graphs.add(self)
 
     def launch(self, stream=None):
         stream = stream or get_current_stream()
@@ -202,11 +202,7 @@ class Memory:
             _refuse_in_strict_captures()
             _count_allocation()
             self.ptr = _new_block(size)
-            weakref.finalize(self, _free, self.ptr).atexit = False
-
-
-def _free(pointer):
-    _defaults[0]._queue.append(lambda: (deviceSynchronize(), _blocks.pop(pointer)))
+            weakref.finalize(self, _freed.append, self.ptr)
 
 
 class _Pooled:
@@ -417,3 +413,5 @@ def installed():
         counts.clear()
         yield sys.modules[__name__]
         deviceSynchronize()
+        while _freed:
+            del _blocks[_freed.pop()]
