@@ -255,12 +255,12 @@ def test_state_is_updated_in_place_unless_an_index_is_bad(cupy, layout):
 def test_a_fault_belongs_to_its_own_call(cupy):
     module, x = cuda(gather), cupy.asarray(np.arange(5, dtype=np.float32))
     for _ in range(2):
-        with pytest.raises(IndexError, match="size 5"):
+        with pytest.raises(IndexError, match="size is 5"):
             module(x, [5])
         equal(module(x, [-1, 2]), [4, 2])
         equal(module.run({"x": x, "indices": [1, 9]}, check=False)["out"][:1], [1])
         equal(module(x, [3]), [3])
-    with pytest.raises(IndexError, match="size 0"):
+    with pytest.raises(IndexError, match="size is 0"):
         module(x[:0], [0])
     equal(module(x[:0], np.zeros(0, np.int64)), [])
 

@@ -1,10 +1,13 @@
 """The cuda target: CUDA C for NVIDIA GPUs."""
 
 import functools
+from collections.abc import Sequence
 
 from texpr.codegen.loop import Function
+from texpr.runtime.backend import Run
 from texpr.schedule.host import host_program
 from texpr.schedule.scheduler import Schedule
+from texpr.targets.cuda.launcher import Launcher
 from texpr.targets.cuda.lower import lower_kernel
 from texpr.targets.cuda.machine import Gpu
 from texpr.targets.cuda.platform import platform
@@ -14,11 +17,18 @@ from texpr.targets.device import DeviceBackend
 
 
 class CudaBackend(DeviceBackend):
+    launcher: Launcher | None
+
     def __init__(self, schedule: Schedule, gpu: Gpu, simulate: bool, reuse_memory: bool = True) -> None:
         host = host_program(schedule, pooled=False, reuse=reuse_memory)
         self.gpu = gpu
         self.lowered = [lower_kernel(kernel, host, gpu) for kernel in schedule.kernels]
         super().__init__(schedule, host, platform(gpu.arch), simulate)
+        source_of = functools.partial(print_source, schedule.graph.program.name, gpu=gpu)
+        self.launcher = None if simulate else Launcher(schedule, host, gpu, self.lowered, source_of)
+
+    def prepare(self, dims: Sequence[int]) -> Run:
+        return self.launcher.prepare(dims) if self.launcher else super().prepare(dims)
 
     @functools.cached_property
     def functions(self) -> list[Function]:
