@@ -9,6 +9,7 @@ from tests.support import assert_close, normal
 from texpr import cli
 from texpr.codegen import vecmath
 from texpr.runtime.report import LEVELS
+from texpr.targets import registry
 
 
 @pytest.fixture
@@ -55,7 +56,8 @@ def test_verify_checks_the_examples_on_every_target(texpr):
     status, text = texpr("verify", "--json")
     report = json.loads(text)
     assert (status, report["ok"]) == (0, True)
-    assert {(row["target"], row["simulated"]) for row in report["results"]} == {("cpu", False), ("bang", True)}
+    assert {row["target"].split(":")[0] for row in report["results"]} == set(registry.FAMILIES)
+    assert all(row["simulated"] == bool(registry.find(row["target"]).missing()) for row in report["results"])
 
 
 def test_verify_names_the_first_wrong_kernel(texpr, tmp_path, monkeypatch):
