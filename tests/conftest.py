@@ -34,3 +34,8 @@ def cpu(request):
 @pytest.fixture(params=["cpu", "cpu:avx2", "cpu:wide", "cuda", "bang"])
 def target(request):
     return _usable(request.param)
+
+
+@pytest.fixture(params=["cuda"])
+def accelerator(request):
+    return request.param
