@@ -63,17 +63,17 @@ def _bang() -> tuple[dict[str, Target], str]:
 
 def _cuda() -> tuple[dict[str, Target], str]:
     from texpr.targets.cuda.backend import CudaBackend
+    from texpr.targets.cuda.driver import default_machine, missing
     from texpr.targets.cuda.machine import GPUS, Gpu
-    from texpr.targets.cuda.platform import platform
     from texpr.targets.platform import missing_to_simulate
 
     def target(gpu: Gpu) -> Target:
         def backend(schedule: Schedule, options: Options) -> Generated:
             return CudaBackend(schedule, gpu, options.simulate, options.reuse_memory)
 
-        return Target(gpu.machine, backend, platform(gpu.arch).missing, missing_to_simulate)
+        return Target(gpu.machine, backend, lambda: missing(gpu), missing_to_simulate)
 
-    return {name: target(gpu) for name, gpu in GPUS.items()}, "sm_80"
+    return {name: target(gpu) for name, gpu in GPUS.items()}, default_machine()
 
 
 FAMILIES = {"cpu": _cpu, "cuda": _cuda, "bang": _bang}

@@ -38,9 +38,5 @@ class CudaBackend(DeviceBackend):
     def source(self) -> str:
         return print_source(self.schedule.graph.program.name, self.functions, self.gpu)
 
-    def source_of(self, kernel: Function) -> str:
-        """A file with just that kernel, so that several can be compiled at once."""
-        return print_source(self.schedule.graph.program.name, [kernel], self.gpu)
-
     def make_simulator(self) -> Simulator:
         return Simulator(self.source, self.gpu.arch)
