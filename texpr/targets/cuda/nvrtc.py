@@ -73,7 +73,8 @@ def _includes() -> tuple[str, ...]:
 def compile_source(source: str, arch: int) -> Compiled:
     """`arch` is a compute capability, such as 80."""
     library = _library()
-    options = (f"--gpu-architecture=sm_{arch}", *OPTIONS, "--ptxas-options=-v")
+    exact = "a" if arch == 90 and "wgmma" in source else ""  # later chips lack that instruction
+    options = (f"--gpu-architecture=sm_{arch}{exact}", *OPTIONS, "--ptxas-options=-v")
     program = library.createProgram(source, "kernels.cu", (), ())
     try:
         library.compileProgram(program, options + (_includes() if "#include" in source else ()))
