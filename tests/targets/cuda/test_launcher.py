@@ -535,7 +535,7 @@ def test_torch_can_capture_a_call(torch):
         ([(80, 163)], "sm_80"),
         ([(89, 99)], "sm_80"),
         ([(90, 227)], "sm_90"),
-        ([(100, 227)], "sm_90"),
+        ([(100, 227)], "sm_80"),
         ([(120, 99)], "sm_80"),
         ([(90, 227), (75, 64)], "sm_75"),
         ([(61, 48), (90, 227)], "sm_90"),
@@ -547,7 +547,7 @@ def test_the_default_machine(present, machine):
 
 def test_a_machine_that_the_gpu_cannot_run(standin, monkeypatch):
     monkeypatch.setattr(standin, "ARCH", 86)
-    with pytest.raises(RuntimeError, match=r"needs a GPU of sm_90 or later.*not sm_86"):
+    with pytest.raises(RuntimeError, match=r"needs a GPU of sm_90 with.*not sm_86"):
         tx.compile(scaled, "cuda:sm_90")([1], 1)
 
 

@@ -12,6 +12,7 @@ from texpr.targets.cuda.machine import GPUS, Gpu
 INSTALL = 'pip install ".[cuda]" in a checkout of texpr'
 _MAJOR, _MINOR, _SHARED_BYTES = 75, 76, 97  # device attributes; the last is what a block may opt in to
 _NOT_INITIALISED = 3
+_HOPPER = 90  # no later chip has its wgmma
 FORKED = 'a process that was not forked after CUDA started (use the "spawn" start method)'
 
 
@@ -22,7 +23,7 @@ def limits(cupy: Any, device: int) -> tuple[int, int]:
 
 
 def suits(gpu: Gpu, arch: int, shared_bytes: int) -> bool:
-    return gpu.arch <= arch and gpu.machine.local_bytes <= shared_bytes
+    return (arch == gpu.arch if gpu.arch == _HOPPER else arch >= gpu.arch) and gpu.machine.local_bytes <= shared_bytes
 
 
 def best_machine(present: list[tuple[int, int]]) -> str:
@@ -74,8 +75,9 @@ def missing(gpu: Gpu | None = None) -> str | None:
 
 
 def mismatch(gpu: Gpu, arch: int, shared_bytes: int) -> str:
+    later = " or later" * (gpu.arch != _HOPPER)
     return (
-        f"a GPU of sm_{gpu.arch} or later with {gpu.machine.local_bytes >> 10} KiB of shared memory for a block, "
+        f"a GPU of sm_{gpu.arch}{later} with {gpu.machine.local_bytes >> 10} KiB of shared memory for a block, "
         f"not sm_{arch} with {shared_bytes >> 10} KiB (the target cuda chooses a machine that suits this host)"
     )
 
