@@ -131,7 +131,7 @@ def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
         kind = "f" if natural.dtype.name == BF16.long_name else natural.dtype.kind
         if kind in {"f": "biuf", "b": "b"}.get(dtype.kind, "biu") or (not natural.size and kind == "f"):
             return np.array(natural.tolist(), dtype.numpy)
-    except (ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InvalidValue(f"{op}: {name} is not a valid {dtype} array: {error}") from None
     raise InvalidType(
         f"{op}: {name} must be {dtype} data, not {type(value).__name__}"

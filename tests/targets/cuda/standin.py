@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -400,6 +400,30 @@ cuda = _namespace(
         *(memcpyAsync, memsetAsync),
     ),
 )
+
+
+def torch_on(stream):
+    """As much of torch as the launcher uses, with `stream` as its current one."""
+
+    class Tensor:
+        is_cuda, __dlpack__ = True, None
+
+        def __init__(self, array):
+            self.array, self.shape, self.dtype = array, list(array.shape), f"torch.{array.dtype.name}"
+            self.is_neg, self.is_contiguous = lambda: False, lambda: array._c_contiguous
+            self.data_ptr, self.get_device = lambda: array.data.ptr, lambda: array.data.device_id
+            self.stride = lambda: [step // array.dtype.itemsize for step in array.strides]
+
+    def empty(shape, *, dtype, device):
+        with Device(device), stream:
+            return Tensor(ndarray(shape, dtype.removeprefix("torch.")))
+
+    current = SimpleNamespace(cuda_stream=stream.ptr)
+    cuda = _namespace(OutOfMemoryError, current_stream=lambda device: current)
+    torch = ModuleType("torch")
+    vars(torch).update(Tensor=Tensor, empty=empty, cuda=cuda, device=lambda kind, index: index, _C=None)
+    torch.float32, torch.uint8 = "torch.float32", "torch.uint8"
+    return torch
 
 
 @contextlib.contextmanager

@@ -399,6 +399,16 @@ def test_a_call_can_be_captured_by_its_caller(cupy):
         equal(calls, [2])
 
 
+def test_a_first_call_in_a_strict_capture_says_what_to_do(standin):
+    module, stream = cuda(model), standin.cuda.Stream()
+    given = dict(zip(("x", "ids"), map(standin.asarray, model_inputs(3))), calls=zero(standin))
+    stream.begin_capture(mode=0)
+    with stream, pytest.raises(tx.TexprError, match="call it once before capturing"):
+        module.run(given, check=False)
+    stream.end_capture()
+    equal(module.run(given)["y"], expected_of_model(*model_inputs(3)))
+
+
 # Streams, threads, devices and processes
 
 
@@ -476,6 +486,22 @@ def test_a_forked_child_is_told_to_spawn(cupy):
 
 
 # torch
+
+
+def test_each_library_keeps_its_own_stream_in_order(standin, monkeypatch):
+    module, x, theirs = cuda(pair), normal(4, 4), standin.cuda.Stream(non_blocking=True)
+    torch = standin.torch_on(theirs)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    with theirs:
+        tensor = torch.Tensor(standin.asarray(x).T)
+    array = standin.asarray(x * 2)
+    total, _ = module(tensor, array)
+    array.set(x)  # must wait for the call
+    equal(array, x)
+    with theirs:
+        equal(total.array, x.T + x * 2)
+        tensor.array.set(x)
+    equal(module(array, tensor)[0], x + x)
 
 
 def test_torch_tensors_on_torchs_stream(torch):
