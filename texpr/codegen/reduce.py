@@ -32,10 +32,10 @@ def spread_cost(node: Reduce, vector: int) -> float:
     return lane_cost(ex.loads(node.body), node.axes[-1], vector) + 10 / estimate(node.axes[-1].size)
 
 
-def emit_reduce(emitter: Emitter, node: Reduce) -> Operand:
+def emit_reduce(emitter: Emitter, node: Reduce, may_be_long: bool = True) -> Operand:
     vector = emitter.context.vector
     pays = vector > 1 and spread_cost(node, vector) < lane_cost(ex.loads(node.body), None, vector)
-    return _Reduction(emitter, node, pays and not emitter.varies(node)).emit()
+    return _Reduction(emitter, node, pays and not emitter.varies(node), may_be_long).emit()
 
 
 class _Total:
@@ -95,13 +95,13 @@ class _Total:
 
 
 class _Reduction:
-    def __init__(self, emitter: Emitter, node: Reduce, spread: bool) -> None:
+    def __init__(self, emitter: Emitter, node: Reduce, spread: bool, may_be_long: bool) -> None:
         self.builder, self.node, self.spread = emitter.builder, node, spread
         self.lanes = emitter.lanes if emitter.varies(node) else 1
         self.emitter = emitter if self.lanes > 1 else emitter.along(node.axes[-1], 1)
         self.run = _RUN * (INDEPENDENT * emitter.context.vector if spread else 1)
         count = ix.product(axis.size for axis in node.axes)
-        self.long = node.combine == "sum" and node.dtype is F32 and not ix.nonneg(2 * self.run - count)
+        self.long = may_be_long and node.combine == "sum" and node.dtype is F32 and not ix.nonneg(2 * self.run - count)
 
     def emit(self) -> Operand:
         builder, node, emitter = self.builder, self.node, self.emitter

@@ -222,7 +222,7 @@ def _log1p(x: Value) -> Value:
 
 # Below the limit, the products of n with all but the last part are exact, even without fma.
 _PI_PARTS = tuple(map(float.fromhex, ("0x1.92p+1", "0x1.fbp-11", "0x1.51p-21", "0x1.0b4612p-33")))
-_TRIG_LIMIT = 39000
+TRIG_LIMIT = 39000
 
 
 def _sine(name: str, x: Value, n: Value, sign: Value) -> Value:
@@ -234,7 +234,7 @@ def _sine(name: str, x: Value, n: Value, sign: Value) -> Value:
     tail = _polynomial(square, -0.1666666, 0.0083330665, -0.00019809435, 2.6051127e-06)
     # Rounding can carry a peak just past 1.
     near = (_clamp(_fma(r * square, tail, r), -1, 1).view(I32) ^ sign).view(F32)
-    return (abs(x) > _TRIG_LIMIT).op("branch", x.cast(F64).op(name).cast(F32), near)
+    return (abs(x) > TRIG_LIMIT).op("branch", x.cast(F64).op(name).cast(F32), near)
 
 
 def _sin(x: Value) -> Value:

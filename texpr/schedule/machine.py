@@ -57,6 +57,9 @@ class Machine:
     # Whether arithmetic reaches local memory only, one operation for each tile. Operands are then
     # copied in, and the values inside a formula take up local buffers.
     staged: bool = False
+    # Whether arithmetic runs in registers, but on local memory only, and on vectors only where they are aligned.
+    # The target then streams global operands through the local memory that a task does not hold.
+    streams: bool = False
     cores: int | None = None  # how many tasks a usual card runs at once; None if only the run knows
     threads: int = 1  # how many share each operation of a task
     least_grain: int | None = None  # how far the grain may shrink to give every core a task

@@ -71,6 +71,9 @@ def default_plan(nest: Nest, machine: Machine) -> Plan:
         if roles.turns and not machine.cache_bytes:  # a square tile is contiguous enough on both sides
             side = 1 << (machine.grain.bit_length() - 1) // 2
             tiles = [side if axis is roles.columns else tile for axis, tile in zip(nest.shared, tiles)]
+        elif machine.streams and roles.rows is not None and roles.columns is not None:
+            # A tile is one chunk wide, so its rows follow each other through, past the operands that they share.
+            tiles = [3 * machine.vector_bytes if axis is roles.columns else t for axis, t in zip(nest.shared, tiles)]
         return Plan(tuple(tiles), machine.grain, limit, 1, unit.rows)
     if blocks := nest.blocks(machine):
         block = blocks[nest.regime]

@@ -91,8 +91,14 @@ class TileBuilder:
 
     def hold(self, row: Buffer, box: Box, pitch: Index) -> None:
         """Gives a nest's local row room at each point of the box."""
-        extents = [*(box[axis].length for axis in self.nest.shared), pitch]
-        self.rows[row] = self.local(row.name, row.dtype, extents), pitch
+        self.rows[row] = self.local(row.name, row.dtype, [*self.extents(box), pitch]), pitch
+
+    def extents(self, box: Box) -> list[Index]:
+        """How far a local row's storage runs along each shared axis."""
+        extents = [box[axis].length for axis in self.nest.shared]
+        if self.by_column and self.machine.streams:
+            extents[-1] = ix.round_up(self.capacity(extents[-1]), self.machine.vector_bytes // 4)
+        return extents
 
     def work(self, size: int) -> Buffer:
         """Bytes that a product may use while it runs. All of a kernel's products share them."""
@@ -171,7 +177,8 @@ class Point(ex.Rewriter):
         row = self.builder.aliases.get(buffer_of(node), buffer_of(node))
         storage, pitch = self.builder.rows[row]
         within = self.index(node.subscripts[0]) - self.builder.origins.get(row, 0)
-        parts = [(self.values[axis] - self.box[axis].start, self.box[axis].length) for axis in self.builder.nest.shared]
+        inside = (self.values[axis] - self.box[axis].start for axis in self.builder.nest.shared)
+        parts = list(zip(inside, self.builder.extents(self.box)))
         parts.insert(len(parts) - self.builder.by_column, (within, pitch))
         offset = ix.ZERO
         for coordinate, extent in parts:

@@ -32,7 +32,7 @@ class Tiled:
 
 def nonempty_sizes(nest: Nest, machine: Machine) -> list[Index]:
     """Sizes that a fused kernel may take to be positive. Intrinsics refuse a count of 0."""
-    if not machine.staged or len(nest.nodes) == 1:
+    if not (machine.staged or machine.streams) or len(nest.nodes) == 1:
         return []
     plain = [node for node in nest.nodes if node not in nest.contractions]
     axes = [axis for node in plain for axis in (*nest.inner(node), *(node.reduction.axes if node.reduction else ()))]
@@ -71,8 +71,10 @@ class _Tiler:
 
     def _size_by_grain(self) -> None:
         """From the inside out, each tile grows until a task has enough work."""
+        narrow = self.machine.streams and bool(self.nest.rows)
         if self.roles.columns is not None:
-            lanes = self.machine.vector_bytes  # four vectors of four-byte elements
+            # Four vectors of four-byte elements; or one, where each column takes up local memory.
+            lanes = self.machine.vector_bytes // (4 if narrow else 1)
             short = ix.nonneg(lanes - self.roles.columns.size) or self.limits[self.roles.columns] < lanes
             self.units[self.roles.columns] = 1 if short or self.machine.staged else lanes
         work = self.builder.size("work", ix.substitute(self.nest.work, {}, tuple(self.builder.facts)))
@@ -87,6 +89,9 @@ class _Tiler:
             wanted = grain // self._positive(work * self.units[axis])
             if axis is self.roles.columns:
                 wanted = ix.maximum(wanted, self.machine.vector_bytes * 2 // self.units[axis])
+                wanted = ix.index(self.machine.vector_bytes // 4 // self.units[axis]) if narrow else wanted
+            elif axis is not self.roles.rows and self.nest.rows and not self.machine.cache_bytes:
+                wanted = ix.ONE  # only the tile of rows is cut down to fit
             self._count(axis, wanted)
             # The other tiles decide how many rows fit, so they follow from the rows that were wanted.
             count = self.counts[axis]
@@ -182,7 +187,7 @@ class _Tiler:
     def _fit(self) -> Index:
         """Cuts the rows of a tile down to what local memory holds, and says what one row leaves."""
         builder = self.builder
-        held = ix.total(local.bytes for local in builder.locals) + tile.LOCAL_ALIGNMENT * len(builder.locals)
+        held = ix.total(map(self._footprint, builder.locals))
         if self.fitted is not None:
             per_row, fixed = held.split(self.fitted)
             room = (self.machine.local_bytes - fixed) // self._positive(per_row)
@@ -196,6 +201,14 @@ class _Tiler:
         for let in reversed(builder.sizes):
             held = ix.substitute(held, {let.var: 1 if let.var in smallest else let.value})
         return self.machine.local_bytes - held
+
+    def _footprint(self, local: tile.Buffer) -> Index:
+        """Its bytes, and the most that aligning the next buffer can cost."""
+        if not self.machine.streams:
+            return local.bytes + tile.LOCAL_ALIGNMENT
+        unit = self.machine.vector_bytes
+        rest = (local.bytes % unit).const
+        return local.bytes + (unit if rest is None else -rest % unit)
 
     def _task(self, box: Box) -> None:
         builder, rows = self.builder, self.roles.rows
@@ -216,7 +229,7 @@ class _Tiler:
                 elif node in self.nest.contractions:
                     is_last = self.nest.regime == len(self.blocks) - 1
                     ProductTiler(builder, node, self._block(), box).emit(may_be_long=is_last)
-                elif node.ordered and self.machine.threads > 1:
+                elif node.ordered and (self.machine.threads > 1 or (self.machine.streams and node.scan)):
                     ordered.tile_sweep(builder, node, box)
                 elif node.scan is not None:
                     ordered.tile_scan(builder, node, node.scan, box)
@@ -238,7 +251,8 @@ class _Tiler:
             pitch = row.shape[0]
             if not self.machine.cache_bytes:
                 if not self.machine.staged and not builder.by_column and pitch is not ix.ONE:
-                    whole = self.machine.vector_bytes // 2  # each row starts on a vector, of the narrowest floats too
+                    # Each row starts on a vector: of the narrowest floats too, unless lanes are always four bytes.
+                    whole = self.machine.vector_bytes // (4 if self.machine.streams else 2)
                     pitch = builder.size(f"{row.name}.vectors", ix.ceildiv(pitch, whole)) * whole
             elif not builder.by_column and not ix.nonneg(8 - pitch):
                 # Rows start on cache lines, and an odd count of those keeps them in different sets.
@@ -259,7 +273,8 @@ class _Tiler:
         builder.map(point.axes, point.expr(node.out), point.expr(node.value))
 
     def _finishes_apart(self, node: Node) -> bool:
-        return self.machine.threads == 1 and (self.machine.staged or not self.nest.inner(node))
+        machine = self.machine
+        return machine.threads == 1 and not machine.streams and (machine.staged or not self.nest.inner(node))
 
     def _streams(self, node: Node) -> bool:
         """Whether its reduction is cut into slabs, because its terms may not fit in local memory."""

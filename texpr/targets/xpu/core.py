@@ -1,0 +1,195 @@
+"""What is known about one kernel while it is lowered: its named sizes, and how it divides local memory."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeGuard
+
+from texpr.codegen import loop, tile
+from texpr.codegen.loop import Builder
+from texpr.codegen.tile import Buffer, Kernel, buffer
+from texpr.codegen.vectorize import Context
+from texpr.ir import index as ix
+from texpr.ir.dtypes import F32, U8, DType
+from texpr.ir.expr import Stage
+from texpr.ir.index import Call, Index, IndexLike, Var
+from texpr.targets.xpu.machine import HELD_BYTES, LANES, LM_BYTES, VECTOR_BYTES
+
+
+class Sizes:
+    """Names for indices. Those that depend on the dims alone are computed once, ahead of the tasks."""
+
+    def __init__(self, kernel: Kernel, builder: Builder) -> None:
+        self.builder, self.given = builder, kernel.facts
+        self.prologue = [loop.Let(let.var, let.value) for let in kernel.sizes]
+        self.fixed = {*kernel.dims, *(let.var for let in kernel.sizes)}
+        self.limits: dict[Var, Index] = {}
+        self.aligned: set[Var] = set()  # multiples of a vector's lanes
+        self._named: dict[Index, Index] = {}
+        for let in kernel.sizes:
+            if (value := self.most(let.value)) is not None and value.const is not None:
+                self._limit(let.var, value)
+
+    def proves(self, x: IndexLike) -> bool:
+        return ix.nonneg(x, self.builder.facts)
+
+    def fits(self, size: Index, limit: IndexLike) -> bool:
+        return any(x is not None and self.proves(limit - x) for x in (size, self.most(size)))
+
+    def is_aligned(self, x: Index) -> bool:
+        return all(c % LANES == 0 or not self.aligned.isdisjoint(monomial) for monomial, c in x.terms)
+
+    def named(self, name: str, value: Index, least: int = 0) -> Index:
+        """The caller knows that it is at least `least`."""
+        if value.const is not None or value.var is not None:
+            return value
+        if value in self._named:
+            return self._named[value]
+        var = Var(name)
+        if value.free <= self.fixed:
+            self.prologue.append(loop.Let(var, value))
+            self.fixed.add(var)
+            self._named[value] = ix.index(var)
+        else:
+            self.builder.emit(loop.Let(var, value))
+            self.learn(var, value)
+        self.builder.facts += (var - least,) if least else ()
+        self.aligned |= {var} if self.is_aligned(value) else set()
+        return ix.index(var)
+
+    def learn(self, var: Var, value: Index) -> None:
+        if isinstance(value.atom, Call) and (most := self.most(value)) is not None:
+            self._limit(var, most)
+
+    def _limit(self, var: Var, most: Index) -> None:
+        self.limits[var] = most
+        # Facts are not scoped, so none may say anything of the dims: `var` might have no value.
+        self.builder.facts += () if (number := self.at_most(most)) is None else (number - var,)
+
+    def most(self, x: Index) -> Index | None:
+        """An upper bound that depends on the dims alone."""
+        if x.free <= self.fixed and not x.data:
+            return ix.substitute(x, self.limits)
+        if isinstance(atom := x.atom, Var):
+            return self.limits.get(atom)
+        if isinstance(atom, Call) and atom.op == "min":
+            a, b = self.most(atom.a), self.most(atom.b)
+            return ix.minimum(a, b) if a and b else a or b
+        if atom is not None or not all(factor.nonnegative for factor in x.atoms()):
+            return None
+        terms = [[ix.index(c), *(self.most(ix.index(f)) for f in m)] for m, c in x.terms if c > 0]
+        if any(None in factors for factors in terms):
+            return None
+        return ix.total(ix.product(filter(None, factors)) for factors in terms)
+
+    def at_most(self, x: Index) -> int | None:
+        most = self.most(x)
+        return None if most is None else most.atom.b.const if _is_minimum(most.atom) else most.const
+
+
+def _is_minimum(atom: object) -> TypeGuard[Call]:
+    return isinstance(atom, Call) and atom.op == "min"
+
+
+class Memory:
+    """A task's buffers come first. Operations take what is left, as a stack, and give it back when they end."""
+
+    def __init__(self, kernel: Kernel, sizes: Sizes) -> None:
+        self.sizes, self.builder = sizes, sizes.builder
+        self.lanes = buffer("lanes", F32, LANES, local=True)  # where a vector meets scalar code
+        work = {step.work for step in tile.statements(kernel.body) if isinstance(step, tile.Product)}
+        held = {local: sizes.most(local.shape[0]) or ix.ZERO for local in kernel.locals if local not in work}
+        self.arrays = {local: count for local, count in held.items() if count.const is not None}
+        self.arrays[self.lanes] = ix.index(LANES)
+        left = LM_BYTES - ix.total(self.bytes(local.dtype, count) for local, count in self.arrays.items())
+        self.pool = buffer("lm", U8, ix.maximum(left, VECTOR_BYTES), local=True)
+        self.room = left
+        self.places: list[loop.Place] = []
+        self._top = self.pool, ix.ZERO
+        for local in (local for local in held if local not in self.arrays):
+            self.places.append(self._place(local, local.shape[0]))
+        reserve = LM_BYTES - HELD_BYTES - VECTOR_BYTES + sum(slabs.bytes.const or 0 for slabs in work)
+        self.least = reserve if left.const is None or self.places else left.const  # the room that is certain
+        self._live: list[Buffer] = []
+        self._beside: dict[Buffer, set[Buffer]] = {}  # for each that an operation took, those that were live then
+        self.twins: dict[Buffer, Buffer] = {}
+
+    def bytes(self, dtype: DType, count: Index) -> Index:
+        whole = dtype.size >= 4 and self.sizes.is_aligned(count)
+        return count * dtype.size if whole else ix.round_up(count * dtype.size, VECTOR_BYTES)
+
+    def _place(self, local: Buffer, count: Index) -> loop.Place:
+        place, size = loop.Place(local, *self._top), self.bytes(local.dtype, count)
+        self._top, self.room = (local, size), self.room - size
+        return place
+
+    @contextlib.contextmanager
+    def frame(self) -> Iterator[None]:
+        before = self._top, self.room, self.least, list(self._live)
+        yield
+        self._top, self.room, self.least, self._live = before
+
+    def take(self, local: Buffer, count: IndexLike) -> Buffer:
+        size = self.bytes(local.dtype, ix.index(count))
+        local.shape = (size // local.dtype.size,)
+        self.builder.emit(self._place(local, ix.index(count)))
+        self.least = 0 if size.const is None else self.least - size.const
+        self._beside[local] = set(self._live)
+        self._live.append(local)
+        return local
+
+    def take_twin(self, local: Buffer) -> None:
+        """Another like it, with which it can change places."""
+        twin = buffer(f"{local.name.removesuffix('.lm')}.next", local.dtype, 0, local=True)
+        self.twins[local] = self.take(twin, local.shape[0])
+
+    def declare(self, body: Sequence[loop.Statement]) -> tuple[list[loop.Statement], Callable[[Buffer, Buffer], bool]]:
+        """The body after its arrays, and which buffers may overlap. Where there is room, each is an array."""
+        taken = ix.total(local.bytes for local in self._beside)
+        apart = not self.places and not self.twins and taken.const is not None and ix.nonneg(self.pool.bytes - taken)
+        arrays = [*self.arrays, *(self._beside if apart else [self.pool])]
+        for local, count in self.arrays.items():
+            local.shape = (self.bytes(local.dtype, count) // local.dtype.size,)
+
+        def overlap(a: Buffer, b: Buffer) -> bool:
+            if apart or a not in self._beside or b not in self._beside:
+                return a is b
+            return a not in self._beside[b] and b not in self._beside[a]
+
+        rest = without(body, lambda step: isinstance(step, loop.Place) and step.buffer in arrays)
+        return [*map(loop.Declare, arrays), *self.places, *rest], overlap
+
+
+def without(body: Sequence[loop.Statement], unwanted: Callable[[loop.Statement], bool]) -> list[loop.Statement]:
+    return [with_blocks(step, lambda block: without(block, unwanted)) for step in body if not unwanted(step)]
+
+
+def with_blocks(
+    step: loop.Statement, change: Callable[[Sequence[loop.Statement]], Sequence[loop.Statement]]
+) -> loop.Statement:
+    if isinstance(step, loop.If):
+        return loop.If(step.condition, change(step.body), change(step.otherwise))
+    return replace(step, body=change(step.body)) if isinstance(step, loop.Loop) else step
+
+
+class Core:
+    def __init__(self, kernel: Kernel, context: Context) -> None:
+        self.context, self.builder = context, context.builder
+        self.sizes = Sizes(kernel, self.builder)
+        self.memory = Memory(kernel, self.sizes)
+        steps = (step for step in tile.statements(kernel.body) if isinstance(step, tile.Map | tile.Sweep))
+        self.written = {step.out.stage for step in steps}
+        self.sums: set[Stage] = set()  # buffers whose last bits depend on the order of a sum
+        self.remarks: list[str] = []
+
+    def remark(self, text: str) -> None:
+        if text not in self.remarks:
+            self.remarks.append(text)
+        self.builder.emit(loop.Comment(text))
+
+    @contextlib.contextmanager
+    def unless_empty(self, *extents: Index) -> Iterator[None]:
+        with contextlib.ExitStack() as blocks:
+            for extent in extents:
+                blocks.enter_context(self.builder.when(self.builder.compare("lt", 0, extent)))
+            yield
