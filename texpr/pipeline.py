@@ -3,25 +3,28 @@
 import functools
 
 from texpr.graph.inline import fold_constants, inline
+from texpr.graph.narrow import store_operands_narrow
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
 from texpr.graph.reciprocals import multiply_by_reciprocals
 from texpr.graph.storage import Graph, assign_storage
 from texpr.ir.program import Program
 from texpr.runtime.backend import Backend, Reference
 from texpr.runtime.module import Module
+from texpr.schedule.machine import Machine
 from texpr.schedule.plan import default_plan
 from texpr.schedule.scheduler import Planner, schedule
 from texpr.targets import registry
 from texpr.targets.registry import Options
 
 
-def optimise(program: Program) -> Graph:
+def optimise(program: Program, machine: Machine) -> Graph:
     program = simplify(program)
     program = hoist_reductions(program)
     program = extract_factors(program)
     program, fused = inline(program)
     program = fold_constants(program)
     program = multiply_by_reciprocals(program)
+    program = store_operands_narrow(program, [engine.operands for engine in machine.engines])
     return assign_storage(program, fused)
 
 
@@ -29,7 +32,7 @@ def backend_for(program: Program, target: str, options: Options, planner: Planne
     if target == "reference":
         return Reference(program)
     chosen = registry.find(target)
-    return chosen.backend(schedule(optimise(program), chosen.machine, planner), options)
+    return chosen.backend(schedule(optimise(program, chosen.machine), chosen.machine, planner), options)
 
 
 def build(program: Program, target: str, options: Options, planner: Planner = default_plan) -> Module:

@@ -133,6 +133,9 @@ class Accumulator(Buffer):
 
     block: Block
     operands: DType  # those of the product that it belongs to
+    # Whether it is one of several that lie alike, row by row, and that maps may combine and reduce. A product may
+    # read one as its first operand. One with a single column has one axis.
+    rowwise: bool = False
 
 
 @dataclass(frozen=True)

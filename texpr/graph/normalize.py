@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Sequence
 
+from texpr.graph.narrow import must_stay_wide
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.dtypes import F16
 from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Call, Facts, Index, IndexLike, Var
 from texpr.ir.program import Compute, Constant, Input, Program, StageRewriter, compute, transform
@@ -179,6 +181,10 @@ def _factored(total: Reduce, private: set[Stage]) -> Expr:
             inside.append(factor)
     # Only a contraction gains, and only there is the order of the products left open.
     if pending or not outside or len({factor.free for factor in inside}) < 2:
+        return total
+    # An engine may round the operands that remain, and without their scale they could overflow.
+    sources = [f.stage.body if isinstance(f, Load) and isinstance(f.stage, Compute) else f for f in inside]
+    if total.narrow is F16 and (len(inside) > 2 or any(map(must_stay_wide, sources))):
         return total
     result = ex.reduce("sum", total.axes, functools.reduce(functools.partial(ex.op, "mul"), inside), total.narrow)
     for name, factor in outside:

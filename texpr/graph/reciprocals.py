@@ -4,6 +4,7 @@ That is after a contraction, whose own rounding is left open, and before nothing
 `floor(x / 3)` must stay exact.
 """
 
+from texpr.graph.narrow import is_contraction
 from texpr.ir import expr as ex
 from texpr.ir.expr import Const, Expr, Op, Reduce, Stage
 from texpr.ir.primitives import COMPARISONS
@@ -18,17 +19,11 @@ def _jumps(node: Expr) -> bool:
     return isinstance(node, Reduce) and node.combine.startswith("arg")
 
 
-def _is_contraction(node: Expr) -> bool:
-    if not isinstance(node, Reduce) or node.combine != "sum" or not node.dtype.is_float:
-        return False
-    return len({factor.free for factor in ex.factors(node.body)}) > 1
-
-
 class _Reciprocals(StageRewriter):
     def visit(self, node: Expr) -> Expr:
         result = super().visit(node)
         if isinstance(result, Op) and result.op == "div" and isinstance(divisor := result.args[1], Const):
-            if 1e-30 < abs(divisor.value) < 1e30 and any(map(_is_contraction, ex.walk(result.args[0]))):
+            if 1e-30 < abs(divisor.value) < 1e30 and any(map(is_contraction, ex.walk(result.args[0]))):
                 return ex.op("mul", result.args[0], ex.const(1 / divisor.value, result.dtype))
         return result
 

@@ -41,6 +41,7 @@ class Engine:
     online_blocks: tuple[Block, ...]  # the same, for rows that are rescaled as they stream
     work_bytes: Callable[[Block], int]  # the local memory that the slabs take
     in_registers: bool = False  # whether the sums take no local memory
+    rowwise_unit: Block | None = None  # the smallest block whose rows can be rescaled online without leaving registers
     fewest_rows: int = 1  # with fewer, dot products are faster
 
 

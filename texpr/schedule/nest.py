@@ -13,7 +13,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import reference
 from texpr.ir.dtypes import Array
-from texpr.ir.expr import Check, Expr, Load, Reduce, Stage
+from texpr.ir.expr import Check, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Data, Facts, Index, IndexLike, Var
 from texpr.ir.program import Compute, Constant, compute
 from texpr.ir.text import Names, Printer
@@ -53,7 +53,11 @@ class Nest:
 
     def engine(self, node: Node, machine: Machine) -> Engine:
         total = self.contractions[node].total
-        found = machine.engine(total.narrow) or machine.engine(total.dtype)
+        sources = [
+            n.args[0].dtype for n in ex.walk(total.body) if isinstance(n, Op) and n.op == "cast" and n.dtype.is_float
+        ]
+        rounds = not any(dtype.is_int and dtype.size > 1 for dtype in sources)  # an integer is no narrow float
+        found = machine.engine(total.narrow if rounds else None) or machine.engine(total.dtype)
         assert found is not None
         return found
 

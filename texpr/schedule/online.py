@@ -7,12 +7,13 @@ maximum. It uses the maximum so far, and is rescaled when that grows.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from texpr.codegen.tile import Block, buffer, buffer_of
+from texpr.codegen.tile import Accumulator, Block, Buffer, buffer, buffer_of
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import F32
 from texpr.ir.expr import Const, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Var
+from texpr.ir.primitives import identity
 from texpr.ir.program import Compute, producers
 from texpr.schedule.fusion import Group, matching
 from texpr.schedule.nest import Nest, Nester
@@ -156,18 +157,37 @@ class OnlineTiler:
         self.length = stream.along[self.last].size
         self.rows = [node for node in stream.along if _is_row(self.nest, node)]
         self.sums = [node for node in stream.along if node not in (*self.rows, stream.maximum, self.last)]
+        engine, *others = {self.nest.engine(node, builder.machine) for node in self.nest.contractions}
+        plain = all(node in self.nest.contractions or not ex.contains(node.value, Reduce) for node in self.rows)
+        self.engine = engine if plain and not others and engine.rowwise_unit else None
+        if self.engine is not None and self.engine.rowwise_unit is not None:
+            self.block = block.rounded_to(self.engine.rowwise_unit)
+            self.block = replace(self.block, depth=self.block.columns)  # a slab of the rows is one of the product
+        self.step = block.columns
         for node in self.nest.nodes[:-1]:
-            builder.hold(buffer_of(node.out), box, ix.index(block.columns if node in self.rows else 1))
+            if node in self.rows:
+                self._hold(buffer_of(node.out), self.block.columns)
+            else:
+                builder.hold(buffer_of(node.out), box, ix.ONE)
         self.shift, self.scale, self.part = map(self._per_row, ("shift", "scale", "part"))
-        self.totals = {node: self._per_row(f"{node.stage.name}.sum") for node in self.sums}
+        self.totals = {node: self._per_row(f"{node.stage.name}.so_far") for node in (stream.maximum, *self.sums)}
+
+    def _hold(self, row: Buffer, length: int) -> None:
+        builder = self.builder
+        if self.engine is None:
+            builder.hold(row, self.box, ix.index(length))
+            return
+        block, size = replace(self.block, columns=length), ix.index(self.block.rows * length)
+        held = Accumulator(builder.names.fresh(row.name), row.dtype, (size,), True, block, self.engine.operands, True)
+        builder.registers.append(held)
+        builder.rows[row] = held, ix.index(length)
 
     def _per_row(self, name: str) -> Load:
-        place = buffer(name, F32, 1, local=True)
-        self.builder.hold(place, self.box, ix.ONE)
+        self._hold(place := buffer(name, F32, 1, local=True), 1)
         return place.at(0)
 
     def _set(self, out: Load, value: Expr) -> None:
-        point = self.builder.point(self.box, self.nest.shared)
+        point = self.builder.point(self.box, self.nest.shared, keep=[self.nest.contractions[self.last].m])
         self.builder.map(point.axes, point.expr(out), point.expr(value))
 
     def emit(self) -> None:
@@ -176,38 +196,37 @@ class OnlineTiler:
         width = n.size.const if n.size.const and n.size.const <= 2 * self.block.columns else self.block.columns
         with builder.loop(f"{n.name}_part", ix.ceildiv(n.size, width)) as part:
             box = {**self.box, n: builder.span(n.name, part, ix.index(width), 1, Span(ix.ZERO, n.size))}
-            product = ProductTiler(builder, self.last, replace(self.block, columns=width), box)
+            product = ProductTiler(builder, self.last, replace(self.block, columns=width), box, bool(self.engine))
             product.clear()
-            self._set(self.stream.maximum.out, ex.const(F32.lowest, F32))
-            for total in self.totals.values():
-                self._set(total, ex.const(0, total.dtype))
-            slabs = builder.size("slabs", ix.ceildiv(self.length, self.block.columns))
+            for node, total in self.totals.items():
+                self._set(total, ex.const(identity(_total(node).combine, F32), F32))
+            slabs = builder.size("slabs", ix.ceildiv(self.length, self.step))
             with builder.loop("slab", slabs) as slab:
-                terms = builder.span("key", slab, ix.index(self.block.columns), 1, Span(ix.ZERO, self.length))
+                terms = builder.span("key", slab, ix.index(self.step), 1, Span(ix.ZERO, self.length))
                 builder.origins |= {buffer_of(node.out): terms.start for node in self.rows}
                 for node in self.stream.along:
                     self._advance(node, terms, ex.compare("eq", slab, slabs - 1), product)
             for node in self.nest.nodes[:-1]:
-                if node not in (*self.rows, self.stream.maximum):
+                if node not in self.rows:
                     done: dict[Expr, Expr] = {_total(node): self.totals[node]} if node in self.totals else {}
                     self._set(node.out, ex.replace(node.value, done))
             product.finish()
 
     def _advance(self, node: Node, terms: Span, is_last: Expr, product: ProductTiler) -> None:
         builder, top, j = self.builder, self.stream.maximum.out, self.stream.along[node]
-        box = {**self.box, j: terms}
+        box, keep = {**self.box, j: terms}, [self.nest.contractions[self.last].m, j]
         # While the rows stream, what reads the maximum reads the shift.
         builder.aliases = {buffer_of(top): buffer_of(self.shift)} if node is not self.stream.maximum else {}
         if node is self.last:
             product.rescale(self.scale)
             product.add(terms)
         elif node in self.rows and node in self.nest.contractions:
-            ProductTiler(builder, node, self.block, box).emit(may_be_long=False)
+            ProductTiler(builder, node, self.block, box, bool(self.engine)).emit(may_be_long=False)
         elif node in self.rows:
-            point = builder.point(box, node.axes, keep=[j])
+            point = builder.point(box, [*self.nest.shared, j], keep)
             builder.map(point.axes, point.expr(node.out), point.expr(node.value))
         else:
-            total, point = _total(node), builder.point(box, [*node.axes, j], keep=[j])
+            total, point = _total(node), builder.point(box, [*self.nest.shared, j], keep)
             part = ex.reduce(total.combine, point.axes[-1:], point.expr(total.body))
             builder.map(point.axes[:-1], point.expr(self.part), part)
             if node is self.stream.maximum:
@@ -220,7 +239,7 @@ class OnlineTiler:
 
     def _raise_maximum(self, is_last: Expr) -> None:
         """A row of only -inf so far is shifted by 0. If it ends that way it gives NaN, as its formula does."""
-        top, zero = self.stream.maximum.out, ex.const(0, F32)
+        top, zero = self.totals[self.stream.maximum], ex.const(0, F32)
         raised = ex.op("max", top, self.part)
         is_open = ex.op("and", ex.op("eq", raised, ex.const(F32.lowest, F32)), ex.op("not", is_last))
         self._set(self.scale, ex.op("exp", ex.op("sub", top, ex.op("select", is_open, zero, raised))))

@@ -1,5 +1,7 @@
 """Tiles a contraction for an engine: a tile of sums is cleared, takes products, and is finished by a map."""
 
+from dataclasses import replace
+
 from texpr.codegen.tile import Accumulator, Block, Product
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -17,12 +19,15 @@ LONG_SUM, _SHORT_RUN = 1 << 16, 256
 class ProductTiler:
     """`box` gives the rows and the columns of the result, which `block` has room for."""
 
-    def __init__(self, builder: TileBuilder, node: Node, block: Block, box: Box) -> None:
+    def __init__(self, builder: TileBuilder, node: Node, block: Block, box: Box, rowwise: bool = False) -> None:
         self.builder, self.node, self.box = builder, node, box
+        self.rowwise = rowwise
         self.form = builder.nest.contractions[node]
         self.engine = builder.nest.engine(node, builder.machine)
-        self.block = block.rounded_to(self.engine.unit)
         self.k, self.dtype = self.form.total.axes[0], self.form.total.dtype
+        if not rowwise or node is not builder.nest.nodes[-1]:
+            block = replace(block, depth=min(block.depth, self.k.size.const or block.depth))
+        self.block = block.rounded_to(self.engine.unit)
         assert self.form.m is not None
         self.plane = (self.form.m, self.form.n)
         self.axes = builder.point(box, self.plane, keep=self.plane).axes
@@ -31,7 +36,9 @@ class ProductTiler:
     def _accumulator(self, name: str, dtype: DType) -> Load:
         block, (i, j) = self.block, self.axes
         size = ix.index(block.rows * block.columns)
-        sums = Accumulator(self.builder.names.fresh(name), dtype, (size,), True, block, self.engine.operands)
+        sums = Accumulator(
+            self.builder.names.fresh(name), dtype, (size,), True, block, self.engine.operands, self.rowwise
+        )
         (self.builder.registers if self.engine.in_registers else self.builder.locals).append(sums)
         return sums.at(i * block.columns + j)
 

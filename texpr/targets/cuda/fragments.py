@@ -2,14 +2,14 @@
 
 import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from texpr.codegen.tile import Accumulator, Buffer, Product
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import I32, U32, U64
-from texpr.ir.expr import Load
+from texpr.ir.expr import Expr, Load
 from texpr.ir.index import Index
 from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES, WARP, suits_warp_groups
 from texpr.targets.cuda.threads import THREAD, Threads, main_read, runs_along
@@ -64,16 +64,13 @@ class Layout(abc.ABC):
 
     counts: tuple[int, int]
     run: int  # how many of those columns are neighbours
+    team: int  # how many neighbouring threads share a row, if the sums are rowwise
     kind = Slab
 
-    def __init__(self, op: Product) -> None:
-        block, size = op.sums.block, op.a.dtype.size
-        self.slabs = []
-        for operand, axis, side in ((op.a, op.i, block.rows), (op.b, op.j, block.columns)):
-            source = main_read(operand, [axis, op.k])
-            self.slabs.append(
-                self.kind(side, block.depth, runs_along(source, op.k) or not runs_along(source, axis), size)
-            )
+    def __init__(self, sums: Accumulator, along_terms: Sequence[bool]) -> None:
+        sides = zip((sums.block.rows, sums.block.columns), along_terms)
+        self.slabs = [self.kind(side, sums.block.depth, along, sums.operands.size) for side, along in sides]
+        self.rowwise = sums.rowwise
 
     @abc.abstractmethod
     def position(self, side: int, slot: Index) -> Index:
@@ -91,16 +88,23 @@ class Layout(abc.ABC):
 class MultiplyAdds(Layout):
     """16 x 16 threads. A warp is 4 x 8 of them, so each quarter reads one row of `a` and eight parts of `b`."""
 
-    def __init__(self, op: Product) -> None:
-        super().__init__(op)
+    team = 16
+
+    def __init__(self, sums: Accumulator, along_terms: Sequence[bool], is_alone: bool) -> None:
+        """Sums that are not alone must lie as the others do, whichever way their operands lie."""
+        super().__init__(sums, along_terms)
         self.counts = self.slabs[0].side // 16, self.slabs[1].side // 16
-        self.vector = VECTOR_BYTES // op.a.dtype.size
-        self.runs = [1 if slab.along_terms else math.gcd(n, self.vector) for slab, n in zip(self.slabs, self.counts)]
+        self.vector = VECTOR_BYTES // sums.operands.size
+        apart = (along_terms[0] or self.rowwise, along_terms[1] or not is_alone)
+        self.runs = [1 if spread else math.gcd(count, self.vector) for spread, count in zip(apart, self.counts)]
         self.run = self.runs[1]
 
     def position(self, side: int, slot: Index) -> Index:
-        own, run = (_WARP // 2 * 4 + _LANE // 8, _WARP % 2 * 8 + THREAD % 8)[side], self.runs[side]
-        return (slot // run * 16 + own) * run + slot % run
+        places = (
+            (THREAD // 16, THREAD % 16) if self.rowwise else (_WARP // 2 * 4 + _LANE // 8, _WARP % 2 * 8 + THREAD % 8)
+        )
+        run = self.runs[side]
+        return (slot // run * 16 + places[side]) * run + slot % run
 
     def multiply(self, threads: Threads, sums: Accumulator, places: list[Buffer], meanwhile: Work) -> None:
         builder, vector, (rows, columns) = threads.builder, self.vector, self.counts
@@ -135,10 +139,10 @@ class MultiplyAdds(Layout):
 class TensorCores(Layout):
     """Each warp has a patch of the sums, in the 16 x 8 fragments of `mma.sync`."""
 
-    run = 2
+    run, team = 2, 4
 
-    def __init__(self, op: Product) -> None:
-        super().__init__(op)
+    def __init__(self, sums: Accumulator, along_terms: Sequence[bool]) -> None:
+        super().__init__(sums, along_terms)
         rows, columns = (slab.side for slab in self.slabs)
         across = self._warps_across(rows, columns)
         self.patch = rows // (THREADS // WARP // across), columns // across
@@ -146,7 +150,7 @@ class TensorCores(Layout):
         self.counts = self.patch[0] // 8, self.patch[1] // 4
 
     def _warps_across(self, rows: int, columns: int) -> int:
-        return 2 if rows >= 2 * columns and rows % 64 == 0 else 4
+        return 1 if self.rowwise else 2 if rows >= 2 * columns and rows % 64 == 0 else 4
 
     def position(self, side: int, slot: Index) -> Index:
         return self.corner[side] + (slot // 2 * 8 + THREAD % 4 * 2 + slot % 2 if side else slot * 8 + _LANE // 4)
@@ -157,6 +161,10 @@ class TensorCores(Layout):
         with threads.unrolled("k", self.slabs[0].depth // 16) as k:
             a, b = threads.array("a", U32, 4 * tiles[0]), threads.array("b", U32, 2 * tiles[1])
             for side, (slab, place, part) in enumerate(zip(self.slabs, places, (a, b))):
+                if not side and isinstance(place, Accumulator):  # sums lie as the fragments of a first operand do
+                    with threads.unrolled("part", 4) as n:
+                        threads.move(a.at(n), place.at(n % 2 * (slab.depth // 4) + k * 4 + n // 2 * 2), 2)
+                    continue
                 # Each group of eight lanes points at the lines of one 8 x 8 matrix.
                 matrices = 2 if side and tiles[1] % 2 else 4
                 low, high = THREAD // 8 % 2 * 8, _LANE // 16 * 8 * (matrices // 4)
@@ -200,7 +208,17 @@ class WarpGroups(TensorCores):
         builder.call("await_wgmma")
 
 
-def layout_of(op: Product, arch: int) -> Layout:
-    if op.a.dtype is op.sums.dtype:
-        return MultiplyAdds(op)
-    return WarpGroups(op) if suits_warp_groups(op.sums.block, arch) else TensorCores(op)
+def layout_of(sums: Accumulator, op: Product | None, arch: int, is_alone: bool) -> Layout:
+    along_terms = [True, True]
+    for side, (operand, axis) in enumerate(((op.a, op.i), (op.b, op.j)) if op else ()):
+        assert op is not None
+        source = main_read(operand, [axis, op.k])
+        along_terms[side] = runs_along(source, op.k) or not runs_along(source, axis) or bool(sums_in(operand))
+    if sums.operands.size > 2:
+        return MultiplyAdds(sums, along_terms, is_alone)
+    uses_groups = suits_warp_groups(sums.block, arch) and not sums.rowwise
+    return (WarpGroups if uses_groups else TensorCores)(sums, along_terms)
+
+
+def sums_in(*formulas: Expr) -> list[Load]:
+    return [read for e in formulas for read in ex.loads(e) if isinstance(read.stage, Accumulator)]

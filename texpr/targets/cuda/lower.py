@@ -17,10 +17,11 @@ from texpr.ir.dtypes import U8
 from texpr.ir.expr import Load, Stage
 from texpr.ir.index import Var
 from texpr.schedule.host import Host
-from texpr.targets.cuda.fragments import layout_of
+from texpr.targets.cuda.fragments import Layout, layout_of, sums_in
 from texpr.targets.cuda.machine import THREADS, Gpu
 from texpr.targets.cuda.maps import lower_map, lower_sweep
-from texpr.targets.cuda.product import lower_product, spill_sums, sums_in, update_sums
+from texpr.targets.cuda.product import lower_product
+from texpr.targets.cuda.registers import in_registers, spill
 from texpr.targets.cuda.threads import THREAD, Threads
 
 BLOCK_ID, THREAD_ID = Var("blockIdx.x", (1 << 31) - 1), Var("threadIdx.x", THREADS)
@@ -78,25 +79,34 @@ class _CudaLowering(Lowering):
         out, value = self.expanded(op.out), self.expanded(op.value)
         assert isinstance(out, Load)
         comment, op, emitter = tile.brief(op), Map(op.axes, out, value), Emitter(self.context)
-        products = [self.products[sums] for read in sums_in(out, value) if (sums := read.stage) in self.products]
+        held = [sums for read in sums_in(out, value) if isinstance(sums := read.stage, Accumulator)]
         reads, writes = _accesses([op])
-        if isinstance(out.stage, Accumulator):
+        if held and (isinstance(out.stage, Accumulator) or len(op.axes) == 1):
             self._order(reads, writes)
             self._describe(comment)
-            update_sums(self.threads, emitter, op, layout_of(products[0], self.arch) if products else None)
+            in_registers(self.threads, emitter, op, self._layout(held))
             return
-        if products:
-            self._order(set(), {products[0].work})
-            op = spill_sums(self.threads, op, layout_of(products[0], self.arch), products[0].work)
-            reads.add(products[0].work)
+        if held:
+            work = self.products[held[0]].work
+            self._order(set(), {work})
+            op = spill(self.threads, op, self._layout(held), work)
+            reads.add(work)
         self._order(reads, writes)
         self._describe(comment)
         lower_map(self.threads, emitter, op, self.copies_async)
 
+    def _layout(self, held: list[Accumulator]) -> Layout:
+        """That of sums that a map uses together."""
+        sums = max(held, key=lambda sums: (sums in self.products, sums.block.columns))
+        is_alone = not sums.rowwise or sums is next(reversed(self.products))
+        if sums.block.columns == 1:
+            sums = next(reversed(self.products))
+        return layout_of(sums, self.products.get(sums), self.arch, is_alone)
+
     def product(self, op: Product) -> None:
         self._order(*_accesses([op]))
         self._describe(tile.brief(op))
-        lower_product(self, self.threads, op, layout_of(op, self.arch), self.copies_async)
+        lower_product(self, self.threads, op, self._layout([op.sums]), self.copies_async)
 
     def sweep(self, op: Sweep) -> None:
         out = self.expanded(op.out)

@@ -50,8 +50,10 @@ def _engine(dtype: DType, budget: int, *sides: tuple[int, int]) -> Engine:
         return tuple(Block(*side, SLAB_BYTES // dtype.size) for side in sides)
 
     work_bytes = functools.partial(_work_bytes, dtype, budget)
-    unit, online = blocks((32, 32))[0], blocks((64, 64), (32, 64))
-    return Engine(dtype, unit, blocks(*sides), online, work_bytes, in_registers=True, fewest_rows=5)
+    # With tensor cores each warp takes 16 whole rows.
+    online = (Block(128, 64, 64),) if dtype.size == 2 else blocks((64, 64), (32, 64))
+    rowwise = Block(128, 64, 64) if dtype.size == 2 else Block(32, 32, 32) if dtype is F32 else None
+    return Engine(dtype, blocks((32, 32))[0], blocks(*sides), online, work_bytes, True, rowwise, fewest_rows=5)
 
 
 def _gpu(arch: int, multiprocessors: int, shared_kib: int, largest: tuple[int, int], *narrow: DType) -> Gpu:

@@ -1,5 +1,7 @@
 """A product as a pipeline: slabs of its operands arrive in shared memory while earlier ones are multiplied."""
 
+from dataclasses import replace
+
 from texpr.codegen import loop
 from texpr.codegen.maps import Lowering
 from texpr.codegen.tile import Accumulator, Buffer, Map, Product, buffer, buffer_of
@@ -10,8 +12,9 @@ from texpr.ir.dtypes import F32
 from texpr.ir.expr import Expr, Load
 from texpr.ir.index import Index, Var
 from texpr.schedule.product import LONG_SUM
-from texpr.targets.cuda.fragments import Layout, Slab
-from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES, spill_pitch
+from texpr.targets.cuda.fragments import Layout, Slab, TensorCores, layout_of, sums_in
+from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES
+from texpr.targets.cuda.registers import in_registers, store_tile
 from texpr.targets.cuda.threads import THREAD, Threads, Vectors, address
 
 _MOST_STAGES = 4
@@ -26,15 +29,21 @@ def lower_product(lowering: Lowering, threads: Threads, op: Product, layout: Lay
         builder.emit(loop.Let(count := Var("slabs", 2 * LONG_SUM // depth if op.sums.dtype is F32 else None), slabs))
         slabs = ix.index(count)
 
+    held, held_layout = _held_operand(lowering, threads, op) if sums_in(op.a) else (None, layout)
+
     def places(stage: Index) -> list[Buffer]:
         found = [buffer(f"{name}.slab", dtype, slab.size, local=True) for name, slab in zip("ab", layout.slabs)]
         builder.emit(loop.Place(found[0], op.work, stage * stage_bytes))
         builder.emit(loop.Place(found[1], op.work, stage * stage_bytes + found[0].bytes))
-        return found
+        return [held, found[1]] if held and isinstance(layout, TensorCores) else found
 
     def fetch(number: Index) -> None:
         with builder.when(builder.compare("lt", number, slabs)):
             for operand, axis, slab, place in zip((op.a, op.b), (op.i, op.j), layout.slabs, places(number % stages)):
+                if held is not None and axis is op.i:
+                    if place is not held:
+                        store_tile(threads, held, held_layout, place, slab.pitch)
+                    continue
                 fill = _Fill(threads, Emitter(lowering.context), slab, place, axis, op.k, number * depth)
                 fill.emit(lowering.expanded(operand), copies_async)
         if copies_async:
@@ -49,6 +58,17 @@ def lower_product(lowering: Lowering, threads: Threads, op: Product, layout: Lay
             builder.call(f"await_copies<{0 if is_short else ahead - 1}>")
         layout.publish(threads)
         layout.multiply(threads, op.sums, places(slab % stages), lambda: None if is_short else fetch(slab + ahead))
+
+
+def _held_operand(lowering: Lowering, threads: Threads, op: Product) -> tuple[Accumulator, Layout]:
+    """A first operand that is made from sums is a single slab, and each thread evaluates its own part."""
+    block = replace(op.sums.block, columns=op.sums.block.depth)
+    held = Accumulator("weights", op.a.dtype, (ix.index(block.rows * block.columns),), True, block, op.a.dtype, True)
+    layout = layout_of(held, None, 0, is_alone=False)
+    threads.builder.emit(loop.Declare(held))
+    copy = Map((op.i, op.k), held.at(op.i * block.columns + op.k), lowering.expanded(op.a))
+    in_registers(threads, Emitter(lowering.context), copy, layout, padded=True)
+    return held, layout
 
 
 class _Fill:
@@ -99,40 +119,3 @@ class _Fill:
             builder.body += [loop.Let(axis, x) for axis, x in at.items()]
             threads.compute(emitter.inner(), vectors, value, values.at(0))
         threads.move(out, values.at(0), vectors.lanes)
-
-
-def sums_in(*formulas: Expr) -> list[Load]:
-    return [read for e in formulas for read in ex.loads(e) if isinstance(read.stage, Accumulator)]
-
-
-def update_sums(threads: Threads, emitter: Emitter, op: Map, layout: Layout | None) -> None:
-    """A map into registers. It needs a layout only if it reads something else that varies."""
-    builder, accesses = threads.builder, sums_in(op.out, op.value)
-    counts = layout.counts if layout else (1, ix.evaluate(op.out.stage.shape[0], {}) // THREADS)
-    with threads.unrolled("row", counts[0]) as row, threads.unrolled("column", counts[1]) as column:
-        held: dict[Expr, Expr] = {read: buffer_of(read).at(row * counts[1] + column) for read in accesses}
-        value, inside = ex.replace(op.value, held), ex.TRUE
-        at = {}
-        for side, (axis, slot) in enumerate(zip(op.axes, (row, column))):
-            if axis in value.free:
-                assert layout is not None
-                at[axis] = layout.position(side, slot)
-                inside = ex.op("and", inside, ex.compare("lt", at[axis], axis.size))
-        with builder.when(emitter.value(inside)):
-            builder.body += [loop.Let(axis, x) for axis, x in at.items()]
-            builder.write(buffer_of(op.out).at(row * counts[1] + column), emitter.inner().value(value))
-
-
-def spill_sums(threads: Threads, op: Map, layout: Layout, work: Buffer) -> Map:
-    """Passes finished sums through shared memory, so that what follows runs along whole rows of them."""
-    (read,) = sums_in(op.value)
-    sums, (i, j) = read.stage, op.axes
-    assert isinstance(sums, Accumulator)
-    pitch = spill_pitch(sums.block)
-    spilled = buffer(f"{sums.name}.tile", sums.dtype, sums.block.rows * pitch, local=True)
-    threads.builder.emit(loop.Place(spilled, work, ix.ZERO))
-    rows, columns = layout.counts
-    with threads.unrolled("row", rows) as row, threads.unrolled("column", columns // layout.run) as column:
-        place = spilled.at(layout.position(0, row) * pitch + layout.position(1, column * layout.run))
-        threads.move(place, sums.at(row * columns + column * layout.run), layout.run)
-    return Map(op.axes, op.out, ex.replace(op.value, {read: spilled.at(i * pitch + j)}))

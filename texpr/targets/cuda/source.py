@@ -12,6 +12,7 @@ from texpr.ir.index import Var
 from texpr.targets.cuda.library import FUNCTION, library
 from texpr.targets.cuda.lower import BLOCK_ID, SHARED, THREAD_ID
 from texpr.targets.cuda.machine import THREADS, Gpu
+from texpr.targets.cuda.registers import register_count
 
 _SAME = "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan sinh cosh tanh erf cbrt hypot floor ceil trunc"
 _MATH = {
@@ -67,7 +68,7 @@ class _Printer(c.FunctionPrinter):
         return False in found, True in found
 
     def array(self, array: Buffer) -> str:
-        count = (array.shape[0].const or 0) // (THREADS if isinstance(array, Accumulator) else 1)
+        count = register_count(array) if isinstance(array, Accumulator) else array.shape[0].const or 0
         return f"{'__align__(16) ' * (count > 1)}{self.unit.type(array.dtype)} {self.name(array)}[{count}];"
 
 
