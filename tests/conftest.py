@@ -31,7 +31,7 @@ def cpu(request):
     return _usable(request.param)
 
 
-@pytest.fixture(params=["cpu", "cpu:avx2", "cpu:wide", "cuda", "bang"])
+@pytest.fixture(params=["cpu", "cpu:avx2", "cpu:wide", "cuda", "bang", "xpu"])
 def target(request):
     return _usable(request.param)
 

@@ -13,6 +13,7 @@ from texpr.schedule.plan import default_plan
 from texpr.targets.registry import Options
 
 TARGETS = ["cpu", "cpu:wide", "bang", "cpu", "cpu:baseline", "bang:mlu590", "cuda:sm_90", "cuda:sm_75", "cuda"]
+TARGETS += ["xpu", "xpu:xpu2"]
 QUICK, LONG = 175, 3000
 
 

@@ -28,9 +28,15 @@ class _Reciprocals(StageRewriter):
         return result
 
 
-def multiply_by_reciprocals(program: Program) -> Program:
+def feeding_jumps(program: Program) -> set[Stage]:
+    """The stages in which one ulp could change a result by much more."""
     exact: set[Stage] = set()
     for stage in reversed(program.stages):
         if stage in exact or any(_jumps(node) for e in formulas(stage) for node in ex.walk(e)):
             exact.update([stage, *producers(stage)])
+    return exact
+
+
+def multiply_by_reciprocals(program: Program) -> Program:
+    exact = feeding_jumps(program)
     return transform(program, lambda stage, new: (StageRewriter if stage in exact else _Reciprocals)(new).stage(stage))

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 
-from texpr.errors import InvalidValue, Unsupported
+from texpr.errors import InvalidValue
 from texpr.runtime.backend import Generated
 from texpr.schedule.machine import Machine
 from texpr.schedule.scheduler import Schedule
-
-_PLANNED = ("xpu",)
 
 
 @dataclass(frozen=True)
@@ -76,14 +74,27 @@ def _cuda() -> tuple[dict[str, Target], str]:
     return {name: target(gpu) for name, gpu in GPUS.items()}, default_machine()
 
 
-FAMILIES = {"cpu": _cpu, "cuda": _cuda, "bang": _bang}
+def _xpu() -> tuple[dict[str, Target], str]:
+    from texpr.targets.platform import missing_to_simulate
+    from texpr.targets.xpu.backend import XpuBackend
+    from texpr.targets.xpu.machine import CHIPS, Chip
+    from texpr.targets.xpu.platform import platform
+
+    def target(chip: Chip) -> Target:
+        def backend(schedule: Schedule, options: Options) -> Generated:
+            return XpuBackend(schedule, chip, options.simulate, options.reuse_memory)
+
+        return Target(chip.machine, backend, platform(chip.arch).missing, missing_to_simulate)
+
+    return {name: target(chip) for name, chip in CHIPS.items()}, "xpu3"
+
+
+FAMILIES = {"cpu": _cpu, "cuda": _cuda, "bang": _bang, "xpu": _xpu}
 
 
 def find(name: str) -> Target:
     family, _, machine = name.partition(":") if isinstance(name, str) else ("", "", "")
     known = f"the targets are {', '.join(FAMILIES)} and reference"
-    if family in _PLANNED:
-        raise Unsupported(f"the {family} target is not built yet; {known}")
     if family not in FAMILIES:
         raise InvalidValue(f"unknown target {name!r}; {known}")
     targets, default = FAMILIES[family]()

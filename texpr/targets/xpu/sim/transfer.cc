@@ -45,9 +45,21 @@ void issue(const char* name, Line line, Memory memory, Use direction, const void
   core->pending[core->pending_count++] = transfer;
 }
 
+// Any core may read or write the fault word. Among allocations with no order, any of its size may be it.
+bool is_fault_word(const Region& region) {
+  int last = state.region_count - 1;
+  while (state.regions[last]->space != kGlobal) --last;
+  return region.size == 4 && (region.allocated || state.regions[last] == &region);
+}
+
 void finish(const Transfer& transfer) {
   enter(transfer.name, transfer.line);
-  if (transfer.direction == Out) {
+  if (Region& region = *transfer.region; is_fault_word(region)) {
+    bool out = transfer.direction == Out;
+    memcpy(out ? transfer.global : transfer.chip, out ? transfer.chip : transfer.global, transfer.size);
+    (out ? state.counters.global_written : state.counters.global_read) += transfer.size;
+    (out ? region.writing : region.reading) = state.queue;
+  } else if (transfer.direction == Out) {
     memcpy(transfer.global, transfer.chip, transfer.size);
     wrote_global(*transfer.region, transfer.global, transfer.size);
   } else {
