@@ -179,14 +179,13 @@ def random_planner(seed):
         free = [
             axis in (roles.rows, roles.columns) or not (nest.contractions or machine.staged) for axis in nest.shared
         ]
-        multiple = unit.depth_multiple if nest.contractions else 1
         return dataclasses.replace(
             default,
             tiles=tuple(
                 min(rng.choice([1, 3, 8, 16, 33, 64, 999]), most) if ok else 1 for ok, most in zip(free, default.tiles)
             ),
             grain=rng.choice([1, 50, 1000, default.grain]),
-            depth=rng.choice([multiple, 2 * multiple, 7 * multiple, default.depth]),
+            depth=rng.choice([1, 2, 7, default.depth]),
             step=rng.choice([1, 5, 12]),
             block_rows=rng.randint(1, unit.rows),
         )

@@ -106,7 +106,6 @@ class Contract:
     last: Expr
     epilogue: Map | None
     upcoming: Load | None  # the part of a global `b` that is likely to be needed next
-    work: tuple[Buffer, ...] = ()  # for a matrix engine: two the size of `b`, and one the size of `c`
 
     @property
     def result(self) -> Load:
@@ -181,7 +180,6 @@ class Kernel:
     body: Sequence[Statement]
     dims: tuple[Var, ...]
     notes: tuple[str, ...]  # the formulas and the plan, for whoever reads the generated code
-    temporaries: tuple[Buffer, ...] = ()  # locals that the target may use for values inside a map
     facts: Facts = ()  # what holds wherever its variables have values
     registers: tuple[Accumulator, ...] = ()  # sums that take no local memory
 

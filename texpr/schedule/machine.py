@@ -22,7 +22,6 @@ class MatrixUnit:
     most_rows: int  # limits of a tile
     most_columns: int
     most_depth: int
-    depth_multiple: int = 1  # operands are padded with zeros to this many terms
 
     def columns(self, dtype: DType) -> int:
         return self.row_bytes // dtype.size

@@ -244,9 +244,13 @@ class Nester:
                 continue
             roles.add(role)
             k, a, b = _one_depth_axis(found)
-            packs = self.machine.matrix.prepacks and k.size.const is not None and is_constant(b, set(arrays))
-            if packs:
-                b = self._pack(nest, b, k, found.n, arrays)
+            packs = k.size.const is not None and is_constant(b, set(arrays)) and self._prepacks(b, k)
+            if packs and self.machine.staged:  # one column to a panel, so that each column's terms lie together
+                engine = self.machine.engine(found.total.narrow)
+                narrowed = ex.cast(b, engine.operands if engine else b.dtype)
+                b = ex.cast(self._pack(nest, narrowed, k, found.n, 1, arrays), b.dtype)
+            elif packs:
+                b = self._pack(nest, b, k, found.n, self.machine.matrix.columns(b.dtype), arrays)
             total = ex.reduce("sum", [k], ex.op("mul", a, b), found.total.narrow)
             assert isinstance(total, Reduce)
             node = nest.nodes[position] = replace(node, value=ex.replace(node.value, {found.total: total}))
@@ -254,8 +258,11 @@ class Nester:
             if packs:
                 nest.packed.add(node)
 
-    def _pack(self, nest: Nest, b: Expr, k: Var, n: Var, arrays: dict[Stage, Array]) -> Expr:
-        columns = self.machine.matrix.columns(b.dtype)
+    def _prepacks(self, b: Expr, k: Var) -> bool:
+        lies_right = isinstance(b, Load) and b.subscripts[0].stride(k) is ix.ONE
+        return self.machine.matrix.prepacks or (self.machine.staged and not lies_right)
+
+    def _pack(self, nest: Nest, b: Expr, k: Var, n: Var, columns: int, arrays: dict[Stage, Array]) -> Expr:
         batch = [axis for axis in nest.shared if axis in b.free and axis is not n]
         sources = [nest.arguments[buffer_of(read)] for read in ex.loads(b)]
         text = _Anonymous()

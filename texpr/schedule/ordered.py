@@ -83,6 +83,9 @@ def tile_scatter(builder: TileBuilder, node: Node, box: Box) -> None:
 
 
 def tile_scan(builder: TileBuilder, node: Node, combine: str, box: Box) -> None:
+    if builder.machine.staged:  # staging takes it a slab at a time
+        tile_sweep(builder, node, box)
+        return
     with contextlib.ExitStack() as loops:
         if node.out.subscripts[0].stride(node.ordered[0]) is ix.ONE:  # then one row at a time reads in order
             box = _one_at_a_time(builder, loops, box, node.axes)

@@ -22,9 +22,9 @@ class Plan:
     step: int  # rows that are in flight at once where a contraction keeps them whole; or columns, where they stream
     block_rows: int  # rows of a contraction that are computed together
 
-    def halved(self, machine: Machine) -> "Plan":
+    def halved(self) -> "Plan":
         tiles = tuple(max(tile // 2, 1) for tile in self.tiles)
-        depth = self.depth if self.depth >= UNLIMITED else max(self.depth // 2, machine.matrix.depth_multiple)
+        depth = self.depth if self.depth >= UNLIMITED else max(self.depth // 2, 1)
         return replace(self, tiles=tiles, grain=max(self.grain // 2, 1), depth=depth, step=max(self.step // 2, 1))
 
     def block(self, nest: Nest) -> Block:
@@ -97,16 +97,10 @@ def check_plan(plan: Plan, nest: Nest, machine: Machine) -> None:
         raise InvalidValue(f"every size in a plan must be at least 1: {plan}")
     if plan.block_rows > machine.matrix.rows:
         raise InvalidValue(f"{machine.name} computes at most {machine.matrix.rows} rows together")
-    if nest.contractions and plan.depth % machine.matrix.depth_multiple:
-        raise InvalidValue(f"on {machine.name} the depth must be a multiple of {machine.matrix.depth_multiple}")
     if blocks := nest.blocks(machine):
         block = plan.block(nest)
         if block.rows > max(b.rows for b in blocks) or block.columns > max(b.columns for b in blocks):
             raise InvalidValue(f"{block.rows} rows of {block.columns} sums are more than {machine.name} can hold")
-    elif nest.contractions and machine.staged:
-        columns = max(tile for axis, tile in zip(nest.shared, plan.tiles) if axis is roles.columns)
-        if columns > machine.matrix.most_columns or plan.depth > machine.matrix.most_depth:
-            raise InvalidValue(f"{columns} columns of {plan.depth} terms are more than {machine.name} can hold")
     for axis, tile in zip(nest.shared, plan.tiles):
         if tile > 1 and (nest.contractions or machine.staged) and axis not in (roles.rows, roles.columns):
             raise InvalidValue(f"only rows and columns can be tiled in this kernel, not {axis}")

@@ -1,7 +1,7 @@
 """The scheduler: from a graph and a machine to steps, each with a kernel for every size regime."""
 
-import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -155,13 +155,19 @@ class _Scheduler:
             # A node by itself is the last resort, so its tiles must fit at every size.
             has_rows = any(nest.inner(node) or node.reduction for node in nest.nodes)
             bounded = len(stages) == 1 or not has_rows or bool(nest.blocks(self.machine))
-            at_most = collections.defaultdict(lambda: _HUGE, {WORKERS: 1})
-            if not bounded or ix.evaluate(tiled.spare_bytes, at_most) >= 0:
+            if not bounded or _least(tiled.spare_bytes) >= 0:
                 return tiled
-            if plan == (plan := plan.halved(self.machine)):
+            if plan == (plan := plan.halved()):
                 if len(stages) > 1:
                     return tiled
                 raise Unsupported(f"{stages[0].name} does not fit in the local memory of {self.machine.name}")
+
+
+def _least(spare: Index) -> int:
+    """Tiles are widest where each size is huge or 1: a tile with few terms has more columns."""
+    dims = [var for var in spare.free if var is not WORKERS]
+    corners = itertools.product((_HUGE, 1), repeat=len(dims)) if len(dims) <= 6 else [[_HUGE] * len(dims)]
+    return min(ix.evaluate(spare, {WORKERS: 1, **dict(zip(dims, corner))}) for corner in corners)
 
 
 def _regime_needs(nest: Nest, machine: Machine) -> list[tuple[Index, str]]:

@@ -1,129 +1,440 @@
-"""For machines that compute on local memory only: copies operands in and results out."""
+"""For machines that compute on local memory only: turns formulas into transfers and vector instructions.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+The stager decides what is held where and in what order. The target's `VectorUnit` chooses the instructions.
+"""
 
-from texpr.codegen.tile import Buffer, Contract, For, If, Map, Statement, buffer_of, statements
+import abc
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from texpr.codegen import tile
+from texpr.codegen.staged import ScalarLoop, step_of
+from texpr.codegen.tile import Accumulator, Buffer, For, If, Let, Map, Product, Statement, Sweep, buffer_of
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F32
-from texpr.ir.expr import Expr, Load, Op, Reduce
+from texpr.ir.dtypes import DType
+from texpr.ir.expr import Const, Expr, Load, Reduce
 from texpr.ir.index import Index, Var
-from texpr.schedule.tiles import TileBuilder, row_major
+from texpr.ir.primitives import COMBINERS
+from texpr.schedule import pieces
+from texpr.schedule.buffering import arrange_buffers
+from texpr.schedule.machine import Machine
+from texpr.schedule.tiles import TileBuilder
 
-_SPARE = 4  # for broadcasts, and for operations that take several instructions
-
-Resident = dict[tuple[object, ...], Buffer]
-
-
-def _is_bounded(builder: TileBuilder, total: Reduce, loops: Sequence[Var]) -> bool:
-    """Whether a reduction's terms are known to fit: a slab, a short row, or a row of a fused kernel."""
-    terms = ix.product(axis.size for axis in total.axes)
-    if terms.data or not terms.free.isdisjoint(loops) or ex.contains(total.body, Reduce):
-        return False
-    if len(builder.nest.nodes) > 1:
-        return terms.is_size
-    return (terms.const is None and terms.free <= builder.most.keys()) or ix.nonneg(builder.depth - terms)
+_T = TypeVar("_T")
+_MANY_TERMS = 8192  # beyond this, there may be enough slabs for their sum to drift
+_FEW_TERMS = 64  # held whole, even for a tile's worth of columns
 
 
-class _Operands(ex.Rewriter):
-    """Replaces each read of global memory by a read of a local copy."""
+@dataclass(frozen=True)
+class Frame:
+    """How values over some of `axes` lie in local memory: densely, and in this order."""
 
-    def __init__(self, builder: TileBuilder, loops: Sequence[Var], resident: Resident) -> None:
-        super().__init__()
-        self.builder, self.loops, self.resident = builder, list(loops), resident
-        self.copies: list[Map] = []
+    axes: tuple[Var, ...]
+    pitch: Index | None = None  # the room for the last axis, if that is more than its extent
 
-    def expr(self, root: Expr) -> Expr:
-        # Subscripts and conditional reads stay where they are: only the run knows their reach.
-        for node in ex.walk(root, scopes=False, done=self.done):
-            unbounded = isinstance(node, Reduce) and not _is_bounded(self.builder, node, self.loops)
-            if unbounded or not isinstance(node, Load | Op | Reduce) or (isinstance(node, Op) and node.op == "branch"):
-                self.done[node] = node
-            elif isinstance(node, Load):
-                self.done[node] = node if node.dtype.size > 4 else self._local(node)
-            elif isinstance(node, Reduce):
-                self.loops += node.axes
-                self.done[node] = ex.reduce(node.combine, node.axes, self.expr(node.body))
-            else:
-                self.done[node] = self.visit(node)
-        return self.done[root]
+    def of(self, *values: Expr) -> tuple[Var, ...]:
+        return tuple(axis for axis in self.axes if any(axis in value.free for value in values))
 
-    def _local(self, read: Load) -> Expr:
-        axes = [axis for axis in self.loops if axis in read.free]
-        if buffer_of(read).local or not axes:
+    def room(self, axis: Var) -> Index:
+        return self.pitch if self.pitch is not None and axis is self.axes[-1] else axis.size
+
+    def count(self, axes: Sequence[Var]) -> Index:
+        return ix.product(map(self.room, axes))
+
+    def offset(self, axes: Sequence[Var]) -> Index:
+        return ix.total(axis * self.count(axes[position + 1 :]) for position, axis in enumerate(axes))
+
+    def corner(self, access: Load) -> Load:
+        return buffer_of(access).at(ex.substitute_index(access.subscripts[0], dict.fromkeys(self.axes, 0)))
+
+
+class VectorUnit(abc.ABC):
+    """Adds a target's instructions for formulas over a frame. Their reductions and branches are done already."""
+
+    def __init__(self, stager: "Stager", frame: Frame) -> None:
+        self.stager, self.frame = stager, frame
+
+    @staticmethod
+    @abc.abstractmethod
+    def handles(dtype: DType) -> bool: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def reduces_rows(combine: str, dtype: DType) -> bool:
+        """Whether the terms of a reduction may be the frame's last axes. They may always come earlier."""
+
+    @abc.abstractmethod
+    def evaluate(self, value: Expr) -> Load:
+        """A dense tile over all of the frame."""
+
+    @abc.abstractmethod
+    def fill(self, out: Load, value: Expr) -> None:
+        """`out` is dense, and its elements have two or four bytes."""
+
+    @abc.abstractmethod
+    def reduce(self, combine: str, terms: Sequence[Var], value: Expr) -> Load:
+        """A dense tile over the frame's other axes. The `terms` are adjacent."""
+
+    @abc.abstractmethod
+    def scan(self, combine: str, value: Expr) -> Load:
+        """The running results along the frame's first axis."""
+
+    @abc.abstractmethod
+    def transpose(self, out: Load, source: Load, height: Index, width: Index) -> None: ...
+
+    @abc.abstractmethod
+    def product(self, op: Product, overwrites: bool) -> None:
+        """With `overwrites`, the sums start from 0 whatever they hold."""
+
+
+@dataclass(frozen=True)
+class StagedMachine(Machine):
+    vector_unit: type[VectorUnit] = field(kw_only=True)
+
+
+@dataclass(frozen=True)
+class _Known:
+    value: Expr
+    sources: frozenset[ex.Stage]  # it holds until one of these is written
+
+
+class Stager:
+    def __init__(self, builder: TileBuilder, rows: Var | None) -> None:
+        """`rows` counts the rows of a tile, if they are to be cut down to what fits."""
+        assert isinstance(builder.machine, StagedMachine)
+        self.builder, self.rows, self.unit = builder, rows, builder.machine.vector_unit
+        self.scratch: set[Buffer] = {local for local in builder.locals if isinstance(local, Accumulator)}
+        # Buffers whose rows end in padding, which an instruction may read and overwrite.
+        self.pitches: dict[Buffer, Index] = dict(builder.rows.values()) if builder.nest.online else {}
+        self.pitches |= {b: ix.index(b.block.columns) for b in builder.locals if isinstance(b, Accumulator)}
+        self.choices: set[Buffer] = set()  # results that are put together from pieces
+        self.known: dict[tuple[object, ...], _Known] = {}
+        self.axes: dict[Index, list[Var]] = {}
+        self.own: dict[str, Buffer] = {}
+        self.nonempty: list[Index] = []
+        self.name, self.note = "", ""  # of the formula at hand
+
+    def is_positive(self, size: Index) -> bool:
+        return size in self.nonempty or ix.nonneg(size - 1, tuple(self.builder.facts))
+
+    def temporary(self, dtype: DType, frame: Frame, axes: Sequence[Var], name: str = "temp") -> Load:
+        return self.buffer(name, dtype, frame.count(axes)).at(frame.offset(axes))
+
+    def buffer(self, name: str, dtype: DType, size: Index) -> Buffer:
+        self.scratch.add(made := tile.buffer(name, dtype, self.builder.capacity(size), local=True))
+        return made
+
+    def kept(self, name: str, make: Callable[[], Buffer]) -> Buffer:
+        """A buffer of the target's own, of which a kernel has one."""
+        return self.own.setdefault(name, make())
+
+    def emit(self, op: Map) -> None:
+        self.builder.body.append(op)
+        self.forget({op.out.stage})
+
+    def forget(self, stages: set[ex.Stage]) -> None:
+        self.known = {key: known for key, known in self.known.items() if stages.isdisjoint(known.sources)}
+
+    def remembered(self, kind: str, e: Expr, frame: Frame, make: Callable[[], Expr]) -> Expr:
+        """What `make` gives for a formula, unless an earlier operation left the same behind."""
+        axes = frame.of(e)
+        key = (kind, e, axes, *map(frame.room, axes))
+        if key not in self.known:
+            value = make()
+            self.known[key] = _Known(value, frozenset(read.stage for part in (e, value) for read in ex.loads(part)))
+        return self.known[key].value
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[TileBuilder]:
+        """Stages the statements that are added meanwhile."""
+        with self._apart() as body:
+            yield self.builder
+        self.block(body)
+
+    @contextlib.contextmanager
+    def _apart(self) -> Iterator[list[Statement]]:
+        outer, self.builder.body = self.builder.body, []
+        yield self.builder.body
+        self.builder.body = outer
+
+    @contextlib.contextmanager
+    def within(self, block: contextlib.AbstractContextManager[_T]) -> Iterator[_T]:
+        """What is computed inside a loop or a condition is not there after it."""
+        before = dict(self.known)
+        with block as entered:
+            yield entered
+        self.known = {key: known for key, known in self.known.items() if before.get(key) is known}
+
+    def block(self, body: Sequence[Statement]) -> None:
+        for position, step in enumerate(body):
+            if isinstance(step, For | If):
+                if isinstance(step, For):
+                    inside = list(tile.statements(step.body))
+                    self.forget({op.out.stage for op in inside if isinstance(op, Map | Sweep)})
+                    self.forget({op.sums for op in inside if isinstance(op, Product)})
+                with self._apart() as inner, self.within(contextlib.nullcontext()):
+                    self.block(step.body)
+                self.builder.body.append(replace(step, body=inner))
+            elif isinstance(step, Product):
+                self.name, self.note = step.sums.name, tile.brief(step)
+                cleared = _clears(body[position - 1] if position else None, step)
+                self.unit(self, Frame((step.i, step.j))).product(step, cleared)
+            elif isinstance(step, Sweep):
+                self._scan(step)
+            elif isinstance(step, Let):
+                self.builder.body.append(step)
+            elif isinstance(step, Map) and not any(_clears(step, after) for after in body[position + 1 : position + 2]):
+                self._map(step)
+
+    def _shared(self, axes: Sequence[Var], taken: frozenset[Var] = frozenset()) -> dict[Var, Var]:
+        """The same variables for all axes of one extent, so that equal tiles are equal formulas."""
+        found: dict[Var, Var] = {}
+        for axis in axes:
+            like = self.axes.setdefault(axis.size, [])
+            unused = [var for var in like if var not in taken and var not in found.values()]
+            found[axis] = unused[0] if unused else Var(axis.name, axis.size)
+            like += [] if unused else [found[axis]]
+        return found
+
+    def _map(self, op: Map) -> None:
+        builder, out = self.builder, buffer_of(op.out)
+        for axis in op.axes:
+            if axis.size is ix.ONE:
+                return self._map(pieces.substituted(op, axis, ix.ZERO))
+            if not self.is_positive(axis.size):
+                with self.within(builder.when(ex.compare("lt", 0, axis.size))):
+                    self.nonempty.append(axis.size)
+                    self._map(op)
+                    self.nonempty.pop()
+                return None
+        if out in self.choices and pieces.is_branch(op.value) and pieces.can_cut(op):
+            with self.staged():
+                return pieces.cut_branch(builder, op)
+        if (rows := self._strip(op)) is not None:
+            with self.staged(), pieces.slabs(builder, "strip", op.axes[0], rows) as (start, strip):
+                return builder.body.append(pieces.substituted(op, op.axes[0], start + strip, [strip]))
+        outer = self.name, self.note
+        if out not in self.choices:
+            self.name, self.note = out.name, "" if isinstance(op.value, Load | Const) else tile.brief(op)
+        axes = self._shared(op.axes)
+        at, value = ex.substitute(op.out, axes), ex.substitute(op.value, axes)
+        assert isinstance(at, Load)
+        self.assign(self._frame(tuple(axes.values()), [at] if out.local else ex.loads(value)), at, value)
+        self.name, self.note = outer
+        return None
+
+    def _strip(self, op: Map) -> Index | None:
+        """How many rows to take at a time of what follows a product, whose block leaves room for few temporaries."""
+        if len(op.axes) != 2 or self.builder.nest.online or isinstance(op.value, Load):
+            return None
+        rows, columns = (self.builder.capacity(axis.size).const or 0 for axis in op.axes)
+        most = max(self.builder.machine.grain // 2 // max(columns, 1), 1)
+        follows = any(isinstance(read.stage, Accumulator) for read in ex.loads(op.value))
+        return ix.index(most) if follows and rows > most else None
+
+    def _frame(self, axes: tuple[Var, ...], accesses: Sequence[Load]) -> Frame:
+        """With the pitch of a padded tile, if one of the accesses is to such."""
+        for access in accesses if len(axes) == 2 else ():
+            frame = Frame(axes, self.pitches.get(buffer_of(access)))
+            if frame.of(access) == axes and self._is_dense(access, frame, axes):
+                return frame if frame.pitch is not axes[-1].size else Frame(axes)
+        return Frame(axes)
+
+    def _is_dense(self, access: Load, frame: Frame, axes: Sequence[Var]) -> bool:
+        source, start = buffer_of(access), frame.corner(access).subscripts[0]
+        if not source.local or access.subscripts[0] - start is not frame.offset(axes):
+            return False
+        if frame.pitch is None or frame.axes[-1] not in axes:
+            return True
+        has_room = len(axes) > 1 or ix.nonneg(source.shape[0] - start - frame.pitch)
+        return has_room and start % frame.pitch is ix.ZERO
+
+    def assign(self, frame: Frame, out: Load, value: Expr) -> None:
+        value, target = self._prepared(value, frame), buffer_of(out)
+        if not frame.axes:
+            is_serial = not target.local and any(node.ordered for node in self.builder.nest.nodes)
+            return self.scalar((), out, value, "its elements are taken in order" if is_serial else "")
+        if isinstance(value, Const) and value.dtype.size in (2, 4) and self._is_dense(out, frame, frame.axes):
+            return self.unit(self, frame).fill(out, value)
+        if isinstance(value, Load) and target.local and frame.axes[-1] in value.free:
+            if self._turning(value, frame.of(value)) is None and self._turning(out, frame.axes) is None:
+                return self._copy(frame.axes, out, value)
+        result = self.unit(self, frame).evaluate(value)
+        if not target.local and result.stage.name == "temp":
+            result.stage.name = f"{target.name}.tile"
+        if (along := self._turning(out, frame.axes)) is None:
+            self._copy(frame.axes, out, result)
+        else:
+            order = (*(axis for axis in frame.axes if axis is not along), along)
+            turned = self.temporary(out.dtype, frame, order, f"{target.name}.turned")
+            self._transpose(frame, frame.axes, along, turned, result, back=False)
+            self._copy(order, out, turned)
+        if not target.local and not out.operands():  # a later stage of the kernel may read it
+            self.remembered("tile", out, frame, lambda: result)
+        return None
+
+    def scalar(self, axes: Sequence[Var], out: Load, value: Expr, reason: str) -> None:
+        says = f"{self.name} takes a scalar loop: {reason}"
+        self.emit(ScalarLoop(tuple(axes), out, value, says) if reason else Map(tuple(axes), out, value))
+
+    def _copy(self, axes: Sequence[Var], out: Load, source: Load) -> None:
+        steps = [step_of(side, axes[-1]) for side in (out, source)]
+        uneven = any(side.subscripts[0].stride(axes[-1]) is None for side in (out, source))
+        if uneven and steps != [ix.ONE, ix.ONE]:
+            self.scalar(axes, out, source, f"it {'scatters' if steps[0] is None else 'gathers'} single elements")
+        else:
+            self.emit(Map(tuple(axes), out, source))
+
+    def _turning(self, access: Load, axes: Sequence[Var]) -> Var | None:
+        """The axis that memory runs along, if it is not the last."""
+        along = [axis for axis in axes if step_of(access, axis) is ix.ONE]
+        return along[-1] if along and along[-1] is not axes[-1] and access.dtype.size <= 4 else None
+
+    def _transpose(self, frame: Frame, axes: Sequence[Var], along: Var, out: Load, source: Load, back: bool) -> None:
+        """Moves an axis from its place to the end, or `back`."""
+        position = axes.index(along)
+        sides = frame.room(along), frame.count(axes[position + 1 :])
+        with self.builder.loop("plane", frame.count(axes[:position])) as plane:
+            at = [tile.shifted(frame.corner(side), plane * sides[0] * sides[1]) for side in (out, source)]
+            self.unit(self, frame).transpose(at[0], at[1], sides[back], sides[not back])
+
+    def tile(self, read: Load, frame: Frame) -> Expr:
+        """The elements that a load reads, dense in local memory."""
+        axes = frame.of(read)
+        if self._is_dense(read, frame, axes):
             return read
-        offset = read.subscripts[0]
-        strides = [offset.stride(axis) for axis in axes]
-        corner = ex.substitute_index(offset, dict.fromkeys(axes, 0))
-        key = (read,) if None in strides else (read.stage, corner, *strides, *(axis.size for axis in axes))
-        if key not in self.resident:
-            place = self.builder.dense(f"{read.stage.name}.tile", read.dtype, axes)
-            self.resident[key] = buffer_of(place)
-            self.copies.append(Map(tuple(axes), place, read))
-        return self.resident[key].at(row_major(axes))
 
+        def fetched(order: Sequence[Var]) -> Load:
+            if frame.pitch is None and self._is_dense(read, frame, order):
+                return read
+            name = "temp" if buffer_of(read).local else f"{read.stage.name}.tile"
+            self._copy(order, place := self.temporary(read.dtype, frame, order, name), read)
+            return place
 
-def _staged(builder: TileBuilder, op: Map, resident: Resident) -> Iterator[Map]:
-    if op.kind == "copy" and (buffer_of(op.out).local or not op.axes):
-        yield op
-        return
-    operands = _Operands(builder, op.axes, resident)
-    value = operands.expr(op.value)
-    yield from (copy for copy in operands.copies if any(r.stage is copy.out.stage for r in ex.loads(value)))
-    for key in [key for key, kept in resident.items() if not any(r.stage is kept for r in ex.loads(value))]:
-        if any(copy.out.stage is resident[key] for copy in operands.copies):
-            builder.locals.remove(resident.pop(key))  # it was only part of a subscript
-    if buffer_of(op.out).local or isinstance(value, Load) or not op.axes:
-        yield Map(op.axes, op.out, value)
-    else:
-        result = builder.dense(f"{op.out.stage.name}.tile", op.out.dtype, op.axes)
-        yield from (Map(op.axes, result, value), Map(op.axes, op.out, result))
-    for key in [key for key in resident if key[0] is op.out.stage or isinstance(key[0], Load)]:
-        del resident[key]
+        def make() -> Load:
+            if (along := self._turning(read, axes)) is None:
+                return fetched(axes)
+            source = fetched([*(axis for axis in axes if axis is not along), along])
+            self._transpose(frame, axes, along, place := self.temporary(read.dtype, frame, axes), source, back=True)
+            return place
 
+        return self.remembered("tile", read, frame, make)
 
-def stage_operands(builder: TileBuilder, body: Sequence[Statement]) -> list[Statement]:
-    """A tile that is copied in serves every later operation of the same block."""
-    resident: Resident = {}
-    result: list[Statement] = []
-    for step in body:
-        if isinstance(step, For | If):
-            result.append(replace(step, body=stage_operands(builder, step.body)))
-        elif isinstance(step, Map):
-            result += _staged(builder, step, resident)
-        elif isinstance(step, Contract) and step.epilogue is not None:
-            finish = list(_staged(builder, step.epilogue, {}))
-            result += [replace(step, epilogue=None), If(step.last, finish)]
+    def _prepared(self, value: Expr, frame: Frame) -> Expr:
+        """The formula, with reads of local tiles in place of its reductions and branches."""
+        rewriter = ex.Rewriter()
+        for node in ex.walk(value, scopes=False):
+            if isinstance(node, Reduce):
+                rewriter.done[node] = self._reduce(node, frame)
+            elif pieces.is_branch(node) and (frame.of(node) or ex.contains(node, Reduce)):
+                condition = rewriter.expr(node.operands()[0])
+                rewriter.done[node] = self._choose(ex.op("branch", condition, *node.scoped()), frame)
+        return rewriter.expr(value) if rewriter.done else value
+
+    def _pieced(self, value: Expr, frame: Frame) -> Map:
+        axes = frame.of(value)
+        result = self.temporary(value.dtype, frame, axes)
+        self.choices.add(buffer_of(result))
+        return Map(axes, result, value)
+
+    def _choose(self, branch: Expr, frame: Frame) -> Expr:
+        if not pieces.is_branch(branch):
+            return self._prepared(branch, frame)
+        op = self._pieced(branch, frame)
+        if pieces.can_cut(op):
+            self._map(op)
         else:
-            result.append(step)
-    return result
+            self.scalar(op.axes, op.out, branch, "each element has its own condition on a read")
+        return op.out
 
-
-def _live_values(root: Expr) -> int:
-    """The most intermediate values that are needed at once, in the order of `walk`."""
-    order = [node for node in ex.walk(root) if isinstance(node, Op | Reduce)]
-    last_use = {child: n for n, node in enumerate(order) for child in (*node.operands(), *node.scoped())}
-    return max((sum(last_use.get(value, n) >= n for value in order[: n + 1]) for n in range(len(order))), default=0)
-
-
-def reserve_temporaries(builder: TileBuilder, rows: Var | None) -> tuple[Buffer, ...]:
-    """Buffers for the values inside a map. Their size stays linear in `rows`, so that it can be fitted."""
-    count = 0
-    sizes: list[Index] = []
-    for step in statements(builder.body):
-        if isinstance(step, Map) and step.kind != "copy" and not isinstance(step.value, ex.Const):
-            count = max(count, _live_values(step.value) + _SPARE)
-            totals = [node for node in ex.walk(step.value) if isinstance(node, Reduce)]
-            if len(totals) <= 1 and all(_is_bounded(builder, total, step.axes) for total in totals):
-                loops = [*step.axes, *(axis for total in totals for axis in total.axes)]
-                sizes.append(ix.product(axis.size for axis in loops[-2:]))
-    fixed, per_row = ix.ZERO, ix.ZERO
-    for size in map(builder.capacity, sizes):
-        if rows is not None and rows in size.free:
-            per_row = ix.maximum(per_row, ix.substitute(size, {rows: 1}))
+    def _reduce(self, total: Reduce, frame: Frame) -> Expr:
+        builder, axes = self.builder, frame.of(total)
+        if not self.unit.handles(total.body.dtype):
+            op = self._pieced(total, frame)
+            self.scalar(axes, op.out, total, f"there is no vector {total.combine} of {total.body.dtype}")
+            return op.out
+        if total.combine not in COMBINERS:
+            return self._prepared(pieces.first_position(total), frame)
+        if ragged := [axis for axis in axes if any(axis in k.size.free for k in total.axes)]:
+            op = self._pieced(total, frame)
+            with self.staged(), pieces.one_at_a_time(builder, op, ragged[0]) as row:
+                builder.body.append(row)
+            return op.out
+        across = bool(axes) and _runs_across(total, axes[-1])
+        if not self._holds(total.axes, axes):
+            with self.staged():
+                depth, k = self._depth(total.axes[-1], axes), total.axes[-1]
+                many = len(total.axes) > 1 or ((across or not axes) and not ix.nonneg(_MANY_TERMS - k.size))
+                return pieces.stream_reduction(builder, self.name, axes, total, depth, many)
+        terms = self._shared(total.axes, total.free)
+        body, ks = ex.substitute(total.body, terms), tuple(terms.values())
+        if across:
+            inner = Frame((*axes[:-1], *ks, axes[-1]))
+        elif self.unit.reduces_rows(total.combine, total.dtype):
+            inner = self._frame((*axes, *ks), ex.loads(body) if len(ks) == 1 else [])
         else:
-            fixed = ix.maximum(fixed, size)
-    fixed, per_row = (ix.substitute(part, {}, tuple(builder.facts)) for part in (fixed, per_row))
-    size = fixed + per_row * (rows or 0)
-    return tuple(builder.local(f"temp{number}", F32, [size]) for number in range(count))
+            inner = Frame((*ks, *axes))
+        return self.unit(self, inner).reduce(total.combine, ks, self._prepared(body, inner))
+
+    def _width(self, axes: Sequence[Var]) -> Index:
+        """The room that one row of a tile needs."""
+        room = self.builder.capacity(ix.product(axis.size for axis in axes))
+        return room if self.rows is None else ix.substitute(room, {self.rows: 1})
+
+    def _holds(self, terms: Sequence[Var], axes: Sequence[Var]) -> bool:
+        """Whether all terms are there at once. A fused kernel runs only at sizes where they fit."""
+        builder, sizes = self.builder, [k.size for k in terms]
+        if any(size.data or not self.is_positive(size) for size in sizes):
+            return False
+        if all(size.var in builder.most or (size.is_size and len(builder.nest.nodes) > 1) for size in sizes):
+            return True
+        count, width = ix.product(sizes).const, self._width(axes)
+        most = self._most_terms() if width.const is not None else _FEW_TERMS
+        return count is not None and count * sum(factor for _, factor in width.terms) <= most
+
+    def _most_terms(self) -> int:
+        return self.builder.machine.grain // 2 if self.builder.nest.contractions else self.builder.depth
+
+    def _depth(self, k: Var, axes: Sequence[Var]) -> Index:
+        depth = ix.index(self._most_terms()) // ix.maximum(self._width(axes), 1, tuple(self.builder.facts))
+        most = k.size if k.size.is_size else next((n for n in (256, 1024, 8192) if ix.nonneg(n - k.size)), depth)
+        return self.builder.size("depth", ix.maximum(ix.minimum(depth, most), 1))
+
+    def _scan(self, op: Sweep) -> None:
+        assert op.combine is not None
+        (k,) = op.ordered
+        if k.size.var in self.builder.most:
+            frame = Frame((k, *op.axes))
+            self.name, self.note = op.out.stage.name, f"the running {op.combine} within the slab"
+            self._copy(frame.axes, op.out, self.unit(self, frame).scan(op.combine, op.value))
+            return
+        with self.staged() as builder:
+            if self.unit.handles(op.value.dtype):
+                pieces.stream_scan(builder, op, self._depth(k, op.axes))
+            else:
+                pieces.step_scan(builder, op)
+
+
+def _clears(step: Statement | None, following: Statement) -> bool:
+    """Whether a statement only sets to 0 the sums of the product that follows it."""
+    is_fill = isinstance(step, Map) and pieces.is_zero(step.value)
+    return is_fill and isinstance(step, Map) and isinstance(following, Product) and step.out.stage is following.sums
+
+
+def _runs_across(total: Reduce, last: Var) -> bool:
+    """Whether the operands of a reduction lie along its results, rather than along its terms."""
+    operands = [read for read in ex.loads(total.body) if not read.free.isdisjoint(total.axes)]
+    across, along = (sum(step_of(read, axis) is ix.ONE for read in operands) for axis in (last, total.axes[-1]))
+    is_window = ix.nonneg(8 - total.axes[-1].size) and any(map(pieces.is_branch, ex.walk(total.body)))
+    return is_window or across >= max(along, 1)
+
+
+def stage(builder: TileBuilder, task: Var, rows: Var | None) -> None:
+    """Rewrites the body of a task, and gives the kernel the local buffers for that."""
+    stager, body = Stager(builder, rows), builder.body
+    builder.body = []
+    stager.block(body)
+    arrange_buffers(builder, task, stager.scratch)

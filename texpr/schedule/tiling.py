@@ -103,7 +103,7 @@ class _Tiler:
         """Columns are divided first, so that each weight is read by one core only."""
         builder, rows, columns = self.builder, self.roles.rows, self.roles.columns
         tasks = ix.product(axis.size for axis in self.nest.shared if axis not in (rows, columns))
-        wanted = WORKERS * (1 if self.machine.staged else _TASKS_PER_WORKER)
+        wanted = WORKERS * _TASKS_PER_WORKER
         panels = ix.ONE
         if columns is not None:
             self.units[columns] = next(iter(self.contractions.values())).columns
@@ -120,7 +120,7 @@ class _Tiler:
             # As many tiles as the limit asks for, rounded up so that every core gets the same number.
             needed = ix.ceildiv(panels, max(self.limits[columns] // self.units[columns], 1))
             parts = ix.maximum(needed, ix.ceildiv(wanted, self._positive(tasks)))
-            parts = parts if self.machine.staged else ix.round_up(parts, WORKERS)
+            parts = ix.round_up(parts, WORKERS)
             self._count(columns, ix.ceildiv(panels, builder.size(f"{columns.name}_parts", ix.maximum(parts, 1))))
 
     def kernel(self, name: str, notes: tuple[str, ...]) -> Tiled:
@@ -146,10 +146,8 @@ class _Tiler:
                     axis.name, number, self.counts[axis], self.units[axis], Span(ix.ZERO, axis.size)
                 )
             self._task(box)
-        temporaries: tuple[tile.Buffer, ...] = ()
         if self.machine.staged:
-            builder.body = staging.stage_operands(builder, builder.body)
-            temporaries = staging.reserve_temporaries(builder, self.fitted)
+            staging.stage(builder, task, self.fitted)
         if not self.machine.cache_bytes:
             builder.sizes = self._in_order_of_use()
         spare = self._fit()
@@ -167,7 +165,6 @@ class _Tiler:
             builder.body,
             tuple(dims),
             notes,
-            temporaries,
             tuple(builder.facts),
             tuple(builder.registers),
         )
@@ -280,6 +277,8 @@ class _Tiler:
         """Whether its reduction is cut into slabs, because its terms may not fit in local memory."""
         total = node.reduction
         assert total is not None
+        if self.machine.staged:  # staging cuts every reduction as it needs to
+            return False
         if len(self.nest.nodes) > 1 or total.combine not in COMBINERS or ex.contains(total.body, ex.Reduce):
             return False
         sizes = [axis.size for axis in total.axes]

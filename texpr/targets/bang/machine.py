@@ -2,33 +2,49 @@
 
 from dataclasses import dataclass
 
-from texpr.ir.dtypes import F32, F64
-from texpr.schedule.machine import Machine, MatrixUnit
+from texpr.codegen.tile import Block
+from texpr.ir.dtypes import BF16, F16, F32, F64, DType
+from texpr.schedule.machine import Engine
+from texpr.schedule.staging import StagedMachine
+from texpr.targets.bang.helpers import SCRATCH_BYTES
+from texpr.targets.bang.matrix import UNIT_BYTES, UNIT_COLUMNS
+from texpr.targets.bang.vector import BangUnit
+
+_LEFT_TO_COMPILER = 128 << 10  # as in the vendor's kernels
+WRAM_BYTES = 128 << 10  # room for the largest slab
 
 
 @dataclass(frozen=True)
 class Chip:
-    machine: Machine
+    machine: StagedMachine
     arch: int  # the value of __BANG_ARCH__
 
 
-# __bang_matmul takes columns in multiples of 64, and float terms in multiples of 16.
-_MATRIX = MatrixUnit(
-    dtypes=(F32,),
-    rows=16,
-    row_bytes=256,
-    prepacks=False,
-    most_rows=128,
-    most_columns=128,
-    most_depth=128,
-    depth_multiple=16,
-)
+def _engine(dtype: DType, slab_bytes: int) -> Engine:
+    """`slab_bytes` is the length of a row of a slab, beside the largest block of sums."""
+    depth = slab_bytes // dtype.size
+    blocks = (Block(256, 128, depth), Block(64, 128, 2 * depth), Block(32, 64, 4 * depth))
+    online = (Block(128, 64, 64 if slab_bytes < 256 else 128), Block(32, 64, 128))
+    # The slabs are buffers like any other, so a product needs no work area.
+    return Engine(dtype, Block(1, UNIT_COLUMNS, UNIT_BYTES // dtype.size), blocks, online, lambda block: 0)
 
 
-def _chip(name: str, arch: int, nram_kib: int) -> Chip:
-    usable = (nram_kib - 129) << 10  # 128 KiB is left to the compiler, as in the vendor's kernels; 1 to helpers
-    machine = Machine(f"bang:{name}", 128, usable, 0, grain=16384, matrix=_MATRIX, unsupported=(F64,), staged=True)
+def _chip(name: str, arch: int, nram_kib: int, grain: int, slab_bytes: int) -> Chip:
+    machine = StagedMachine(
+        f"bang:{name}",
+        vector_bytes=128,
+        local_bytes=(nram_kib << 10) - _LEFT_TO_COMPILER - SCRATCH_BYTES,
+        cache_bytes=0,
+        grain=grain,
+        engines=tuple(_engine(dtype, slab_bytes) for dtype in (F32, F16, BF16)),
+        unsupported=(F64,),
+        staged=True,
+        cores=32,
+        least_grain=256,
+        splits=(8192, 256),
+        vector_unit=BangUnit,
+    )
     return Chip(machine, arch)
 
 
-CHIPS = {"mlu370": _chip("mlu370", 372, 768), "mlu590": _chip("mlu590", 592, 512)}
+CHIPS = {"mlu370": _chip("mlu370", 372, 768, 16384, 256), "mlu590": _chip("mlu590", 592, 512, 8192, 128)}

@@ -39,9 +39,4 @@ def without_scalar_instruction(node: Op) -> Expr | None:
         size, whole = ex.op("abs", x), _number(2**23, x)
         rounded = ex.op("copysign", ex.op("sub", ex.op("add", size, whole), whole), x)
         return ex.op("select", ex.op("lt", size, whole), rounded, x)
-    if node.op == "cast" and x.dtype.is_float and node.dtype.is_int:  # C leaves these undefined out of range
-        low, high = node.dtype.lowest, node.dtype.highest
-        below = ex.op("select", ex.op("eq", x, x), _number(low, node), _number(0, node))
-        inside = ex.op("branch", ex.op("lt", _number(low, x), x), node, below)
-        return ex.op("branch", ex.op("le", _number(high, x), x), _number(high, node), inside)
     return None

@@ -1,0 +1,78 @@
+"""Copies as DMA. One transfer covers a contiguous run, and one more axis of evenly spaced runs."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+from texpr.codegen.bounds import Bounds
+from texpr.codegen.loop import Builder
+from texpr.codegen.staged import quotients, within_run
+from texpr.codegen.tile import buffer_of
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Load
+from texpr.ir.index import Call, Index, IndexLike, Var
+
+_MOST_SEGMENTS = 1 << 16
+
+
+class Transfer:
+    """Sizes and strides fit 32 bits, because the backend refuses any tensor of 2 GiB."""
+
+    def __init__(self, builder: Builder, name: str, bounds: Bounds, resolve: Callable[[Load], Load]) -> None:
+        """`resolve` reads the data that an address depends on."""
+        self.builder, self.name, self.bounds, self.resolve = builder, name, bounds, resolve
+
+    def copy(self, axes: Sequence[Var], sides: Sequence[Load]) -> None:
+        """`sides` are the destination and the source."""
+        for position, axis in enumerate(axes):
+            steps = [side.subscripts[0].stride(axis) for side in sides]
+            if any(step is None or step.data or not step.free.isdisjoint(axes) for step in steps):
+                others = [*axes[:position], *axes[position + 1 :]]
+                divisions = (call for side in sides for call in quotients(side.subscripts[0], axis))
+                if (division := next((call for call in divisions if call.free.isdisjoint(others)), None)) is not None:
+                    self._by_runs(axes, sides, axis, division)
+                else:
+                    with self.builder.loop(axis, 0, axis.size):
+                        self.copy(others, sides)
+                return
+        self._evenly_spaced(list(axes), sides)
+
+    def _by_runs(self, axes: Sequence[Var], sides: Sequence[Load], axis: Var, division: Call) -> None:
+        """Takes apart the ranges of an axis within which a division gives one quotient."""
+        builder, base, length = self.builder, division.a - axis, division.b
+        run = Var("run", signed=not ix.nonneg(base))
+        with builder.loop(run, base // length, (base + axis.size - 1) // length + 1):
+            start = builder.let(f"{axis.name}_start", ix.maximum(run * length - base, 0))
+            part = Var(axis.name, builder.let("count", ix.minimum((run + 1) * length - base, axis.size) - start))
+            self.bounds.learn(part.size.var or part, axis.size)
+            offsets = [within_run(side.subscripts[0], division, ix.index(run)) for side in sides]
+            moved = [
+                buffer_of(side).at(ex.substitute_index(x, {axis: start + part})) for side, x in zip(sides, offsets)
+            ]
+            self.copy([part if other is axis else other for other in axes], moved)
+
+    def _evenly_spaced(self, axes: list[Var], sides: Sequence[Load]) -> None:
+        builder, size = self.builder, sides[0].dtype.size
+        first: dict[Var, IndexLike] = {}
+        run = ix.ONE
+        while axes and all(side.subscripts[0].stride(axes[-1]) is run for side in sides):
+            first[axes[-1]] = 0
+            run = run * axes.pop().size
+        steps = [side.subscripts[0].split(axes[-1])[0] for side in sides] if axes else []
+        rows = axes.pop() if steps and ix.nonneg(steps[0]) else None
+        strided: list[Index] = []
+        with contextlib.ExitStack() as loops:
+            for axis in axes:
+                loops.enter_context(builder.loop(axis, 0, axis.size))
+            if rows is not None:
+                first[rows], count = 0, rows.size
+                if self.bounds.most(count) > _MOST_SEGMENTS:
+                    first[rows] = start = Var(f"{rows.name}_start")
+                    loops.enter_context(builder.loop(start, 0, count, _MOST_SEGMENTS))
+                    count = ix.minimum(count - start, _MOST_SEGMENTS)
+                strided = [steps[0] * size, steps[1] * size, count - 1]
+            corners = [
+                self.resolve(buffer_of(side).at(ex.substitute_index(side.subscripts[0], first))) for side in sides
+            ]
+            direction = "2".join("NRAM" if buffer_of(side).local else "GDRAM" for side in reversed(sides))
+            builder.call(self.name, *corners, run * size, direction, *strided)
