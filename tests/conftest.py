@@ -36,6 +36,6 @@ def target(request):
     return _usable(request.param)
 
 
-@pytest.fixture(params=["cuda"])
+@pytest.fixture(params=["cuda", "bang", "xpu"])
 def accelerator(request):
     return request.param

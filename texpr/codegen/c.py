@@ -158,7 +158,7 @@ class FunctionPrinter:
         return f"{self.unit.type(array.dtype)} {self.name(array)}[{array.shape[0].const}];"
 
     def helper(self, name: str, *args: str) -> str:
-        return f"{self.unit.helper(name, self.function.kind == 'host')}({', '.join(map(_bare, args))})"
+        return f"{self.unit.helper(name, self.function.kind == 'host')}({', '.join(map(bare, args))})"
 
     def index_type(self, var: Var, *limits: Index | None) -> str:
         """The type for a variable that never exceeds the first limit that is known."""
@@ -178,7 +178,7 @@ class FunctionPrinter:
             name = {"//": "floordiv", "%": "floormod", "min": "minimum", "max": "maximum"}[atom.op]
             return self.helper(name, self.index(atom.a), self.index(atom.b))
 
-        return _bare(ix.show(x, spell))
+        return bare(ix.show(x, spell))
 
     def constant(self, value: Const) -> str:
         dtype, number = value.dtype, value.value
@@ -188,7 +188,7 @@ class FunctionPrinter:
                 text = f"(double){text}" if text else repr(abs(number))
             text = text or f"{np.float32(abs(number))!s}f"
             text = f"(-{text})" if math.copysign(1, number) < 0 else text
-            return text if dtype.computed is dtype else f"{self.unit.dialect.narrow_floats[dtype][1]}({_bare(text)})"
+            return text if dtype.computed is dtype else f"{self.unit.dialect.narrow_floats[dtype][1]}({bare(text)})"
         if dtype is BOOL:
             return "true" if number else "false"
         text = f"({number + 1} - 1)" if number == dtype.lowest < 0 else f"({number})" if number < 0 else str(number)
@@ -225,7 +225,7 @@ class FunctionPrinter:
         if op in ("cast", "bitcast"):
             if dtype in dialect.narrow_floats or source in dialect.narrow_floats:
                 convert = dialect.narrow_floats[dtype][1] if source is F32 else dialect.narrow_floats[source][2]
-                return f"{convert}({_bare(args[0])})"
+                return f"{convert}({bare(args[0])})"
             return f"({kind}){args[0]}"
         if op in ("min", "max"):
             return self.helper(
@@ -238,7 +238,7 @@ class FunctionPrinter:
             return f"({args[0]} {symbol} {args[1]})"
         if op in ("neg", "not"):
             return f"({'-' if op == 'neg' else '!'}{args[0]})"
-        return f"{(dialect.double_math if dtype is F64 else dialect.math)[op]}({', '.join(map(_bare, args))})"
+        return f"{(dialect.double_math if dtype is F64 else dialect.math)[op]}({', '.join(map(bare, args))})"
 
     def _integer(self, op: str, args: list[str], dtype: DType) -> str:
         """Arithmetic is unsigned, because only that is sure to wrap."""
@@ -278,13 +278,13 @@ class FunctionPrinter:
                 case loop.Let(var, value):
                     if isinstance(value, Index) and ix.nonneg(value - 1, self.facts):
                         self.facts += (var - 1,)
-                    text = _bare(self.value(value))
+                    text = bare(self.value(value))
                     kind = self.index_type(var, var.extent, value if isinstance(value, Index) else None)
                     yield f"{indent}const {kind} {self.name(var)} = {text};"
                 case loop.Declare(array):
                     yield indent + self.array(array)
                 case loop.Write(address, value, _, _):
-                    yield f"{indent}{self.element(address)} = {_bare(self.value(value))};"
+                    yield f"{indent}{self.element(address)} = {bare(self.value(value))};"
                 case loop.Loop(var, start, stop, stride, inner, unroll):
                     if unroll is not None:
                         yield f"{indent}#pragma unroll {unroll or ''}".rstrip()
@@ -296,7 +296,7 @@ class FunctionPrinter:
                     yield f"{indent}}}"
                     self.names.release(self.known.pop(var))
                 case loop.If(condition, inner, otherwise):
-                    yield f"{indent}if ({_bare(self.value(condition))}) {{"
+                    yield f"{indent}if ({bare(self.value(condition))}) {{"
                     yield from self._block(inner, indent)
                     if otherwise:
                         yield f"{indent}}} else {{"
@@ -309,7 +309,7 @@ class FunctionPrinter:
                     base = base if offset is ix.ZERO else f"({base} + {self.index(offset)})"
                     yield f"{indent}{self.declaration(placed)} = ({self.unit.type(placed.dtype)}*){base};"
                 case loop.Launch(kernel, tasks, args, local_bytes):
-                    passed = ", ".join(_bare(self.value(arg)) for arg in args)
+                    passed = ", ".join(bare(self.value(arg)) for arg in args)
                     sizes = {"tasks": self.index(tasks), "local_bytes": self.index(local_bytes)}
                     text = self.unit.dialect.launch.format(kernel=kernel, arguments=passed, **sizes)
                     yield from (indent + line for line in text.split("\n"))
@@ -318,7 +318,7 @@ class FunctionPrinter:
 
     def _assignment(self, step: Compute | loop.Read | loop.Call, following: Sequence[loop.Statement]) -> Iterator[str]:
         if isinstance(step, loop.Call):
-            text = f"{step.name}({', '.join(_bare(self.value(arg)) for arg in step.args)})"
+            text = f"{step.name}({', '.join(bare(self.value(arg)) for arg in step.args)})"
         else:
             text = self.compute(step) if isinstance(step, Compute) else self.element(step.address)
         result = step.result
@@ -331,7 +331,7 @@ class FunctionPrinter:
                 "" if result in self.declared else f"{'const ' * (not result.mutable)}{self.unit.type(result.dtype)} "
             )
             self.declared.add(result)
-            yield f"{kind}{self.name(result)} = {_bare(text)};"
+            yield f"{kind}{self.name(result)} = {bare(text)};"
 
 
 def _may_wait(step: loop.Statement, following: loop.Statement) -> bool:
@@ -339,7 +339,7 @@ def _may_wait(step: loop.Statement, following: loop.Statement) -> bool:
     return not isinstance(step, loop.Call) or (isinstance(following, loop.Let) and following.value is step.result)
 
 
-def _bare(text: str) -> str:
+def bare(text: str) -> str:
     """The text without brackets around all of it."""
     depth = 0
     for position, char in enumerate(text):

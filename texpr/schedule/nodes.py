@@ -14,6 +14,7 @@ from texpr.ir.primitives import COMBINERS
 from texpr.ir.program import Compute, Scan, Scatter, axes_for
 from texpr.schedule.machine import Machine
 
+_LIKELY_TERMS = 256
 _NARROWEST = 4  # with fewer columns than this, dot products beat a padded block
 
 
@@ -64,11 +65,11 @@ class Node:
 
 
 def _most(axis: Var) -> Index:
-    """An extent that varies counts as its fixed limit, or as 1 if it has none."""
+    """An extent that varies counts as its fixed limit, or as a likely number if it has none."""
     limit = axis.size.atom
     if isinstance(limit, Call) and limit.op == "min" and not axis.size.is_size and limit.b.const is not None:
         return limit.b
-    return axis.size if axis.size.is_size else ix.ONE
+    return axis.size if axis.size.is_size else ix.index(_LIKELY_TERMS)
 
 
 def node_of(stage: Stage) -> Node:

@@ -28,6 +28,7 @@ def compiled(name, arch):
 def assert_clean(result):
     assert result.warnings == []
     assert result.usage.keys() == set(re.findall(r"\.entry (\w+)", result.ptx))
+    assert {kernel: usage for kernel, usage in result.usage.items() if usage.spilled_bytes} == {}
 
 
 @pytest.mark.parametrize("name", [*OPERATORS, "matmul_f16"])
@@ -39,6 +40,7 @@ def test_the_machine_code_is_what_the_plan_promised(name, arch):
     kernels = {kernel: result.ptx_of(kernel) for kernel in result.usage}
     if name in STREAMING:
         assert [kernel for kernel, ptx in kernels.items() if not WIDE_LOAD.search(ptx)] == []
+        assert WIDE_STORE.search(result.ptx)
     if name.endswith("_f16"):
         blocked = [ptx for ptx in kernels.values() if "mma" in ptx]
         assert len(blocked) >= 2

@@ -76,6 +76,12 @@ _COMBINED = {
     "min": "a != a || a < b ? a : b",
 }
 
+_EXTREME = """\
+$ float {name}_nan(float a, float b) {{
+  asm("{name}.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}}"""
+
 _SHARED_ADDRESS = """\
 $ uint32_t shared_address(const void* pointer) {
   return (uint32_t)__cvta_generic_to_shared(pointer);
@@ -161,6 +167,11 @@ def library(arch: int) -> dict[str, str]:
         f"move{bits}": f"$ void move{bits}(void* to, const void* from) {{ *({word}*)to = *(const {word}*)from; }}"
         for bits, word in words.items()
     }
+    for bits, word in words.items():  # an assignment to global memory might be split into its elements
+        texts[f"store{bits}"] = (
+            f"$ void store{bits}(void* to, const void* from) {{ __stwb(({word}*)to, *(const {word}*)from); }}"
+        )
+    texts |= {f"{name}_nan": _EXTREME.format(name=name) for name in ("min", "max")}
     texts |= {"team_size": _TEAM_SIZE, "post": _MAILBOX}
     for name, op in COMBINERS.items():
         texts[f"team_{name}"] = _TEAM.format(name=name, combined=_COMBINED[op])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from texpr.codegen import c, loop
 from texpr.codegen.loop import Function
 from texpr.codegen.tile import FAULT, Accumulator, Buffer
-from texpr.ir.dtypes import BF16, F16
+from texpr.ir.dtypes import BF16, F16, F32
 from texpr.ir.index import Var
 from texpr.targets.cuda.library import FUNCTION, library
 from texpr.targets.cuda.lower import BLOCK_ID, SHARED, THREAD_ID
@@ -72,6 +72,13 @@ class _Printer(c.FunctionPrinter):
         return f"{'__align__(16) ' * (count > 1)}{self.unit.type(array.dtype)} {self.name(array)}[{count}];"
 
 
+class _AmperePrinter(_Printer):
+    def compute(self, step: loop.Compute) -> str:
+        if step.op in ("min", "max") and step.result.dtype is F32:
+            return f"{step.op}_nan({', '.join(c.bare(self.value(arg)) for arg in step.args)})"
+        return super().compute(step)
+
+
 def _with_opt_in(body: Sequence[loop.Statement], gpu: Gpu) -> Iterator[loop.Statement]:
     """The limit is the same for every launch, so that host threads cannot undo each other's."""
     for step in body:
@@ -94,9 +101,10 @@ def _needed(texts: dict[str, str], users: str) -> list[str]:
 
 def print_source(name: str, functions: Sequence[Function], gpu: Gpu) -> str:
     """The last function may be the launcher."""
-    unit = c.Unit(_DIALECT, functions, _Printer)
+    unit = c.Unit(_DIALECT, functions, _AmperePrinter if gpu.arch >= 80 else _Printer)
     given: c.Given = {BLOCK_ID: "blockIdx.x", THREAD_ID: "threadIdx.x", SHARED: "shared"}
-    qualifiers = f'extern "C" __global__ void __launch_bounds__({THREADS})'
+    # With no least number of blocks, ptxas would spill registers to fit more of them.
+    qualifiers = f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)'
     kernels = [unit.kernel(function, qualifiers, given) for function in functions if function.kind != "host"]
     device_helpers = dict(unit.helpers)
     words = c.Launcher("cudaError_t", "cudaStream_t", "", "1", "cudaGetLastError()")

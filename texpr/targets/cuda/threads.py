@@ -126,7 +126,8 @@ class Threads:
             if at_once == 1:
                 self.builder.write(shifted(target, first), self.builder.read(shifted(source, first)))
             else:
-                self.builder.call(f"move{8 * size * at_once}", shifted(target, first), shifted(source, first))
+                name = "move" if buffer_of(target).local else "store"
+                self.builder.call(f"{name}{8 * size * at_once}", shifted(target, first), shifted(source, first))
 
     @contextlib.contextmanager
     def lanes(self, emitter: Emitter, vectors: Vectors, value: Expr) -> Iterator[tuple[Index, Expr]]:

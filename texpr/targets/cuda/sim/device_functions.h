@@ -19,6 +19,7 @@ constexpr int warpSize = 32;
 CUDASIM_INLINE void __syncwarp(unsigned mask = 0xffffffff) { cudasim::sync_warp(mask); }
 CUDASIM_INLINE size_t __cvta_generic_to_shared(const void* pointer) { return cudasim::shared_address(pointer); }
 template <class T> CUDASIM_INLINE T __ldg(const T* pointer) { return *pointer; }
+template <class T> CUDASIM_INLINE void __stwb(T* pointer, T value) { *pointer = value; }
 
 #define CUDASIM_SHUFFLE(name, kind, T, Bits)                                                               \
   CUDASIM_INLINE T name(unsigned mask, T value, int lane, int width = warpSize) {                          \

@@ -1,0 +1,22 @@
+"""By the simulators' counters, kernels move little more than they must, and compute in vectors."""
+
+import pytest
+
+from benchmarks.traffic import CASES, MATMUL, TARGETS, measure
+
+LEAST_VECTORISED = {"bang": 0.95, "xpu": 0.8, "cuda": 0}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", CASES)
+def test_memory_bound_operators(name, target):
+    found = measure(CASES[name], target)
+    assert 1 <= found.moved <= 1.15
+    assert found.vectorised >= LEAST_VECTORISED[target.split(":")[0]]
+
+
+@pytest.mark.parametrize("target", ["bang:mlu370", "bang:mlu590"])
+def test_matmul_on_the_matrix_unit(target):
+    found = measure(MATMUL, target)
+    assert found.multiply_adds >= 1024**3
+    assert found.moved <= 5
