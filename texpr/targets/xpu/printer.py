@@ -28,12 +28,8 @@ _TAKEN = re.compile(r"tx_.*|.*x(16|32|64)(_m[zh])?|.*_kernel|mfence.*|v(fp16|bf1
 _WIDTH = 120
 
 
-def _bare(text: str) -> str:
-    return c._bare(text)
-
-
 def _call(name: str, *args: str) -> str:
-    return f"{name}({', '.join(map(_bare, args))})"
+    return f"{name}({', '.join(map(c.bare, args))})"
 
 
 def _lanes(dtype: DType) -> str:
@@ -206,10 +202,10 @@ class Printer(c.FunctionPrinter):
             case loop.Place(placed, within, offset) if placed.local and within.dtype is placed.dtype is not U8:
                 if offset % placed.dtype.size is ix.ZERO:
                     return iter(
-                        [f"{self.declaration(placed)} = {_bare(self.value(within.at(offset // within.dtype.size)))};"]
+                        [f"{self.declaration(placed)} = {c.bare(self.value(within.at(offset // within.dtype.size)))};"]
                     )
             case loop.Call(name, (result,)) if name == RETURN:
-                return iter([f"return {_bare(self.value(result))};"])
+                return iter([f"return {c.bare(self.value(result))};"])
         return None
 
     def lines(self, body: Sequence[loop.Statement], indent: str = "  ") -> Iterator[str]:
@@ -259,7 +255,7 @@ class Printer(c.FunctionPrinter):
             )
         kind = "" if result in self.declared else f"{'const ' * (not result.mutable)}{self.type(result)} "
         self.declared.add(result)
-        yield f"{kind}{self.name(result)} = {_bare(text)};"
+        yield f"{kind}{self.name(result)} = {c.bare(text)};"
 
 
 def _zero(like: Operand) -> Const:
