@@ -10,9 +10,9 @@ from typing import TypeAlias
 from texpr.codegen.tile import Buffer, For, If, Let, Map, Statement, buffer_of, formulas, statements
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import DType
-from texpr.ir.expr import Expr, Load, Op
-from texpr.ir.index import Call, Index, Var
+from texpr.ir.dtypes import I32, I64, DType
+from texpr.ir.expr import Check, Expr, IndexValue, Load, Op
+from texpr.ir.index import Call, Data, Index, Var
 
 
 @dataclass(frozen=True)
@@ -153,9 +153,31 @@ def within_run(x: Index, division: Call, quotient: Index) -> Index:
     return ix.total(ix.product([coefficient, *map(atom, monomial)]) for monomial, coefficient in x.terms)
 
 
+def _exact(e: Expr, axis: Var) -> Index | None:
+    """A sum of integers as it would be if nothing wrapped. Where that is a valid subscript, it is the true value."""
+    if axis not in e.free or isinstance(e, IndexValue):
+        return ex.index_of(e)
+    if not isinstance(e, Op) or e.op not in ("cast", "add", "sub") or not {e.dtype, e.args[0].dtype} <= {I32, I64}:
+        return None
+    a, b = _exact(e.args[0], axis), _exact(e.args[-1], axis)
+    return None if a is None or b is None else a if e.op == "cast" else a + b if e.op == "add" else a - b
+
+
+def checked_ranges(offset: Index, axis: Var) -> Iterator[tuple[Data, Index]]:
+    """The subscripts that are tested at run time and that run along an axis, each with its untested value."""
+    for atom in offset.data:
+        value = _exact(atom.value.value, axis) if isinstance(atom.value, Check) else None
+        if value is not None and value.stride(axis) is ix.ONE:
+            yield atom, value
+
+
+def unchecked(offset: Index, ranges: Mapping[Data, Index]) -> Index:
+    return ix.replace(offset, lambda atom: ranges.get(atom, atom) if isinstance(atom, Data) else atom)
+
+
 def step_of(access: Load, axis: Var) -> Index | None:
-    """The stride of an axis, at least within each of its runs. None if it has no such thing."""
-    offset = access.subscripts[0]
+    """The stride of an axis, at least within each of its runs and where it is in range. None if it has none."""
+    offset = unchecked(access.subscripts[0], dict(checked_ranges(access.subscripts[0], axis)))
     while (division := next(quotients(offset, axis), None)) is not None:
         offset = within_run(offset, division, ix.index(Var("run", signed=True)))
     return offset.stride(axis)

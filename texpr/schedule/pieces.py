@@ -42,8 +42,13 @@ def one_at_a_time(builder: TileBuilder, op: Map, axis: Var) -> Iterator[Map]:
 @contextlib.contextmanager
 def slabs(builder: TileBuilder, name: str, axis: Var, depth: Index) -> Iterator[tuple[Index, Var]]:
     """Loops over the parts of an axis, which may be empty. Gives each one's start, and an axis over it."""
-    extent = axis.size if axis.size.is_size else builder.let(f"{axis.name}_end", ix.maximum(axis.size, 0))
-    with builder.loop(name, (extent + depth - 1) // depth) as number:
+    extent = (
+        axis.size
+        if not axis.size.data and ix.nonneg(axis.size)
+        else builder.let(f"{axis.name}_end", ix.maximum(axis.size, 0))
+    )
+    count = (builder.size if extent.is_size else builder.let)(f"{name}s", (extent + depth - 1) // depth)
+    with builder.loop(name, count) as number:
         start = builder.let(f"{axis.name}0", number * depth)
         yield start, part(builder, axis.name, ix.minimum(extent - start, depth), depth)
 

@@ -168,6 +168,14 @@ class Stager:
             yield entered
         self.known = {key: known for key, known in self.known.items() if before.get(key) is known}
 
+    @contextlib.contextmanager
+    def _about(self, name: str, note: str) -> Iterator[None]:
+        """A part of a formula goes by the name of the whole."""
+        outer = self.name, self.note
+        self.name, self.note = self.name or name, note or self.note
+        yield
+        self.name, self.note = outer
+
     def block(self, body: Sequence[Statement]) -> None:
         for position, step in enumerate(body):
             if isinstance(step, For | If):
@@ -179,11 +187,12 @@ class Stager:
                     self.block(step.body)
                 self.builder.body.append(replace(step, body=inner))
             elif isinstance(step, Product):
-                self.name, self.note = step.sums.name, tile.brief(step)
-                cleared = _clears(body[position - 1] if position else None, step)
-                self.unit(self, Frame((step.i, step.j))).product(step, cleared)
+                with self._about(step.sums.name, tile.brief(step)):
+                    cleared = _clears(body[position - 1] if position else None, step)
+                    self.unit(self, Frame((step.i, step.j))).product(step, cleared)
             elif isinstance(step, Sweep):
-                self._scan(step)
+                with self._about(step.out.stage.name, f"{step.out.stage.name} = the running {step.combine}"):
+                    self._scan(step)
             elif isinstance(step, Let):
                 self.builder.body.append(step)
             elif isinstance(step, Map) and not any(_clears(step, after) for after in body[position + 1 : position + 2]):
@@ -214,26 +223,22 @@ class Stager:
             with self.staged():
                 return pieces.cut_branch(builder, op)
         if (rows := self._strip(op)) is not None:
-            with self.staged(), pieces.slabs(builder, "strip", op.axes[0], rows) as (start, strip):
+            with self.staged(), pieces.slabs(builder, "strip", Var("row", op.axes[0].size), rows) as (start, strip):
                 return builder.body.append(pieces.substituted(op, op.axes[0], start + strip, [strip]))
-        outer = self.name, self.note
-        if out not in self.choices:
-            self.name, self.note = out.name, "" if isinstance(op.value, Load | Const) else tile.brief(op)
         axes = self._shared(op.axes)
         at, value = ex.substitute(op.out, axes), ex.substitute(op.value, axes)
         assert isinstance(at, Load)
-        self.assign(self._frame(tuple(axes.values()), [at] if out.local else ex.loads(value)), at, value)
-        self.name, self.note = outer
-        return None
+        is_plain = out in self.choices or isinstance(op.value, Load | Const)
+        with self._about(out.name, "" if is_plain else tile.brief(op)):
+            return self.assign(self._frame(tuple(axes.values()), [at] if out.local else ex.loads(value)), at, value)
 
     def _strip(self, op: Map) -> Index | None:
         """How many rows to take at a time of what follows a product, whose block leaves room for few temporaries."""
         if len(op.axes) != 2 or self.builder.nest.online or isinstance(op.value, Load):
             return None
-        rows, columns = (self.builder.capacity(axis.size).const or 0 for axis in op.axes)
-        most = max(self.builder.machine.grain // 2 // max(columns, 1), 1)
-        follows = any(isinstance(read.stage, Accumulator) for read in ex.loads(op.value))
-        return ix.index(most) if follows and rows > most else None
+        widths = [read.stage.block.columns for read in ex.loads(op.value) if isinstance(read.stage, Accumulator)]
+        most = max(self.builder.machine.grain // 2 // max(widths, default=1), 1)
+        return ix.index(most) if widths and (self.builder.capacity(op.axes[0].size).const or 0) > most else None
 
     def _frame(self, axes: tuple[Var, ...], accesses: Sequence[Load]) -> Frame:
         """With the pitch of a padded tile, if one of the accesses is to such."""
@@ -408,7 +413,6 @@ class Stager:
         (k,) = op.ordered
         if k.size.var in self.builder.most:
             frame = Frame((k, *op.axes))
-            self.name, self.note = op.out.stage.name, f"the running {op.combine} within the slab"
             self._copy(frame.axes, op.out, self.unit(self, frame).scan(op.combine, op.value))
             return
         with self.staged() as builder:

@@ -1,41 +1,66 @@
 """Copies as DMA. One transfer covers a contiguous run, and one more axis of evenly spaced runs."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from texpr.codegen.bounds import Bounds
-from texpr.codegen.loop import Builder
-from texpr.codegen.staged import quotients, within_run
+from texpr.codegen.maps import Lowering
+from texpr.codegen.staged import checked_ranges, quotients, unchecked, within_run
 from texpr.codegen.tile import buffer_of
+from texpr.codegen.vectorize import Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Load
-from texpr.ir.index import Call, Index, IndexLike, Var
+from texpr.ir.index import Call, Data, Index, IndexLike, Var
 
 _MOST_SEGMENTS = 1 << 16
+
+
+def resolved(lowering: Lowering, address: Load) -> Load:
+    """Reads the data that an address depends on."""
+    found = lowering.expanded(address)
+    assert isinstance(found, Load)
+    return buffer_of(address).at(Emitter(lowering.context).index(found.subscripts[0]))
 
 
 class Transfer:
     """Sizes and strides fit 32 bits, because the backend refuses any tensor of 2 GiB."""
 
-    def __init__(self, builder: Builder, name: str, bounds: Bounds, resolve: Callable[[Load], Load]) -> None:
-        """`resolve` reads the data that an address depends on."""
-        self.builder, self.name, self.bounds, self.resolve = builder, name, bounds, resolve
+    def __init__(self, lowering: Lowering, name: str, bounds: Bounds) -> None:
+        self.lowering, self.builder, self.name, self.bounds = lowering, lowering.builder, name, bounds
 
     def copy(self, axes: Sequence[Var], sides: Sequence[Load]) -> None:
         """`sides` are the destination and the source."""
+        offsets = [side.subscripts[0] for side in sides]
         for position, axis in enumerate(axes):
-            steps = [side.subscripts[0].stride(axis) for side in sides]
+            steps = [offset.stride(axis) for offset in offsets]
             if any(step is None or step.data or not step.free.isdisjoint(axes) for step in steps):
                 others = [*axes[:position], *axes[position + 1 :]]
-                divisions = (call for side in sides for call in quotients(side.subscripts[0], axis))
-                if (division := next((call for call in divisions if call.free.isdisjoint(others)), None)) is not None:
-                    self._by_runs(axes, sides, axis, division)
+                ranges = {atom: x for offset in offsets for atom, x in checked_ranges(offset, axis)}
+                divisions = [call for x in offsets for call in quotients(x, axis) if call.free.isdisjoint(others)]
+                if ranges and axis is axes[-1]:
+                    self._if_in_range(axes, sides, ranges)
+                elif divisions:
+                    self._by_runs(axes, sides, axis, divisions[0])
                 else:
                     with self.builder.loop(axis, 0, axis.size):
                         self.copy(others, sides)
                 return
         self._evenly_spaced(list(axes), sides)
+
+    def _if_in_range(self, axes: Sequence[Var], sides: Sequence[Load], ranges: dict[Data, Index]) -> None:
+        """Tests the two ends of a run. If they fail, each element finds out whether it wraps or is a fault."""
+        *others, axis = axes
+        inside = ex.TRUE
+        for atom, value in ranges.items():
+            for low, high in ((ix.ZERO, value - axis), (value - axis, atom.value.extent - axis.size)):
+                inside = ex.op("and", inside, ex.compare("le", low, high))
+        for holds in self.builder.either(Emitter(self.lowering.context).value(self.lowering.expanded(inside))):
+            if holds:
+                self.copy(axes, [buffer_of(side).at(unchecked(side.subscripts[0], ranges)) for side in sides])
+            else:
+                with self.builder.loop(axis, 0, axis.size):
+                    self.copy(others, sides)
 
     def _by_runs(self, axes: Sequence[Var], sides: Sequence[Load], axis: Var, division: Call) -> None:
         """Takes apart the ranges of an axis within which a division gives one quotient."""
@@ -72,7 +97,8 @@ class Transfer:
                     count = ix.minimum(count - start, _MOST_SEGMENTS)
                 strided = [steps[0] * size, steps[1] * size, count - 1]
             corners = [
-                self.resolve(buffer_of(side).at(ex.substitute_index(side.subscripts[0], first))) for side in sides
+                resolved(self.lowering, buffer_of(side).at(ex.substitute_index(side.subscripts[0], first)))
+                for side in sides
             ]
             direction = "2".join("NRAM" if buffer_of(side).local else "GDRAM" for side in reversed(sides))
             builder.call(self.name, *corners, run * size, direction, *strided)

@@ -21,6 +21,12 @@ template <typename T> __mlu_func__ void exchange(T*& a, T*& b) {
   a = b;
   b = old;
 }""",
+    "nan_or_zero": """\
+// Maxima and minima skip a NaN, but a clamp keeps it. Adding this to their result puts the NaN back.
+__mlu_func__ void nan_or_zero(float* dst, const float* src, int n) {
+  __bang_maxeq_scalar(dst, src, -0.0f, n);
+  __bang_mineq_scalar(dst, dst, -0.0f, n);
+}""",
     "iota": """\
 // 0, 1, 2 and so on.
 __mlu_func__ void iota(int32_t* dst, int n) {
@@ -36,6 +42,30 @@ __mlu_func__ void int2int64(int64_t* dst, const int32_t* src, int n) {
     __memcpy(words, src + first, 4 * count, NRAM2NRAM);
     __bang_sra(words + count, words, 31, count);
     __bang_transpose((int32_t*)(dst + first), words, 2, count);
+  }
+}""",
+    "int642int": """\
+// The low words.
+__mlu_func__ void int642int(int32_t* dst, const int64_t* src, int n) {
+  for (int first = 0; first < n; first += 1024) {
+    const int count = n - first < 1024 ? n - first : 1024;
+    __bang_transpose((int32_t*)lanes, (int32_t*)(src + first), count, 2);
+    __memcpy(dst + first, lanes, 4 * count, NRAM2NRAM);
+  }
+}""",
+    "int642float": """\
+// Converts the low words. Only where a high word is more than a sign does it go element by element.
+__mlu_func__ void int642float(float* dst, const int64_t* src, int n) {
+  int32_t* words = (int32_t*)lanes;
+  for (int first = 0; first < n; first += 1024) {
+    const int count = n - first < 1024 ? n - first : 1024;
+    __bang_transpose(words, (int32_t*)(src + first), count, 2);
+    __bang_int322float_rn(dst + first, words, count, 0);
+    __bang_sra(words, words, 31, count);
+    __bang_ne(words, words, words + count, count);
+    __bang_int322float_rn(lanes, words, count, 0);
+    if (__bang_count(lanes, count) == 0) continue;
+    for (int i = first; i < first + count; ++i) dst[i] = (float)src[i];
   }
 }""",
     "rows_fill": """\
@@ -88,8 +118,20 @@ __mlu_func__ void row_OP(float* dst, const float* src, int rows, int n, int pitc
   }
 }"""
 
+_COLUMN = """\
+// The OP of the n rows of each group. They are pooled 128 at a time, and that many fit in NRAM only if narrow.
+__mlu_func__ void column_OP(float* dst, const float* src, int groups, int n, int width) {
+  for (int group = 0; group < groups; ++group, dst += width, src += n * width) {
+    for (int first = 0; first < n; first += 128) {
+      const int count = n - first < 128 ? n - first : 128;
+      __bang_OPpool(first ? lanes : dst, src + first * width, width, count, 1, count, 1, 1, 1);
+      if (first) __bang_PAIR(dst, dst, lanes, width);
+    }
+  }
+}"""
+
 _FOLD = """\
-// Combines the n rows of each group by halving, which also keeps a long sum accurate. It overwrites src.
+// Combines the n rows of each group by halving, where no pooling does. It overwrites src.
 template <typename T> __mlu_func__ void fold_OP(T* dst, T* src, int groups, int n, int width) {
   for (int group = 0; group < groups; ++group, src += n * width) {
     for (int left = n; left > 1; left -= left / 2) {
@@ -122,6 +164,7 @@ HELPERS = {
     **_FIXED,
     **{f"rows_{op}": _ROWS.replace("OP", op) for op in ("add", "sub", "mul")},
     **{f"row_{op}": _ROW.replace("OP", op).replace("PAIR", pair) for op, pair in _PAIRWISE.items()},
+    **{f"column_{op}": _COLUMN.replace("OP", op).replace("PAIR", pair) for op, pair in _PAIRWISE.items()},
     **{f"fold_{op}": _FOLD.replace("OP", op) for op in _COMBINING},
     **{f"scan_{op}": _SCAN.replace("OP", op) for op in _COMBINING},
     **{f"bitwise_{op}": _BITWISE.replace("OP", op) for op in ("and", "or", "xor")},

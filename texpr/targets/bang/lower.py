@@ -18,7 +18,7 @@ from texpr.ir.expr import Expr, Load
 from texpr.ir.index import Var
 from texpr.schedule.host import Host
 from texpr.targets.bang import scalar
-from texpr.targets.bang.copies import Transfer
+from texpr.targets.bang.copies import Transfer, resolved
 from texpr.targets.bang.matrix import Weights
 
 TASK_ID = Var("taskId")
@@ -51,15 +51,10 @@ class _BangLowering(OverlapLowering):
             self.builder.emit(loop.Comment(text))
         self.note = text or self.note
 
-    def _resolved(self, address: Load) -> Load:
-        found = self.expanded(address)
-        assert isinstance(found, Load)
-        return buffer_of(address).at(Emitter(self.context).index(found.subscripts[0]))
-
     def _argument(self, arg: staged.Argument) -> loop.Argument:
         if not isinstance(arg, Pointer):
             return Emitter(self.context).value(self.expanded(arg)) if isinstance(arg, Expr) else arg
-        address = self._resolved(arg.at)
+        address = resolved(self, arg.at)
         source = WRAM if isinstance(address.stage, Weights) else buffer_of(address)
         if source.dtype is not arg.dtype:
             view = View(source.name, arg.dtype, source.shape, True, source)
@@ -80,7 +75,7 @@ class _BangLowering(OverlapLowering):
 
     def _transfer(self, name: str, op: Map) -> None:
         assert isinstance(op.value, Load)
-        Transfer(self.builder, name, self.bounds, self._resolved).copy(op.axes, (op.out, op.value))
+        Transfer(self, name, self.bounds).copy(op.axes, (op.out, op.value))
 
     def start(self, transfer: Map) -> None:
         self._transfer("__memcpy_async", transfer)

@@ -42,6 +42,14 @@ class _Printer(c.FunctionPrinter):
             f"({self.unit.type(thing.dtype)}*){self.name(thing.of)}" if isinstance(thing, View) else super().name(thing)
         )
 
+    def declaration(self, parameter: Buffer | Var) -> str:
+        """A kernel's tensors are written only by copies, whose destination comes first, and by scalar stores."""
+        if self.function.kind == "host" or not isinstance(parameter, Buffer) or parameter.local:
+            return super().declaration(parameter)
+        steps = (step for step in loop.statements(self.function.body) if isinstance(step, loop.Call | loop.Write))
+        written = {need for step in steps for first in loop.inputs_of(step)[:1] for need in loop.needs_of(first)}
+        return "const " * (parameter not in written) + super().declaration(parameter)
+
     def lines(self, body: Sequence[loop.Statement], indent: str = "  ") -> Iterator[str]:
         for in_nram, steps in itertools.groupby(body, lambda s: isinstance(s, loop.Place) and s.within is NRAM):
             if not in_nram:

@@ -12,7 +12,7 @@ from texpr.codegen.tile import Map, Product
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8, DType
-from texpr.ir.expr import Const, Expr, IndexValue, Load, Op
+from texpr.ir.expr import Check, Const, Expr, IndexValue, Load, Op
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, COMPARISONS
 from texpr.schedule.pieces import is_zero
@@ -39,7 +39,8 @@ _TO_FLOAT |= {I32: "int322float_rn", I16: "int162float", I8: "int82float"}
 _FROM_FLOAT = {F16: "float2half_rn", BF16: "float2bfloat16_rn", U8: "float2uchar_tz", BOOL: "float2uchar_tz"}
 _FROM_FLOAT |= {I32: "float2int32_tz", I16: "float2int16_tz", I8: "float2int8_tz"}
 _FOLDS = {"sum": "add", "prod": "mul", "max": "maxequal", "min": "minequal"}
-_FAR = 1 << 30  # beyond any sum of a tile's own indices
+_FAR = 1 << 29  # beyond any sum of a tile's own indices
+_NO_I64 = "no vector instruction computes in i64"
 
 
 class _NoIntrinsic(Exception):
@@ -78,6 +79,8 @@ class BangUnit(VectorUnit):
             return _place(self._stored(value))
         if self.handles(value.dtype):
             return _place(self._narrowed(self._spread(self._lanes(value), self.frame.axes), value.dtype))
+        if (narrow := _as_i32(value)) is not None:
+            return self._to_i64(self._spread(self._lanes(narrow), self.frame.axes))
         result = self._new(value.dtype, self.frame.axes)
         if self.frame.axes[-1] in value.free:
             self.stager.emit(Map(self.frame.axes, result, self._stored(value)))
@@ -94,12 +97,11 @@ class BangUnit(VectorUnit):
 
         def reduced(combine: str, source: Expr) -> Load:
             result = rest._new(source.dtype, rest.frame.axes)
-            if not after and self.reduces_rows(combine, value.dtype):
-                sizes = [frame.count(before), count, frame.count(terms)]
-                self._emit(f"row_{combine}", result, [source], sizes)
+            sizes = [frame.count(before), count, frame.count(after or terms)]
+            if self.reduces_rows(combine, value.dtype):
+                self._emit(f"{'column' if after else 'row'}_{combine}", result, [source], sizes)
             else:
-                sizes = [frame.count(before), count, frame.count(after)]
-                self._emit(f"fold_{_FOLDS[combine]}", result, [self._copied(source)], sizes)
+                self._emit(f"fold_{_FOLDS[combine]}", result, [self._copied(source)], [*sizes[:2], frame.count(after)])
             return result
 
         result: Expr = reduced(combine, tile)
@@ -120,12 +122,12 @@ class BangUnit(VectorUnit):
             result = self._binary("add", result, scanned("sum", self._nan_or_zero(tile)))
         return _place(self._narrowed(self._wrapped(result, value.dtype), value.dtype))
 
-    def fill(self, out: Load, value: Expr) -> None:
+    def fill(self, out: Load, value: Expr, note: str = "") -> None:
         """The type of the value sets the width of an element, and 372 takes no bfloat16 or unsigned ones."""
         value = value if value.dtype is F32 else ex.bitcast(value, I32 if value.dtype.size == 4 else I16)
         at = self.frame.corner(out)
         args: list[Argument] = [Pointer(at, out.dtype), self.frame.count(self.frame.of(out)), value]
-        self.stager.emit(instruction("__bang_write_value", at, args, [value], (), self.stager.note))
+        self.stager.emit(instruction("__bang_write_value", at, args, [value], (), note))
 
     def transpose(self, out: Load, source: Load, height: Index, width: Index) -> None:
         dtype = {BF16: I16, BOOL: U8}.get(out.dtype, out.dtype)
@@ -183,7 +185,7 @@ class BangUnit(VectorUnit):
         if own == axes:
             return value
         if not own:
-            self.fill(result := self._new(value.dtype, axes), value)
+            self.fill(result := self._new(value.dtype, axes), value, self.stager.note)
             return result
         source, after = _place(value), axes[axes.index(own[-1]) + 1 :]
         result = self._new(source.dtype, (*own, *after) if after else axes)
@@ -222,9 +224,9 @@ class BangUnit(VectorUnit):
         return self._call("__bang_not", value) if self._varies(value) else _on_scalars("eq", value, _zero(value))
 
     def _nan_or_zero(self, value: Expr) -> Expr:
-        """The extremes skip NaN, but a clamp keeps it. Adding this to a result puts it back."""
-        zero = ex.const(-0.0, F32)
-        return self._binary("minequal", self._binary("maxequal", value, zero), zero)
+        if self._varies(value):
+            return self._call("nan_or_zero", value)
+        return ex.op("select", ex.op("eq", value, value), ex.const(-0.0, F32), value)
 
     # Types.
 
@@ -246,6 +248,11 @@ class BangUnit(VectorUnit):
     def _narrowed(self, value: Expr, dtype: DType) -> Expr:
         """`value` is in the range of `dtype`."""
         return value if value.dtype is dtype else self._converted(self._converted(value, F32), dtype)
+
+    def _to_i64(self, tile: Expr) -> Load:
+        axes = self.frame.of(tile)
+        self._emit("int2int64", result := self._new(I64, axes), [tile], [self.frame.count(axes)])
+        return result
 
     def _wrapped(self, value: Expr, dtype: DType) -> Expr:
         """What is left of an i32 in a narrower integer."""
@@ -290,9 +297,9 @@ class BangUnit(VectorUnit):
             if source is not None and source.dtype is F32 and e.dtype.is_float:
                 return self._converted(self._lanes(source), e.dtype)
             if source is not None and e.dtype is I64 and self.handles(source.dtype) and not source.dtype.is_float:
-                axes, value = self.frame.of(e), self._converted(self._lanes(source), I32)
-                self._emit("int2int64", result := self._new(I64, axes), [value], [self.frame.count(axes)])
-                return result
+                return self._to_i64(self._converted(self._lanes(source), I32))
+            if isinstance(e, Check):
+                return self._by_element(e, "its subscripts are checked one by one")
             if self.handles(e.dtype):
                 return self._narrowed(self._lanes(e), e.dtype)
             return self._by_element(e, f"no vector instruction computes in {e.dtype}")
@@ -330,7 +337,7 @@ class BangUnit(VectorUnit):
     def _apply(self, node: Op) -> Expr:
         name, dtype = node.op, node.args[-1].dtype
         if dtype is I64 and name in (*COMPARISONS, "cast"):
-            return self._index_cast(node) if name == "cast" else self._index_comparison(node)
+            return self._from_i64(node) if name == "cast" else self._compared_as_i64(node)
         if not self.handles(dtype):
             raise _NoIntrinsic(f"no vector instruction computes in {dtype}")
         args = [self._lanes(arg) for arg in node.args]
@@ -458,28 +465,55 @@ class BangUnit(VectorUnit):
         self._emit("iota", result := self._new(I32, [axis]), [], [self.frame.room(axis)])
         return result
 
-    def _index_cast(self, node: Op) -> Expr:
+    def _from_i64(self, node: Op) -> Expr:
         (source,), dtype = node.args, node.dtype
-        ramp, rest = self._ramp(source.index) if isinstance(source, IndexValue) else (None, ix.ZERO)
+        if not isinstance(source, IndexValue):
+            if not isinstance(source, Load):
+                raise _NoIntrinsic(_NO_I64)
+            axes, wide = self.frame.of(source), _wide(dtype)
+            name, tile = "int642int" if dtype.is_int else "int642float", self._stored(source)
+            self._emit(name, value := self._new(wide, axes), [tile], [self.frame.count(axes)])
+            return self._compared("ne", value, _zero(value)) if dtype is BOOL else self._wrapped(value, dtype)
+        ramp, rest = self._ramp(source.index)
         if ramp is None or dtype is BOOL or (dtype is F32 and not rest.free.isdisjoint(self.frame.axes)):
-            raise _NoIntrinsic("no vector instruction computes in i64")
+            raise _NoIntrinsic(_NO_I64)
         low = rest % 4096 if dtype is F32 else rest  # both parts are then exact in f32, and their sum rounds once
-        value = ramp if low is ix.ZERO else self._binary("add", ramp, self._lanes(ex.cast(ex.value_of(low), I32)))
+        total = ramp if low is ix.ZERO else self._binary("add", ramp, self._lanes(ex.cast(ex.value_of(low), I32)))
         if dtype is not F32:
-            return self._wrapped(value, dtype)
-        value = self._converted(value, F32)
-        return value if low is rest else self._binary("add", value, ex.cast(ex.value_of(rest - low), F32))
+            return self._wrapped(total, dtype)
+        total = self._converted(total, F32)
+        return total if low is rest else self._binary("add", total, ex.cast(ex.value_of(rest - low), F32))
 
-    def _index_comparison(self, node: Op) -> Expr:
+    def _compared_as_i64(self, node: Op) -> Expr:
         narrow = [_as_i32(side) for side in node.args]
         if narrow[0] is not None and narrow[1] is not None:
             return self._compared(node.op, self._lanes(narrow[0]), self._lanes(narrow[1]))
-        a, b = (ex.plain_index(side) or ex.index_of(_clamped(side, 1 << 60)) for side in node.args)
+        if all(isinstance(side, Load) or _is_small(side) for side in node.args) and any(map(_is_small, node.args)):
+            # No rounding to f32 carries a value to, or past, a small constant.
+            return self._compared(node.op, *(self._lanes(ex.cast(side, F32)) for side in node.args))
+        for position, (tile, other) in enumerate(zip(narrow, reversed(node.args))):
+            index = ex.plain_index(other) if self._varies(other) else ex.index_of(other)
+            if tile is not None and self._varies(tile) and index is not None:
+                ramp, rest = self._ramp(index)
+                if rest.free.isdisjoint(self.frame.axes):
+                    sides = self._less(self._lanes(tile), ex.value_of(rest)), ramp or ex.const(0, I32)
+                    return self._compared(node.op, sides[position], sides[1 - position])
+        a, b = (ex.plain_index(side) or ex.index_of(_clamped(side, -1 << 60, 1 << 60)) for side in node.args)
         ramp, rest = self._ramp(a - b)
         if ramp is None:
-            raise _NoIntrinsic("no vector instruction computes in i64")
-        bound = _clamped(ex.value_of(-rest + (node.op == "le")), _FAR)
+            raise _NoIntrinsic(_NO_I64)
+        bound = _clamped(ex.value_of(-rest + (node.op == "le")), -_FAR, _FAR)
         return self._compared("lt" if node.op == "le" else node.op, ramp, self._lanes(ex.cast(bound, I32)))
+
+    def _less(self, tile: Expr, base: Expr) -> Expr:
+        """An i32 tile minus an i64, exactly where that is near 0. Elsewhere it is far off on the right side."""
+        if is_zero(base):
+            return tile
+        base = _clamped(base, I32.lowest - _FAR, I32.highest + _FAR)
+        for name, reach in (("maxequal", -_FAR), ("minequal", _FAR)):
+            limit = _clamped(ex.op("add", base, ex.const(reach, I64)), I32.lowest, I32.highest)
+            tile = self._binary(name, tile, ex.cast(limit, I32))
+        return self._binary("sub", tile, ex.cast(base, I32))
 
 
 def _zero(like: Expr) -> Expr:
@@ -490,8 +524,12 @@ def _mask(bits: int) -> Expr:
     return ex.const((1 << bits) - 1, I32)
 
 
-def _clamped(e: Expr, limit: int) -> Expr:
-    return ex.op("min", ex.op("max", e, ex.const(-limit, I64)), ex.const(limit, I64))
+def _clamped(e: Expr, low: float, high: float) -> Expr:
+    return ex.op("min", ex.op("max", e, ex.const(low, I64)), ex.const(high, I64))
+
+
+def _is_small(e: Expr) -> bool:
+    return isinstance(e, Const) and abs(e.value) < 1 << 24
 
 
 def _as_i32(e: Expr) -> Expr | None:

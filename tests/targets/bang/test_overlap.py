@@ -1,0 +1,49 @@
+"""Transfers run beside the arithmetic, and every sync that orders them is needed."""
+
+import re
+
+import numpy as np
+import pytest
+
+import texpr as tx
+from tests.support import assert_matches_reference, build, normal
+from texpr.errors import SimulationError
+from texpr.targets.bang.simulator import Simulator
+
+PROGRAMS = {
+    "map": (tx.op(x="f32[N]", y="f32[N]")(lambda x, y: x * y + 1), [(3000,), (3000,)]),
+    "rows": (tx.op(x="f32[B, 96]")(lambda x: tx.ops.softmax(x)), [(200, 96)]),
+    "columns": (tx.op(x="f32[200, N]")(lambda x: tx.sum(x, 0)), [(200, 300)]),
+    "product and epilogue": (
+        tx.op(a="f32[2048, K]", b="f32[K, 384]")(lambda a, b: tx.ops.relu(a @ b)),
+        [(2048, 70), (70, 384)],
+    ),
+    "attention": (
+        tx.op(q="f32[9, 32]", k="f32[T, 32]", v="f32[T, 32]")(lambda q, k, v: tx.ops.softmax(q @ k.T) @ v),
+        [(9, 32), (150, 32), (150, 32)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_each_sync_is_needed(name):
+    program, shapes = PROGRAMS[name]
+    inputs = [normal(*shape) for shape in shapes]
+    module = assert_matches_reference(program, "bang", inputs)
+    source = module.source
+    start = source.index(f"void {module.kernels[0].name}(")  # the others are for other sizes
+    syncs = list(re.compile(r"__sync\w*\(\);").finditer(source, start, source.index("\n}\n", start)))
+    assert len(syncs) == 1 + ("epilogue" in name)
+    for sync in syncs:
+        broken = build(program, "bang")
+        broken._backend.simulator = Simulator(source[: sync.start()] + source[sync.end() :], 372)
+        with pytest.raises(SimulationError, match="sync"):
+            broken(*inputs)
+
+
+def test_state_is_updated_in_place_while_other_tiles_are_in_flight():
+    state = normal(1_700_000)
+    expected = state * 2 + 1
+    module = build(tx.op(s="inout f32[N]")(lambda s: {"s": s * 2 + 1}), "bang")
+    np.testing.assert_array_equal(module(state), expected)
+    assert module.source.count("__memcpy_async(") == 2
