@@ -12,7 +12,7 @@ from tests.golden.operators import INPUTS, OPERATORS
 from tests.support import assert_close
 from texpr.targets import registry
 
-TARGETS = ["cpu:avx2", "bang", "cuda:sm_80"]
+TARGETS = ["cpu:avx2", "bang", "xpu", "cuda:sm_80"]
 
 # Compiles in the opposite order, on one core, with another number of threads.
 OTHER_PROCESS = """

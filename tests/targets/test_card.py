@@ -13,7 +13,7 @@ import pytest
 import texpr as tx
 from tests.targets.exported import WEIGHT, fake_sdk, make, step, step_inputs
 
-TARGETS = ["bang"]
+TARGETS = ["bang", "xpu"]
 
 CALLS = """
 import gc, sys

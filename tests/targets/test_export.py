@@ -10,7 +10,7 @@ import texpr as tx
 from tests.targets.exported import make, make_sim, runtime_objects, simulated_step, step
 from texpr.ir import reference
 
-TARGETS = ["bang", "cuda:sm_80"]
+TARGETS = ["bang", "xpu", "cuda:sm_80"]
 SCALE = tx.parse("op scale(x: f32[N], k = 2.5) -> y { y[i] = x[i] * k }")
 
 # The runtime's calls for caller.c.
