@@ -74,6 +74,8 @@ def default_plan(nest: Nest, machine: Machine) -> Plan:
         elif machine.streams and roles.rows is not None and roles.columns is not None:
             # A tile is one chunk wide, so its rows follow each other through, past the operands that they share.
             tiles = [3 * machine.vector_bytes if axis is roles.columns else t for axis, t in zip(nest.shared, tiles)]
+        elif machine.streams and nest.rows:  # what is known of each row then takes one vector
+            tiles = [machine.vector_bytes // 4 if axis is roles.rows else t for axis, t in zip(nest.shared, tiles)]
         return Plan(tuple(tiles), machine.grain, limit, 1, unit.rows)
     if blocks := nest.blocks(machine):
         block = blocks[nest.regime]

@@ -4,11 +4,11 @@ import contextlib
 from dataclasses import dataclass
 
 from texpr.codegen import tile
-from texpr.codegen.tile import FAULT, WORKERS, Block, Kernel, Let
+from texpr.codegen.tile import FAULT, WORKERS, Block, Kernel, Let, buffer_of
 from texpr.graph.axes import points
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Expr
+from texpr.ir.expr import Expr, Load
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS
 from texpr.schedule import ordered, staging
@@ -244,8 +244,15 @@ class _Tiler:
     def _allocate_rows(self, box: Box) -> None:
         builder = self.builder
         builder.by_column = self.roles.columns is not None and not self.nest.contractions
-        for row in self.nest.rows:
+        for node in self.nest.nodes:
+            if not (row := buffer_of(node.out)).local:
+                continue
+            if (spent := self._spent_row(node)) is not None:
+                builder.rows[row] = builder.rows[buffer_of(spent)]
+                continue
             pitch = row.shape[0]
+            if self.machine.streams and pitch.var is not None:  # or the kernel would not have been chosen
+                builder.facts.append(self.machine.local_bytes // row.dtype.size - pitch)
             if not self.machine.cache_bytes:
                 if not self.machine.staged and not builder.by_column and pitch is not ix.ONE:
                     # Each row starts on a vector: of the narrowest floats too, unless lanes are always four bytes.
@@ -257,6 +264,19 @@ class _Tiler:
                 pitch = builder.size(f"{row.name}.pitch", pitch // (2 * line) * 2 * line + 3 * line)
             builder.hold(row, box, pitch)
 
+    def _spent_row(self, node: Node) -> Load | None:
+        """Where memory is scarce: an element of a held row that the node reads last, and can replace with its own."""
+        inner, later = self.nest.inner(node), self.nest.nodes[self.nest.nodes.index(node) + 1 :]
+        if not self.machine.streams or len(inner) != 1 or ex.contains(node.value, ex.Reduce):
+            return None
+        for row in self.nest.rows:
+            reads = {read for other in (node, *later) for read in other.reads if read.stage is row}
+            is_last = not any(read.stage is row for other in later for read in other.reads)
+            is_alike = row.dtype is node.out.dtype and row.shape[0] is inner[0].size
+            if is_last and is_alike and reads == {row.at(inner[0])}:
+                return row.at(inner[0])
+        return None
+
     def _map(self, node: Node, box: Box) -> None:
         builder, total = self.builder, node.reduction
         point = builder.point(box, node.axes)
@@ -267,7 +287,12 @@ class _Tiler:
             partial = builder.dense(f"{node.stage.name}.{total.combine}", total.dtype, point.axes)
             builder.map(point.axes, partial, point.expr(total))
             point.done[total] = partial
-        builder.map(point.axes, point.expr(node.out), point.expr(node.value))
+        value = point.expr(node.value)
+        spent = None if buffer_of(node.out).local else self._spent_row(node)
+        if spent is not None and spent is not node.value:  # then whole rows leave at once
+            builder.map(point.axes, point.expr(spent), value)
+            value = point.expr(spent)
+        builder.map(point.axes, point.expr(node.out), value)
 
     def _finishes_apart(self, node: Node) -> bool:
         machine = self.machine

@@ -1,11 +1,12 @@
 """What is known about one kernel while it is lowered: its named sizes, and how it divides local memory."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeGuard
 
 from texpr.codegen import loop, tile
+from texpr.codegen.bounds import Bounds
 from texpr.codegen.loop import Builder
 from texpr.codegen.tile import Buffer, Kernel, buffer
 from texpr.codegen.vectorize import Context
@@ -26,15 +27,21 @@ class Sizes:
         self.limits: dict[Var, Index] = {}
         self.aligned: set[Var] = set()  # multiples of a vector's lanes
         self._named: dict[Index, Index] = {}
+        self.bounds = Bounds()
+        for dim in kernel.dims:
+            self.bounds.learn_parameter(dim, kernel.facts)
         for let in kernel.sizes:
-            if (value := self.most(let.value)) is not None and value.const is not None:
-                self._limit(let.var, value)
+            self.bounds.learn(let.var, let.value)
+            if (value := ix.substitute(let.value, self.limits)).const is not None:
+                self.limits[let.var] = value
 
     def proves(self, x: IndexLike) -> bool:
         return ix.nonneg(x, self.builder.facts)
 
     def fits(self, size: Index, limit: IndexLike) -> bool:
-        return any(x is not None and self.proves(limit - x) for x in (size, self.most(size)))
+        return any(
+            x is not None and self.proves(ix.index(limit) - x) for x in (size, self.most(size), self.at_most(size))
+        )
 
     def is_aligned(self, x: Index) -> bool:
         return all(c % LANES == 0 or not self.aligned.isdisjoint(monomial) for monomial, c in x.terms)
@@ -52,19 +59,17 @@ class Sizes:
             self._named[value] = ix.index(var)
         else:
             self.builder.emit(loop.Let(var, value))
-            self.learn(var, value)
+        self.learn(var, value)
         self.builder.facts += (var - least,) if least else ()
         self.aligned |= {var} if self.is_aligned(value) else set()
         return ix.index(var)
 
     def learn(self, var: Var, value: Index) -> None:
-        if isinstance(value.atom, Call) and (most := self.most(value)) is not None:
-            self._limit(var, most)
-
-    def _limit(self, var: Var, most: Index) -> None:
-        self.limits[var] = most
+        self.bounds.learn(var, value)
+        if var not in self.fixed and isinstance(value.atom, Call) and (most := self.most(value)) is not None:
+            self.limits[var] = most
         # Facts are not scoped, so none may say anything of the dims: `var` might have no value.
-        self.builder.facts += () if (number := self.at_most(most)) is None else (number - var,)
+        self.builder.facts += () if (number := self.at_most(value)) is None else (number - var,)
 
     def most(self, x: Index) -> Index | None:
         """An upper bound that depends on the dims alone."""
@@ -83,12 +88,8 @@ class Sizes:
         return ix.total(ix.product(filter(None, factors)) for factors in terms)
 
     def at_most(self, x: Index) -> int | None:
-        most = self.most(x)
-        return None if most is None else most.atom.b.const if _is_minimum(most.atom) else most.const
-
-
-def _is_minimum(atom: object) -> TypeGuard[Call]:
-    return isinstance(atom, Call) and atom.op == "min"
+        most = self.bounds.most(x)
+        return None if math.isinf(most) else int(most)
 
 
 class Memory:
@@ -99,6 +100,7 @@ class Memory:
         self.lanes = buffer("lanes", F32, LANES, local=True)  # where a vector meets scalar code
         work = {step.work for step in tile.statements(kernel.body) if isinstance(step, tile.Product)}
         held = {local: sizes.most(local.shape[0]) or ix.ZERO for local in kernel.locals if local not in work}
+        held |= {local: ix.index(LANES) for local in held if local.dtype.size <= 4 and sizes.fits(held[local], LANES)}
         self.arrays = {local: count for local, count in held.items() if count.const is not None}
         self.arrays[self.lanes] = ix.index(LANES)
         left = LM_BYTES - ix.total(self.bytes(local.dtype, count) for local, count in self.arrays.items())

@@ -54,6 +54,9 @@ def _uses(step: Statement) -> Iterator[tuple[Buffer, Use]]:
             case [source, target]:
                 yield source, Use.OUT if source.local else Use.GLOBAL_READ
                 yield target, Use.IN if target.local else Use.GLOBAL_WRITE
+            case [sums, scalars, vectors]:  # of a product
+                yield from ((sums, Use.VECTOR_LOAD), (sums, Use.VECTOR_STORE))
+                yield from ((scalars, Use.SCALAR_LOAD), (vectors, Use.VECTOR_LOAD))
 
 
 def _is_call(step: Statement, name: str) -> bool:

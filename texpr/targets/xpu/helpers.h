@@ -62,9 +62,8 @@ template <typename T> $ T tx_saturate(float x, T low, T high) {
 $ float tx_fmod(float a, float b) {
   float rest = fabs(a), part = fabs(b);
   if (!(rest < __builtin_inff()) || !(part > 0.0f)) return __builtin_nanf("");
-  while (part <= rest && part <= rest - part) part *= 2.0f;
-  for (; part <= rest || fabs(b) < part; part *= 0.5f) {
-    if (rest < fabs(b)) break;
+  while (part <= rest - part) part *= 2.0f;
+  for (; fabs(b) <= rest; part *= 0.5f) {
     if (part <= rest) rest -= part;
   }
   return tx_copysign(rest, a);
@@ -92,7 +91,9 @@ $ float tx_sin(float x) { return fabs(x) > TRIG_LIMIT ? tx_far_sin(x, 0) : tx_ne
 
 $ float tx_cos(float x) { return fabs(x) > TRIG_LIMIT ? tx_far_sin(x, 1) : tx_near_cos(x); }
 
-$ int tx_first_lanes(int64_t count) { return count <= 0 ? 0 : count >= 16 ? 0xFFFF : (1 << (int)count) - 1; }
+$ int tx_first_lanes(int64_t count) {
+  return count <= 0 ? 0 : count >= 16 ? 0xFFFF : (1 << (int)count) - 1;
+}
 
 $ int32x16_t tx_iota() {
   int32x16_t numbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -104,7 +105,9 @@ $ LANEx16_t tx_splatSUFFIX(SCALAR x) {
   return lanes;
 }
 
-$ LANEx16_t tx_selectSUFFIX(int mask, LANEx16_t a, LANEx16_t b) { return vvand_LANEx16_mh(a, a, b, mask); }
+$ LANEx16_t tx_selectSUFFIX(int mask, LANEx16_t a, LANEx16_t b) {
+  return vvand_LANEx16_mh(a, a, b, mask);
+}
 
 // What the chip's own minimum and maximum do with a NaN is not documented. These keep it.
 $ float32x16_t tx_vmin(float32x16_t a, float32x16_t b) {
@@ -116,7 +119,7 @@ $ float32x16_t tx_vmax(float32x16_t a, float32x16_t b) {
 }
 
 $ float32x16_t tx_at_most(float32x16_t x, float high) {
-  return svmin_float32x16_mh(high, x, x, svlt_float32x16(high, x) & 0xFFFF);
+  return svmin_float32x16_mh(high, x, x, vveq_float32x16(x, x) & 0xFFFF);
 }
 
 $ float32x16_t tx_at_least(float32x16_t x, float low) {
@@ -134,7 +137,9 @@ $ void tx_store_f16(uint16_t* array, int at, float32x16_t x) {
   vstore_lm_PAIRS_mh(array + (at & ~31), vfloat2fp16_lh(x, x), at & 16 ? ~0xFFFF : 0xFFFF);
 }
 
-$ float32x16_t tx_round_f16(float32x16_t x) { return vfp162float_l(vfloat2fp16_lh(x, x)); }
+$ float32x16_t tx_round_f16(float32x16_t x) {
+  return vfp162float_l(vfloat2fp16_lh(x, x));
+}
 
 // xpu2:
 $ float32x16_t tx_load_bf16(const uint16_t* array, int at) {
@@ -149,7 +154,9 @@ $ void tx_store_bf16(uint16_t* array, int at, float32x16_t x) {
 }
 
 // xpu2:
-$ float32x16_t tx_round_bf16(float32x16_t x) { return vbf162float_l(vfloat2bf16_lh(x, x)); }
+$ float32x16_t tx_round_bf16(float32x16_t x) {
+  return vbf162float_l(vfloat2bf16_lh(x, x));
+}
 
 // xpu3:
 // A bfloat16 is the upper half of a float, so sixteen of them are interleaved with zeros.

@@ -206,12 +206,14 @@ class Lanes(Emitter):
 
     def _reduce(self, node: Reduce) -> Operand:
         if self.varies(node) or self.is_one_lane or not spreads(self.core, node):
-            return emit_reduce(self, node, may_be_long=reads_global(node) or not ex.loads(node) or len(node.axes) > 1)
+            return emit_reduce(self, node, may_be_long=not _lies_in_memory(node))
         if node.combine not in COMBINERS:
             return self.value(first_best(node)[1])
         builder, (*outer, axis), combine = self.builder, node.axes, COMBINERS[node.combine]
         body = _Divisions(self.core, axis).expr(node.body)
-        totals = builder.variable(f"{node.combine}s", ex.const(identity(node.combine, node.dtype), node.dtype), LANES)
+        totals = builder.variable(
+            f"{node.combine}.lanes", ex.const(identity(node.combine, node.dtype), node.dtype), LANES
+        )
         with contextlib.ExitStack() as blocks:
             for var in outer:
                 blocks.enter_context(builder.loop(var, 0, self.index(var.size)))
@@ -249,12 +251,19 @@ class Lanes(Emitter):
         return total
 
 
+def _lies_in_memory(node: Reduce) -> bool:
+    """Whether each of its terms has an element of LM to itself, so that they are few."""
+    reads = [read for read in ex.walk(node.body, scopes=False) if isinstance(read, Load) and buffer_of(read).local]
+    steps = ([read.subscripts[0].stride(axis) for axis in node.axes] for read in reads)
+    return any(None not in own and ix.ZERO not in own for own in steps)
+
+
 def spreads(core: Core, node: Reduce) -> bool:
     """Whether a reduction's terms are taken a vector at a time."""
     axis, body = node.axes[-1], node.body
     if body.dtype not in (F32, I32, U32) or reads_global(body) or core.sizes.fits(axis.size, FEW):
         return False
-    if not any(axis in read.free for read in ex.loads(body)):  # then nothing bounds its length
+    if not _lies_in_memory(node):
         return False
     survey = _survey(core, [body], axis)
     survey.work += 1

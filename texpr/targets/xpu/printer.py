@@ -49,15 +49,16 @@ class Printer(c.FunctionPrinter):
             self.written.update(places[1:])
 
     def name(self, thing: Reg | Var | Buffer) -> str:
+        self.names.tried.clear()  # numbers are used again once their block has ended
         if thing not in self.known and _TAKEN.fullmatch(word := identifier(thing.name)):
             self.known[thing] = self.names.fresh(f"my_{word}_")
         return super().name(thing)
 
     def declaration(self, parameter: Buffer | Var) -> str:
-        if self.function.kind != "kernel" or (isinstance(parameter, Buffer) and parameter.local):
+        if self.function.kind == "host" or parameter not in self.function.parameters:
             return super().declaration(parameter)
         if isinstance(parameter, Var):
-            return f"long long {self.name(parameter)}"
+            return f"{'long long' if parameter.is_dim else self.index_type(parameter, parameter.extent)} {self.name(parameter)}"
         return "const " * (parameter not in self.written) + super().declaration(parameter)
 
     def array(self, array: Buffer) -> str:
@@ -84,6 +85,8 @@ class Printer(c.FunctionPrinter):
         if factor is None or counts[factor] < 2 or self.bounds.may_overflow(x):
             return super().index(x)
         times, rest = x.split(factor)
+        if all(coefficient < 0 for _, coefficient in times.terms):
+            return super().index(x)
         text = f"({self.index(times)}) * {self.value(ix.index(factor))}"
         return text if rest is ix.ZERO else f"{text} + {self.index(rest)}".replace("+ -", "- ")
 
@@ -221,7 +224,7 @@ class Printer(c.FunctionPrinter):
             else:
                 texts = super().lines([step], "")
             for text in texts:
-                yield from _wrapped(indent + text)
+                yield from wrapped(indent + text)
 
     def _definition(
         self, step: Compute | loop.Read | loop.Call, result: Reg, following: Sequence[loop.Statement]
@@ -266,7 +269,7 @@ def _signed(text: str, like: float) -> str:
     return f"(-{text})" if like < 0 else text
 
 
-def _wrapped(line: str) -> Iterator[str]:
+def wrapped(line: str) -> Iterator[str]:
     """Breaks a long statement after the outermost commas that let it fit."""
     indent = " " * (len(line) - len(line.lstrip()) + 4)
     while len(line) > _WIDTH:

@@ -3,13 +3,18 @@
 import contextlib
 from collections.abc import Callable
 
+from texpr.codegen.loop import Builder, Function
 from texpr.codegen.tile import Map, Product, buffer, buffer_of
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.dtypes import dtype_of
 from texpr.ir.expr import Expr, Load
-from texpr.ir.index import Index, Var
+from texpr.ir.index import IndexLike, Var
 from texpr.targets.xpu.core import Core
-from texpr.targets.xpu.machine import LANES, REGISTER_ROWS, slab_depth, slab_pitch
+from texpr.targets.xpu.machine import LANES, LM_BYTES, REGISTER_ROWS, slab_depth, slab_pitch
+from texpr.targets.xpu.stream import stride
+
+MULTIPLY = "tx_multiply"
 
 
 def lower_product(core: Core, op: Product, fill: Callable[[Map], None]) -> None:
@@ -35,7 +40,8 @@ def lower_product(core: Core, op: Product, fill: Callable[[Map], None]) -> None:
             return slabs[-1].out
 
         slabs: list[Map] = []
-        is_held = isinstance(a, Load) and buffer_of(a).local and not a.subscripts[0].data and tallest % rows == 0
+        is_held = isinstance(a, Load) and buffer_of(a).local and tallest % rows == 0
+        is_held = is_held and stride(a, k) is ix.ONE and stride(a, op.i) is not None and not a.operands()
         left = a if isinstance(a, Load) and is_held else slab(a, op.i, k, block.rows, slab_pitch(block))
         right = slab(b, k, op.j, depth, block.columns)
         for step in slabs:
@@ -45,29 +51,39 @@ def lower_product(core: Core, op: Product, fill: Callable[[Map], None]) -> None:
 
 def _multiply(core: Core, op: Product, k: Var, a: Load, b: Load, rows: int) -> None:
     builder, columns = core.builder, op.sums.block.columns
-    vectors = 1 if columns % (2 * LANES) else 2
-    corner: dict[Var, Index] = {}
-
-    def at(access: Load, row: int = 0, vector: int = 0) -> Load:
-        values = {op.i: corner[op.i] + row, op.j: corner[op.j] + vector * LANES}
-        return buffer_of(access).at(ix.substitute(access.subscripts[0], values))
-
+    wide = LANES if columns % (2 * LANES) else 2 * LANES
+    corner: dict[Var, IndexLike] = {k: 0}
     with contextlib.ExitStack() as loops:
-        for axis, step in ((op.j, vectors * LANES), (op.i, rows)):
-            corner[axis] = ix.ZERO if core.sizes.fits(axis.size, step) else ix.index(axis)
-            if corner[axis] is not ix.ZERO:
+        for axis, step in ((op.j, wide), (op.i, rows)):
+            if core.sizes.fits(axis.size, step):
+                corner[axis] = 0
+            else:
                 loops.enter_context(builder.loop(axis, 0, axis.size, step))
-        place = op.sums.at(op.i * columns + op.j)
-        cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
-        sums = {c: builder.variable(f"sum{c[0]}{c[1]}", builder.read(at(place, *c), LANES), LANES) for c in cells}
-        with builder.loop(k, 0, k.size):
-            terms = [builder.read(at(b, 0, vector), LANES) for vector in range(vectors)]
-            for number, term in enumerate(terms):
-                term.name = f"b{number}"
-            for row in range(rows):
-                factor = builder.read(at(a, row))
-                factor.name = f"a{row}"
-                for vector, term in enumerate(terms):
-                    builder.assign(sums[row, vector], builder.op("fma", factor, term, sums[row, vector]))
-        for cell, total in sums.items():
-            builder.write(at(place, *cell), total, LANES)
+        sums = op.sums.at(op.i * columns + op.j)
+        places = [buffer_of(access).at(ix.substitute(access.subscripts[0], corner)) for access in (sums, a, b)]
+        pitch = a.subscripts[0].split(op.i)[0]
+        builder.call(f"{MULTIPLY}_{a.dtype}_{rows}x{wide}", *places, pitch, ix.index(columns), k.size)
+
+
+def multiply_helper(name: str) -> Function:
+    """The function that `_multiply` calls by that name."""
+    kind, shape = name.split("_")[-2:]
+    rows, wide = map(int, shape.split("x"))
+    sums, a, b = (buffer(word, dtype_of(kind), 0, local=True) for word in ("sums", "a", "b"))
+    pitch, columns, terms = (Var(word, LM_BYTES) for word in ("a_pitch", "pitch", "terms"))
+    builder, starts = Builder(), range(0, wide, LANES)
+    places = {(i, j): sums.at(i * columns + j) for i in range(rows) for j in starts}
+    cells = {
+        (i, j): builder.variable(f"sum{i}{j // LANES}", builder.read(at, LANES), LANES) for (i, j), at in places.items()
+    }
+    with builder.loop(k := Var("k"), 0, terms):
+        vectors = {j: builder.read(b.at(k * columns + j), LANES) for j in starts}
+        for i in range(rows):
+            factor = builder.read(a.at(i * pitch + k))
+            for j, vector in vectors.items():
+                factor.name, vector.name = f"a{i}", f"b{j // LANES}"
+                builder.assign(cells[i, j], builder.op("fma", factor, vector, cells[i, j]))
+    for cell, place in places.items():
+        builder.write(place, cells[cell], LANES)
+    note = f"sums += a @ b, on {rows} rows of {wide} sums that stay in registers."
+    return Function(name, (sums, a, b, pitch, columns, terms), builder.body, "helper", (note,))

@@ -18,7 +18,8 @@ from texpr.ir.expr import Expr
 from texpr.targets.xpu.formulas import FORMULAS
 from texpr.targets.xpu.lower import GIVEN
 from texpr.targets.xpu.machine import CORES, LANES, Chip
-from texpr.targets.xpu.printer import BUILT_IN, RETURN, SUFFIXES, Printer
+from texpr.targets.xpu.printer import BUILT_IN, RETURN, SUFFIXES, Printer, wrapped
+from texpr.targets.xpu.product import MULTIPLY, multiply_helper
 
 _DEVICE = "static __device__ inline"
 _HEADERS = ("xpu/runtime.h", "xpu/kernel/xtdk.h", "xpu/kernel/xtdk_math.h", "xpu/kernel/xtdk_simd.h")
@@ -63,7 +64,9 @@ def _written_helpers(arch: int) -> dict[str, str]:
             spelled = text
             for word, meaning in {**words, "LANE": dtype.long_name, "SUFFIX": suffix, "SCALAR": scalar}.items():
                 spelled = spelled.replace(word, meaning)
-            found[re.findall(r"\btx_\w+", spelled)[0]] = spelled
+            found[re.findall(r"\btx_\w+", spelled)[0]] = "\n".join(
+                part for line in spelled.split("\n") for part in wrapped(line)
+            )
     return found
 
 
@@ -96,7 +99,10 @@ def _helpers(unit: c.Unit, arch: int, code: Sequence[str]) -> list[str]:
     def define(text: str, own: str = "") -> None:
         for name in re.findall(r"\b(tx_\w+)(?<!_kernel)[(<]", re.sub(r"//.*|^extern .*", "", text, flags=re.MULTILINE)):
             if name != own and name not in done and name not in unit.helpers:
-                definition = _written_helpers(arch).get(name) or _formula_helper(unit, name)
+                if name.startswith(MULTIPLY):
+                    definition = unit.kernel(multiply_helper(name), f"{_DEVICE} void", {})
+                else:
+                    definition = _written_helpers(arch).get(name) or _formula_helper(unit, name)
                 define(definition, name)
                 done[name] = definition
 

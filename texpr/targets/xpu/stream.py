@@ -16,9 +16,9 @@ from texpr.schedule.tiles import Span
 from texpr.targets.xpu.core import Core
 from texpr.targets.xpu.fences import CLAIM, SWAP
 from texpr.targets.xpu.lanes import FEW, Lanes, index_gap
-from texpr.targets.xpu.machine import LANES, VECTOR_BYTES
+from texpr.targets.xpu.machine import LANES, LM_BYTES, VECTOR_BYTES
 
-MOST_ROWS = 32
+_FIXED_WIDTH = 4 * LANES  # rows that cannot be longer all get the same room
 _WIDEST_STEP = 4  # elements that are further apart move one by one, and nearer ones with all that lies between
 _LEAST_TO_OVERLAP = 128  # the smallest chunk for which two buffers are better than one of twice the size
 
@@ -208,44 +208,52 @@ class Stream:
             if self.lanes in slot.axes:
                 fixed, each = fixed + copies * VECTOR_BYTES * (size < 4), each + copies * size * slot.spread
             else:
-                fixed += copies * max(size * (MOST_ROWS if slot.axes else 1), VECTOR_BYTES)
+                fixed += copies * VECTOR_BYTES
         return fixed, each
 
     @property
     def _slots(self) -> list[_Slot]:
         return [*self.inputs, *([self.output] if self.output else [])]
 
-    def _measure(self, twice: bool) -> tuple[Index, Index]:
-        """The height and the width of a chunk."""
-        sizes, memory = self.core.sizes, self.core.memory
+    def _measure(self, twice: bool) -> tuple[Index, Index, dict[Var, Index]]:
+        """The height and the width of a chunk, and the axes that take several, each with the length of one."""
+        sizes = self.core.sizes
         fixed, each = self._demand(self._slots, twice)
-        if self.lanes is None or not each:
-            return ix.index(MOST_ROWS), self.lanes.size if self.lanes else ix.ONE
-        longest, tallest = (sizes.most(axis.size) if axis else ix.ONE for axis in (self.lanes, self.rows))
-        least = (memory.least - fixed) // (LANES * each) * LANES
-        room = sizes.named("room", memory.room - fixed)
-        width = capacity = sizes.named("capacity", room // (LANES * each) * LANES, least)
-        if longest is not None and longest.const is not None and longest.const <= FEW:
-            width = ix.maximum(longest, 1)  # rows this short are packed, for scalar code
-        else:
-            if self.rows is not None and any(slot.axes == self.axes[::-1] for slot in self._slots):
-                width = ix.index(2 * LANES if least >= 512 else LANES)
-            if longest is not None and (self.rows is not None or longest.const is not None):
-                whole = ix.round_up(ix.maximum(longest, 1, sizes.given), LANES)
-                width = sizes.named("width", ix.minimum(width, whole, self.core.builder.facts), LANES)
-                sizes.aligned |= width.free if width.var else set()
-        height = ix.ONE if width is capacity or self.rows is None else capacity // width
-        if any(slot.axes == (self.rows,) for slot in self._slots):
-            height = ix.minimum(height, MOST_ROWS)
-        if tallest is not None and tallest.const is not None:
-            height = ix.minimum(height, max(tallest.const, 1))
-        return sizes.named("height", height, 1), width
+        # What varies with the rows alone gets one vector.
+        tallest = [VECTOR_BYTES // slot.local.dtype.size for slot in self._slots if slot.axes == (self.rows,)]
+        tallest += [max(most, 1)] if self.rows and (most := sizes.at_most(self.rows.size)) is not None else []
+        height, width, cut = ix.index(min(tallest, default=1)), ix.ONE, {}
+        if self.lanes is not None and each:
+            least = (self.core.memory.least - fixed) // (LANES * each) * LANES
+            room = sizes.named("room", self.core.memory.room - fixed)
+            capacity = sizes.named("capacity", room // (LANES * each) * LANES, least)
+            width, is_whole = self._width(self.lanes.size, capacity, least)
+            cut = {} if is_whole else {self.lanes: width}
+            holds_all = tallest and min(tallest) * (sizes.at_most(width) or LM_BYTES) <= least
+            if any(len(slot.axes) == 2 for slot in self._slots) and not holds_all:
+                several = ix.ONE if width is capacity else capacity // width
+                is_limited = any(slot.axes == (self.rows,) for slot in self._slots)
+                height = sizes.named("height", ix.minimum(several, height) if is_limited else several, 1)
+        if self.rows and any(self.rows in slot.axes for slot in self._slots) and not sizes.fits(self.rows.size, height):
+            cut[self.rows] = height
+        return height, width, cut
 
-    def _cut(self, height: Index, width: Index) -> dict[Var, Index]:
-        """The axes that take several chunks, each with the length of one."""
-        lengths = {self.rows: height, self.lanes: width}
-        used = (axis for axis in self.axes if any(axis in slot.axes for slot in self._slots))
-        return {axis: lengths[axis] for axis in used if not self.core.sizes.fits(axis.size, lengths[axis])}
+    def _width(self, length: Index, capacity: Index, least: int) -> tuple[Index, bool]:
+        """Also whether it is sure to hold a whole row."""
+        sizes = self.core.sizes
+        longest, most = sizes.most(length), sizes.at_most(length)
+        if self.rows is not None and any(slot.axes == self.axes[::-1] for slot in self._slots):
+            least = 2 * LANES if least >= 512 else LANES  # a transpose is about as tall as it is wide
+            capacity = ix.index(least)
+        is_whole = most is not None and most <= least
+        if most is not None and is_whole and (most <= _FIXED_WIDTH or length.const is not None or self.rows is None):
+            return ix.index(max(most, 1)) if most <= FEW else ix.round_up(most, LANES), True  # few are packed
+        if longest is None or self.rows is None or capacity.const == LANES:
+            return capacity, is_whole
+        whole = ix.round_up(ix.maximum(longest, 1, sizes.given), LANES)
+        width = sizes.named("width", whole if is_whole else ix.minimum(capacity, whole), LANES)
+        sizes.aligned |= width.free
+        return width, is_whole
 
     def _may_overlap(self) -> bool:
         """Whether the next chunk can be on its way during the work on this one."""
@@ -256,15 +264,15 @@ class Stream:
             return False
         if not any(slot.axes and len(slot.axes) == len(self.axes) for slot in self.inputs):
             return False
-        has_room = fixed + _LEAST_TO_OVERLAP * each <= self.core.memory.least
-        return has_room and self.inner in self._cut(*self._measure(twice=False))
+        has_room = max(fixed + _LEAST_TO_OVERLAP * each, LM_BYTES // 2) <= self.core.memory.least
+        return has_room and self.inner in self._measure(twice=False)[2]
 
     @contextlib.contextmanager
     def chunks(self) -> Iterator[Chunk]:
         core, twice = self.core, self._may_overlap()
-        height, width = self._measure(twice)
+        height, width, cut = self._measure(twice)
         self.shape = {self.height: height, self.width: width}
-        cut, box = self._cut(height, width), {axis: Span(ix.ZERO, axis.size) for axis in self.axes}
+        box = {axis: Span(ix.ZERO, axis.size) for axis in self.axes}
         with (
             core.memory.frame(),
             core.unless_empty(*(axis.size for axis in self.axes)),
@@ -272,7 +280,7 @@ class Stream:
         ):
             for slot in {slot.local: slot for slot in self._slots}.values():
                 count = (height if self.rows in slot.axes else ix.ONE) * width * slot.spread
-                count = count if self.lanes in slot.axes else ix.index(MOST_ROWS if slot.axes else 1)
+                count = count if self.lanes in slot.axes else ix.index(VECTOR_BYTES // slot.local.dtype.size)
                 core.memory.take(buffer_of(slot.local), count)
                 if twice and self.inner in slot.axes:
                     core.memory.take_twin(buffer_of(slot.local))
@@ -307,9 +315,14 @@ class Stream:
             length = self.core.sizes.named(f"{axis.name}_{suffix}", ix.minimum(length, axis.size - start), 1)
         return Span(start, length)
 
+    def _depth(self, slot: _Slot) -> int:
+        """How many transfers must arrive, one after another, before its addresses are known."""
+        needed = {read for part in (slot.remote, *slot.guards) for read in ex.loads(part)}
+        return max((1 + self._depth(other) for other in self.inputs if other.local in needed), default=0)
+
     def _load(self, slots: Sequence[_Slot], box: Mapping[Var, Span], ahead: bool = False) -> None:
         chunk = Chunk(self, box)
-        for slot in slots:
+        for slot in sorted(slots, key=self._depth):
             local = chunk.expr(slot.local)
             assert isinstance(local, Load)
             local = self.core.memory.twins[buffer_of(local)].at(local.subscripts[0]) if ahead else local
