@@ -5,12 +5,31 @@ from texpr.targets.cuda.machine import THREADS
 
 FUNCTION = "static __device__ __forceinline__"
 
+_LOAD = """\
+$ void load{bits}(void* to, const void* from) {{ *({word}*)to = *(const {word}*)from; }}"""
+
+# A plain assignment of a vector to memory may be split into its elements.
+_STORE = """\
+$ void store{bits}(void* to, const void* from) {{ __stwb(({word}*)to, *(const {word}*)from); }}"""
+
+
+def _share(words: int) -> str:
+    values = ", ".join(f'"r"(word[{n}])' for n in range(words))
+    instruction = f"st.shared.v{words}.b32 [%0], {_operands(1, words)};"
+    return f"""\
+$ void share{32 * words}(void* to, const void* from) {{
+  const uint32_t place = shared_address(to), *word = (const uint32_t*)from;
+  asm volatile("{instruction}" :: "r"(place), {values} : "memory");
+}}"""
+
+
 _TEAM_SIZE = """\
+$ int bits_for(int64_t count) { return count <= 1 ? 0 : 32 - __clz(count > 1024 ? 1023 : (int)count - 1); }
+
 // How many of `threads` share `items`, when there are `groups` of those: a power of two, and `least` if it can be.
 $ int team_size(int threads, int64_t items, int64_t groups, int least) {
-  const int useful = items >= threads ? threads : items <= 1 ? 1 : 1 << (32 - __clz((int)items - 1));
-  const int spare = groups >= threads ? 1 : groups <= 1 ? threads : threads >> (32 - __clz((int)groups - 1));
-  return min(useful, max(spare, least));
+  const int spare = max(bits_for(threads) - bits_for(groups), bits_for(least));
+  return 1 << (min(min(bits_for(items), bits_for(threads)), spare) & 15);
 }"""
 
 _MAILBOX = f"""\
@@ -163,20 +182,17 @@ _PLAIN = {
 def library(arch: int) -> dict[str, str]:
     """The text of each function by name, with those that others call first."""
     words = {128: "uint4", 64: "uint2", 32: "uint32_t", 16: "uint16_t"}
-    texts = {
-        f"move{bits}": f"$ void move{bits}(void* to, const void* from) {{ *({word}*)to = *(const {word}*)from; }}"
-        for bits, word in words.items()
-    }
-    for bits, word in words.items():  # an assignment to global memory might be split into its elements
-        texts[f"store{bits}"] = (
-            f"$ void store{bits}(void* to, const void* from) {{ __stwb(({word}*)to, *(const {word}*)from); }}"
-        )
+    texts = {}
+    for bits, word in words.items():
+        texts[f"load{bits}"] = _LOAD.format(bits=bits, word=word)
+        texts[f"store{bits}"] = _STORE.format(bits=bits, word=word)
     texts |= {f"{name}_nan": _EXTREME.format(name=name) for name in ("min", "max")}
     texts |= {"team_size": _TEAM_SIZE, "post": _MAILBOX}
     for name, op in COMBINERS.items():
         texts[f"team_{name}"] = _TEAM.format(name=name, combined=_COMBINED[op])
         texts[f"scan_{name}"] = _SCAN.format(name=name, combined=_COMBINED[op])
     texts |= {"shared_address": _SHARED_ADDRESS, "copy_async": _COPY_ASYNC, "await_copies": _AWAIT}
+    texts |= {f"share{32 * words}": _share(words) for words in (2, 4)}
     for name, instruction in _PLAIN.items():
         texts[name] = f'$ void {name}() {{\n  asm volatile("{instruction};" ::: "memory");\n}}'
     texts |= {f"load_matrix_x{n}{suffix}": _load_matrix(n, suffix) for n in (2, 4) for suffix in ("", "_trans")}

@@ -58,6 +58,7 @@ class Threads:
         lets = [step for step in tile.statements(kernel.body) if isinstance(step, tile.Let)]
         self.definitions: dict[Var, Index] = {}
         self.bounds = Bounds()
+        self.arrays: set[Buffer] = set()  # those in registers
         self.teams: dict[tuple[Index, ...], Index] = {}
         for let in (*kernel.sizes, *lets):
             self.bounds.learn(let.var, let.value)
@@ -108,6 +109,7 @@ class Threads:
     def array(self, name: str, dtype: DType, size: int) -> Buffer:
         registers = buffer(name, dtype, size, local=True)
         self.builder.emit(loop.Declare(registers))
+        self.arrays.add(registers)
         return registers
 
     @contextlib.contextmanager
@@ -120,13 +122,14 @@ class Threads:
 
     def move(self, target: Load, source: Load, count: int) -> None:
         """Copies aligned elements between registers and memory, in as few accesses as there can be."""
-        size = source.dtype.size
+        size, place = source.dtype.size, buffer_of(target)
         at_once = min(count, VECTOR_BYTES // size)
+        is_shared = place.local and place not in self.arrays and size * at_once > 4
+        name = "share" if is_shared else "load" if place.local else "store"
         for first in range(0, count, at_once):
             if at_once == 1:
                 self.builder.write(shifted(target, first), self.builder.read(shifted(source, first)))
             else:
-                name = "move" if buffer_of(target).local else "store"
                 self.builder.call(f"{name}{8 * size * at_once}", shifted(target, first), shifted(source, first))
 
     @contextlib.contextmanager
@@ -152,7 +155,11 @@ class Threads:
         if vectors.lanes == 1:
             emitter.store(out, emitter.value(value))
         elif isinstance(value, Load) and value in vectors.accesses:
-            self.move(address(emitter, out), address(emitter, value), vectors.lanes)
+            source = address(emitter, value)
+            if buffer_of(out) not in self.arrays:
+                source, original = self.array(f"{value.stage.name}.v", value.dtype, vectors.lanes).at(0), source
+                self.move(source, original, vectors.lanes)
+            self.move(address(emitter, out), source, vectors.lanes)
         else:
             result = self.array(f"{out.stage.name}.v", out.dtype, vectors.lanes)
             with self.lanes(emitter, vectors, value) as (lane, formula):

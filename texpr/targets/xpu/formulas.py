@@ -52,10 +52,10 @@ def _ratio(a: Value, b: Value) -> Value:
 
 
 def _quotient(a: Value, b: Value, r: Value) -> Value:
-    """`a / b` from the reciprocal of `b`. The correction is left out where it would spoil a zero or an infinity."""
+    """`a / b` from the reciprocal of `b`. The correction is left out where its products underflow or overflow."""
     q = a * r
     correction = _remainder(a, q, b) * r
-    return select((abs(correction) > 0) & (abs(correction) < math.inf), q + correction, q)
+    return select((abs(a) > 2.0**-100) & (abs(correction) < math.inf), q + correction, q)
 
 
 def _leveller(b: Value) -> Value:

@@ -108,6 +108,7 @@ void access_shared(const Region& region, const char* pointer, uint64_t size, Acc
 const uint16_t* read_row(uint64_t address, bool used);
 void start_copy(uint64_t address, const char* src, uint32_t size, uint32_t valid);
 void finish_copies(uint32_t groups);  // Those of the running thread's first `groups` groups.
+void store_shared(uint64_t address, const void* data, uint32_t size);
 void fence_proxy();
 // 16 bytes as wgmma sees them: only what was written and fenced before `barrier`.
 const uint16_t* read_by_proxy(uint32_t address, uint32_t barrier);

@@ -54,6 +54,12 @@ void wait_group(const Instruction& in) {
 
 void wait_all(const Instruction&) { finish_copies(++current->groups); }
 
+void store_words(const Instruction& in) {
+  uint32_t words[4];
+  std::copy_n(in.values + 1, in.count - 1, words);
+  store_shared(in.values[0], words, 4 * (in.count - 1));
+}
+
 void extreme(const Instruction& in) {
   float a = in.real(1), b = in.real(2);
   if (is_poison(a) || is_poison(b)) return in.set(0, kPoison32);
@@ -139,6 +145,8 @@ constexpr Form kForms[] = {
     {"wgmma.commit_group.sync.aligned", 90, "", commit_products},
     {"wgmma.wait_group.sync.aligned", 90, "n", await_products},
     {"fence.proxy.async.shared::cta", 90, "", [](const Instruction&) { fence_proxy(); }},
+    {"st.shared.v2.b32", 75, "S{rr}", store_words},
+    {"st.shared.v4.b32", 75, "S{rrrr}", store_words},
     {"max.NaN.f32", 80, "Fff", extreme, 0, true},
     {"min.NaN.f32", 80, "Fff", extreme},
 };

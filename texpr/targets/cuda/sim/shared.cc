@@ -209,6 +209,13 @@ const uint16_t* read_row(uint64_t address, bool used) {
   return reinterpret_cast<const uint16_t*>(row);
 }
 
+void store_shared(uint64_t address, const void* data, uint32_t size) {
+  char* place = pointer_to(address, size);
+  request(nullptr, address, size, Access::Write);
+  note_writes(address, size, clock.now);
+  memcpy(place, data, size);
+}
+
 void fence_proxy() { unfenced[current->id] = UINT32_MAX; }
 
 const uint16_t* read_by_proxy(uint32_t address, uint32_t barrier) {

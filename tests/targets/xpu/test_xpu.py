@@ -1,0 +1,94 @@
+"""Generated XPU C: its results on both chips, its fences, and how well it uses the machine."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import texpr as tx
+from tests.support import assert_close, assert_matches_reference, build, normal, softmax
+from texpr.errors import SimulationError, Unsupported
+from texpr.targets.xpu.simulator import Simulator
+
+f32 = np.float32
+CHIPS = ["xpu:xpu3", "xpu:xpu2"]
+
+
+@tx.op(x="f32[B, H]", y="f32[B, H]")
+def add(x, y):
+    return x + y
+
+
+@tx.op(x="f32[B, H]", w="f32[H]")
+def rms_norm(x, w):
+    return tx.ops.rms_norm(x, w)
+
+
+@tx.op(x="f32[B, H]")
+def row_softmax(x):
+    return tx.ops.softmax(x)
+
+
+@tx.op(x="f32[M, K]", w="f32[K, N]", b="f32[N]")
+def matmul(x, w, b):
+    return x @ w + b
+
+
+@tx.op(x="f32[B, H]")
+def column_sum(x):
+    return tx.sum(x, 0)
+
+
+def attention(q, k, v, mask):
+    return tx.ops.softmax(q @ k.T * 0.3 + mask) @ v
+
+
+def edited(op, edit, target="xpu", seed=0):
+    """A module that runs `edit` of its source."""
+    module = tx.compile(op, target)
+    module._backend.simulator = Simulator(edit(module.source), module._backend.chip.arch, seed)
+    return module
+
+
+def with_clusters(count):
+    return lambda source: re.sub(r"clusters = \d+", f"clusters = {count}", source)
+
+
+def vector_share(module):
+    counters = module._backend.counters
+    return counters.vector_flops / (counters.vector_flops + counters.scalar_flops)
+
+
+# On one cluster each core takes several tasks, and at these sizes each task takes several chunks.
+FENCED = {
+    "add": (add, "add", [(300, 1000), (300, 1000)]),
+    "rms_norm": (rms_norm, "mul_2", [(70, 1200), (1200,)]),
+    "softmax": (row_softmax, "div", [(70, 300)]),
+    "matmul": (matmul, "add_2", [(40, 40), (40, 300), (300,)]),
+    "attention": (
+        tx.op(q="f32[S, 40]", k="f32[T, 40]", v="f32[T, 40]", mask="f32[S, T]")(attention),
+        "matmul_1",
+        [(3100, 40), (33, 40), (33, 40), (3100, 33)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FENCED)
+def test_no_fence_can_be_removed(name):
+    op, kernel, shapes = FENCED[name]
+    inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    source = tx.compile(op, "xpu").source
+    start = source.index(f"{op.name}_{kernel}_kernel(")
+    fences = [start + found.start() for found in re.finditer(r"mfence\(\);", source[start : source.index("\n}", start)])]
+    assert len(fences) >= 3
+    # One build serves every case: the first dim's high bits say which fence to leave out.
+    for number, position in reversed(list(enumerate(fences, 1))):
+        source = f"{source[:position]}if (skipped != {number}) {source[position:]}"
+    source = with_clusters(1)(source).replace("\n\n", "\n\nstatic int skipped;\n", 1)
+    source = re.sub(r'(extern "C" .*\{)', r"\1 static int runs; skipped = runs++;", source)
+    module = edited(op, lambda _: source)
+    assert_close(module(*inputs), tx.compile(op, "reference")(*inputs))
+    for _ in fences:
+        with pytest.raises(SimulationError, match=r"no fence"):
+            module(*inputs)
