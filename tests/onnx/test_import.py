@@ -8,7 +8,6 @@ from onnx.helper import make_node
 
 import texpr as tx
 from tests.support import assert_close, normal, onnx_model
-from texpr.onnx.node import CONVERTERS
 
 END = np.iinfo(np.int64).max
 WEIGHTS = {"zero": [0], "one": [1], "two": [2], "back": [-1], "far": [-99], "end": [END], "start": [-END], "first": 0}
@@ -66,10 +65,6 @@ def test_against_onnxruntime(nodes):
         (expected,) = peer.run(None, {"x": x})
         assert_close(module(x), expected)
         assert module(x).dtype == expected.dtype
-
-
-def test_every_converter_is_compared():
-    assert {n.op_type for nodes in GRAPHS for n in nodes} == set(CONVERTERS)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from texpr.errors import ParseError, Unsupported
 from texpr.ir import index as ix
 from texpr.ir.program import TensorType
 from texpr.ir.text import Names
-from texpr.onnx import arithmetic, movement  # noqa: F401  (they fill the table of converters)
-from texpr.onnx.node import CONVERTERS, Node
+from texpr.onnx import converters, movement
+from texpr.onnx.node import Node
 from texpr.onnx.values import Value, as_tensor, element_type
 
 _STANDARD = ("", "ai.onnx")
@@ -42,10 +42,21 @@ def read_model(content: bytes, path: Path) -> tuple[onnx.ModelProto, bool]:
     return model, False
 
 
+def _domain(node: onnx.NodeProto) -> str:
+    return "" if node.domain in _STANDARD else node.domain
+
+
+def _attribute(proto: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(proto)
+    if proto.type == proto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
+    return value.decode(errors="replace") if proto.type == proto.STRING else value
+
+
 def _refuse_unknown(graph: onnx.GraphProto, origin: str) -> None:
     unknown: dict[str, list[str]] = {}
     for node in graph.node:
-        if node.domain not in _STANDARD or node.op_type not in CONVERTERS:
+        if converters.find(_domain(node), node.op_type) is None:
             kind = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
             unknown.setdefault(kind, []).append(node.name or f"the one that makes {', '.join(node.output)}")
     if unknown:
@@ -105,11 +116,12 @@ def import_model(model: onnx.ModelProto, name: str, origin: str) -> Definition:
         for number, proto in enumerate(nodes):
             label = proto.name or (proto.output[0] if proto.output else f"node {number}")
             with trace.at(f"{proto.op_type} node {label}", label):
-                if len(proto.output) != 1:
-                    raise ParseError(f"it has {len(proto.output)} outputs, but must have one")
-                attributes = {a.name: onnx.helper.get_attribute_value(a) for a in proto.attribute}
-                node = Node(proto.op_type, opset, [find(name) if name else None for name in proto.input], attributes)
-                values[proto.output[0]] = CONVERTERS[proto.op_type](node)
+                attributes = {a.name: _attribute(a) for a in proto.attribute}
+                inputs = [find(name) if name else None for name in proto.input]
+                converter = converters.find(_domain(proto), proto.op_type)
+                assert converter is not None
+                made = converter(Node(proto.op_type, opset, inputs, attributes, tuple(proto.output)))
+                values.update(zip(proto.output, made if isinstance(made, list | tuple) else [made]))
         results = tuple(as_tensor(find(name)) for name in outputs)
         return results[0] if len(results) == 1 else results
 

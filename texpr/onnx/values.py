@@ -89,3 +89,9 @@ def integers(value: Value, what: str) -> list[int]:
     if None in numbers:
         raise Unsupported(f"its {what} must be constant, but it depends on a dim")
     return [number for number in numbers if number is not None]
+
+
+def concrete(value: Value, what: str) -> Array:
+    if not isinstance(value, Known) or value.is_symbolic:
+        raise Unsupported(f"its {what} must be constant")
+    return value.array

@@ -80,7 +80,9 @@ def test_no_fence_can_be_removed(name):
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
     source = tx.compile(op, "xpu").source
     start = source.index(f"{op.name}_{kernel}_kernel(")
-    fences = [start + found.start() for found in re.finditer(r"mfence\(\);", source[start : source.index("\n}", start)])]
+    fences = [
+        start + found.start() for found in re.finditer(r"mfence\(\);", source[start : source.index("\n}", start)])
+    ]
     assert len(fences) >= 3
     # One build serves every case: the first dim's high bits say which fence to leave out.
     for number, position in reversed(list(enumerate(fences, 1))):
