@@ -1,5 +1,8 @@
 import dataclasses
 import os
+import shutil
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +23,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def nvcc(monkeypatch):
+    """Puts pip's nvcc on the path, unless a toolkit is installed."""
+    if not shutil.which("nvcc"):
+        monkeypatch.setenv("PATH", str(Path(sysconfig.get_path("purelib"), "nvidia/cu13/bin")), prepend=os.pathsep)
+    assert shutil.which("nvcc"), "this test needs nvcc, but no GPU"
+
+
 def _usable(name):
     if name == "cpu:avx2" and (lacks := machine.missing(machine.PROCESSORS["avx2"])):
         pytest.skip(f"needs {lacks}")
@@ -31,7 +42,7 @@ def cpu(request):
     return _usable(request.param)
 
 
-@pytest.fixture(params=["cpu", "cpu:avx2", "cpu:wide", "cuda", "bang", "xpu"])
+@pytest.fixture(params=["cpu", "cpu:avx2", "cpu:wide", "cuda", "bang", "bang:mlu590", "xpu", "xpu:xpu2"])
 def target(request):
     return _usable(request.param)
 

@@ -8,7 +8,7 @@ import pytest
 
 import texpr as tx
 from texpr.dsl import functions
-from texpr.onnx import importer
+from texpr.onnx.converters import CONVERTERS
 
 PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
 BLOCKS = [(page, *found) for page in PAGES for found in re.findall(r"```(python|tx)\n(.*?)```", page.read_text(), re.S)]
@@ -27,4 +27,4 @@ def test_example(page, language, code, tmp_path):
 
 def test_every_function_and_operator_is_listed():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
-    assert {*functions.BY_NAME, *tx.ops.__all__, *importer.CONVERTERS} <= words
+    assert {*functions.BY_NAME, *tx.ops.__all__, *(name for _, name in CONVERTERS)} <= words

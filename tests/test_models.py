@@ -8,6 +8,10 @@ import onnxruntime
 import pytest
 
 import texpr as tx
+from tests.support import ON_GPU, build
+from tests.targets.cuda import standin
+from tests.targets.cuda.test_nvrtc import ARCHS, WIDE_LOAD, assert_clean
+from texpr.targets.cuda import nvrtc
 
 pytestmark = pytest.mark.models
 LAYERS = 6
@@ -43,6 +47,28 @@ def test_minilm_matches_at_any_size(path, target):
     assert len(module.kernels) <= 8 * LAYERS
     with pytest.raises(ValueError, match="sequence_length = 513, but sequence_length <= 512"):
         module(**padded_batch(1, 513))
+
+
+@pytest.mark.parametrize("target", ["bang", "bang:mlu590", "xpu", "xpu:xpu2", "cuda"])
+def test_minilm_matches_on_accelerators(path, target):
+    assert largest_difference(build(path, target), path, [(1, 3), (2, 7)]) < 1e-3
+
+
+@pytest.mark.skipif(ON_GPU, reason="the real CuPy is in use")
+def test_minilm_matches_by_direct_launch_and_by_replay_on_cuda(path):
+    with standin.installed() as cupy:
+        module = tx.compile(path, "cuda")
+        for number, shape in enumerate([(1, 3), (2, 5)]):
+            for replays in (0, 1):
+                assert largest_difference(module, path, [shape]) < 1e-3
+                assert cupy.counts["replays"] == number + replays
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_nvrtc_compiles_minilm_cleanly_for_cuda(path, arch):
+    result = nvrtc.compile_source(tx.compile(path, f"cuda:sm_{arch}").source, arch)
+    assert_clean(result)
+    assert WIDE_LOAD.search(result.ptx)
 
 
 @pytest.mark.long

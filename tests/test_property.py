@@ -18,7 +18,9 @@ QUICK, LONG = 175, 3000
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.long) for n in range(QUICK, LONG))]
+    "seed",
+    [*range(QUICK), *(pytest.param(n, marks=pytest.mark.long) for n in range(QUICK, LONG))],
+    ids=lambda seed: f"{seed}-{TARGETS[seed % len(TARGETS)]}",
 )
 def test_random_formula(seed):
     rng, formula, target = random.Random(seed), Formula(seed), TARGETS[seed % len(TARGETS)]

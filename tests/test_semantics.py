@@ -232,7 +232,7 @@ def test_long_sums(cpu, formula, shape):
     np.testing.assert_allclose(module(np.full(shape, 0.1, f32)), 1e6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("machine", ["cpu", "cpu:wide", "cpu:baseline"])
+@pytest.mark.parametrize("machine", ["cpu", "cpu:wide", "cpu:baseline", "xpu", "cuda"])
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sigmoid", "sin", "cos"])
 def test_math_is_within_four_ulp(machine, name):
     spread = (

@@ -54,7 +54,7 @@ def test_equal_layers_share_their_code_and_their_memory():
         return x
 
     op = tx.op(layers)
-    few, many = (tx.compile(op, types={"x": "f32[M, 300]"}, params={"count": count}) for count in (2, 8))
+    few, many = (tx.compile(op, "cpu:avx2", types={"x": "f32[M, 300]"}, params={"count": n}) for n in (2, 8))
     assert len({kernel.name for kernel in many.kernels}) == len({kernel.name for kernel in few.kernels}) == 2
     assert len(many._backend.host.slots) == 2
 

@@ -4,7 +4,7 @@ An address is a `Load` of a flat buffer. Indices here read no data: a `Let` brin
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
@@ -294,21 +294,28 @@ def references(body: Sequence[Statement]) -> set[object]:
     return {need for step in statements(body) for part in inputs_of(step) for need in needs_of(part)}
 
 
-def prune(body: Sequence[Statement], needed: set[object] | None = None) -> list[Statement]:
-    """Drops the definitions that nothing uses."""
-    needed = set() if needed is None else needed
+def prune(body: Sequence[Statement], wanted: Iterable[object] = ()) -> list[Statement]:
+    """Drops the definitions that nothing uses, unless they are `wanted`."""
+    return _pruned(body, set(), set(wanted))
+
+
+def _pruned(body: Sequence[Statement], outer: set[object], needed: set[object]) -> list[Statement]:
+    """What the block needs from outside is added to `outer`."""
     kept: list[Statement] = []
     for statement in reversed(body):
         defined = defined_by(statement)
         pure = not isinstance(statement, Call) and not (isinstance(defined, Reg) and defined.mutable)
         if defined is not None and pure and defined not in needed:
             continue
+        if pure:  # one variable may be bound in several places
+            needed.discard(defined)
         if isinstance(statement, Loop):
-            statement = replace(statement, body=prune(statement.body, needed))
+            statement = replace(statement, body=_pruned(statement.body, needed, set()))
         elif isinstance(statement, If):
-            statement = If(statement.condition, prune(statement.body, needed), prune(statement.otherwise, needed))
+            statement = If(statement.condition, *(_pruned(block, needed, set()) for block in blocks_of(statement)))
         needed.update(need for argument in inputs_of(statement) for need in needs_of(argument))
         kept.append(statement)
+    outer |= needed
     return kept[::-1]
 
 

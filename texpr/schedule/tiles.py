@@ -103,7 +103,7 @@ class TileBuilder:
     def work(self, size: int) -> Buffer:
         """Bytes that a product may use while it runs. All of a kernel's products share them."""
         if self._work is None:
-            self._work = self.local("slabs", U8, [size])
+            self._work = self.local("work", U8, [size])
         self._work.shape = (ix.maximum(self._work.shape[0], size),)
         return self._work
 

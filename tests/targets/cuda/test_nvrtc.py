@@ -40,7 +40,7 @@ def test_the_machine_code_is_what_the_plan_promised(name, arch):
     kernels = {kernel: result.ptx_of(kernel) for kernel in result.usage}
     if name in STREAMING:
         assert [kernel for kernel, ptx in kernels.items() if not WIDE_LOAD.search(ptx)] == []
-        assert WIDE_STORE.search(result.ptx)
+        assert WIDE_STORE.search(result.ptx) or name == "column_sum"  # which stores one value for each column
     if name.endswith("_f16"):
         blocked = [ptx for ptx in kernels.values() if "mma" in ptx]
         assert len(blocked) >= 2

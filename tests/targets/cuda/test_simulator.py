@@ -361,8 +361,7 @@ def simulator():
 
 
 @pytest.mark.parametrize("arch", [75, 90])
-def test_nvcc_accepts_the_kernels(arch, tmp_path):
-    assert shutil.which("nvcc"), "this test needs nvcc, but no GPU"
+def test_nvcc_accepts_the_kernels(arch, tmp_path, nvcc):
     (tmp_path / "k.cu").write_text(source(RIGHT if arch == 75 else RIGHT | AMPERE | OTHERS))
     command = ["nvcc", "-std=c++17", "-w", "-cubin", f"-arch=sm_{arch}", "k.cu"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -2,13 +2,12 @@
 
 import re
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import texpr as tx
-from tests.support import assert_close, assert_matches_reference, build, normal, softmax
-from texpr.errors import SimulationError, Unsupported
+from tests.support import assert_close, normal
+from texpr.errors import SimulationError
 from texpr.targets.xpu.simulator import Simulator
 
 f32 = np.float32
@@ -78,19 +77,15 @@ FENCED = {
 def test_no_fence_can_be_removed(name):
     op, kernel, shapes = FENCED[name]
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    source = tx.compile(op, "xpu").source
-    start = source.index(f"{op.name}_{kernel}_kernel(")
-    fences = [
-        start + found.start() for found in re.finditer(r"mfence\(\);", source[start : source.index("\n}", start)])
-    ]
+    source = with_clusters(1)(tx.compile(op, "xpu").source)
+    assert_close(edited(op, lambda _: source)(*inputs), tx.compile(op, "reference")(*inputs))
+    start = source.index(f"{op.__name__}_{kernel}_kernel(")
+    fences = list(re.compile(r"mfence\(\);").finditer(source, start, source.index("\n}", start)))
     assert len(fences) >= 3
-    # One build serves every case: the first dim's high bits say which fence to leave out.
-    for number, position in reversed(list(enumerate(fences, 1))):
-        source = f"{source[:position]}if (skipped != {number}) {source[position:]}"
-    source = with_clusters(1)(source).replace("\n\n", "\n\nstatic int skipped;\n", 1)
-    source = re.sub(r'(extern "C" .*\{)', r"\1 static int runs; skipped = runs++;", source)
-    module = edited(op, lambda _: source)
-    assert_close(module(*inputs), tx.compile(op, "reference")(*inputs))
-    for _ in fences:
-        with pytest.raises(SimulationError, match=r"no fence"):
-            module(*inputs)
+    caught = 0
+    for fence in fences:
+        try:
+            edited(op, lambda _: source[: fence.start()] + source[fence.end() :])(*inputs)
+        except SimulationError as error:
+            caught += "no fence" in str(error)
+    assert caught == len(fences) - (name == "attention")  # whose last is for a loop over no keys

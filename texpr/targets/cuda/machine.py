@@ -19,6 +19,11 @@ class Gpu:
     arch: int
 
 
+def architecture_flag(arch: int) -> str:
+    """For nvcc. Only code for exactly sm_90 may use `wgmma`."""
+    return "-gencode=arch=compute_90a,code=sm_90a" if arch == 90 else f"-arch=sm_{arch}"
+
+
 def suits_warp_groups(block: Block, arch: int) -> bool:
     """Whether a product of 16-bit floats takes `wgmma`."""
     return arch == 90 and block.rows == 128 and block.columns % 64 == 0 and block.depth == 64

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Mapping
 from pathlib import Path
 
+from texpr.targets.cuda.machine import architecture_flag
 from texpr.targets.cuda.simulator import Simulator
 from texpr.targets.platform import Build, Part, Platform, Runtime, ask
 
@@ -40,7 +41,7 @@ def platform(arch: int) -> Platform:
         runtime=_RUNTIME,
         parts=(Part("CUDA_HOME", "the nvcc compiler", "bin/nvcc", ("/usr/local/cuda",), on_path=True),),
         build=Build(
-            kernels=f"{_NVCC} -arch=sm_{arch} -O3 -std=c++17 --fmad=false -Xcompiler -fPIC -c $< -o $@",
+            kernels=f"{_NVCC} {architecture_flag(arch)} -O3 -std=c++17 --fmad=false -Xcompiler -fPIC -c $< -o $@",
             host=f"{_NVCC} -arch=sm_{arch} -O2 -std=c++17 -Xcompiler -fPIC -c $< -o $@",
             link=f"{_NVCC} -arch=sm_{arch}",
             libraries='-L"$(CUDA_HOME)/lib"',  # where pip's nvcc keeps the runtime

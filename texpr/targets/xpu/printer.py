@@ -58,7 +58,8 @@ class Printer(c.FunctionPrinter):
         if self.function.kind == "host" or parameter not in self.function.parameters:
             return super().declaration(parameter)
         if isinstance(parameter, Var):
-            return f"{'long long' if parameter.is_dim else self.index_type(parameter, parameter.extent)} {self.name(parameter)}"
+            kind = "long long" if parameter.is_dim else self.index_type(parameter, parameter.extent)
+            return f"{kind} {self.name(parameter)}"
         return "const " * (parameter not in self.written) + super().declaration(parameter)
 
     def array(self, array: Buffer) -> str:
