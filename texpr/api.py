@@ -10,7 +10,7 @@ from typing import Any
 
 from texpr import ops
 from texpr.errors import InvalidType, InvalidValue, MissingFile, ParseError
-from texpr.onnx.file import ModelFile
+from texpr.onnx.file import ModelFile, from_proto
 from texpr.operator import Op
 from texpr.runtime.module import Module
 from texpr.targets.registry import Options
@@ -112,10 +112,7 @@ def as_op(program: Any) -> Op:
         found = load_all(program)
         return next(iter(found.values())) if len(found) == 1 else load(program)
     if type(program).__name__ == "ModelProto":
-        from texpr.onnx.importer import import_model
-
-        definition = import_model(program, program.graph.name or "model", "the model")
-        return Op(definition.name, lambda: definition)
+        return from_proto(program)
     hint = "; decorate the function with tx.op" if callable(program) else ""
     raise InvalidType(f"tx.compile takes an op, a path or an onnx.ModelProto, not {type(program).__name__}{hint}")
 

@@ -1,52 +1,118 @@
-"""An ONNX file as an op. A file that was compiled before starts without onnx or the compiler."""
+"""An ONNX model as an op. A file that was compiled before starts without onnx or the compiler."""
 
+import contextlib
 import functools
 import hashlib
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from texpr.dsl.definition import Definition
+from texpr.dsl import trace
 from texpr.ir.expr import Stage
+from texpr.ir.program import Program
+from texpr.onnx.cases import Answers, Cases, Undecided
 from texpr.operator import Op
+from texpr.pipeline import build
 from texpr.runtime import cache
 from texpr.runtime.module import Module
 from texpr.targets import registry
 from texpr.targets.registry import Options
 
+if TYPE_CHECKING:
+    from texpr.onnx.importer import Importer
 
-class ModelFile(Op):
+Settings = Mapping[str, Any] | None
+
+
+class Model(Op):
+    def __init__(self, name: str, load: Callable[[], "Importer"]) -> None:
+        super().__init__(name, lambda: self._importer.definition({}, {}))
+        self._load = load
+        self._cases: Module | None = None
+
+    @functools.cached_property
+    def _importer(self) -> "Importer":
+        return self._load()
+
+    def _check(self) -> None:
+        with contextlib.suppress(Undecided):
+            super()._check()
+
+    def _program(self, types: Settings = None, dims: Settings = None, params: Settings = None) -> Program:
+        """`params` turns inputs into constants."""
+        return self._case({}, types, dims, params) if params else super()._program(types, dims)
+
+    def _case(self, answers: Answers, types: Settings, dims: Settings, params: Settings) -> Program:
+        self._definition.check_names(params or {})
+        return Op(self.__name__, lambda: self._importer.definition(answers, params or {}))._program(types, dims)
+
+    def _compile(self, target: str, options: Options, *settings: Settings) -> Module:
+        try:
+            return super()._compile(target, options, *settings)
+        except Undecided as first:
+            types, dims, params = settings
+            if target != "reference":
+                registry.find(target)
+            whole = self._importer.definition({}, params or {})
+            hollow = replace(whole, build=lambda _: dict.fromkeys(whole.output_names or (), 0))
+            return Cases(
+                Op(self.__name__, lambda: hollow)._program(types, dims),
+                first,
+                lambda answers: build(self._case(answers, *settings), target, options),
+                functools.partial(self._compile, target, options, *settings),
+            )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._cases is None or trace.active():
+            try:
+                return super().__call__(*args, **kwargs)
+            except Undecided:
+                if trace.active():
+                    raise
+            self._cases = self._compile("cpu", Options(), None, None, None)
+        return self._cases(*args, **kwargs)
+
+
+def from_proto(model: Any) -> Model:
+    from texpr.onnx.importer import Importer
+
+    importer = Importer(model, model.graph.name or "model", "the model")
+    return Model(importer.name, lambda: importer)
+
+
+class ModelFile(Model):
     def __init__(self, path: Path, content: bytes | None = None) -> None:
         super().__init__(path.stem, self._import)
         self._path, self._content = path, path.read_bytes() if content is None else content
-        self._key = f"{path.stem} {hashlib.sha256(self._content).hexdigest()}"
-        self._self_contained = False  # the key says nothing of external data
+        self._key = f"{path.stem} {hashlib.sha256(self._content).hexdigest()}"  # which says nothing of external data
 
-    def _import(self) -> Definition:
-        from texpr.onnx.importer import import_model, read_model
+    def _import(self) -> "Importer":
+        from texpr.onnx.graphs import parse
+        from texpr.onnx.importer import Importer
 
-        model, self._self_contained = read_model(self._content, self._path)
-        return import_model(model, self.__name__, str(self._path))
+        return Importer(parse(self._content, self._path), self.__name__, str(self._path), self._path)
 
     def _check(self) -> None:
         if cache.read(f"imports {self._key}") is None:
             super()._check()
-            if self._self_contained:
+            if self._importer.self_contained:
                 cache.write(f"imports {self._key}", b"")
 
-    def _compile(self, target: str, options: Options, *settings: Mapping[str, Any] | None) -> Module:
+    def _compile(self, target: str, options: Options, *settings: Settings) -> Module:
         identity = "" if target == "reference" else registry.find(target).identity
-        key = f"snapshot {self._key} {identity} {options} {settings}"
-        if identity and (snapshot := cache.read(key)) is not None:
+        types, dims, params = settings
+        key = f"snapshot {self._key} {identity} {options} {types} {dims}"
+        if identity and not params and (snapshot := cache.read(key)) is not None:
             signature, runner = pickle.loads(snapshot)
             return Module(signature, runner, functools.partial(Op._compile, self, target, options, *settings))
         module = super()._compile(target, options, *settings)
-        if self._self_contained and (runner := module._backend.snapshot()) is not None:
+        is_kept = self._importer.self_contained and not params and not isinstance(module, Cases)
+        if is_kept and (runner := module._backend.snapshot()) is not None:
             program = module._program
-            types = {name: Stage(name, stage.dtype, stage.shape) for name, stage in program.outputs.items()}
-            cache.write(key, pickle.dumps((replace(program, outputs=types), runner), protocol=5))
+            outputs = {name: Stage(name, stage.dtype, stage.shape) for name, stage in program.outputs.items()}
+            cache.write(key, pickle.dumps((replace(program, outputs=outputs), runner), protocol=5))
         return module
 
     def __reduce__(self) -> Any:

@@ -1,74 +1,35 @@
 """Reads an ONNX model as the definition of an op."""
 
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from texpr.dsl import trace
 from texpr.dsl.definition import Definition, Parameter
-from texpr.errors import ParseError, Unsupported
+from texpr.dsl.tensor import Tensor
+from texpr.errors import InvalidValue, ParseError, Unsupported
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.program import TensorType
-from texpr.ir.text import Names
-from texpr.onnx import converters, movement
-from texpr.onnx.node import Node
-from texpr.onnx.values import Value, as_tensor, element_type
+from texpr.ir.text import Names, show
+from texpr.onnx import converters, folding, functions
+from texpr.onnx.cases import Answers, Undecided
+from texpr.onnx.graphs import Call, Graph, Reader, Reference, opsets_of
+from texpr.onnx.node import Node, Outputs
+from texpr.onnx.values import Known, Value, as_tensor, element_type, known
 
-_STANDARD = ("", "ai.onnx")
 _OLDEST_OPSET = 7
+_DEEPEST = 32  # functions and branches within each other
+# These change nothing in the types that texpr has, or say again what the shapes say.
+_HARMLESS = {"saturate", "round_mode", "stash_type", "kernel_shape", "hidden_size", "seed", "momentum", "sorted"}
 
 
-def read_model(content: bytes, path: Path) -> tuple[onnx.ModelProto, bool]:
-    """The model in a file's bytes, and whether those hold all of it."""
-    try:
-        model = onnx.ModelProto.FromString(content)
-    except DecodeError:
-        is_pointer = content.startswith(b"version https://git-lfs")
-        cause = (
-            "a Git LFS pointer; fetch the model with `git lfs pull`"
-            if is_pointer
-            else "truncated, or not an ONNX model"
-        )
-        raise ParseError(f"{path} is {cause}") from None
-    tensors = [*model.graph.initializer, *(attribute.t for node in model.graph.node for attribute in node.attribute)]
-    if not any(map(onnx.external_data_helper.uses_external_data, tensors)):
-        return model, True
-    try:
-        onnx.load_external_data_for_model(model, str(path.parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise ParseError(f"cannot read the external data of {path}: {error}") from None
-    return model, False
-
-
-def _domain(node: onnx.NodeProto) -> str:
-    return "" if node.domain in _STANDARD else node.domain
-
-
-def _attribute(proto: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(proto)
-    if proto.type == proto.STRINGS:
-        return [text.decode(errors="replace") for text in value]
-    return value.decode(errors="replace") if proto.type == proto.STRING else value
-
-
-def _refuse_unknown(graph: onnx.GraphProto, origin: str) -> None:
-    unknown: dict[str, list[str]] = {}
-    for node in graph.node:
-        if converters.find(_domain(node), node.op_type) is None:
-            kind = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-            unknown.setdefault(kind, []).append(node.name or f"the one that makes {', '.join(node.output)}")
-    if unknown:
-        lines = [
-            f"  {kind}: {', '.join(names[:5])}" + (f" and {len(names) - 5} more" if names[5:] else "")
-            for kind, names in unknown.items()
-        ]
-        raise Unsupported("\n".join([f"{origin} uses operators that texpr cannot import:", *lines]))
-
-
-def _parameters(graph: onnx.GraphProto) -> list[Parameter]:
-    weights = {initializer.name for initializer in graph.initializer}
+def _parameters(graph: onnx.GraphProto, weights: Mapping[str, Known]) -> list[Parameter]:
     inputs = [value for value in graph.input if value.name not in weights]
     names = Names(dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim)
     parameters = []
@@ -89,40 +50,181 @@ def _parameters(graph: onnx.GraphProto) -> list[Parameter]:
     return parameters
 
 
-def import_model(model: onnx.ModelProto, name: str, origin: str) -> Definition:
-    graph = model.graph
-    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD), None)
-    if not graph.output:
-        raise ParseError(f"{origin} has no graph with outputs: it is empty, truncated or not an ONNX model")
-    _refuse_unknown(graph, origin)
-    if opset is None or opset < _OLDEST_OPSET:
-        raise Unsupported(f"{origin} has opset {opset}, but the oldest that texpr reads is {_OLDEST_OPSET}")
-    try:
-        weights: dict[str, Value] = {proto.name: movement.constant_of(proto, proto.name) for proto in graph.initializer}
-    except ValueError as error:
-        raise ParseError(f"{origin} has a damaged weight: {error}") from None
-    # Copies, so that the model's own bytes of the weights can be freed.
-    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in graph.node]
-    outputs = [output.name for output in graph.output]
+class Importer:
+    def __init__(self, model: onnx.ModelProto, name: str, origin: str, path: Path | None = None) -> None:
+        if not model.graph.output:
+            raise ParseError(f"{origin} has no graph with outputs: it is empty, truncated or not an ONNX model")
+        reader, opsets = Reader(origin, path), opsets_of(model.opset_import)
+        self.name, self.origin = name, origin
+        self.graph = reader.graph(model.graph, opsets)
+        self.functions = {(f.domain, f.name, f.overload): reader.function(f, opsets) for f in model.functions}
+        self.self_contained = reader.self_contained
+        self._refuse_unknown()
+        self.parameters = _parameters(model.graph, self.graph.weights)
 
-    def build(arguments: dict[str, Any]) -> Any:
-        values = weights | arguments
+    def _refusal(self, call: Call, graph: Graph) -> str | None:
+        if (call.domain, call.op_type, call.overload) in self.functions:
+            return None
+        opset = graph.opsets.get(call.domain)
+        schema = functions.schema_of(call.domain, call.op_type, opset or functions.NEWEST_OPSET)
+        if not call.domain and call.op_type in converters.REFUSED:
+            return f" ({converters.REFUSED[call.op_type]})"
+        if converters.find(call.domain, call.op_type) or call.kind == "If":
+            is_newer = not call.domain and schema is not None and schema.since_version > functions.NEWEST_OPSET
+            return f" (its version {schema.since_version} is newer than texpr)" if is_newer else None
+        return None if not call.domain and functions.has_body(schema) else ""
 
-        def find(name: str) -> Value:
+    def _refuse_unknown(self) -> None:
+        unknown: dict[str, list[str]] = {}
+        for graph in (self.graph, *self.functions.values()):
+            for call in graph.all_calls():
+                if (why := self._refusal(call, graph)) is not None:
+                    unknown.setdefault(call.kind + why, []).append(call.label)
+        if unknown:
+            lines = [
+                f"  {kind}: {', '.join(names[:5])}" + (f" and {len(names) - 5} more" if names[5:] else "")
+                for kind, names in unknown.items()
+            ]
+            raise Unsupported("\n".join([f"{self.origin} uses operators that texpr cannot import:", *lines]))
+        opset, newest = self.graph.opsets.get(""), max(onnx.defs.onnx_opset_version(), functions.NEWEST_OPSET)
+        is_needed = opset is not None or any(not call.domain for call in self.graph.calls)
+        if is_needed and not _OLDEST_OPSET <= (opset or 0) <= newest:
+            raise Unsupported(f"{self.origin} has opset {opset}, but texpr reads {_OLDEST_OPSET} to {newest}")
+
+    def definition(self, answers: Answers, fixed: Mapping[str, Any]) -> Definition:
+        """`fixed` turns inputs into constants."""
+        constants = {p.name: self._constant(p, fixed[p.name]) for p in self.parameters if p.name in fixed}
+
+        def build(arguments: dict[str, Any]) -> Any:
+            given = {name: value if isinstance(value, Tensor) else known(value) for name, value in arguments.items()}
+            results = tuple(map(as_tensor, _Tracer(self, answers).run(self.graph, given | constants, _Frame())))
+            return results[0] if len(results) == 1 else results
+
+        parameters = tuple(p for p in self.parameters if p.name not in fixed)
+        return Definition(self.name, parameters, build, self.origin, self.graph.outputs)
+
+    def _constant(self, parameter: Parameter, value: Any) -> Known:
+        try:
+            return known(np.array(value, parameter.type.dtype.numpy if parameter.type else None), name=parameter.name)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InvalidValue(f"cannot fix the input {parameter.name} at {value!r}: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Frame:
+    label: str = ""  # of the call whose body this is
+    is_standard: bool = False  # whether that call is of a standard operator, whose parts users never see
+    attributes: Mapping[str, Any] | None = None
+    depth: int = 0
+
+
+class _Tracer:
+    def __init__(self, importer: Importer, answers: Answers) -> None:
+        self.importer, self.answers = importer, answers
+
+    def run(self, graph: Graph, outer: Mapping[str, Any], frame: _Frame) -> list[Value]:
+        if frame.depth > _DEEPEST:
+            raise ParseError(f"functions or branches nest more than {_DEEPEST} deep")
+        values: MutableMapping[str, Value | None] = ChainMap(dict(graph.weights), outer)  # type: ignore[arg-type]
+
+        def find(name: str) -> Any:
             if name not in values:
                 raise ParseError(f"{name} is used before anything defines it")
             return values[name]
 
-        for number, proto in enumerate(nodes):
-            label = proto.name or (proto.output[0] if proto.output else f"node {number}")
-            with trace.at(f"{proto.op_type} node {label}", label):
-                attributes = {a.name: _attribute(a) for a in proto.attribute}
-                inputs = [find(name) if name else None for name in proto.input]
-                converter = converters.find(_domain(proto), proto.op_type)
-                assert converter is not None
-                made = converter(Node(proto.op_type, opset, inputs, attributes, tuple(proto.output)))
-                values.update(zip(proto.output, made if isinstance(made, list | tuple) else [made]))
-        results = tuple(as_tensor(find(name)) for name in outputs)
-        return results[0] if len(results) == 1 else results
+        for call in _needed(graph):
+            label = frame.label if frame.is_standard else "/".join(filter(None, (frame.label, call.label)))
+            place = trace.current().place if frame.is_standard else f"{call.op_type} node {label}"
+            with trace.at(place or "", label):
+                inputs = [find(name) if name else None for name in call.inputs]
+                made = self._call(call, inputs, graph, values, replace(frame, depth=frame.depth + 1), label)
+                if any(name and number >= len(made) for number, name in enumerate(call.outputs)):
+                    raise ParseError(f"it has {len(call.outputs)} outputs, but {call.op_type} gives {len(made)}")
+                is_known = all(isinstance(x, Known | None) for x in inputs) and not _branches(call)
+                values.update((name, _folded(x) if is_known else x) for name, x in zip(call.outputs, made) if name)
+        return [values.get(name) if frame.is_standard else find(name) for name in graph.outputs]  # type: ignore[misc]
 
-    return Definition(name, tuple(_parameters(graph)), build, origin, tuple(outputs))
+    def _call(
+        self, call: Call, inputs: list[Any], graph: Graph, values: Mapping[str, Any], frame: _Frame, label: str
+    ) -> Outputs:
+        passed = frame.attributes or {}
+        attributes = {
+            name: passed.get(a.name) if isinstance(a, Reference) else a for name, a in call.attributes.items()
+        }
+        attributes = {name: value for name, value in attributes.items() if value is not None}
+        opset = graph.opsets.get(call.domain, 1)
+        node = Node(call.op_type, opset, inputs, attributes, call.outputs, self._evaluate)
+        if call.kind == "If":
+            return self.run(node.attribute("then_branch" if self._holds(node) else "else_branch"), values, frame)
+        schema = functions.schema_of(call.domain, call.op_type, opset)
+        body = self.importer.functions.get((call.domain, call.op_type, call.overload))
+        if body is None and (converter := converters.find(call.domain, call.op_type)) is not None:
+            made = converter(node)
+            _refuse_unread(node, schema)
+            return made if isinstance(made, list | tuple) else [made]
+        is_standard = body is None
+        if body is None:
+            if not functions.has_body(schema):
+                raise Unsupported(f"its definition uses {call.kind}, which texpr cannot import")
+            body = functions.body_of(schema, call, attributes, inputs, graph.opsets)
+        arguments = dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs))
+        return self.run(body, arguments, _Frame(label, is_standard, body.defaults | attributes, frame.depth))
+
+    def _holds(self, node: Node) -> bool:
+        found = self._evaluate(node.value(0), "condition")
+        if found.array.size != 1:
+            raise ParseError("its condition must be one bool")
+        if not found.is_symbolic:
+            return bool(found.array.item())
+        condition = found.array.item()
+        if condition not in self.answers:
+            hint = "fix those dims with dims= (--dim)"
+            raise Undecided(f"its branch depends on {show(condition)}, so each is compiled apart; {hint}", condition)
+        trace.require(condition if self.answers[condition] else ex.op("not", condition), "it chose that branch")
+        return bool(self.answers[condition])
+
+    def _evaluate(self, value: Value, what: str) -> Known:
+        if isinstance(value, Known):
+            return value
+        inputs = folding.inputs_of(value)
+        for stage in inputs:
+            if len(stage.shape) > 1 or not (folding.is_small(stage.shape) or stage.shape[0].const is None):
+                raise Unsupported(
+                    f"its {what} must follow from constants and shapes, but it depends on an input's data"
+                )
+            if stage.name not in self.answers:
+                raise Undecided(
+                    f"its {what} comes from the input {stage.name}, so each value is compiled apart; "
+                    f'fix one with params={{"{stage.name}": ...}} (--param)',
+                    stage.name,
+                )
+        if (found := folding.evaluated(value, {stage.name: self.answers[stage.name] for stage in inputs})) is None:
+            raise Unsupported(f"its {what} cannot be worked out while the dims are symbolic; fix them with dims=")
+        return found
+
+
+def _branches(call: Call) -> list[Graph]:
+    return [value for value in call.attributes.values() if isinstance(value, Graph)]
+
+
+def _needed(graph: Graph) -> list[Call]:
+    """A node that no output needs must not add its guards."""
+    names, kept = set(graph.outputs), []
+    for call in reversed(graph.calls):
+        if not names.isdisjoint(filter(None, call.outputs)):
+            kept.append(call)
+            names.update(call.inputs)
+            for branch in _branches(call):
+                names.update(branch.outputs, *(inner.inputs for inner in branch.all_calls()))
+    return kept[::-1]
+
+
+def _folded(x: Value | None) -> Value | None:
+    return (folding.evaluated(x, {}) or x) if isinstance(x, Tensor) and folding.is_small(x.dims) else x
+
+
+def _refuse_unread(node: Node, schema: Any) -> None:
+    """An attribute that a converter does not know must not be ignored."""
+    for name in node.attributes.keys() - node.read - _HARMLESS if schema is not None else ():
+        if name in schema.attributes and node.attributes[name] != functions.defaults_of(schema).get(name):
+            raise Unsupported(f"its attribute {name} = {node.attributes[name]!r} is not supported")

@@ -1,108 +1,140 @@
-"""Converters for constants, shapes and operators that move elements. On sizes they are evaluated now."""
+"""Converters for constants, shapes, and operators that move elements to places that no data decides."""
 
+import math
 from typing import Any
 
 import numpy as np
-import onnx
 
 from texpr import ops
 from texpr.dsl import shapes, trace
-from texpr.dsl.tensor import tensor
-from texpr.errors import InvalidValue, OutOfRange, Unsupported
+from texpr.dsl.scalar import apply, scalar
+from texpr.dsl.shapes import Point
+from texpr.dsl.tensor import Tensor, define
+from texpr.errors import InvalidValue, Unsupported
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.index import Index
 from texpr.onnx.node import Node, converts
-from texpr.onnx.values import Known, Value, as_tensor, element_type, integers, is_sizes, known, shape_of, sizes
+from texpr.onnx.values import as_tensor, element_type, known, known_sizes
+from texpr.ops.movement import padded, pieces, window
 
-_ENDLESS = 1 << 62  # exporters write "to the end" as a huge bound
-
-
-def constant_of(proto: onnx.TensorProto, name: str) -> Known:
-    element_type(proto.data_type)
-    return known(onnx.numpy_helper.to_array(proto), name=name)
+_ENDLESS = (1 << 31) - 1  # exporters write "to the end" as a huge bound
 
 
 @converts("Constant")
-def _constant(node: Node) -> Value:
-    for name, value in node.attributes.items():
-        if name == "value":
-            return constant_of(value, trace.stage_name("constant"))
+def _constant(node: Node) -> Any:
+    for name in node.attributes:
+        if name in ("value", "sparse_value"):
+            return node.attribute(name)
         if name in ("value_float", "value_floats", "value_int", "value_ints"):
-            return known(np.array(value, np.float32 if "float" in name else np.int64))
+            return known(np.array(node.attribute(name), np.float32 if "float" in name else np.int64))
     raise Unsupported(f"a Constant given by {', '.join(node.attributes) or 'nothing'} is not supported")
 
 
+def _shape_in(node: Node, position: int) -> list[Index]:
+    return [shapes.extent_of(size, "a size") for size in node.sizes(position, "shape")]
+
+
+@converts("ConstantOfShape")
+def _filled(node: Node) -> Any:
+    value = as_tensor(node.attribute("value", known(np.float32(0)))).reshape(())
+    return define("filled", _shape_in(node, 0), lambda _: value.at([]))
+
+
+@converts("EyeLike")
+def _eye(node: Node) -> Any:
+    x, code, k = node.value(0), node.attribute("dtype", None), node.attribute("k", 0)
+    return define("eye", x.dims, lambda p: apply("eq", p[1] - p[0], k).astype(element_type(code) if code else x.dtype))
+
+
+@converts("Range")
+def _range(node: Node) -> Any:
+    start, _, step = (x.reshape(()) for x in node.tensors())
+    if not (stride := node.number(2, "delta")):
+        raise InvalidValue("its delta is 0")
+    if start.dtype.is_float:
+        count = ix.index(max(math.ceil((node.number(1, "limit") - node.number(0, "start")) / stride), 0))
+        return define("range", [count], lambda p: start.at([]) + scalar(p[0]) * step.at([]))
+    (first,), (limit,) = node.sizes(0, "start"), node.sizes(1, "limit")
+    count = ix.maximum(-((first - limit) // stride), 0, trace.current().facts)
+    return define("range", [count], lambda p: scalar(first + p[0] * stride).astype(start.dtype))
+
+
 @converts("Identity")
-def _identity(node: Node) -> Value:
+def _identity(node: Node) -> Any:
     return node.value(0)
 
 
 @converts("Shape")
-def _shape(node: Node) -> Value:
-    return known(np.array(shape_of(node.value(0))[node.attribute("start", 0) : node.attribute("end", None)], object))
+def _shape(node: Node) -> Any:
+    return known_sizes(node.value(0).dims[node.attribute("start", 0) : node.attribute("end", None)])
 
 
-def _reshaped(x: Value, shape: list[Index]) -> Value:
-    if isinstance(x, Known) and all(size.const is not None for size in shape):
-        new, _ = shapes.reshaped(shape_of(x), shape)
-        return known(x.array.reshape([ix.evaluate(size, {}) for size in new]), x.dtype, x.name)
-    return as_tensor(x).reshape(shape)
+@converts("Size")
+def _size(node: Node) -> Any:
+    return known_sizes(ix.product(node.value(0).dims))
 
 
 @converts("Reshape")
-def _reshape(node: Node) -> Value:
-    old, new = shape_of(node.value(0)), sizes(node.value(1), "shape")
+def _reshape(node: Node) -> Any:
+    x, new = node.tensor(0), node.sizes(1, "shape")
     if not node.attribute("allowzero", 0):
-        if any(size is ix.ZERO for size in new[len(old) :]):
-            raise InvalidValue(f"the shape {shapes.show(new)} copies an axis that {shapes.show(old)} lacks")
-        new = [old[axis] if size is ix.ZERO else size for axis, size in enumerate(new)]
-    return _reshaped(node.value(0), new)
+        if any(size is ix.ZERO for size in new[x.ndim :]):
+            raise InvalidValue(f"the shape {shapes.show(new)} copies an axis that {shapes.show(x.dims)} lacks")
+        new = [x.dims[axis] if size is ix.ZERO else size for axis, size in enumerate(new)]
+    return x.reshape(new)
+
+
+@converts("Flatten")
+def _flatten(node: Node) -> Any:
+    x = node.tensor(0)
+    axis = x.ndim if node.attribute("axis", 1) == x.ndim else node.axis(1)
+    return x.reshape(ix.product(x.dims[:axis]), ix.product(x.dims[axis:]))
 
 
 @converts("Unsqueeze")
-def _unsqueeze(node: Node) -> Value:
-    x, axes = node.value(0), node.axes() or []
-    if isinstance(x, Known):
-        numbers = shapes.axis_numbers(axes, x.array.ndim + len(axes))
-        return known(np.expand_dims(x.array, tuple(numbers)), x.dtype, x.name)
-    result: Value = ops.expand_dims(x, axes)
-    return result
+def _unsqueeze(node: Node) -> Any:
+    return ops.expand_dims(node.tensor(0), node.axes() or [])
 
 
 @converts("Squeeze")
-def _squeeze(node: Node) -> Value:
-    x, axes = node.value(0), node.axes()
-    squeezed = ops.squeeze(node.tensor(0), axes)
-    return _reshaped(x, list(squeezed.dims)) if isinstance(x, Known) else tensor(squeezed)
+def _squeeze(node: Node) -> Any:
+    return ops.squeeze(node.tensor(0), node.axes() or None)
 
 
 @converts("Transpose")
-def _transpose(node: Node) -> Value:
+def _transpose(node: Node) -> Any:
     return node.tensor(0).transpose(node.attribute("perm", ()))
 
 
+@converts("Expand")
+def _expand(node: Node) -> Any:
+    x = node.tensor(0)
+    full = shapes.broadcast([x.dims, tuple(_shape_in(node, 1))])
+    return define("expand", full, lambda point: x.broadcast_at(point, full))
+
+
+@converts("Tile")
+def _tile(node: Node) -> Any:
+    return ops.tile(node.tensor(0), node.sizes(1, "repeats"))
+
+
 @converts("Concat")
-def _concat(node: Node) -> Value:
-    parts = [node.value(position) for position in range(max(len(node.inputs), 1))]
-    arrays = [part.array for part in parts if isinstance(part, Known) and is_sizes(part) and part.array.ndim == 1]
-    if len(arrays) == len(parts):
-        return known(
-            np.concatenate(arrays, shapes.axis_number(node.attribute("axis"), 1), dtype=object), parts[0].dtype
-        )
-    result: Value = ops.concatenate([node.tensor(position) for position in range(len(parts))], node.attribute("axis"))
-    return result
+def _concat(node: Node) -> Any:
+    parts = node.tensors()
+    # Exporters stand [0] in for an empty past of any rank.
+    parts = [part for part in parts if part.dims != (ix.ZERO,)] or parts
+    return ops.concatenate(parts, node.attribute("axis"))
 
 
-@converts("Gather")
-def _gather(node: Node) -> Value:
-    x, indices = node.value(0), node.value(1)
-    axis = shapes.axis_number(node.attribute("axis", 0), len(shape_of(x)))
-    if isinstance(x, Known) and is_sizes(x) and isinstance(indices, Known) and not indices.is_symbolic:
-        if np.any((indices.array < -x.array.shape[axis]) | (indices.array >= x.array.shape[axis])):
-            raise OutOfRange(f"the indices {indices.array.tolist()} are out of range for size {x.array.shape[axis]}")
-        return known(np.array(np.take(x.array, indices.array, axis), object), x.dtype)
-    single = isinstance(indices, Known) and not indices.is_symbolic and not indices.array.ndim
-    return tensor(ops.take(node.tensor(0), integers(indices, "index")[0] if single else node.tensor(1), axis))
+@converts("Split")
+def _split(node: Node) -> Any:
+    x, axis, count = node.tensor(0), node.axis(0), node.attribute("num_outputs", len(node.outputs))
+    lengths = node.sizes(1, "sizes") if node.has(1) else [*map(ix.index, node.attribute("split", ()))]
+    if not lengths:
+        each = ix.ceildiv(x.dims[axis], count)
+        lengths = [each] * (count - 1) + [x.dims[axis] - each * (count - 1)]
+    return pieces(x, axis, lengths)
 
 
 def _slice(start: Index, end: Index, step: int, extent: Index) -> slice:
@@ -112,31 +144,88 @@ def _slice(start: Index, end: Index, step: int, extent: Index) -> slice:
             return None if inside else (extent if x.const > 0 else 0)
         # Unlike Python, ONNX clamps the start of a backward slice to the first element.
         if is_start and step < 0 and x.const is not None and x.const < 0:
-            return ix.maximum(extent + x, 0).const if extent.const is not None else ix.maximum(extent + x, 0)
-        return x if x.const is None else x.const
+            return ix.maximum(extent + x, 0)
+        if not trace.proves(x) and not trace.proves(-x - 1) and step > 0:  # only the run knows which end it counts from
+            return ix.maximum(x + extent * ix.minimum(ix.maximum(-x, 0), 1), 0)
+        return x
 
     return slice(bound(start, True), bound(end, False), step)
 
 
 @converts("Slice")
-def _slices(node: Node) -> Value:
-    x, shape = node.value(0), shape_of(node.value(0))
+def _slices(node: Node) -> Any:
+    x = node.tensor(0)
     if node.opset < 10:
         starts, ends = ([ix.index(n) for n in node.attribute(name)] for name in ("starts", "ends"))
-        axes, steps = node.attribute("axes", None), None
     else:
-        starts, ends = sizes(node.value(1), "starts"), sizes(node.value(2), "ends")
-        axes, steps = (
-            None if (v := node.optional(n)) is None else integers(v, w) for n, w in ((3, "axes"), (4, "steps"))
-        )
-    axes, steps = shapes.axis_numbers(axes or list(range(len(starts))), len(shape)), steps or [1] * len(starts)
+        starts, ends = node.sizes(1, "starts"), node.sizes(2, "ends")
+    axes = shapes.axis_numbers(node.axes(3) or list(range(len(starts))), x.ndim)
+    steps = node.integers(4, "steps") if node.has(4) else [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise InvalidValue("its starts, ends, axes and steps must have one length, and no step may be 0")
-    key = [slice(None)] * len(shape)
+    key = [slice(None)] * x.ndim
     for start, end, axis, step in zip(starts, ends, axes, steps):
-        key[axis] = _slice(start, end, step, shape[axis])
-    if isinstance(x, Known) and is_sizes(x) and all(bound.const is not None for bound in starts + ends):
-        parts = [shapes.sliced(part, extent) for part, extent in zip(key, shape)]
-        picks = [ix.evaluate(start, {}) + step * np.arange(ix.evaluate(count, {})) for start, step, count in parts]
-        return known(x.array[np.ix_(*picks)], x.dtype)
-    return tensor(node.tensor(0)[(*key, ...)])
+        key[axis] = _slice(start, end, step, x.dims[axis])
+    return x[(*key, ...)]
+
+
+@converts("Pad")
+def _pad(node: Node) -> Any:
+    x, mode = node.tensor(0), node.attribute("mode", "constant")
+    widths = [*map(ix.index, node.attribute("pads"))] if node.opset < 11 else node.sizes(1, "pads")
+    axes = shapes.axis_numbers(node.axes(3), x.ndim)
+    if len(widths) != 2 * len(axes):
+        raise InvalidValue(f"it has {len(widths)} pads for {len(axes)} axes")
+    pairs = [(ix.ZERO, ix.ZERO)] * x.ndim
+    for axis, pair in zip(axes, zip(widths, widths[len(axes) :])):
+        pairs[axis] = pair
+    if mode == "constant":
+        fill = node.tensor(2).reshape(()).at([]) if node.has(2) else scalar(node.attribute("value", 0)).astype(x.dtype)
+        shape = [shapes.extent_of(extent + before + after, "a size") for extent, (before, after) in zip(x.dims, pairs)]
+        return padded(x, [before for before, _ in pairs], shape, fill)
+    for axis, pair in enumerate(pairs):  # a negative width cuts first
+        before, after = (ix.maximum(-width, 0) for width in pair)
+        x = window(x, axis, before, shapes.extent_of(x.dims[axis] - before - after, "a size"))
+    return ops.pad(x, [[ix.maximum(width, 0) for width in pair] for pair in pairs], mode)
+
+
+@converts("Trilu")
+def _triangle(node: Node) -> Any:
+    return (ops.triu if node.attribute("upper", 1) else ops.tril)(node.tensor(0), node.single(1) if node.has(1) else 0)
+
+
+def _image(node: Node) -> tuple[Tensor, int, bool]:
+    x, block = node.tensor(0), node.attribute("blocksize")
+    if x.ndim != 4 or block < 1:
+        raise InvalidValue(f"{x!r} must have four axes, and the block size must be positive")
+    return x, block, node.choice("mode", "DCR", {"DCR": True, "CRD": False})
+
+
+@converts("DepthToSpace")
+def _depth_to_space(node: Node) -> Any:
+    x, block, depth_first = _image(node)
+    batch, depth, height, width = x.dims
+    trace.require_equal(depth % block**2, ix.ZERO, f"the channels of {x!r} do not fill whole blocks")
+    channels = depth // block**2
+
+    def element(p: Point) -> Any:
+        place = p[2] % block * block + p[3] % block
+        return x.at(
+            [p[0], place * channels + p[1] if depth_first else p[1] * block**2 + place, p[2] // block, p[3] // block]
+        )
+
+    return define("depth_to_space", [batch, channels, height * block, width * block], element)
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(node: Node) -> Any:
+    x, block, depth_first = _image(node)
+    batch, channels, height, width = x.dims
+    for extent in (height, width):
+        trace.require(ex.compare("eq", extent % block, 0), f"{x!r} does not divide into blocks of {block}")
+
+    def element(p: Point) -> Any:
+        place, channel = ix.divide(p[1], channels) if depth_first else ix.divide(p[1], ix.index(block**2))[::-1]
+        return x.at([p[0], channel, p[2] * block + place // block, p[3] * block + place % block])
+
+    return define("space_to_depth", [batch, channels * block**2, height // block, width // block], element)

@@ -1,9 +1,10 @@
 """The values that flow between nodes as a model is imported.
 
 A value is a symbolic tensor, or an array that is known now. An array of dtype object holds
-indices: that is how shape arithmetic is evaluated with the dims left symbolic.
+expressions in the dims: that is how shape arithmetic is evaluated with the dims left symbolic.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,9 +12,10 @@ import numpy as np
 import onnx
 
 from texpr.dsl import trace
-from texpr.dsl.scalar import apply, scalar
+from texpr.dsl.scalar import Scalar, apply
 from texpr.dsl.tensor import Tensor, define
 from texpr.errors import InvalidType, Unsupported
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import program
 from texpr.ir.dtypes import I64, Array, DType, dtype_of
@@ -30,6 +32,10 @@ class Known:
     def is_symbolic(self) -> bool:
         return self.array.dtype == object
 
+    @property
+    def dims(self) -> tuple[Index, ...]:
+        return tuple(map(ix.index, self.array.shape))
+
 
 Value: TypeAlias = Tensor | Known
 
@@ -43,19 +49,20 @@ def element_type(code: int) -> DType:
 
 
 def known(array: Any, dtype: DType | None = None, name: str = "constant") -> Known:
-    """Sizes that turn out to be plain integers become an ordinary array."""
+    """Expressions that turn out to be plain numbers become an ordinary array."""
     array = np.asarray(array)
     if array.dtype == object:
-        sizes = [ix.index(item) for item in array.flat]
-        if any(size.const is None for size in sizes):
-            return Known(np.array(sizes, object).reshape(array.shape), dtype or I64, name)
-        array = np.array([size.const for size in sizes], (dtype or I64).numpy).reshape(array.shape)
+        assert dtype is not None
+        if not all(isinstance(item, ex.Const) for item in array.flat):
+            return Known(array, dtype, name)
+        array = np.array([item.value for item in array.flat], dtype.numpy).reshape(array.shape)
     return Known(array, dtype_of(array.dtype), name)
 
 
-def is_sizes(value: Value | None) -> bool:
-    """Whether it is a small array of integers, as shapes and axes are."""
-    return isinstance(value, Known) and value.dtype.is_int and value.array.size <= 64
+def known_sizes(sizes: Sequence[Index] | Index) -> Known:
+    return known(
+        np.array(ex.value_of(sizes) if isinstance(sizes, Index) else [*map(ex.value_of, sizes)], object), I64, "shape"
+    )
 
 
 def as_tensor(value: Value) -> Tensor:
@@ -66,32 +73,11 @@ def as_tensor(value: Value) -> Tensor:
     flat = list(value.array.flat)
 
     def element(point: Any) -> Any:
-        result = scalar(flat[-1])
-        for position, size in enumerate(flat[:-1]):
-            result = apply("select", apply("eq", point[0], position), size, result)
-        return result.astype(value.dtype)
+        position, result = ix.ZERO, Scalar(flat[-1])
+        for i, extent in zip(point, value.dims):
+            position = position * extent + i
+        for number, item in enumerate(flat[:-1]):
+            result = apply("select", apply("eq", position, number), Scalar(item), result)
+        return result
 
-    return define(trace.stage_name("shape"), [ix.index(len(flat))], element).reshape(value.array.shape)
-
-
-def shape_of(value: Value) -> tuple[Index, ...]:
-    return value.dims if isinstance(value, Tensor) else tuple(map(ix.index, value.array.shape))
-
-
-def sizes(value: Value, what: str) -> list[Index]:
-    if not isinstance(value, Known):
-        raise Unsupported(f"its {what} must follow from constants and shapes, but it depends on an input's data")
-    return [ix.index(item) for item in value.array.flat]
-
-
-def integers(value: Value, what: str) -> list[int]:
-    numbers = [size.const for size in sizes(value, what)]
-    if None in numbers:
-        raise Unsupported(f"its {what} must be constant, but it depends on a dim")
-    return [number for number in numbers if number is not None]
-
-
-def concrete(value: Value, what: str) -> Array:
-    if not isinstance(value, Known) or value.is_symbolic:
-        raise Unsupported(f"its {what} must be constant")
-    return value.array
+    return define(trace.stage_name("shape"), value.dims, element)

@@ -5,7 +5,7 @@ from typing import Any
 
 from texpr.dsl import build
 from texpr.dsl import functions as fn
-from texpr.dsl.tensor import Tensor
+from texpr.dsl.tensor import Tensor, tensor
 from texpr.errors import InvalidValue
 from texpr.operator import op
 
@@ -13,6 +13,42 @@ from texpr.operator import op
 @op
 def relu(x: Tensor) -> Any:
     return fn.maximum(x, 0)
+
+
+@op
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Any:
+    return fn.where(x < 0, x * negative_slope, x)
+
+
+@op
+def prelu(x: Tensor, weight: Tensor) -> Any:
+    """`weight` has one slope, or one for each channel."""
+    return leaky_relu(x, tensor(weight).reshape(-1, *[1] * (x.ndim - 2)) if x.ndim > 1 else weight)
+
+
+@op
+def elu(x: Tensor, alpha: float = 1.0) -> Any:
+    return fn.where(x < 0, alpha * fn.expm1(x), x)
+
+
+@op
+def softplus(x: Tensor) -> Any:
+    return fn.maximum(x, 0) + fn.log1p(fn.exp(-fn.abs(x)))
+
+
+@op
+def mish(x: Tensor) -> Any:
+    return x * fn.tanh(softplus(x))
+
+
+@op
+def hardsigmoid(x: Tensor, alpha: float = 1 / 6, beta: float = 0.5) -> Any:
+    return fn.clip(alpha * x + beta, 0, 1)
+
+
+@op
+def hardswish(x: Tensor) -> Any:
+    return x * hardsigmoid(x)
 
 
 @op

@@ -100,11 +100,7 @@ class Module:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the inputs by position or by name. Returns the one output, or a tuple of them."""
         if kwargs or len(args) != len(self._names):
-            if len(args) > len(self._names):
-                raise InvalidType(f"{self._program.name} takes {len(self._names)} inputs, but {len(args)} were given")
-            if twice := kwargs.keys() & self._names[: len(args)]:
-                raise InvalidType(f"{self._program.name} got two values for {', '.join(sorted(twice))}")
-            args = self._in_order(dict(zip(self._names, args)) | kwargs)
+            args = self._positional(args, kwargs)
         if self._launcher is None or (results := self._run_on_device(self._launcher, args, {}, True)) is None:
             results = self._run_general(args, {}, True) if self._state else self._run_pure(args, True)
         return results[0] if len(results) == 1 else tuple(results)
@@ -119,6 +115,13 @@ class Module:
         if self._launcher is None or (results := self._run_on_device(self._launcher, values, out, check)) is None:
             results = self._run_general(values, out, check) if out or self._state else self._run_pure(values, check)
         return dict(zip(self._program.outputs, results))
+
+    def _positional(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        if len(args) > len(self._names):
+            raise InvalidType(f"{self._program.name} takes {len(self._names)} inputs, but {len(args)} were given")
+        if twice := kwargs.keys() & self._names[: len(args)]:
+            raise InvalidType(f"{self._program.name} got two values for {', '.join(sorted(twice))}")
+        return self._in_order({**dict(zip(self._names, args)), **kwargs})
 
     def _in_order(self, given: Mapping[str, Any]) -> tuple[Any, ...]:
         if given.keys() != set(self._names):

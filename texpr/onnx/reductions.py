@@ -1,0 +1,114 @@
+"""Converters for reductions, scans, and what is made of them along one axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+from texpr import ops
+from texpr.dsl import build, shapes, trace
+from texpr.dsl import functions as fn
+from texpr.dsl.scalar import Scalar, apply, scalar
+from texpr.dsl.shapes import Point
+from texpr.dsl.tensor import Tensor, define, elementwise
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import I32, I64
+from texpr.onnx.elementwise import divide
+from texpr.onnx.node import Node, converts
+from texpr.ops.movement import padded, window
+from texpr.ops.windows import over
+
+
+def _mean(x: Tensor, axes: Any, keepdims: bool) -> Any:
+    count = ix.product(x.dims[axis] for axis in shapes.axis_numbers(axes, x.ndim))
+    return elementwise("mean", divide, [build.sum(x, axes, keepdims), count])
+
+
+_REDUCTIONS: dict[str, Callable[[Any, Any, bool], Any]] = {
+    **{"ReduceSum": build.sum, "ReduceProd": build.prod, "ReduceMax": build.max, "ReduceMin": build.min},
+    **{"ReduceMean": _mean, "ReduceLogSumExp": ops.logsumexp},
+    "ReduceL1": lambda x, *how: build.sum(fn.abs(x), *how),
+    "ReduceL2": lambda x, *how: fn.sqrt(build.sum(x * x, *how)),
+    "ReduceLogSum": lambda x, *how: fn.log(build.sum(x, *how)),
+    "ReduceSumSquare": lambda x, *how: build.sum(x * x, *how),
+}
+
+
+def in_type(y: Tensor, like: Tensor) -> Tensor:
+    return y if y.dtype is like.dtype else y.astype(like.dtype)
+
+
+@converts(*_REDUCTIONS)
+def _reduce(node: Node) -> Any:
+    x, none = node.tensor(0), () if node.attribute("noop_with_empty_axes", 0) else None
+    return in_type(_REDUCTIONS[node.op_type](x, node.axes() or none, bool(node.attribute("keepdims", 1))), x)
+
+
+@converts("ArgMax", "ArgMin")
+def _arg(node: Node) -> Any:
+    x, axis, keepdims = node.tensor(0), node.axis(0), bool(node.attribute("keepdims", 1))
+    find = build.REDUCTIONS[node.op_type.lower()]
+    if node.attribute("select_last_index", 0):
+        return scalar(x.dims[axis] - 1) - find(ops.flip(x, axis), axis, keepdims)
+    return find(x, axis, keepdims)
+
+
+@converts("CumSum", "CumProd")
+def _cumulative(node: Node) -> Any:
+    x, combine = node.tensor(0), node.op_type[3:].lower()
+    axis = shapes.axis_number(node.number(1, "axis"), x.ndim)
+    turn = (lambda t: ops.flip(t, axis)) if node.attribute("reverse", 0) else (lambda t: t)
+    y = turn(x)
+    if node.attribute("exclusive", 0):
+        y = padded(y, [ix.ONE, *[ix.ZERO] * (x.ndim - axis - 1)], x.dims[axis:], int(combine == "prod"))
+    return in_type(turn(build.scan(y, axis, combine)), x)
+
+
+@converts("LogCumSumExp")
+def _log_cumulative(node: Node) -> Any:
+    """Each prefix is shifted by its own maximum, so the work is quadratic."""
+    x, axis = node.tensor(0), node.axis(0)
+    top = build.scan(x, axis, "max")
+
+    def element(p: Point) -> Any:
+        shift = apply("select", fn.isinf(top.at(p)), 0, top.at(p))
+        total = over("sum", [p[axis] + 1], lambda k: fn.exp(x.at([*p[:axis], k[0], *p[axis + 1 :]]) - shift))
+        return fn.log(total) + shift
+
+    return define("logcumsumexp", x.dims, element)
+
+
+def _hardmax(x: Tensor, axes: Any) -> Any:
+    first, last = axes[0], axes[-1] + 1
+    rows = x.reshape([*x.dims[:first], ix.product(x.dims[first:last]), *x.dims[last:]])
+    best = build.argmax(rows, first)
+    hot = define("hardmax", rows.dims, lambda p: best.at([*p[:first], *p[first + 1 :]]) == p[first])
+    return hot.astype(x.dtype).reshape(x.dims)
+
+
+@converts("Softmax", "LogSoftmax", "Hardmax")
+def _softmax(node: Node) -> Any:
+    x, axis = node.tensor(0), node.axis(-1 if node.opset >= 13 else 1)
+    function: Any = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardmax": _hardmax}[node.op_type]
+    # Before opset 13 the axis cut the tensor into a matrix.
+    return function(x, (axis,) if node.opset >= 13 else tuple(range(axis, x.ndim)))
+
+
+@converts("TopK")
+def _top(node: Node) -> Any:
+    """Each element counts those that beat it, so the work is quadratic."""
+    x, axis, largest = node.tensor(0), node.axis(-1), node.attribute("largest", 1)
+    count, length = ix.index(node.attribute("k")) if node.opset < 10 else node.sizes(1, "k")[0], x.dims[axis]
+    trace.require(ex.compare("le", shapes.extent_of(count, "k"), length), f"{x!r} has fewer than {count} to take")
+
+    def beats(other: Point, p: Point) -> Scalar:
+        a, b = (x.at(other), x.at(p)) if largest else (x.at(p), x.at(other))
+        greater, equal = (a > b) | ((a != a) & (b == b)), (a == b) | ((a != a) & (b != b))
+        found: Scalar = (greater | (equal & apply("lt", other[axis], p[axis]))).astype(I32)
+        return found
+
+    ranks = define(
+        "ranks", x.dims, lambda p: over("sum", [length], lambda k: beats([*p[:axis], *k, *p[axis + 1 :]], p))
+    )
+    places = define("places", x.dims, lambda p: scalar(p[axis]).astype(I64))
+    indices = window(ops.scatter(places, ranks, places, axis), axis, ix.ZERO, count)
+    return ops.gather(x, indices, axis), indices
