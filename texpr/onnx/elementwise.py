@@ -15,6 +15,7 @@ from texpr.ir import expr as ex
 from texpr.ir.dtypes import BOOL, U8
 from texpr.onnx.node import ANY_DOMAIN, Node, converts
 from texpr.onnx.values import element_type
+from texpr.ops.reductions import precise_log
 
 
 def divide(a: Scalar, b: Scalar) -> Any:
@@ -64,12 +65,13 @@ def _pow(node: Node) -> Any:
     return elementwise("pow", power, [node.tensor(0), node.tensor(1)])
 
 
-_SAME = "Abs Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh IsNaN"
+_SAME = "Abs Ceil Cos Cosh Erf Exp Expm1 Floor Log1p Reciprocal Round Sigmoid Sign Sin Sinh Sqrt Tan Tanh IsNaN"
 _UNARY: dict[str, Callable[[Any], Any]] = {
     **{name: fn.BY_NAME[name.lower()] for name in _SAME.split()},
     **{f"A{name}": fn.BY_NAME[f"arc{name}"] for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
     **{"Neg": operator.neg, "Not": operator.invert, "BitwiseNot": operator.invert},
     **{"Relu": ops.relu, "HardSwish": ops.hardswish, "Softplus": ops.softplus, "Mish": ops.mish},
+    "Log": precise_log,
     "Softsign": lambda x: x / (1 + fn.abs(x)),
 }
 

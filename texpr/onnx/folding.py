@@ -144,7 +144,7 @@ def _symbolically(stage: Stage, arrays: Mapping[Stage, Array]) -> Array:
         value = elements.expr(formulas(stage)[-1])
         if isinstance(stage, Scatter):
             point = tuple(_fixed(elements.index(x)) for x in stage.subscripts)
-            value = ex.op(primitives.COMBINERS[stage.combine], result[point], value) if stage.combine else value
+            value = ex.op(primitives.COMBINERS[stage.combine], result.item(point), value) if stage.combine else value
         result[point] = value
     return result
 

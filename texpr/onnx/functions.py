@@ -36,7 +36,7 @@ def _type_of(value: Value | None) -> bytes:
         return b""
     code = onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
     shape = [str(size) if size.const is None else size.const for size in value.dims]
-    return onnx.helper.make_tensor_type_proto(code, shape).SerializeToString()
+    return bytes(onnx.helper.make_tensor_type_proto(code, shape).SerializeToString())
 
 
 def _version(versions: Sequence[int], opset: int) -> int:

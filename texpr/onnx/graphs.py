@@ -60,7 +60,8 @@ class Graph:
 
 def parse(content: bytes, path: Path) -> onnx.ModelProto:
     try:
-        return onnx.ModelProto.FromString(content)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
+        return model
     except DecodeError:
         raise ParseError(f"{path} is {_lfs_pointer(content) or 'truncated, or not an ONNX model'}") from None
 

@@ -7,12 +7,11 @@ from texpr import ops
 from texpr.dsl import build, shapes, trace
 from texpr.dsl.scalar import apply, scalar, size
 from texpr.dsl.shapes import Point
-from texpr.dsl.tensor import Tensor, define, elementwise, tensor
+from texpr.dsl.tensor import Tensor, define, tensor
 from texpr.errors import InvalidValue, Unsupported
 from texpr.ir import index as ix
 from texpr.ir.dtypes import I32, I64
 from texpr.ir.index import Index
-from texpr.onnx.elementwise import divide
 from texpr.onnx.node import Node, converts
 from texpr.onnx.reductions import in_type
 from texpr.onnx.values import Known
@@ -60,9 +59,10 @@ def _scattered(node: Node, write: Callable[[Tensor, Tensor, str | None], Tensor]
     x, values, combine = node.tensor(0), node.tensor(2), node.choice("reduction", "none", _COMBINES)
     if combine != "mean":
         return write(x, values, combine)
-    counts = write(*(define("ones", t.dims, lambda _: scalar(1).astype(I32)) for t in (x, values)), "sum")  # type: ignore[call-arg]
+    once, each = (define("ones", t.dims, lambda _: scalar(1).astype(I32)) for t in (x, values))
     wide = x.dtype.computed if x.dtype.is_float else I64
-    return in_type(elementwise("mean", divide, [write(x.astype(wide), values.astype(wide), "sum"), counts]), x)
+    total, counts = write(x.astype(wide), values.astype(wide), "sum"), write(once, each, "sum")
+    return in_type(total / counts if x.dtype.is_float else total // counts, x)
 
 
 @converts("Scatter", "ScatterElements")
@@ -127,11 +127,10 @@ def _reverse_sequence(node: Node) -> Any:
 
 @converts("MaxUnpool")
 def _max_unpool(node: Node) -> Any:
-    """The indices count through the shape that the attributes imply, which `output_shape` then extends."""
     x, taps = node.tensor(0), node.attribute("kernel_shape")
     strides, pads = node.attribute("strides", [1] * len(taps)), node.attribute("pads", [0] * 2 * len(taps))
     steps = zip(x.dims[2:], taps, strides, pads, pads[len(taps) :])
     shape = [*x.dims[:2], *((n - 1) * stride + k - before - after for n, k, stride, before, after in steps)]
+    shape = [shapes.extent_of(extent, "a size") for extent in (node.sizes(2, "shape") if node.has(2) else shape)]
     zeros = define("zeros", [ix.product(shape)], lambda _: scalar(0).astype(x.dtype))
-    y = ops.scatter(zeros, node.tensor(1).reshape(-1), x.reshape(-1)).reshape(shape)
-    return ops.pad(y, [(0, new - old) for old, new in zip(shape, node.sizes(2, "shape"))]) if node.has(2) else y
+    return ops.scatter(zeros, node.tensor(1).reshape(-1), x.reshape(-1)).reshape(shape)

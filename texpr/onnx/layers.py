@@ -36,10 +36,12 @@ def _matmul(node: Node) -> Any:
 
 @converts("Gemm")
 def _gemm(node: Node) -> Any:
-    a, b = (node.tensor(n).T if node.attribute(f"trans{side}", 0) else node.tensor(n) for n, side in enumerate("AB"))
+    a, b = node.tensor(0), node.tensor(1)
+    if b.ndim != 2:
+        raise InvalidValue(f"{b!r} must be a matrix")
+    a = a.transpose(*range(a.ndim - 2), -1, -2) if node.attribute("transA", 0) and a.ndim > 1 else a
+    b = b.T if node.attribute("transB", 0) else b
     alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
-    if a.ndim != 2 or b.ndim != 2:
-        raise InvalidValue(f"{a!r} and {b!r} must be matrices")
     y = a @ b if alpha == 1 else a @ b * alpha
     if node.has(2) and beta:
         y = y + (node.tensor(2) if beta == 1 else node.tensor(2) * beta)

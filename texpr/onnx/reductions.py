@@ -56,11 +56,11 @@ def _arg(node: Node) -> Any:
 def _cumulative(node: Node) -> Any:
     x, combine = node.tensor(0), node.op_type[3:].lower()
     axis = shapes.axis_number(node.number(1, "axis"), x.ndim)
-    turn = (lambda t: ops.flip(t, axis)) if node.attribute("reverse", 0) else (lambda t: t)
-    y = turn(x)
+    turned = [axis] if node.attribute("reverse", 0) else []
+    y = ops.flip(x, turned)
     if node.attribute("exclusive", 0):
         y = padded(y, [ix.ONE, *[ix.ZERO] * (x.ndim - axis - 1)], x.dims[axis:], int(combine == "prod"))
-    return in_type(turn(build.scan(y, axis, combine)), x)
+    return in_type(ops.flip(build.scan(y, axis, combine), turned), x)
 
 
 @converts("LogCumSumExp")

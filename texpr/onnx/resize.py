@@ -24,11 +24,6 @@ def _half_pixel_unless_single(s: Scaling, i: Index) -> tuple[Index, Index]:
     return top * ix.minimum(s.new - 1, 1), bottom
 
 
-def _corners(s: Scaling, i: Index) -> tuple[Index, Index]:
-    """The size of the result is taken before it is rounded down."""
-    return i * (s.old - 1) * s.down, ix.maximum(s.old * s.up - s.down, 1)
-
-
 def _cropped(start: Fraction, end: Fraction) -> Source:
     scale = math.lcm(start.denominator, end.denominator)
     low, high = int(start * scale), int(end * scale)
@@ -44,7 +39,7 @@ _SOURCES: dict[str, Source | None] = {
     "half_pixel": resize.half_pixel,
     "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": _half_pixel_unless_single,
-    "align_corners": _corners,
+    "align_corners": resize.corners,
     "asymmetric": resize.asymmetric,
     "tf_half_pixel_for_nn": lambda s, i: ((2 * i + 1) * s.down, 2 * s.up),
     "tf_crop_and_resize": None,

@@ -18,7 +18,7 @@ from texpr.onnx.node import Node, converts
 from texpr.onnx.windows import windows_of
 from texpr.ops import convolution
 from texpr.ops.resize import Filter
-from texpr.ops.windows import all_of, over
+from texpr.ops.windows import Window, all_of, over
 
 Taps = list[tuple[Any, Any]]  # whole coordinates as floats, and their weights
 
@@ -166,5 +166,5 @@ def _deform_conv(node: Node) -> Any:
 
     samples = define("samples", [x.dims[0], x.dims[1] * taps, *places], sample, unproved=True)
     flat = weight.reshape(weight.dims[0], weight.dims[1] * taps, *[1] * rank)
-    y = convolution.convolve(samples, flat, [convolution.Window(ix.ONE)] * rank, node.attribute("group", 1))
+    y = convolution.convolve(samples, flat, [Window(ix.ONE)] * rank, node.attribute("group", 1))
     return convolution.add_bias(y, node.optional(3))

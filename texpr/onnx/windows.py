@@ -6,10 +6,10 @@ from typing import Any
 
 from texpr.dsl import build, shapes, trace
 from texpr.dsl import functions as fn
-from texpr.dsl.scalar import apply
+from texpr.dsl.scalar import apply, scalar
 from texpr.dsl.shapes import Point
 from texpr.dsl.tensor import Tensor, define
-from texpr.errors import InvalidValue
+from texpr.errors import InvalidValue, Unsupported
 from texpr.ir import index as ix
 from texpr.ir.index import IndexLike
 from texpr.onnx.node import Node, converts
@@ -27,7 +27,7 @@ def _explicit(node: Node, taps: Sequence[IndexLike]) -> list[Window]:
     is_valid = node.attribute("auto_pad", "") == "VALID"
     ceil = bool(node.attribute("ceil_mode", 0)) and not is_valid
     pads = [ix.ZERO] * 2 * rank if is_valid else pads
-    return [Window(ix.index(k), *rest, ceil) for k, *rest in zip(taps, strides, dilations, pads, pads[rank:])]  # type: ignore[arg-type, call-arg]
+    return [Window(ix.index(taps[a]), strides[a], dilations[a], pads[a], pads[rank + a], ceil) for a in range(rank)]
 
 
 def windows_of(node: Node, x: Tensor, taps: Sequence[IndexLike]) -> list[Window]:
@@ -77,7 +77,7 @@ def _max_pool(node: Node) -> Any:
         at = within.at(p)
         if by_column:
             parts = (at // ix.product(extents[a + 1 :]) % n * ix.product(extents[:a]) for a, n in enumerate(extents))
-            at = sum(parts)
+            at = scalar(sum(parts))
         return at + (p[0] * x.dims[1] + p[1]) * ix.product(extents)
 
     return top, define("indices", top.dims, index)
@@ -87,7 +87,10 @@ def _max_pool(node: Node) -> Any:
 def _average_pool(node: Node) -> Any:
     x = node.tensor(0)
     windows = windows_of(node, x, node.attribute("kernel_shape"))
-    return pooling.average(x, windows, bool(node.attribute("count_include_pad", 0)))
+    count_padding = bool(node.attribute("count_include_pad", 0))
+    if count_padding and any(w.ceil and w.dilation > 1 and w.stride > 1 for w in windows):
+        raise Unsupported("onnx and onnxruntime disagree on dilations with both ceil_mode and count_include_pad")
+    return pooling.average(x, windows, count_padding)
 
 
 @converts("LpPool", "GlobalLpPool")

@@ -8,6 +8,7 @@ from texpr.dsl import functions as fn
 from texpr.dsl.tensor import Tensor, tensor
 from texpr.errors import InvalidValue
 from texpr.operator import op
+from texpr.ops.reductions import precise_log
 
 
 @op
@@ -60,7 +61,7 @@ def silu(x: Tensor) -> Any:
 def gelu(x: Tensor, approximate: str = "none") -> Any:
     """`x` times the normal distribution function of `x`, or with "tanh" its usual approximation."""
     if approximate == "tanh":
-        return 0.5 * x * (1 + fn.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        return x * fn.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))  # 1 + tanh would cancel
     if approximate != "none":
         raise InvalidValue(f'approximate must be "none" or "tanh", not {approximate!r}')
     return 0.5 * x * (1 + fn.erf(x * math.sqrt(0.5)))
@@ -75,4 +76,4 @@ def softmax(x: Tensor, axis: Any = -1) -> Any:
 @op
 def log_softmax(x: Tensor, axis: Any = -1) -> Any:
     shifted = x - build.max(x, axis, keepdims=True)
-    return shifted - fn.log(build.sum(fn.exp(shifted), axis, keepdims=True))
+    return shifted - precise_log(build.sum(fn.exp(shifted), axis, keepdims=True))

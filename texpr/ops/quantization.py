@@ -15,9 +15,9 @@ from texpr.ir.dtypes import I32, U8, dtype_of
 from texpr.operator import op
 
 
-def spread(values: Any, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def spread(given: Any, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or a zero point, shaped to broadcast against `x`."""
-    values = tensor(values)
+    values = tensor(given)
     if all(extent is ix.ONE for extent in values.dims):
         return values.reshape(())
     axis = shapes.axis_number(axis, x.ndim)

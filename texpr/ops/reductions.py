@@ -5,6 +5,9 @@ from typing import Any
 from texpr.dsl import build
 from texpr.dsl import functions as fn
 from texpr.dsl.tensor import Tensor, tensor
+from texpr.ir import expr as ex
+from texpr.ir.expr import Expr, Load, Reduce
+from texpr.ir.program import Compute, StageRewriter, compute
 from texpr.operator import Op, op
 from texpr.ops.elementwise import named
 
@@ -21,6 +24,24 @@ argmax, argmin = map(_reduction, ("argmax", "argmin"))
 @op
 def var(x: Tensor, axis: Any = None, keepdims: bool = False) -> Any:
     return build.mean(fn.square(x - build.mean(x, axis, keepdims=True)), axis, keepdims)
+
+
+def precise_log(x: Tensor) -> Any:
+    """The logarithm. Of a sum of exponentials it counts the terms that are 1 apart, which would swamp the others."""
+    stage = x.stage
+    if not isinstance(stage, Compute) or not isinstance(total := stage.body, Reduce) or total.combine != "sum":
+        return fn.log(x)
+    source = total.body.stage if isinstance(total.body, Load) else None
+    if not isinstance(source, Compute) or not isinstance(source.body, ex.Op) or source.body.op != "exp":
+        return fn.log(x)
+    is_one = ex.op("eq", total.body, ex.const(1, total.dtype))
+
+    def part(term: Expr) -> Tensor:
+        whole = compute(stage.name, stage.axes, ex.reduce("sum", total.axes, term))
+        return Tensor(StageRewriter({}).stage(whole), x.dtype)
+
+    ones, rest = part(ex.cast(is_one, total.dtype)), part(ex.op("select", is_one, ex.const(0, total.dtype), total.body))
+    return fn.where(ones > 0, fn.log1p(ones - 1 + rest), fn.log(rest))
 
 
 @op
