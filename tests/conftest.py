@@ -10,7 +10,9 @@ from texpr.targets.cpu import machine
 
 # AVX-512's vectors and register block on whatever this host has: LLVM splits what is too wide.
 _host = machine.PROCESSORS[machine.host_name()]
-machine.PROCESSORS["wide"] = dataclasses.replace(_host, machine=machine.PROCESSORS["avx512"].machine)
+_wide = machine.PROCESSORS["avx512"].machine
+_wide = dataclasses.replace(_wide, matrix=dataclasses.replace(_wide.matrix, dots=()))
+machine.PROCESSORS["wide"] = dataclasses.replace(_host, machine=_wide)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@
 import functools
 
 from texpr.graph.inline import fold_constants, inline
+from texpr.graph.layout import choose_layouts
 from texpr.graph.narrow import store_operands_narrow
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
 from texpr.graph.reciprocals import multiply_by_reciprocals
@@ -21,8 +22,9 @@ def optimise(program: Program, machine: Machine) -> Graph:
     program = simplify(program)
     program = hoist_reductions(program)
     program = extract_factors(program)
-    program, fused = inline(program)
+    program, fused = inline(program, pads_on_reading=bool(machine.cache_bytes))
     program = fold_constants(program)
+    program = choose_layouts(program)
     program = multiply_by_reciprocals(program)
     program = store_operands_narrow(program, [engine.operands for engine in machine.engines])
     return assign_storage(program, fused)

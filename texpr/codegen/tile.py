@@ -91,8 +91,8 @@ class Contract:
     """One slab of `c = a @ b`, which is `m` by `n` with `k` terms.
 
     `b` is in panels of `block[1]` columns, which are `b.stride` apart and padded with zeros.
-    The first slab overwrites `c`, and the others add to it. An `epilogue` runs after the last, in
-    place of that update: its two axes are those of `c`, and it reads the sum as `result`.
+    The first slab overwrites `c`, and the others add to it. The `epilogue` runs after the
+    last: its two axes are those of `c`, and it reads the sum as `result`.
     """
 
     m: Index
@@ -104,12 +104,12 @@ class Contract:
     block: tuple[int, int]  # rows and columns that are computed at once
     first: Expr
     last: Expr
-    epilogue: Map | None
+    epilogue: Map
     upcoming: Load | None  # the part of a global `b` that is likely to be needed next
+    dot: str | None  # the instruction that takes several narrow terms at once; then `k` counts those groups
 
     @property
     def result(self) -> Load:
-        assert self.epilogue is not None
         i, j = self.epilogue.axes
         return shifted(self.c.start, i * self.c.stride + j)
 
@@ -213,7 +213,7 @@ def formulas(step: Statement) -> list[Expr]:
         case Product():
             return [step.sums.at(step.i * step.sums.block.columns + step.j), step.a, step.b]
         case Contract():
-            return formulas(step.epilogue) if step.epilogue else []
+            return formulas(step.epilogue)
         case If():
             return [step.condition]
     return [ex.value_of(step.value if isinstance(step, Let) else step.var.size)]
@@ -260,7 +260,7 @@ def verify(kernel: Kernel) -> None:
                 uses(bound | set(loops_of(step)), *formulas(step))
             else:
                 uses(bound, step.m, step.n, step.k, step.a.start, step.b.start, step.c.start, step.first, step.last)
-                check([step.epilogue] if step.epilogue else [], bound)
+                check([step.epilogue], bound)
         return bound
 
     check([For(kernel.task, kernel.body)], check(kernel.sizes, {*kernel.dims, WORKERS}))
@@ -306,7 +306,7 @@ def show(kernel: Kernel) -> str:
             else:
                 a, b, c = (f"{text.expr(x.start)}:{text.index(x.stride)}" for x in (step.a, step.b, step.c))
                 yield f"{indent}contract[{text.indices([step.m, step.n, step.k])}] {c} = {a} @ {b}"
-                yield from lines([If(step.last, [step.epilogue])] if step.epilogue else [], indent + "  ")
+                yield from lines([If(step.last, [step.epilogue])], indent + "  ")
 
     parameters = [*(f"{text.name(p)}: {p.dtype}" for p in kernel.parameters), *map(text.name, kernel.dims)]
     head = f"kernel {kernel.name}({', '.join(parameters)}):"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from texpr.graph.axes import estimate, split_axes
 from texpr.ir import expr as ex
 from texpr.ir import reference
-from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
+from texpr.ir.expr import Const, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.program import (
     Compute,
@@ -30,6 +30,7 @@ from texpr.ir.program import (
 
 _LONGEST_CHAIN = 48  # bounds both recursion and the size of a kernel
 _MOST_COPIES = 4
+_LONG_RUN = 8
 _CHEAP = 2  # instructions that cost less than a trip through memory
 
 
@@ -45,8 +46,20 @@ def _elements(sizes: Sequence[Index]) -> int:
     return math.prod(map(estimate, sizes))
 
 
+def _pads_long_runs(stage: Compute) -> bool:
+    """Whether it only pads another stage, and one test of the edge can serve many elements."""
+    body = stage.body
+    if not isinstance(body, Op) or body.op != "branch" or ex.loads(body.args[0]) or not isinstance(body.args[2], Const):
+        return False
+    reads = ex.loads(body.args[1])
+    if len(reads) != 1 or not isinstance(reads[0].stage, Compute):  # an input is copied anyway, to change its layout
+        return False
+    return any(estimate(axis.size) >= _LONG_RUN for axis in stage.axes[1:] if axis not in body.args[0].free)
+
+
 class _Planner:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, pads_on_reading: bool) -> None:
+        self.pads_on_reading = pads_on_reading
         self.readers = program.consumers()
         self.stored: set[Stage] = set(program.outputs.values())
         self.uses: dict[Stage, dict[_Use, None]] = defaultdict(dict)
@@ -88,7 +101,7 @@ class _Planner:
         once = sum(evaluations) <= 1.1 * size
         if ex.contains(stage.body, Reduce):
             return once and len(uses) == 1 and self._is_epilogue(uses[0])
-        if once:
+        if once or (self.pads_on_reading and _pads_long_runs(stage)):
             return True
         # An operand of a contraction is read in place if it is stored; only a conversion is worth a copy.
         if any(use.nested and count > 1.1 * size for use, count in zip(uses, evaluations)):
@@ -122,9 +135,12 @@ class _Inliner(StageRewriter):
         return self.opened[stage, subscripts]
 
 
-def inline(program: Program) -> tuple[Program, dict[str, list[str]]]:
-    """The program with only its stored stages, and the names of those fused into each."""
-    inlined = _Planner(program).inlined
+def inline(program: Program, pads_on_reading: bool) -> tuple[Program, dict[str, list[str]]]:
+    """The program with only its stored stages, and the names of those fused into each.
+
+    With `pads_on_reading`, a test for the edge costs less than a padded copy.
+    """
+    inlined = _Planner(program, pads_on_reading).inlined
     fused: dict[str, list[str]] = {}
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:

@@ -1,68 +1,108 @@
 """Tiles a contraction: slabs of terms, operands read in place or packed, and an epilogue."""
 
+import functools
+from dataclasses import dataclass
+
 from texpr.codegen.tile import Buffer, Contract, Map, Matrix, buffer_of, shifted
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F64
+from texpr.ir.dtypes import F64, U32, dtype_of
 from texpr.ir.expr import Expr, Load
 from texpr.ir.index import Index, Var
+from texpr.schedule.machine import unwidened
 from texpr.schedule.nodes import Node
 from texpr.schedule.plan import Plan
-from texpr.schedule.tiles import Box, Span, TileBuilder
+from texpr.schedule.tiles import Box, Point, Span, TileBuilder
 
 # A very long sum is added up in three levels, so that it does not drift.
 _LONG_SUM, _SHORT_RUN, _SLABS_PER_FLUSH = 1 << 16, 256, 64
 
 
+@dataclass(frozen=True)
+class _Slab:
+    """Some whole runs of terms, or a part of one. A step is the terms that one instruction takes."""
+
+    runs: Span
+    terms: Span
+    steps: Index  # in each run
+
+    @property
+    def length(self) -> Index:
+        return self.runs.length * self.steps
+
+
 class ContractionTiler:
     def __init__(self, builder: TileBuilder, node: Node, plan: Plan) -> None:
-        self.builder, self.node, self.plan = builder, node, plan
+        self.builder, self.node = builder, node
         self.form = builder.nest.contractions[node]
-        self.dtype = self.form.total.dtype
-        self.k = self.form.total.axes[0]
-        self.columns = builder.machine.matrix.columns(self.dtype)
+        self.dtype, unit = self.form.total.dtype, builder.machine.matrix
+        *outer, self.k = self.form.total.axes
+        self.run = outer[0] if outer else Var("run", 1)
+        rows, self.columns = unit.block(self.form.n.size, self.dtype)
+        self.rows, self.dot = min(rows, plan.block_rows), unit.dot(self.form.a, self.form.b)
+        self.group = self.dot.group if self.dot else 1
+        self.steps = ix.ceildiv(self.k.size, self.group)
         self.held: Buffer | None = None
-        limit = ix.maximum(
-            ix.minimum(_LONG_SUM - self.k.size, plan.depth, builder.nest.facts), min(plan.depth, _SHORT_RUN)
-        )
-        self.slabs = builder.size("slabs", ix.maximum(ix.ceildiv(self.k.size, limit), 1, builder.nest.facts))
-        self.depth = builder.size("depth", ix.ceildiv(self.k.size, self.slabs))
+
+        facts, limit = builder.nest.facts, ix.index(plan.depth)
+        if self.dtype.is_float:
+            limit = ix.maximum(ix.minimum(_LONG_SUM - self.form.depth, limit, facts), min(plan.depth, _SHORT_RUN))
+        self.parts = builder.size("slabs", ix.maximum(ix.ceildiv(self.steps, limit), 1, facts))
+        self.part = builder.size("depth", ix.ceildiv(self.steps, self.parts))
+        most = ix.maximum(limit // ix.maximum(self.steps, 1), 1)
+        self.batches = builder.size("batches", ix.maximum(ix.ceildiv(self.run.size, most), 1)) if outer else ix.ONE
+        self.batch = builder.size("runs", ix.ceildiv(self.run.size, self.batches))
+        self.slabs = self.batches * self.parts
+
+    def _whole(self) -> _Slab:
+        return _Slab(Span(ix.ZERO, self.run.size), Span(ix.ZERO, self.k.size), self.steps)
+
+    def _slab(self, number: Index) -> _Slab:
+        builder, whole = self.builder, self._whole()
+        batch, part = (ix.ZERO, number) if self.batches is ix.ONE else ix.divide(number, self.parts)
+        runs = whole.runs if self.batches is ix.ONE else builder.span("run", batch, self.batch, 1, whole.runs, True)
+        if self.parts is ix.ONE:
+            return _Slab(runs, whole.terms, whole.steps)
+        terms = builder.span("k", part, self.part, self.group, whole.terms, may_be_empty=True)
+        return _Slab(runs, terms, builder.groups("steps", terms.length, self.group))
+
+    def _first_step(self, slab: _Slab) -> Index:
+        return slab.runs.start * self.steps + slab.terms.start // self.group
 
     def hold(self, box: Box) -> None:
         """Packs all of the second operand, once for all the rows of a task."""
         if self.node not in self.builder.nest.packed:
-            self.held = self._pack(box, Span(ix.ZERO, self.k.size))
+            self.held = self._pack(box, self._whole())
 
     def emit(self, box: Box) -> None:
         builder, form = self.builder, self.form
         point = builder.point(box, self.node.axes, keep=(form.m, form.n))
         i, j = point.of[form.m] if form.m else Var("m", 1), point.of[form.n]
         pitch = builder.groups("panels", j.size, self.columns) * self.columns
-        c = builder.local(f"{self.node.stage.name}.sum", self.dtype, [i.size, pitch])
+        c = builder.local(f"{self.node.stage.name}.sum", self.dtype, [ix.maximum(i.size, self.rows), pitch])
         point.done[form.total] = c.at(i * pitch + j)
         out = point.expr(self.node.out)
         assert isinstance(out, Load)
-        with builder.loop("slab", self.slabs) as slab:
-            whole = Span(ix.ZERO, self.k.size)
-            terms = whole if self.slabs is ix.ONE else builder.span("k", slab, self.depth, 1, whole, may_be_empty=True)
-            last = ex.compare("eq", slab, self.slabs - 1)
+        with builder.loop("slab", self.slabs) as number:
+            slab, last = self._slab(number), ex.compare("eq", number, self.slabs - 1)
             if self.dtype.is_float:
-                self._flush(slab, last, c, i.size * pitch)
-            a = self._left(box, terms)
-            b, upcoming = self._right(box, terms, slab)
+                self._flush(number, last, c, i.size * pitch)
+            a = self._left(box, slab)
+            b, upcoming = self._right(box, slab, number)
             builder.body.append(
                 Contract(
                     m=i.size,
                     n=j.size,
-                    k=terms.length,
+                    k=slab.length,
                     a=a,
                     b=b,
                     c=Matrix(c.at(0), pitch),
-                    block=(self.plan.block_rows, self.columns),
-                    first=ex.compare("eq", slab, 0),
+                    block=(self.rows, self.columns),
+                    first=ex.compare("eq", number, 0),
                     last=last,
                     epilogue=Map((i, j), out, point.expr(self.node.value)),
                     upcoming=upcoming,
+                    dot=self.dot.name if self.dot else None,
                 )
             )
 
@@ -82,50 +122,71 @@ class ContractionTiler:
             with builder.when(last):
                 builder.map([i], c.at(i), ex.cast(total, self.dtype))
 
-    def _left(self, box: Box, terms: Span) -> Matrix:
-        builder, m = self.builder, self.form.m
-        axes = [m, self.k] if m else [self.k]
-        point = builder.point({**box, self.k: terms}, axes, keep=axes)
-        i, k, value = point.of[m] if m else Var("m", 1), point.of[self.k], point.expr(self.form.a)
-        if isinstance(value, Load):
-            pitch, step = (value.subscripts[0].stride(axis) for axis in (i, k))
-            if pitch is not None and step is ix.ONE:
-                return Matrix(buffer_of(value).at(value.subscripts[0] - pitch * i - k), pitch)
-        a = builder.local(f"{self.node.stage.name}.a", self.dtype, [i.size, terms.length])
-        builder.map([i, k], a.at(i * terms.length + k), value)
-        return Matrix(a.at(0), terms.length)
+    def _point(self, box: Box, slab: _Slab, axes: list[Var]) -> Point:
+        return self.builder.point({**box, self.run: slab.runs, self.k: slab.terms}, axes, keep=axes)
 
-    def _right(self, box: Box, terms: Span, slab: Index) -> tuple[Matrix, Load | None]:
-        n, panel = self.form.n, self.k.size * self.columns
+    def _left(self, box: Box, slab: _Slab) -> Matrix:
+        builder, m, group = self.builder, self.form.m, self.group
+        point = self._point(box, slab, [*([m] if m else []), self.run, self.k])
+        i, run, k = point.of[m] if m else Var("m", 1), point.of[self.run], point.of[self.k]
+        value = point.expr(self.form.a)
+        value = ex.cast(unwidened(value), self.dot.a) if self.dot else value
+        if isinstance(value, Load) and run.size is ix.ONE and k.size % group is ix.ZERO:
+            offset = ex.substitute_index(value.subscripts[0], {run: 0})
+            if (pitch := offset.stride(i)) is not None and pitch % group is ix.ZERO and offset.stride(k) is ix.ONE:
+                return Matrix(buffer_of(value).at(offset - pitch * i - k), pitch)
+        a = builder.local(f"{self.node.stage.name}.a", value.dtype, [i.size, slab.length, group])
+        width = slab.steps * group
+        start = i * slab.length * group + run * width
+        if k.size % group is not ix.ZERO:  # the last step is filled out with zeros
+            spare = Var("k", group)
+            with builder.when(ex.compare("lt", 0, slab.steps)):
+                builder.map([i, run, spare], a.at(start + width - group + spare), ex.const(0, value.dtype))
+        builder.map([i, run, k], a.at(start + k), value)
+        return Matrix(a.at(0), slab.length * group)
+
+    def _right(self, box: Box, slab: _Slab, number: Index) -> tuple[Matrix, Load | None]:
+        n, panel = self.form.n, self._whole().length * self.columns
         if self.held is not None:
-            return Matrix(self.held.at(terms.start * self.columns), panel), None
+            return Matrix(self.held.at(self._first_step(slab) * self.columns), panel), None
         if self.node not in self.builder.nest.packed:
-            return Matrix(self._pack(box, terms).at(0), terms.length * self.columns), None
-        span = box.get(n, Span(ix.ZERO, n.size))
-        start = self.builder.point({**box, n: span, self.k: terms}, []).expr(self.form.b)
-        assert isinstance(start, Load)
+            return Matrix(self._pack(box, slab).at(0), slab.length * self.columns), None
+        span, origin = box.get(n, Span(ix.ZERO, n.size)), Span(ix.ZERO, ix.ONE)
+        top = unwidened(self.builder.point({**box, n: span, self.run: origin, self.k: origin}, []).expr(self.form.b))
+        assert isinstance(top, Load)
+        start = shifted(top, self._first_step(slab) * self.columns * self.group)
         # After the last slab comes the first of the next tile.
-        wraps = ix.maximum(slab + 2 - self.slabs, 0) * (ix.ceildiv(span.length, self.columns) - 1) * panel
-        return Matrix(start, panel), shifted(start, terms.length * self.columns + wraps)
+        wraps = ix.maximum(number + 2 - self.slabs, 0) * (ix.ceildiv(span.length, self.columns) - 1) * panel
+        return Matrix(start, panel * self.group), shifted(start, (slab.length * self.columns + wraps) * self.group)
 
-    def _pack(self, box: Box, terms: Span) -> Buffer:
-        """Copies a slab of the second operand into panels."""
+    def _pack(self, box: Box, slab: _Slab) -> Buffer:
+        """Copies a slab of the second operand into panels, with an element for each step."""
         builder, n, columns = self.builder, self.form.n, self.columns
-        span, panel = box.get(n, Span(ix.ZERO, n.size)), terms.length * columns
+        span, panel = box.get(n, Span(ix.ZERO, n.size)), slab.length * columns
         panels = ix.ceildiv(span.length, columns)
-        b = builder.local(f"{self.node.stage.name}.b", self.dtype, [panels, panel])
+        b = builder.local(f"{self.node.stage.name}.b", U32 if self.dot else self.dtype, [panels, panel])
         whole, rest = ix.divide(span.length, ix.index(columns))
-        self._clear(b, whole * panel, panel, ex.compare("lt", 0, rest))
+        with builder.when(ex.compare("lt", 0, rest)):
+            builder.map([i := Var("i", panel)], b.at(whole * panel + i), ex.const(0, b.dtype))
         for first, count, width in ((ix.ZERO, whole, ix.index(columns)), (whole, ix.ONE, rest)):
-            point = builder.point({**box, self.k: terms}, [self.k], keep=[self.k])
-            k, p, j = point.of[self.k], Var("panel", count), Var(n.name, width)
+            point = self._point(box, slab, [self.run, self.k])
+            run, step, p, j = point.of[self.run], Var(self.k.name, slab.steps), Var("panel", count), Var(n.name, width)
             number = first if count is ix.ONE else first + p
             point.values[n] = span.start + number * columns + j
-            axes = [k, j] if count is ix.ONE else [k, p, j]  # the source is read in order
-            builder.map(axes, b.at(number * panel + k * columns + j), point.expr(self.form.b))
+            axes = [run, step, j] if count is ix.ONE else [run, step, p, j]  # the source is read in order
+            value = self._step(point.expr(self.form.b), point.of[self.k], step)
+            builder.map(axes, b.at(number * panel + (run * slab.steps + step) * columns + j), value)
         return b
 
-    def _clear(self, target: Buffer, start: Index, length: Index, needed: Expr) -> None:
-        with self.builder.when(needed):
-            i = Var("i", length)
-            self.builder.map([i], target.at(start + i), ex.const(0, self.dtype))
+    def _step(self, term: Expr, k: Var, step: Var) -> Expr:
+        """The terms of one step, side by side in a word."""
+        if self.dot is None:
+            return ex.substitute(term, {k: step})
+        narrow, parts = self.dot.b, []
+        bits = ex.cast(ex.bitcast(ex.cast(unwidened(term), narrow), dtype_of(f"u{narrow.bits}")), U32)
+        for place in range(self.group):
+            at = step * self.group + place
+            exists = ex.compare("lt", at, k.size) if place and k.size % self.group is not ix.ZERO else ex.TRUE
+            part = ex.op("branch", exists, ex.substitute(bits, {k: at}), ex.const(0, U32))
+            parts.append(ex.op("mul", part, ex.const(1 << place * narrow.bits, U32)))
+        return functools.reduce(functools.partial(ex.op, "or"), parts)

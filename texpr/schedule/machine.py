@@ -6,9 +6,36 @@ from dataclasses import dataclass
 from texpr.codegen.tile import WORKERS, Block
 from texpr.ir import index as ix
 from texpr.ir.dtypes import DType
+from texpr.ir.expr import Expr, Op
 from texpr.ir.index import Index
 
 CACHE_LINE = 64  # bytes
+
+
+def unwidened(e: Expr) -> Expr:
+    """What `e` was before it was cast from a type of one or two bytes."""
+    is_widened = isinstance(e, Op) and e.op == "cast" and e.args[0].dtype.size <= 2 < e.dtype.size
+    return e.operands()[0] if is_widened else e
+
+
+def _holds(dtype: DType, other: DType) -> bool:
+    return dtype is other or (
+        dtype.is_int and other.is_int and dtype.lowest <= other.lowest <= other.highest <= dtype.highest
+    )
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An instruction that adds to each lane the products of all the narrow terms that fit in it."""
+
+    name: str
+    a: DType
+    b: DType
+    sums: DType
+
+    @property
+    def group(self) -> int:
+        return self.sums.size // self.a.size
 
 
 @dataclass(frozen=True)
@@ -16,18 +43,27 @@ class MatrixUnit:
     """How contractions run as a register block, on operands that lie in panels."""
 
     dtypes: tuple[DType, ...]
-    rows: int  # rows of the result that are computed at once
-    row_bytes: int  # and the width of those rows
+    vector_bytes: int
+    rows: tuple[int, ...]  # of a block that is 1, 2, ... vectors wide
     prepacks: bool  # whether it reads constant weights in place, once they are laid out in panels
     most_rows: int  # limits of a tile
     most_columns: int
     most_depth: int
+    dots: tuple[Dot, ...] = ()  # the fastest first
 
-    def columns(self, dtype: DType) -> int:
-        return self.row_bytes // dtype.size
+    def block(self, columns: Index, dtype: DType) -> tuple[int, int]:
+        """The rows and columns that waste least of a result so wide. A narrower block loads more for its work."""
+        lanes, widths = self.vector_bytes // dtype.size, range(len(self.rows), 0, -1)
+        count = columns.const or lanes * widths[0]
+        best = min(widths, key=lambda width: -(-count // (width * lanes)) * (width + 0.25))
+        return self.rows[best - 1], best * lanes
+
+    def dot(self, a: Expr, b: Expr) -> Dot | None:
+        fits = (dot for dot in self.dots if _holds(dot.a, unwidened(a).dtype) and _holds(dot.b, unwidened(b).dtype))
+        return next((dot for dot in fits if dot.sums is a.dtype), None)
 
 
-NO_MATRIX_UNIT = MatrixUnit((), 1, 8, False, 1, 1, 1)
+NO_MATRIX_UNIT = MatrixUnit((), 8, (1,), False, 1, 1, 1)
 
 
 @dataclass(frozen=True)

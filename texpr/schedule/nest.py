@@ -18,25 +18,29 @@ from texpr.ir.index import Data, Facts, Index, IndexLike, Var
 from texpr.ir.program import Compute, Constant, compute
 from texpr.ir.text import Names, Printer
 from texpr.schedule.fusion import Group
-from texpr.schedule.machine import Engine, Machine
+from texpr.schedule.machine import Engine, Machine, unwidened
 from texpr.schedule.nodes import Contraction, Node, contraction_of, is_constant
+
+_SHORTEST_RUN = 8  # terms that are worth a product of their own on an engine
 
 
 @dataclass(eq=False, repr=False)
 class Packed(Stage):
-    """A constant operand `[..., k, n]`, laid out as `[..., n // columns, k, columns]`."""
+    """A constant operand `[..., run, k, n]`, laid out as `[..., n // columns, run, k // group, columns, group]`."""
 
     operand: Compute
     arrays: dict[Stage, Array]
 
     def fill(self, zeros: Array) -> None:
         values = reference.evaluate_stage(self.operand, self.arrays, {})
-        columns = zeros.shape[-1]
+        columns, group = zeros.shape[-2:]
         whole, rest = divmod(values.shape[-1], columns)
-        panels = values[..., : whole * columns].reshape(*values.shape[:-1], whole, columns)
-        zeros[..., :whole, :, :] = np.moveaxis(panels, -2, -3)
-        if rest:
-            zeros[..., whole, :, :rest] = values[..., whole * columns :]
+        for place in range(group):
+            terms = values[..., place::group, :]
+            panels = terms[..., : whole * columns].reshape(*terms.shape[:-1], whole, columns)
+            zeros[..., :whole, :, : terms.shape[-2], :, place] = np.moveaxis(panels, -2, -4)
+            if rest:
+                zeros[..., whole, :, : terms.shape[-2], :rest, place] = terms[..., whole * columns :]
 
 
 @dataclass
@@ -193,6 +197,8 @@ class Nester:
             node = _substituted(node, merged)
             nest.nodes[position] = _substituted(node, _merges(nest.inner(node), [node.out, node.value]))
         if contract:
+            if not self.machine.staged and not self.machine.streams:  # their transfers need even strides
+                self._join_rows(nest)
             self._find_contractions(nest)
         used = dict.fromkeys(read.stage for node in nest.nodes for read in node.reads)
         used |= dict.fromkeys(node.stage for node in nest.nodes)
@@ -226,9 +232,7 @@ class Nester:
         return nest
 
     def _find_contractions(self, nest: Nest) -> None:
-        arrays: dict[Stage, Array] = {
-            b: stage.array.reshape(-1) for b, stage in nest.arguments.items() if isinstance(stage, Constant)
-        }
+        arrays = self._arrays(nest)
         roles: set[tuple[object, ...]] = set()
         for position, node in enumerate(nest.nodes):
             found = contraction_of(node, self.machine, set(arrays), nest.shared)
@@ -243,15 +247,11 @@ class Nester:
             if (roles and role not in roles) or reads_group:
                 continue
             roles.add(role)
-            k, a, b = _one_depth_axis(found)
-            packs = k.size.const is not None and is_constant(b, set(arrays)) and self._prepacks(b, k)
-            if packs and self.machine.staged:  # one column to a panel, so that each column's terms lie together
-                engine = self.machine.engine(found.total.narrow)
-                narrowed = ex.cast(b, engine.operands if engine else b.dtype)
-                b = ex.cast(self._pack(nest, narrowed, k, found.n, 1, arrays), b.dtype)
-            elif packs:
-                b = self._pack(nest, b, k, found.n, self.machine.matrix.columns(b.dtype), arrays)
-            total = ex.reduce("sum", [k], ex.op("mul", a, b), found.total.narrow)
+            axes, a, b = _in_runs(found, self.machine)
+            packs = found.depth.const is not None and is_constant(b, set(arrays)) and self._prepacks(b, axes[-1])
+            if packs:
+                b = ex.cast(self._pack(nest, replace(found, a=a, b=b), axes, arrays), b.dtype)
+            total = ex.reduce("sum", axes, ex.op("mul", a, b), found.total.narrow)
             assert isinstance(total, Reduce)
             node = nest.nodes[position] = replace(node, value=ex.replace(node.value, {found.total: total}))
             nest.contractions[node] = Contraction(total, a, b, found.m, found.n)
@@ -262,30 +262,69 @@ class Nester:
         lies_right = isinstance(b, Load) and b.subscripts[0].stride(k) is ix.ONE
         return self.machine.matrix.prepacks or (self.machine.staged and not lies_right)
 
-    def _pack(self, nest: Nest, b: Expr, k: Var, n: Var, columns: int, arrays: dict[Stage, Array]) -> Expr:
+    def _pack(self, nest: Nest, form: Contraction, axes: list[Var], arrays: dict[Stage, Array]) -> Expr:
+        b, n, (*outer, k) = form.b, form.n, axes
         batch = [axis for axis in nest.shared if axis in b.free and axis is not n]
+        columns, group = 1, 1
+        if self.machine.staged:  # one column to a panel, so that each column's terms lie together
+            engine = self.machine.engine(form.total.narrow)
+            b, batch, outer = ex.cast(b, engine.operands if engine else b.dtype), batch + outer, []
+        else:
+            columns = self.machine.matrix.block(n.size, b.dtype)[1]
+            if dot := self.machine.matrix.dot(form.a, b):
+                b, group = ex.cast(unwidened(b), dot.b), dot.group
+        run = outer[0] if outer else Var("run", 1)
         sources = [nest.arguments[buffer_of(read)] for read in ex.loads(b)]
         text = _Anonymous()
-        key = (*sources, *map(text.bind, (*batch, k, n)), text.formula(b))
-        shape = (*(axis.size for axis in batch), ix.ceildiv(n.size, columns), k.size, ix.index(columns))
+        key = (*sources, *map(text.bind, (*batch, run, k, n)), text.formula(b))
+        sizes = (ix.ceildiv(n.size, columns), run.size, ix.ceildiv(k.size, group), ix.index(columns), ix.index(group))
+        shape = (*(axis.size for axis in batch), *sizes)
         if key not in self.packs:
             used = {read.stage: arrays[read.stage] for read in ex.loads(b)}
             name = f"{sources[0].name}.packed"
-            self.packs[key] = Packed(name, b.dtype, shape, compute(name, [*batch, k, n], b), used)
+            self.packs[key] = Packed(name, b.dtype, shape, compute(name, [*batch, run, k, n], b), used)
         target = buffer(self.packs[key].name, b.dtype, ix.product(shape), local=False)
         nest.arguments[target] = self.packs[key]
         offset = ix.ZERO
-        for subscript, extent in zip((*batch, n // columns, k, n % columns), shape):
+        for subscript, extent in zip(
+            (*batch, n // columns, run if outer else 0, k // group, n % columns, k % group), shape
+        ):
             offset = offset * extent + subscript
         return target.at(offset)
 
+    def _join_rows(self, nest: Nest) -> None:
+        """Makes one axis of all that only the first operands vary with, so that blocks are full however short each is."""
+        forms = [
+            form
+            for node in nest.nodes
+            if (form := contraction_of(node, self.machine, set(self._arrays(nest)), nest.shared))
+        ]
+        rows = [axis for axis in nest.shared if all(axis not in form.b.free for form in forms)]
+        if forms and len(rows) > 1 and all(form.m in rows for form in forms):
+            joined, values = _as_one(rows)
+            rewriter = _Recombiner(values)
+            nest.shared = _remaining(nest.shared, dict.fromkeys(rows, 0) | {rows[-1]: joined})
+            axes = [_remaining(node.axes, dict.fromkeys(rows, 0) | {rows[-1]: joined}) for node in nest.nodes]
+            nest.nodes = [_rewritten(node, rewriter.expr, axes=own) for node, own in zip(nest.nodes, axes)]
 
-def _one_depth_axis(contraction: Contraction) -> tuple[Var, Expr, Expr]:
-    axes = contraction.total.axes
-    k = Var(axes[-1].name, points(axes))
+    def _arrays(self, nest: Nest) -> dict[Stage, Array]:
+        return {b: stage.array.reshape(-1) for b, stage in nest.arguments.items() if isinstance(stage, Constant)}
+
+
+def _as_one(axes: Sequence[Var]) -> tuple[Var, dict[Var, IndexLike]]:
+    """An axis that counts through a box, and the value of each of the box's own."""
+    joined = Var(axes[-1].name, points(axes))
     values: dict[Var, IndexLike] = {}
-    rest = ix.index(k)
+    rest = ix.index(joined)
     for axis in reversed(axes[1:]):
         rest, values[axis] = ix.divide(rest, axis.size)
-    rewriter = _Recombiner(values | {axes[0]: rest})
-    return k, rewriter.expr(contraction.a), rewriter.expr(contraction.b)
+    return joined, values | {axes[0]: rest}
+
+
+def _in_runs(form: Contraction, machine: Machine) -> tuple[list[Var], Expr, Expr]:
+    """The terms as one axis, or as two: runs, and the terms of a run."""
+    *outer, last = form.total.axes
+    is_whole = not outer or (bool(machine.engines) and ix.nonneg(_SHORTEST_RUN - 1 - last.size))
+    parts = [_as_one(axes) for axes in ([form.total.axes] if is_whole else [outer, [last]])]
+    rewriter = _Recombiner({axis: value for _, values in parts for axis, value in values.items()})
+    return [joined for joined, _ in parts], rewriter.expr(form.a), rewriter.expr(form.b)

@@ -76,7 +76,7 @@ def default_plan(nest: Nest, machine: Machine) -> Plan:
             tiles = [3 * machine.vector_bytes if axis is roles.columns else t for axis, t in zip(nest.shared, tiles)]
         elif machine.streams and nest.rows:  # what is known of each row then takes one vector
             tiles = [machine.vector_bytes // 4 if axis is roles.rows else t for axis, t in zip(nest.shared, tiles)]
-        return Plan(tuple(tiles), machine.grain, limit, 1, unit.rows)
+        return Plan(tuple(tiles), machine.grain, limit, 1, 1)
     if blocks := nest.blocks(machine):
         block = blocks[nest.regime]
         tiles = [
@@ -88,7 +88,8 @@ def default_plan(nest: Nest, machine: Machine) -> Plan:
         # Each task packs its own panels: more rows repay that, and fewer columns keep them in cache.
         rows, columns = 16 * rows, columns // 4
     tiles = [rows if axis is roles.rows else columns if axis is roles.columns else 1 for axis in nest.shared]
-    return Plan(tuple(tiles), machine.grain, unit.most_depth, 4 * unit.rows, unit.rows)
+    block_rows = min(unit.block(form.n.size, form.total.dtype)[0] for form in nest.contractions.values())
+    return Plan(tuple(tiles), machine.grain, unit.most_depth, 4 * block_rows, block_rows)
 
 
 def check_plan(plan: Plan, nest: Nest, machine: Machine) -> None:
@@ -97,8 +98,8 @@ def check_plan(plan: Plan, nest: Nest, machine: Machine) -> None:
         raise InvalidValue(f"the plan has {len(plan.tiles)} tile sizes, but the kernel has {len(nest.shared)} axes")
     if min(*plan.tiles, plan.grain, plan.depth, plan.step, plan.block_rows) < 1:
         raise InvalidValue(f"every size in a plan must be at least 1: {plan}")
-    if plan.block_rows > machine.matrix.rows:
-        raise InvalidValue(f"{machine.name} computes at most {machine.matrix.rows} rows together")
+    if plan.block_rows > max(machine.matrix.rows):
+        raise InvalidValue(f"{machine.name} computes at most {max(machine.matrix.rows)} rows together")
     if blocks := nest.blocks(machine):
         block = plan.block(nest)
         if block.rows > max(b.rows for b in blocks) or block.columns > max(b.columns for b in blocks):

@@ -1,5 +1,7 @@
 """Tiles a contraction for an engine: a tile of sums is cleared, takes products, and is finished by a map."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 from texpr.codegen.tile import Accumulator, Block, Product
@@ -24,7 +26,7 @@ class ProductTiler:
         self.rowwise = rowwise
         self.form = builder.nest.contractions[node]
         self.engine = builder.nest.engine(node, builder.machine)
-        self.k, self.dtype = self.form.total.axes[0], self.form.total.dtype
+        (*self.outer, self.k), self.dtype = self.form.total.axes, self.form.total.dtype
         if not rowwise or node is not builder.nest.nodes[-1]:
             block = replace(block, depth=min(block.depth, self.k.size.const or block.depth))
         self.block = block.rounded_to(self.engine.unit)
@@ -68,14 +70,25 @@ class ProductTiler:
     def _at(self, axes: list[Var]) -> Expr:
         return ex.substitute(self.sums, dict(zip(self.axes, axes)))
 
+    @contextlib.contextmanager
+    def _each_run(self) -> Iterator[None]:
+        """Terms that lie in several runs are taken a run at a time."""
+        whole = self.box
+        with contextlib.ExitStack() as loops:
+            for axis in self.outer:
+                self.box = {**whole, axis: Span(loops.enter_context(self.builder.loop(axis.name, axis.size)), ix.ONE)}
+            yield
+        self.box = whole
+
     def emit(self, may_be_long: bool) -> None:
         """The whole contraction."""
         whole = Span(ix.ZERO, self.k.size)
-        if may_be_long and self.dtype is F32 and not ix.nonneg(LONG_SUM - self.k.size, self.builder.nest.facts):
+        if may_be_long and self.dtype is F32 and not ix.nonneg(LONG_SUM - self.form.depth, self.builder.nest.facts):
             self._add_in_runs(whole)
         else:
             self.clear()
-            self.add(whole)
+            with self._each_run():
+                self.add(whole)
         self.finish()
 
     def _add_in_runs(self, whole: Span) -> None:
@@ -83,7 +96,7 @@ class ProductTiler:
         is_short: Index = ix.minimum(ix.maximum(LONG_SUM + 1 - whole.length, 0), 1)
         length = builder.size("run_length", _SHORT_RUN + is_short * LONG_SUM)
         total = Running(builder, f"{self.node.stage.name}.total", "sum", F32, self.axes, True, self._accumulator)
-        with builder.loop("run", builder.size("runs", ix.ceildiv(whole.length, length))) as run:
+        with self._each_run(), builder.loop("run", builder.size("runs", ix.ceildiv(whole.length, length))) as run:
             self.clear()
             self.add(builder.span("k", run, length, 1, whole))
             total.add(self.axes, self.sums)

@@ -128,7 +128,7 @@ class _Scheduler:
         whole_rows = [form for form in nest.contractions.values() if form.n not in nest.shared]
         needs += [(worth_holding(form, self.machine), "the weights are small or thin") for form in whole_rows]
         if any(map(nest.inner, nest.nodes)) and not self.machine.staged:
-            enough = points(nest.shared) - self.machine.workers * (self.machine.matrix.rows if whole_rows else 1)
+            enough = points(nest.shared) - self.machine.workers * (self.machine.matrix.rows[-1] if whole_rows else 1)
             small = 16 * self.machine.grain - nest.work
             needs.append((ix.maximum(enough, small), "rows are short or there are some for each core"))
         return needs
@@ -195,8 +195,11 @@ def _describe(plan: Plan, nest: Nest, machine: Machine) -> str:
         parts.append(f"{engine.operands} products, {block.depth} terms at a time")
         parts += [f"rows stream past {plan.step} elements at a time, rescaled online"] if nest.online else []
     elif nest.contractions:
-        columns = machine.matrix.columns(next(iter(nest.contractions.values())).total.dtype)
-        parts.append(f"blocks of {plan.block_rows} x {columns}, {plan.depth} terms at a time")
+        form = next(iter(nest.contractions.values()))
+        (rows, columns), dot = machine.matrix.block(form.n.size, form.total.dtype), machine.matrix.dot(form.a, form.b)
+        terms = plan.depth * (dot.group if dot else 1)
+        parts.append(f"blocks of {min(rows, plan.block_rows)} x {columns}, {terms} terms at a time")
+        parts += [f"{dot.a} by {dot.b} dot products into {dot.sums}"] if dot else []
         parts += [f"whole rows, {plan.step} at a time"] if roles_of(nest).columns is None else []
         parts += ["weights packed ahead of time"] if nest.packed else []
     else:

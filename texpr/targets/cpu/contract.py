@@ -1,184 +1,151 @@
-"""Contractions as register blocks: rows of `a` broadcast in place against panels of `b`."""
+"""Contractions as register blocks: rows of `a` broadcast in place against panels of `b`.
+
+A block's loop is a function that all of a module's contractions share, which keeps compiles short. It leaves its
+sums in the first-level cache, where the epilogue finds them.
+"""
 
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from texpr.codegen.loop import Builder, Function, Operand, Reg
+from texpr.codegen.loop import Builder, Function, Reg
 from texpr.codegen.maps import Lowering, restricted
-from texpr.codegen.tile import Contract, Matrix, buffer, buffer_of, shifted
+from texpr.codegen.tile import Contract, Map, buffer, buffer_of, shifted
 from texpr.codegen.vectorize import Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import I64, DType
-from texpr.ir.expr import Load
+from texpr.ir.dtypes import BOOL, I64, U32, DType
 from texpr.ir.index import Index, Var
 from texpr.schedule.machine import CACHE_LINE
 
 Sums = dict[tuple[int, int], Reg]  # a register for each row and each first column
 
-_UNROLL, _EDGE_UNROLL = 8, 4  # edges take a small share of the time, but a large one of the code
+_UNROLL = 4
 _CHAINS = 8  # independent accumulators that keep two multiply-add units busy
+_A_STRIDE, _C_STRIDE, _PACE, _HEIGHT, _STEPS, _ADDS = map(
+    Var, ("a_stride", "c_stride", "pace", "height", "steps", "adds")
+)
 
 
 @dataclass(frozen=True)
 class _Block:
-    """One register block's loop over the terms."""
+    """The function for one shape of block. With `dot`, an element of an operand is a word of several terms."""
 
-    a: Matrix
-    b: Load
-    terms: Index
+    dtype: DType
+    heights: range
     columns: int
-    ahead: Matrix | None  # where to prefetch, and how far to move on with each term
+    dot: str | None
+    prefetches: bool
     vector: int
     fuses: bool
-    unroll: int = _UNROLL
 
-    def sums(self, builder: Builder, rows: int) -> Sums:
-        dtype = self.b.dtype
-        lanes = 4 * self.vector // dtype.size
-        places = list(itertools.product(range(rows), range(0, self.columns, lanes)))
-        # A low block has too few accumulators to hide latency, so it keeps several sets.
-        sets = min(-(-_CHAINS // len(places)), 4) if len(places) <= 6 else 1
-        totals = [{place: builder.variable("sum", ex.const(0, dtype), lanes) for place in places} for _ in range(sets)]
+    @property
+    def name(self) -> str:
+        rows = str(self.heights[0]) if len(self.heights) == 1 else f"1-{self.heights[-1]}"
+        return f"texpr.block.{self.dot or self.dtype}.{rows}x{self.columns}" + ".ahead" * self.prefetches
 
-        def add_term(k: Index, into: Sums) -> None:
-            b = {j: builder.read(shifted(self.b, k * self.columns + j), lanes) for j in range(0, self.columns, lanes)}
-            for row in range(rows):
-                a = builder.splat(builder.read(shifted(self.a.start, self.a.stride * row + k)), lanes)
-                for column, part in b.items():
+    def function(self) -> Function:
+        a, b, ahead = (buffer(word, U32 if self.dot else self.dtype, 0, local=False) for word in ("a", "b", "ahead"))
+        c, builder = buffer("c", self.dtype, 0, local=False), Builder()
+        lanes = 4 * self.vector // self.dtype.size
+
+        def add_step(k: Index, into: Sums) -> None:
+            parts = {j: builder.read(b.at(k * self.columns + j), lanes) for j in range(0, self.columns, lanes)}
+            for row in dict.fromkeys(row for row, _ in into):
+                left = builder.splat(builder.read(a.at(_A_STRIDE * row + k)), lanes)
+                for column, right in parts.items():
                     total = into[row, column]
-                    if self.fuses and dtype.is_float:
-                        builder.assign(total, builder.op("fma", a, part, total))
+                    if self.dot or (self.fuses and self.dtype.is_float):
+                        builder.assign(total, builder.op(self.dot or "fma", left, right, total))
                     else:
-                        builder.assign(total, builder.op("add", total, builder.op("mul", a, part)))
+                        builder.assign(total, builder.op("add", total, builder.op("mul", left, right)))
 
-        k, whole = Var("k"), self.terms - self.terms % self.unroll
-        with builder.loop(k, 0, whole, self.unroll):
-            for step in range(self.unroll):
-                self._prefetch(builder, ix.index(k), step)
-                add_term(k + step, totals[step % sets])
-        with builder.loop(k, whole, self.terms):
-            add_term(ix.index(k), totals[0])
-        sums = totals[0]
-        for others in totals[1:]:
-            sums = {place: builder.op("add", total, others[place]) for place, total in sums.items()}
-        return sums
+        for rows in self.heights:
+            with builder.when(builder.compare("eq", _HEIGHT, rows) if len(self.heights) > 1 else ex.const(True, BOOL)):
+                places = list(itertools.product(range(rows), range(0, self.columns, lanes)))
+                # A low block has too few accumulators to hide latency, so it keeps several sets.
+                count = min(-(-_CHAINS // len(places)), _UNROLL) if len(places) <= 6 else 1
+                zero = ex.const(0, self.dtype)
+                sums, *others = (
+                    {place: builder.variable("sum", zero, lanes) for place in places} for _ in range(count)
+                )
+                unroll = _UNROLL if len(self.heights) == 1 else count  # edges would take most of the code
+                k, whole = Var("k"), _STEPS - _STEPS % unroll
+                with builder.loop(k, 0, whole, unroll):
+                    for step in range(unroll):
+                        for share in self._prefetched(unroll, step):
+                            builder.call("prefetch", ahead.at(_PACE * k + _PACE * share[0] // share[1]))
+                        add_step(k + step, [sums, *others][step % count])
+                with builder.loop(k, whole, _STEPS):
+                    add_step(ix.index(k), sums)
+                with builder.when(builder.compare("lt", 0, _ADDS)):
+                    for (row, column), total in sums.items():
+                        so_far = builder.read(c.at(_C_STRIDE * row + column), lanes)
+                        builder.assign(total, builder.op("add", total, so_far))
+                for (row, column), total in sums.items():
+                    for other in others:
+                        builder.assign(total, builder.op("add", total, other[row, column]))
+                    builder.write(c.at(_C_STRIDE * row + column), total, lanes)
+        parameters = (a, _A_STRIDE, b, c, _C_STRIDE, ahead, _PACE, _HEIGHT, _STEPS, _ADDS)
+        return Function(self.name, parameters, builder.body, "helper")
 
-    def _prefetch(self, builder: Builder, k: Index, step: int) -> None:
-        """Fetches at most half as fast as `b` is read: the next panel is spread over several blocks."""
-        if self.ahead is None:
-            return
-        count = -(-self.unroll * self.columns * self.b.dtype.size // (2 * CACHE_LINE))
-        for part in range(count):
-            if part * self.unroll // count == step:
-                pace = self.ahead.stride
-                builder.call("prefetch", shifted(self.ahead.start, pace * k + pace * (part * self.unroll) // count))
-
-
-def _accumulate(builder: Builder, sums: Sums, c: Matrix, adds: Operand) -> Sums:
-    totals = {place: builder.variable("total", value, value.lanes) for place, value in sums.items()}
-    with builder.when(adds):
-        for (row, column), total in totals.items():
-            so_far = builder.read(shifted(c.start, c.stride * row + column), total.lanes)
-            builder.assign(total, builder.op("add", total, so_far))
-    return totals
-
-
-def _store(builder: Builder, totals: Sums, c: Matrix) -> None:
-    for (row, column), total in totals.items():
-        builder.write(shifted(c.start, c.stride * row + column), total, total.lanes)
-
-
-def _edge_function(name: str, dtype: DType, block: tuple[int, int], vector: int, fuses: bool) -> Function:
-    """A block of any height into `c`. All of a module's contractions share it for their edges."""
-    a, b, c, ahead = (buffer(word, dtype, 0, local=False) for word in ("a", "b", "c", "ahead"))
-    a_stride, c_stride, pace, height, terms, adds = map(
-        Var, ("a_stride", "c_stride", "pace", "height", "terms", "adds")
-    )
-    left, out = Matrix(a.at(0), ix.index(a_stride)), Matrix(c.at(0), ix.index(c_stride))
-    loops = _Block(
-        left, b.at(0), ix.index(terms), block[1], Matrix(ahead.at(0), ix.index(pace)), vector, fuses, _EDGE_UNROLL
-    )
-    builder = Builder()
-    for rows in range(1, block[0] + 1):
-        with builder.when(builder.compare("eq", height, rows)):
-            sums = loops.sums(builder, rows)
-            _store(builder, _accumulate(builder, sums, out, builder.compare("lt", 0, adds)), out)
-    return Function(name, (a, a_stride, b, c, c_stride, ahead, pace, height, terms, adds), builder.body, "helper")
+    def _prefetched(self, unroll: int, step: int) -> list[tuple[int, int]]:
+        """Fractions of a step to fetch at. It is at most half as fast as `b` is read: several blocks share a panel."""
+        count = -(-unroll * self.columns * self.dtype.size // (2 * CACHE_LINE)) * self.prefetches
+        return [(part * unroll, count) for part in range(count) if part * unroll // count == step]
 
 
 def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Callable[[], Function]], None]) -> None:
-    """Whole blocks finish in registers. Those at the edges go through `c`."""
     builder, context, (rows, columns) = lowering.builder, lowering.context, op.block
-    assert op.epilogue is not None
     emitter, dtype = Emitter(context), op.c.start.dtype
-    adds, last = emitter.value(ex.op("not", op.first)), emitter.value(op.last)
+    adds, last = builder.op("cast", emitter.value(ex.op("not", op.first)), dtype=I64), emitter.value(op.last)
     a_start = buffer_of(op.a.start).at(emitter.index(op.a.start.subscripts[0]))
+    a_stride, (a_group, b_group) = emitter.index(op.a.stride), (dtype.size // x.start.dtype.size for x in (op.a, op.b))
     panels, blocks = ix.ceildiv(op.n, columns), builder.let("blocks", ix.ceildiv(op.m, rows))
     # A lone block streams `b` as fast as memory gives it, and a second stream would only slow that.
     pace = builder.let("pace", ix.minimum(ix.ceildiv(columns, blocks), ix.minimum(blocks - 1, 1) * (columns // 2)))
-    panel, block = Var("panel"), Var("block")
+    panel, block, (i, j) = Var("panel"), Var("block"), op.epilogue.axes
     with builder.loop(panel, 0, panels):
-        b = shifted(op.b.start, panel * op.b.stride)
+        b = following = shifted(op.b.start, panel * op.b.stride)
+        is_whole = op.n % columns is ix.ZERO
+        width = op.n if panels is ix.ONE else ix.index(columns)
         width = (
-            ix.index(columns)
-            if op.n % columns is ix.ZERO
-            else builder.let("width", ix.minimum(op.n - panel * columns, columns))
+            width if is_whole or panels is ix.ONE else builder.let("width", ix.minimum(op.n - panel * columns, columns))
         )
-        whole = builder.let("whole", op.m // rows * (width // columns))
-        following = b
         if op.upcoming is not None:
-            is_last = ix.maximum(panel + 2 - panels, 0)
-            after = b.subscripts[0] + op.b.stride
+            is_last, after = ix.maximum(panel + 2 - panels, 0), b.subscripts[0] + op.b.stride
             following = buffer_of(b).at(builder.let("following", after + is_last * (op.upcoming.subscripts[0] - after)))
-        a = Matrix(shifted(a_start, op.a.stride * rows * block), emitter.index(op.a.stride))
-        c = Matrix(shifted(op.c.start, op.c.stride * rows * block + panel * columns), op.c.stride)
-        ahead = Matrix(shifted(following, block * op.k * pace), pace if op.upcoming else ix.ZERO)
-        i, j = op.epilogue.axes
-        if op.m.const is None or op.m.const >= rows:
-            with builder.loop(block, 0, whole):
-                with builder.when(last):
-                    _prefetch_epilogue(builder, op, block * rows, panel * columns)
-                loops = _Block(
-                    a, b, op.k, columns, ahead if op.upcoming else None, context.vector, context.fused_multiply_add
-                )
-                totals = _accumulate(builder, loops.sums(builder, rows), c, adds)
-                with builder.when(emitter.inner().value(ex.op("not", op.last))):
-                    _store(builder, totals, c)
-                with builder.when(last):
-                    _finish_in_registers(lowering, op, totals, block * rows, panel * columns)
-        with builder.loop(block, whole, blocks):
+        with builder.loop(block, 0, blocks):
             height = builder.let("height", ix.minimum(op.m - block * rows, rows))
-            name = f"texpr.edge.{dtype}.{rows}x{columns}"
-            helper(name, lambda: _edge_function(name, dtype, op.block, context.vector, context.fused_multiply_add))
-            adding = builder.op("cast", adds, dtype=I64)
-            builder.call(name, a.start, a.stride, b, c.start, c.stride, ahead.start, ahead.stride, height, op.k, adding)
+            part = restricted(op.epilogue, {i: (block * rows, height), j: (panel * columns, width)})
+            c, c_stride = shifted(op.c.start, op.c.stride * rows * block + panel * columns), op.c.stride
+            if op.first is ex.TRUE and op.last is ex.TRUE:  # then every block may use the same few lines
+                sums = ex.substitute(op.result, {i: block * rows + part.axes[0], j: panel * columns + part.axes[1]})
+                c, c_stride = op.c.start, ix.index(columns)
+                here = shifted(c, part.axes[0] * columns + part.axes[1])
+                part = Map(part.axes, part.out, ex.replace(part.value, {sums: here}))
             with builder.when(last):
-                lowering.map(restricted(op.epilogue, {i: (block * rows, height), j: (panel * columns, width)}))
+                _prefetch_epilogue(builder, part, columns)
+            a, ahead = shifted(a_start, a_stride * rows * block), shifted(following, block * op.k * pace * b_group)
+            for heights in (range(rows, rows + 1), range(1, rows)):
+                if not heights or (heights[0] == rows and ix.nonneg(rows - 1 - op.m)):
+                    continue
+                fetches = op.upcoming is not None or heights[0] < rows
+                code = _Block(dtype, heights, columns, op.dot, fetches, context.vector, context.fused_multiply_add)
+                helper(code.name, code.function)
+                with builder.when(builder.compare("eq" if heights[0] == rows else "lt", height, rows)):
+                    moves = pace if op.upcoming else ix.ZERO
+                    builder.call(code.name, a, a_stride // a_group, b, c, c_stride, ahead, moves, height, op.k, adds)
+            with builder.when(last):
+                lowering.map(part)
 
 
-def _prefetch_epilogue(builder: Builder, op: Contract, top: Index, left: Index) -> None:
-    """Asks for the block's results and its other operands now, so that they arrive during its loop."""
-    assert op.epilogue is not None
-    (i, j), (rows, columns) = op.epilogue.axes, op.block
-    for access in (op.epilogue.out, *ex.loads(op.epilogue.value)):
-        offset = access.subscripts[0]
-        if not buffer_of(access).local and not offset.data and i in offset.free and offset.stride(j) is ix.ONE:
-            for row, column in itertools.product(range(rows), range(0, columns, CACHE_LINE // access.dtype.size)):
-                builder.call("prefetch", buffer_of(access).at(ix.substitute(offset, {i: top + row, j: left + column})))
-
-
-def _finish_in_registers(lowering: Lowering, op: Contract, totals: Sums, top: Index, left: Index) -> None:
-    assert op.epilogue is not None
-    builder, (i, j) = lowering.builder, op.epilogue.axes
-    out, value = lowering.expanded(op.epilogue.out), lowering.expanded(op.epilogue.value)
-    lane = Var("lane")
-    with builder.loop(lane, 0, 1):  # binds the first lane
-        emitter = Emitter(lowering.context).along(lane, totals[0, 0].lanes)
-        for (row, column), total in totals.items():
-            here = {i: top + row, j: left + column + lane}
-            place = ex.substitute(out, here)
-            assert isinstance(place, Load)
-            emitter.done[ex.substitute(op.result, here)] = total
-            emitter.store(place, emitter.value(ex.substitute(value, here)))
+def _prefetch_epilogue(builder: Builder, op: Map, columns: int) -> None:
+    """Asks for a block's results and its other operands now, so that they arrive during its loop."""
+    i, j = op.axes
+    with builder.loop(i, 0, i.size):
+        for access in (op.out, *ex.loads(op.value)):
+            offset = access.subscripts[0]
+            if not buffer_of(access).local and not offset.data and i in offset.free and offset.stride(j) is ix.ONE:
+                for column in range(0, columns, CACHE_LINE // access.dtype.size):
+                    builder.call("prefetch", buffer_of(access).at(ix.substitute(offset, {j: column})))

@@ -33,6 +33,15 @@ INTRINSICS = {
 }
 
 
+def dot_intrinsic(op: str, lanes: int) -> tuple[str, str, int]:
+    """Its name, and the type and count of its operands' elements."""
+    if op == "dot_bytes":
+        return f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", "i8", 4 * lanes
+    if op == "dot_pairs":
+        return "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd", "i16", 2 * lanes
+    return f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", "bfloat", 2 * lanes
+
+
 def column(dtype: DType) -> int:
     return {"f": 0, "i": 1}.get(dtype.kind, 2)
 

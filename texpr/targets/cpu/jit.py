@@ -31,7 +31,10 @@ def _describe(processor: Processor) -> tuple[str, str, str]:
 
 def _optimised(source: str, processor: Processor) -> tuple[Any, Any]:
     triple, model, tuning = _describe(processor)
-    machine = llvm.Target.from_triple(triple).create_target_machine(model, opt=2, reloc="pic", codemodel="small")
+    features = ",".join(f"+{name}" for name in processor.extras)
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        model, features, opt=2, reloc="pic", codemodel="small"
+    )
     source = source.replace("\nattributes #0 = {", f'\nattributes #0 = {{ "tune-cpu"="{tuning}"')
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = triple, str(machine.target_data)

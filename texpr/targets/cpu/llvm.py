@@ -15,7 +15,17 @@ from texpr.ir.dtypes import BOOL, F16, F64, I64, U8, DType
 from texpr.ir.expr import Const, Load
 from texpr.ir.index import Call, Index, Var
 from texpr.ir.text import Names, identifier
-from texpr.targets.cpu.instructions import BINARY, INTRINSICS, column, constant, conversion, suffix, type_of, vector_of
+from texpr.targets.cpu.instructions import (
+    BINARY,
+    INTRINSICS,
+    column,
+    constant,
+    conversion,
+    dot_intrinsic,
+    suffix,
+    type_of,
+    vector_of,
+)
 
 _FROM_POOL = 3  # a kernel's last parameters, which the pool supplies: first task, last task, worker
 
@@ -24,6 +34,7 @@ class _FunctionPrinter:
     def __init__(self, function: Function, declared: dict[str, str]) -> None:
         self.declared = declared
         self.lines: list[str] = []
+        self.outer: list[list[str]] = []  # the lines of the enclosing blocks
         self.slots: list[str] = []
         self.names = Names()
         self.counter = itertools.count()
@@ -59,10 +70,22 @@ class _FunctionPrinter:
         return slot
 
     @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        self.known = self.known.new_child()
+    def scope(self) -> Iterator[list[str]]:
+        """Collects the lines of a nested block, which the caller then places."""
+        self.outer.append(self.lines)
+        self.known, self.lines = self.known.new_child(), []
+        yield self.lines
+        self.known, self.lines = self.known.parents, self.outer.pop()
+
+    @contextlib.contextmanager
+    def hoisted(self, atom: Call) -> Iterator[None]:
+        """Moves out to the block that binds its innermost variable: LLVM would not move a division."""
+        known, lines = self.known, self.lines
+        depth = next((n for n, bound in enumerate(known.maps) if not atom.free.isdisjoint(bound)), 0)
+        self.known, self.lines = ChainMap(*known.maps[depth:]), self.outer[-depth] if depth else lines
+        outer, self.outer = self.outer, self.outer[: len(self.outer) - depth]
         yield
-        self.known = self.known.parents
+        self.known, self.lines, self.outer = known, lines, outer
 
     def index(self, x: Index) -> str:
         if x.const is not None:
@@ -86,14 +109,24 @@ class _FunctionPrinter:
 
     def atom(self, atom: ix.Atom) -> str:
         if isinstance(atom, Call) and atom not in self.known:
-            a, b = self.index(atom.a), self.index(atom.b)
-            if atom.op in ("min", "max"):
-                self.known[atom] = self.call(f"llvm.s{atom.op}.i64", "i64", ("i64", a), ("i64", b))
-            elif atom.b.const is not None and ix.nonneg(atom.a):
-                self.known[atom] = self.put(f"{'udiv' if atom.op == '//' else 'urem'} i64 {a}, {b}")
-            else:
-                self.known[atom] = self.floor_division(atom.op == "%", a, b, 1)
+            with self.hoisted(atom):
+                self.known[atom] = self.index_call(atom)
         return self.known[atom]
+
+    def index_call(self, atom: Call) -> str:
+        a, b, divisor = self.index(atom.a), self.index(atom.b), atom.b.const
+        if atom.op in ("min", "max"):
+            return self.call(f"llvm.s{atom.op}.i64", "i64", ("i64", a), ("i64", b))
+        if divisor is not None and not divisor & (divisor - 1):
+            return self.put(
+                f"ashr i64 {a}, {divisor.bit_length() - 1}" if atom.op == "//" else f"and i64 {a}, {divisor - 1}"
+            )
+        if not ix.nonneg(atom.a) or not ix.nonneg(atom.b):
+            return self.floor_division(atom.op == "%", a, b, 1)
+        if divisor is None:  # dividing 0 by 1 gives the 0 that is wanted
+            empty = self.put(f"icmp eq i64 {b}, 0")
+            a, b = (self.put(f"select i1 {empty}, i64 {usual}, i64 {value}") for usual, value in ((0, a), (1, b)))
+        return self.put(f"{'udiv' if atom.op == '//' else 'urem'} i64 {a}, {b}")
 
     def floor_division(self, remainder: bool, a: str, b: str, lanes: int) -> str:
         """Python's division, with 0 for a divisor of 0."""
@@ -154,10 +187,10 @@ class _FunctionPrinter:
                     self.counted(step)
                 case loop.If(condition, inner, ()):
                     taken, after = (self.named(word)[1:] for word in ("then", "endif"))
-                    self.lines += [f"  br i1 {self.value(condition)}, label %{taken}, label %{after}", f"{taken}:"]
-                    with self.scope():
+                    head = [f"  br i1 {self.value(condition)}, label %{taken}, label %{after}", f"{taken}:"]
+                    with self.scope() as lines:
                         self.block(inner)
-                    self.lines += [f"  br label %{after}", f"{after}:"]
+                    self.lines += [*head, *lines, f"  br label %{after}", f"{after}:"]
                 case loop.Place(placed, within, offset):
                     self.known[placed] = self.put(
                         f"getelementptr i8, ptr {self.known[within]}, i64 {self.index(offset)}"
@@ -176,14 +209,13 @@ class _FunctionPrinter:
         start, stop, stride = map(self.index, (step.start, step.stop, step.step))
         counter = self.slot("i64", step.var.name)
         head, body, after = (self.named(f"{step.var.name}_{word}")[1:] for word in ("test", "body", "end"))
-        self.lines += [f"  store i64 {start}, ptr {counter}", f"  br label %{head}", f"{head}:"]
-        current = self.put(f"load i64, ptr {counter}")
-        more = self.put(f"icmp slt i64 {current}, {stop}")
-        self.lines += [f"  br i1 {more}, label %{body}, label %{after}", f"{body}:"]
-        with self.scope():
-            self.known[step.var] = current
+        with self.scope() as lines:
+            self.known[step.var] = current = self.put(f"load i64, ptr {counter}")
+            more = self.put(f"icmp slt i64 {current}, {stop}")
+            self.lines += [f"  br i1 {more}, label %{body}, label %{after}", f"{body}:"]
             self.block(step.body)
-        following = self.put(f"add nsw i64 {current}, {stride}")
+            following = self.put(f"add nsw i64 {current}, {stride}")
+        self.lines += [f"  store i64 {start}, ptr {counter}", f"  br label %{head}", f"{head}:", *lines]
         self.lines += [f"  store i64 {following}, ptr {counter}", f"  br label %{head}", f"{after}:"]
 
     def launch(self, step: loop.Launch) -> None:
@@ -232,6 +264,8 @@ class _FunctionPrinter:
         op, lanes, result = step.op, step.result.lanes, step.result.dtype
         if op in ("splat", "iota", "any", "shuffle"):
             return self.move(step)
+        if op.startswith("dot_"):
+            return self.dot(step)
         dtype, args = dtype_of(step.args[-1]), [self.value(arg, lanes) for arg in step.args]
         kind, flag = type_of(dtype, lanes), type_of(BOOL, lanes)
         if op == "copy":
@@ -266,6 +300,15 @@ class _FunctionPrinter:
             )
         assert dtype is F64, f"{op} of {dtype} was not expanded"
         return self.library(op.replace("arc", "a"), args, lanes)
+
+    def dot(self, step: Compute) -> str:
+        lanes, (a, b, total) = step.result.lanes, map(self.argument, step.args)
+        name, element, count = dot_intrinsic(step.op, lanes)
+        kind = vector_of(element, count)
+        operands = [(kind, self.put(f"bitcast {' '.join(x)} to {kind}")) for x in (a, b)]
+        if step.op == "dot_pairs":  # LLVM fuses the add where it can
+            return self.put(f"add {' '.join(total)}, {self.call(name, total[0], *operands)}")
+        return self.call(name, total[0], total, *operands)
 
     def library(self, name: str, args: list[str], lanes: int) -> str:
         if lanes == 1:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
-from texpr.ir.dtypes import F32, F64, I32
-from texpr.schedule.machine import Machine, MatrixUnit
+from texpr.ir.dtypes import BF16, F32, F64, I8, I16, I32, U8
+from texpr.schedule.machine import Dot, Machine, MatrixUnit
 
 
 @dataclass(frozen=True)
@@ -15,32 +15,45 @@ class Processor:
     architecture: str
     model: str  # LLVM's name for the oldest processor of the kind
     needs: tuple[str, ...]
+    extras: tuple[str, ...] = ()  # features beyond the model's
     fused_multiply_add: bool = True
     converts_half: bool = True
 
 
-def _machine(name: str, vector_bytes: int, block_vectors: int, cache_bytes: int) -> Machine:
-    # Six rows of accumulators, one row of the second operand and a broadcast fill the registers.
+BYTES, PAIRS = Dot("dot_bytes", U8, I8, I32), Dot("dot_pairs", I16, I16, I32)
+FLOAT_PAIRS = Dot("dot_bf16", BF16, BF16, F32)
+
+
+def _machine(name: str, vector_bytes: int, rows: tuple[int, ...], cache_bytes: int, *dots: Dot) -> Machine:
+    # The widest block's accumulators, one row of the second operand and a broadcast fill the registers.
     unit = MatrixUnit(
-        dtypes=(F32, F64, I32),
-        rows=6,
-        row_bytes=block_vectors * vector_bytes,
-        prepacks=True,
-        most_rows=72,
-        most_columns=256,
-        most_depth=1024,
+        (F32, F64, I32), vector_bytes, rows, True, most_rows=72, most_columns=256, most_depth=1024, dots=dots
     )
     return Machine(f"cpu:{name}", vector_bytes, local_bytes=32 << 20, cache_bytes=cache_bytes, grain=4096, matrix=unit)
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_OF_32, _OF_16 = (8, 8, 8, 6), (8, 6)  # rows of a block, for so many registers
 
+
+def _avx512(name: str, extras: tuple[str, ...], *dots: Dot) -> Processor:
+    return Processor(_machine(name, 64, _OF_32, 1 << 20, *dots, PAIRS), "x86_64", "x86-64-v4", _AVX512, extras)
+
+
+def _avx2(name: str, extras: tuple[str, ...], *dots: Dot) -> Processor:
+    return Processor(_machine(name, 32, _OF_16, 512 << 10, *dots, PAIRS), "x86_64", "x86-64-v3", _AVX2, extras)
+
+
+# The best first.
 PROCESSORS = {
-    "avx512": Processor(_machine("avx512", 64, 4, 1 << 20), "x86_64", "x86-64-v4", _AVX512),
-    "avx2": Processor(_machine("avx2", 32, 2, 512 << 10), "x86_64", "x86-64-v3", _AVX2),
-    "neon": Processor(_machine("neon", 16, 4, 512 << 10), "aarch64", "generic", ()),
-    "baseline": Processor(_machine("baseline", 16, 2, 256 << 10), "", "", (), False, False),
+    "avx512bf16": _avx512("avx512bf16", ("avx512vnni", "avx512bf16"), BYTES, FLOAT_PAIRS),
+    "avx512vnni": _avx512("avx512vnni", ("avx512vnni",), BYTES),
+    "avx512": _avx512("avx512", ()),
+    "avxvnni": _avx2("avxvnni", ("avxvnni",), BYTES),
+    "avx2": _avx2("avx2", ()),
+    "neon": Processor(_machine("neon", 16, _OF_32, 512 << 10), "aarch64", "generic", ()),
+    "baseline": Processor(_machine("baseline", 16, _OF_16, 256 << 10), "", "", (), (), False, False),
 }
 
 
@@ -62,7 +75,7 @@ def missing(processor: Processor) -> str | None:
     """What this host lacks to run code for `processor`."""
     if processor.architecture not in ("", host_architecture()):
         return f"an {processor.architecture} processor"
-    lacking = [feature for feature in processor.needs if not _host_features().get(feature)]
+    lacking = [feature for feature in (*processor.needs, *processor.extras) if not _host_features().get(feature)]
     return f"a processor with {', '.join(lacking)}" if lacking else None
 
 

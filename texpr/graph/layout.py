@@ -1,0 +1,213 @@
+"""Chooses the order of each stored stage's axes, over the whole graph.
+
+A sum of data times weights is fastest with the weights' own axis last in its result, and with the axis that both
+factors share last in its data. For convolution that is channels-last. Other stages follow what they read.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from texpr.graph.axes import estimate, split_axes
+from texpr.ir import expr as ex
+from texpr.ir.expr import Expr, Load, Reduce, Stage
+from texpr.ir.index import Index, Var
+from texpr.ir.program import (
+    Compute,
+    Constant,
+    Program,
+    Scan,
+    Scatter,
+    StageRewriter,
+    axes_for,
+    compute,
+    constant,
+    transform,
+)
+from texpr.ir.text import Names
+
+Order = tuple[int, ...]  # the old position of each axis
+
+
+def _size(read: Load) -> int:
+    return math.prod(map(estimate, read.stage.shape))
+
+
+def _ending_in(axis: int, rank: int) -> Order:
+    return (*(other for other in range(rank) if other != axis), axis)
+
+
+@dataclass(frozen=True)
+class _Weighted:
+    """A stage that sums data times weights."""
+
+    total: Reduce
+    data: Load
+    weights: list[Load]
+    result_axis: int
+    data_axis: int | None
+    slides: bool  # whether a window moves over the data
+
+
+def _weighted(stage: Compute) -> _Weighted | None:
+    totals = [node for node in ex.walk(stage.body, scopes=False) if isinstance(node, Reduce)]
+    if len(totals) != 1 or totals[0].combine != "sum" or not all(axis.size.is_size for axis in totals[0].axes):
+        return None
+    total, summed = totals[0], set(totals[0].axes)
+    factors = [reads for factor in ex.factors(total.body) if (reads := ex.loads(factor))]
+    if len(factors) != 2 or any(x.data for reads in factors for read in reads for x in read.subscripts):
+        return None
+    _, split = split_axes(stage.axes, [x for reads in factors for read in reads for x in read.subscripts])
+    used = [{var for read in reads for var in ex.substitute(read, split).free if not var.is_dim} for reads in factors]
+
+    def subscripts(side: int) -> list[frozenset[Var]]:
+        return [ex.substitute_index(x, split).free for x in max(factors[side], key=_size).subscripts]
+
+    def slides(side: int) -> bool:
+        return any(free & summed and free & (used[side] - used[1 - side] - summed) for free in subscripts(side))
+
+    fixed = [all(isinstance(read.stage, Constant) for read in reads) for reads in factors]
+    side = next((side for side in (0, 1) if slides(side) or (fixed[1 - side] and not fixed[side])), None)
+    if side is None:
+        return None
+    data, ours, theirs = max(factors[side], key=_size), used[side], used[1 - side]
+    own = [n for n, axis in enumerate(stage.axes) if split[axis].free & theirs]
+    if not own:
+        return None
+    lane = max(
+        own, key=lambda n: (not split[stage.axes[n]].free & (ours - theirs), not split[stage.axes[n]].free & ours, n)
+    )
+    shared = [n for n, free in enumerate(subscripts(side)) if free & ours and free & ours <= theirs]
+    data_axis = max(shared, key=lambda n: (estimate(data.stage.shape[n]), n), default=None)
+    return _Weighted(total, data, factors[1 - side], lane, data_axis, slides(side))
+
+
+class _Chooser:
+    def __init__(self, program: Program) -> None:
+        self.fixed: set[Stage] = set(program.outputs.values())
+        self.fixed |= {stage.source for stage in program.stages if isinstance(stage, Scan)}
+        self.fixed |= {stage.target for stage in program.stages if isinstance(stage, Scatter)}
+        self.last: dict[Stage, int] = {}  # a fixed stage that is here is computed that way, and then copied
+        self.sums: dict[Stage, _Weighted] = {}
+        for stage in program.stages:
+            if isinstance(stage, Compute) and len(stage.axes) > 1:
+                self._choose(stage)
+
+    def _choose(self, stage: Compute) -> None:
+        if (found := _weighted(stage)) is None:
+            self._follow(stage)
+            return
+        self.sums[stage], source = found, found.data.stage
+        if found.slides or stage not in self.fixed:
+            self.last[stage] = found.result_axis
+        is_free = isinstance(source, Compute) and source not in self.fixed and source not in self.last
+        if is_free and found.data_axis is not None and not ex.contains(source.body, Reduce):  # type: ignore[attr-defined]
+            self.last[source] = found.data_axis
+
+    def _follow(self, stage: Compute) -> None:
+        turned = [read for read in ex.loads(stage.body) if self.order(read.stage)[-1:] < (len(read.subscripts) - 1,)]
+        turned = [read for read in turned if read.subscripts]
+        if turned and stage not in self.fixed:
+            read = max(turned, key=_size)
+            along = [n for n, axis in enumerate(stage.axes) if axis in read.subscripts[self.last[read.stage]].free]
+            if along:
+                self.last[stage] = along[-1]
+
+    def order(self, stage: Stage) -> Order:
+        rank = len(stage.shape)
+        is_turned = stage in self.last and stage not in self.fixed
+        return _ending_in(self.last[stage], rank) if is_turned else tuple(range(rank))
+
+
+def _permuted(source: Stage, order: Order, name: str) -> Stage:
+    if isinstance(source, Constant):
+        return constant(name, source.array.transpose(order).copy())
+    axes = axes_for([source.shape[old] for old in order])
+    return compute(name, axes, ex.load(source, [axes[order.index(old)] for old in range(len(order))]))
+
+
+class _Rewriter(StageRewriter):
+    """`wanted` has the orders of the stages that this one reads from a copy."""
+
+    def __init__(self, layout: "_Layout", new: dict[Stage, Stage], wanted: dict[Stage, Order]) -> None:
+        super().__init__(new)
+        self.layout, self.wanted = layout, wanted
+
+    def order(self, stage: Stage) -> Order:
+        return self.wanted.get(stage) or self.layout.chooser.order(stage)
+
+    def read(self, stage: Stage, subscripts: tuple[Index, ...]) -> Expr:
+        order = self.order(stage)
+        return ex.load(self.layout.copy(stage, self.new[stage], order), [subscripts[old] for old in order])
+
+    def visit(self, node: Expr) -> Expr:
+        if isinstance(node, Reduce) and node.combine in ("sum", "max", "min") and (reads := ex.loads(node.body)):
+            found = self.layout.chooser.sums.values()
+            read = next((s.data for s in found if s.total is node), None) or max(reads, key=_size)
+            if all(axis.size.is_size for axis in node.axes) and self.order(read.stage) != tuple(
+                range(len(read.subscripts))
+            ):
+                axes = self.bind(_as_in(node.axes, read, self.order(read.stage)))
+                return ex.reduce(node.combine, axes, self.expr(node.body), node.narrow)
+        return super().visit(node)
+
+
+def _as_in(axes: Sequence[Var], read: Load, order: Order) -> list[Var]:
+    """The axes in the order that they move through the memory of `read`."""
+    return sorted(
+        axes, key=lambda a: max((n for n, old in enumerate(order) if a in read.subscripts[old].free), default=-1)
+    )
+
+
+class _Layout:
+    def __init__(self, program: Program) -> None:
+        self.chooser = _Chooser(program)
+        self.names = Names(stage.name for stage in program.stages)
+        self.copies: dict[tuple[Stage, Order], Stage] = {}
+
+    def copy(self, old: Stage, new: Stage, order: Order) -> Stage:
+        """`new`, which stands for `old`, with the axes of `old` in `order`."""
+        if order == (present := self.chooser.order(old)):
+            return new
+        if (old, order) not in self.copies:
+            name = self.names.fresh(f"{old.name}.turned")
+            self.copies[old, order] = _permuted(new, tuple(map(present.index, order)), name)
+        return self.copies[old, order]
+
+    def _wanted(self, stage: Compute) -> dict[Stage, Order]:
+        """A window reads each element many times, which repays a copy."""
+        found = self.chooser.sums.get(stage)
+        if found is None or not found.slides:
+            return {}
+        data = found.data
+        order = self.chooser.order(data.stage)
+        order = order if found.data_axis is None else _ending_in(found.data_axis, len(order))
+        results = [stage.axes[old] for old in _ending_in(found.result_axis, len(stage.axes))]
+        loops = [*_as_in(found.total.axes, data, order), *results]
+
+        def in_loop_order(read: Load) -> Order:
+            places = [max((n for n, var in enumerate(loops) if var in x.free), default=-1) for x in read.subscripts]
+            return tuple(sorted(range(len(places)), key=places.__getitem__))
+
+        return {read.stage: in_loop_order(read) for read in found.weights} | {data.stage: order}
+
+    def rebuild(self, stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        result = _Rewriter(self, new, self._wanted(stage) if isinstance(stage, Compute) else {}).stage(stage)
+        if (
+            not isinstance(result, Compute)
+            or self.chooser.last.get(stage, len(stage.shape) - 1) == len(stage.shape) - 1
+        ):
+            return result
+        order = _ending_in(self.chooser.last[stage], len(stage.shape))
+        fresh = ex.Rewriter()
+        turned = compute(stage.name, fresh.bind([result.axes[old] for old in order]), fresh.expr(result.body))
+        if stage not in self.chooser.fixed:
+            return turned
+        return _permuted(turned, tuple(map(order.index, range(len(order)))), self.names.fresh(f"{stage.name}.turned"))
+
+
+def choose_layouts(program: Program) -> Program:
+    layout = _Layout(program)
+    chooser = layout.chooser
+    changes = any(axis < len(stage.shape) - 1 for stage, axis in chooser.last.items())
+    return transform(program, layout.rebuild) if changes or any(s.slides for s in chooser.sums.values()) else program
