@@ -10,6 +10,7 @@ from typing import Any
 
 from texpr import ops
 from texpr.errors import InvalidType, InvalidValue, MissingFile, ParseError
+from texpr.graph.precision import rules_of
 from texpr.onnx.file import ModelFile, from_proto
 from texpr.operator import Op
 from texpr.runtime.module import Module
@@ -125,14 +126,18 @@ def compile(
     types: Mapping[str, str] | None = None,
     dims: Mapping[str, int] | None = None,
     params: Mapping[str, Any] | None = None,
+    precision: str | Mapping[str, str] | None = None,
     threads: int | None = None,
 ) -> Module:
     """Compiles an op, a path or an `onnx.ModelProto` once, for every size that its dims allow.
 
     `simulate` runs an accelerator's source on this host. `types` gives or replaces input types,
-    `dims` fixes some dims, and `params` sets compile-time parameters.
+    `dims` fixes some dims, and `params` sets compile-time parameters. `precision` lets contractions use
+    "bf16", "f16" or "i8" operands: all of them, or by patterns of stage names, of which the last to match wins.
     """
     for name, value in (("types", types), ("dims", dims), ("params", params)):
         if value is not None and not isinstance(value, Mapping):
             raise InvalidType(f"{name}= takes a dict by name, not {value!r}")
-    return as_op(program)._compile(target, Options(simulate, threads), types, dims, params)
+    return as_op(program)._compile(
+        target, Options(simulate, threads, precision=rules_of(precision)), types, dims, params
+    )

@@ -3,11 +3,14 @@
 import functools
 
 from texpr.graph.inline import fold_constants, inline
+from texpr.graph.integers import fold_quantisation
 from texpr.graph.layout import choose_layouts
 from texpr.graph.narrow import store_operands_narrow
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
+from texpr.graph.precision import lower_precision
 from texpr.graph.reciprocals import multiply_by_reciprocals
 from texpr.graph.storage import Graph, assign_storage
+from texpr.ir.dtypes import I32
 from texpr.ir.program import Program
 from texpr.runtime.backend import Backend, Reference
 from texpr.runtime.module import Module
@@ -20,6 +23,8 @@ from texpr.targets.registry import Options
 
 def optimise(program: Program, machine: Machine) -> Graph:
     program = simplify(program)
+    if machine.contracts(I32):
+        program = fold_quantisation(program, next(((d.a, d.b) for d in machine.matrix.dots if d.a.size == 1), None))
     program = hoist_reductions(program)
     program = extract_factors(program)
     program, fused = inline(program, pads_on_reading=bool(machine.cache_bytes))
@@ -31,6 +36,8 @@ def optimise(program: Program, machine: Machine) -> Graph:
 
 
 def backend_for(program: Program, target: str, options: Options, planner: Planner = default_plan) -> Backend:
+    if options.precision:
+        program = lower_precision(program, options.precision)
     if target == "reference":
         return Reference(program)
     chosen = registry.find(target)

@@ -1,41 +1,96 @@
-"""The operator library against NumPy."""
+"""The operator library against NumPy and torch, and on every target."""
 
-import math
-
+import ml_dtypes
 import numpy as np
 import pytest
 
 import texpr as tx
-from tests.support import assert_close, normal, softmax
-
-X, W, B, IDS = normal(3, 5, 21), normal(21), normal(21, seed=1), np.array([[2, -1], [0, 0]])
-CENTRED = X - X.mean(-1, keepdims=True)
-CASES = [
-    ("relu", (X,), {}, np.maximum(X, 0)),
-    ("silu", (X,), {}, X / (1 + np.exp(-X))),
-    ("gelu", (X,), {}, X * (1 + np.vectorize(math.erf)(X / 2**0.5)) / 2),
-    ("gelu", (X,), {"approximate": "tanh"}, X * (1 + np.tanh(0.7978845608 * (X + 0.044715 * X**3))) / 2),
-    ("softmax", (X,), {}, softmax(X)),
-    ("softmax", (X,), {"axis": 0}, softmax(X, 0)),
-    ("log_softmax", (X,), {"axis": 1}, np.log(softmax(X, 1))),
-    ("layer_norm", (X, W, B), {}, CENTRED / np.sqrt(X.var(-1, keepdims=True) + 1e-5) * W + B),
-    ("rms_norm", (X, X[0]), {"eps": 0.1}, X / np.sqrt((X * X).mean((1, 2), keepdims=True) + 0.1) * X[0]),
-    ("matmul", (X, W), {}, X @ W),
-    ("linear", (X, X[0], W[:5]), {}, X @ X[0].T + W[:5]),
-    ("take", (X, IDS), {"axis": 1}, np.take(X, IDS, 1)),
-    ("take", (X, IDS), {}, np.take(X, IDS)),
-    ("embedding", (IDS, X[0]), {}, X[0][IDS]),
-    ("concatenate", ([X, X[:, :0], X[:, :1], X[:, 2:]],), {"axis": 1}, np.concatenate([X, X[:, :1], X[:, 2:]], 1)),
-    ("expand_dims", (X, (0, -1)), {}, X[None, ..., None]),
-    ("squeeze", (X[:1, :, :1],), {}, X[0, :, 0]),
-    ("broadcast_to", (X[:, :1], (2, 3, 4, 21)), {}, np.broadcast_to(X[:, :1], (2, 3, 4, 21))),
-]
+from tests.ops.cases import AGAINST_NUMPY, AGAINST_TORCH, CASES, FUSED, IDS, IMAGE, K, Q, V, X, layer_norm
+from tests.support import assert_close, assert_matches_reference, build, normal
 
 
-@pytest.mark.parametrize(("name", "args", "kwargs", "expected"), CASES, ids=[case[0] for case in CASES])
-def test_on_arrays(name, args, kwargs, expected):
-    assert_close(getattr(tx.ops, name)(*args, **kwargs), expected)
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=[case.name for case in cases])
+
+
+def call(case):
+    return getattr(tx.ops, case.name)(*case.args, **case.kwargs)
+
+
+@each(AGAINST_NUMPY)
+def test_against_numpy(case):
+    assert_close(call(case), tuple(case.expected) if isinstance(case.expected, list) else case.expected)
+
+
+@pytest.mark.models
+@each(AGAINST_TORCH)
+def test_against_torch(case):
+    import torch
+
+    tensors = [torch.from_numpy(arg) if isinstance(arg, np.ndarray) else arg for arg in case.args]
+    assert_close(call(case), case.expected(torch.nn.functional, tensors))
 
 
 def test_every_operator_has_a_case():
-    assert {case[0] for case in CASES} == set(tx.ops.__all__)
+    assert {case.name for case in CASES} == set(tx.ops.__all__)
+
+
+@each([case for case in CASES if case not in FUSED])
+@pytest.mark.parametrize("family", ["cpu", "cuda", "bang", "xpu"])
+def test_on_every_target(case, family):
+    op, arrays = case.op()
+    assert_matches_reference(op, family, arrays)
+
+
+@each(FUSED)
+def test_a_fused_operator_is_one_kernel(case, target):
+    op, arrays = case.op()
+    module = build(op, target)
+    assert_close(module(*arrays), case.expected)
+    assert len(module.kernels) == 1
+
+
+def test_adaptive_layer_norm_in_bf16(target):
+    x, scale, shift = (
+        normal(*shape, dtype=ml_dtypes.bfloat16, seed=n) for n, shape in enumerate([(2, 3, 2560), *[(2, 2560)] * 2])
+    )
+    op = tx.op(x="bf16[B, S, 2560]", scale="bf16[B, 2560]", shift="bf16[B, 2560]")(
+        lambda x, scale, shift: tx.ops.adaptive_layer_norm(x, None, None, scale, shift)
+    )
+    module = build(op, target)
+    x64, scale64, shift64 = (array.astype(np.float64) for array in (x, scale, shift))
+    expected = layer_norm(x64, 1 + scale64[:, None], shift64[:, None])
+    np.testing.assert_allclose(module(x, scale, shift).astype(np.float64), expected, rtol=2**-8, atol=1e-5)
+    assert len(module.kernels) == 1
+
+
+def test_embedding_layer_norm_in_f16_sums_in_f32(target):
+    tables = [(300 * normal(5, 64, seed=seed)).astype(np.float16) for seed in range(4)]
+    op = tx.op(ids="i64[B, S]")(lambda ids: tx.ops.embedding_layer_norm([ids] * 4, list(map(tx.constant, tables))))
+    result = build(op, target)(IDS)
+    assert result.dtype == np.float16
+    assert_close(result, layer_norm(sum(table[IDS].astype(np.float64) for table in tables), 1, 0), 1e-3)
+
+
+def test_a_query_with_no_key_gives_zero():
+    mask = np.arange(7)[:, None] > np.arange(9)
+    assert not tx.ops.attention(Q, K, V, mask)[:, :, 0].any()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: tx.ops.conv2d(IMAGE, normal(4, 5, 3, 3)), "does not fit"),
+        (lambda: tx.ops.conv2d(IMAGE, normal(4, 12, 10, 3)), "must fit in an axis"),
+        (lambda: tx.ops.conv2d(IMAGE, normal(4, 12, 3, 3), stride=0), "stride must be"),
+        (lambda: tx.ops.attention(Q, normal(2, 4, 9, 16), normal(2, 4, 9, 16)), "must be a multiple"),
+        (lambda: tx.ops.rope(X), "must be even"),
+        (lambda: tx.ops.rope(Q, normal(5, 8), normal(5, 8)), "too few rows"),
+        (lambda: tx.ops.einsum("ij->k", X[0]), "must occur once"),
+        (lambda: tx.ops.pad(X, 1, "mean"), "mode must be"),
+        (lambda: tx.ops.gather(X, np.full((1, 1, 1), 3)), "out of range"),
+    ],
+)
+def test_mistakes(mistake, message):
+    with pytest.raises(tx.TexprError, match=message):
+        mistake()

@@ -19,7 +19,6 @@ from texpr.pipeline import build
 from texpr.runtime import report, samples
 from texpr.runtime.folders import write_folders
 from texpr.targets import registry
-from texpr.targets.registry import Options
 from texpr.testing.verify import verify as verify_program
 
 app = typer.Typer(
@@ -61,6 +60,7 @@ def compile(
     types: opt.Types = None,
     dims: opt.Dims = None,
     params: opt.Params = None,
+    precision: opt.Precision = None,
     threads: opt.Threads = None,
 ) -> None:
     """Print the generated source, or export it. Of several ops, each is exported to its own subfolder."""
@@ -69,7 +69,7 @@ def compile(
     if output == "":
         raise InvalidValue("-o takes the path of a folder")
     programs = opt.programs(file, types, dims, params, every=output is not None)
-    modules = [build(program, target, Options(simulate, threads)) for program in programs]
+    modules = [build(program, target, opt.settings(simulate, threads, precision)) for program in programs]
     if output is None:
         print("\n".join(module.source for module in modules), end="")
         return
@@ -94,13 +94,14 @@ def run(
     types: opt.Types = None,
     dims: opt.Dims = None,
     params: opt.Params = None,
+    precision: opt.Precision = None,
     threads: opt.Threads = None,
     as_json: opt.Json = False,
 ) -> None:
     """Run an op or a model. Inputs that are left out are random, and sized by --dim."""
     (program,) = opt.programs(file, types, dims, params)
     given, known = opt.read_inputs(program, inputs)
-    module = build(program, target, Options(simulate, threads))
+    module = build(program, target, opt.settings(simulate, threads, precision))
     sizes = samples.complete_dims(program, known, dict.fromkeys(program.dims, _DEFAULT_SIZE), random.Random(0))
     values, results = samples.random_inputs(program, sizes, given, module.run)
     if drawn := [f"{name}{list(values[name].shape)}" for name in values if name not in given]:
@@ -128,6 +129,7 @@ def verify(
     types: opt.Types = None,
     dims: opt.Dims = None,
     params: opt.Params = None,
+    precision: opt.Precision = None,
     threads: opt.Threads = None,
     as_json: opt.Json = False,
 ) -> None:
@@ -145,7 +147,7 @@ def verify(
                 explained.add(name)
                 print(f"simulating {name}, because running on it needs {chosen.missing()}", file=sys.stderr)
             try:
-                trials = list(verify_program(program, name, Options(simulated, threads), given, known))
+                trials = list(verify_program(program, name, opt.settings(simulated, threads, precision), given, known))
             except (Unsupported, Unavailable) as refusal:
                 if target != "all":
                     raise
@@ -184,12 +186,13 @@ def explain(
     types: opt.Types = None,
     dims: opt.Dims = None,
     params: opt.Params = None,
+    precision: opt.Precision = None,
     threads: opt.Threads = None,
     as_json: opt.Json = False,
 ) -> None:
     """Show the kernels, tiles and memory; or the program at one level of the compiler."""
     (program,) = opt.programs(file, types, dims, params)
-    module = build(program, target, Options(simulate, threads))
+    module = build(program, target, opt.settings(simulate, threads, precision))
     text = module.explain() if ir is None else report.level(program, module._backend, ir)
     if as_json:
         kernels = [dataclasses.asdict(kernel) for kernel in module.kernels]

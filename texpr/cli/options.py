@@ -14,12 +14,14 @@ import typer
 
 from texpr.api import as_op, load_all
 from texpr.errors import InvalidValue, MissingFile, ParseError
+from texpr.graph.precision import rules_of
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BF16, Array
 from texpr.ir.index import Var
 from texpr.ir.program import Program
 from texpr.ir.solve import known_dims
 from texpr.runtime.arguments import checked
+from texpr.targets.registry import Options
 
 _FILE = "A .tx, .py or .onnx file. FILE:name chooses one of several ops."
 File = Annotated[str, typer.Argument(help=_FILE, metavar="FILE")]
@@ -37,6 +39,10 @@ Params = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="An input: .npy, .npz or a number.")
+]
+Precision = Annotated[
+    list[str] | None,
+    typer.Option("--precision", metavar="[PATTERN=]TYPE", help="Let contractions use bf16, f16 or i8. Later ones win."),
 ]
 Threads = Annotated[int | None, typer.Option("--threads", help="CPU threads. By default, the usable cores.")]
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
@@ -59,6 +65,12 @@ def _literal(text: str) -> Any:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, SyntaxError, TypeError):
         return float(text) if text.lstrip("+-") in ("inf", "nan") else text
+
+
+def settings(simulate: bool, threads: int | None, precision: list[str] | None) -> Options:
+    pairs = (item.rpartition("=") for item in precision or ())
+    rules = tuple(rule for pattern, _, name in pairs for rule in rules_of({pattern or "*": name}))
+    return Options(simulate, threads, precision=rules)
 
 
 def programs(

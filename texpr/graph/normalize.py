@@ -77,7 +77,7 @@ def simplify(program: Program) -> Program:
     return transform(program, rebuild)
 
 
-def _always_in_range(e: Expr, facts: Facts = ()) -> bool:
+def always_in_range(e: Expr, facts: Facts = ()) -> bool:
     return all(ix.in_range(x, n, facts) for r in ex.loads(e) for x, n in zip(r.subscripts, r.stage.shape))
 
 
@@ -112,7 +112,7 @@ class _Hoister(StageRewriter):
         if not all(axis.size.is_size for axis in used):
             return reduction
         body = reduction
-        if dropped and not _always_in_range(reduction, self.known):
+        if dropped and not always_in_range(reduction, self.known):
             # Its reads are in range only while the loops that it leaves are not empty.
             if not all(size.is_size for size in dropped):
                 return reduction
@@ -190,6 +190,6 @@ def _factored(total: Reduce, private: set[Stage]) -> Expr:
     for name, factor in outside:
         result = ex.op(name, result, factor)
     count = ix.product(axis.size for axis in total.axes)
-    if not ix.nonneg(count - 1) and not all(_always_in_range(factor) for _, factor in outside):
+    if not ix.nonneg(count - 1) and not all(always_in_range(factor) for _, factor in outside):
         return total  # an empty sum must read nothing
     return ex.op("select", ex.compare("lt", 0, count), result, ex.const(0, total.dtype))

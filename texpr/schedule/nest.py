@@ -293,7 +293,7 @@ class Nester:
         return target.at(offset)
 
     def _join_rows(self, nest: Nest) -> None:
-        """Makes one axis of all that only the first operands vary with, so that blocks are full however short each is."""
+        """Makes one axis of all that only first operands vary with, so that blocks are full however short each is."""
         forms = [
             form
             for node in nest.nodes

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from texpr.errors import InvalidValue
+from texpr.graph.precision import Rules
 from texpr.runtime.backend import Generated
 from texpr.schedule.machine import Machine
 from texpr.schedule.scheduler import Schedule
@@ -15,6 +16,7 @@ class Options:
     simulate: bool = False
     threads: int | None = None
     reuse_memory: bool = True
+    precision: Rules = ()
 
     def __post_init__(self) -> None:
         if self.threads is not None and (not isinstance(self.threads, Integral) or self.threads < 1):

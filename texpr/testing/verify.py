@@ -8,7 +8,7 @@ import numpy as np
 
 from texpr.errors import OutOfRange, SimulationError
 from texpr.ir import index as ix
-from texpr.ir.dtypes import Array, dtype_of
+from texpr.ir.dtypes import BF16, Array, dtype_of
 from texpr.ir.index import Var
 from texpr.ir.program import Input, Program, StageRewriter, transform
 from texpr.pipeline import backend_for, build
@@ -38,8 +38,10 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(np.abs(got[finite] - wanted[finite]).max(initial=0) / (np.abs(wanted[finite]).max(initial=0) or 1))
 
 
-def _differs(actual: Array, expected: Array) -> bool:
-    return relative_error(actual, expected) > TOLERANCES.get(dtype_of(expected.dtype), 0)
+def _differs(actual: Array, expected: Array, options: Options) -> bool:
+    """A lowered operand may round the other way."""
+    lowered = [TOLERANCES.get(dtype, TOLERANCES[BF16]) for _, dtype in options.precision]
+    return relative_error(actual, expected) > max([TOLERANCES.get(dtype_of(expected.dtype), 0), *lowered])
 
 
 def _first_wrong_kernel(module: Module, target: str, options: Options, inputs: Mapping[str, Any], dims: Dims) -> str:
@@ -62,11 +64,11 @@ def _first_wrong_kernel(module: Module, target: str, options: Options, inputs: M
     for where in (target, "reference"):
         outputs = [np.zeros([ix.evaluate(n, dims) for n in stage.shape], stage.dtype.numpy) for stage in makers]
         buffers = arrays + outputs
-        run = backend_for(exposed, where, options).prepare([dims[var] for var in exposed.dims])
+        run = backend_for(exposed, where, replace(options, precision=())).prepare([dims[var] for var in exposed.dims])
         run(buffers if where == "reference" else list(map(readable, buffers)))
         results.append(outputs)
     for (stage, kernel), actual, expected in zip(makers.items(), *results):
-        if _differs(actual, expected):
+        if _differs(actual, expected, options):
             return f"the first kernel that differs is {kernel}, in {stage.name}"
     return "no single kernel differs by more than the tolerance"
 
@@ -92,6 +94,6 @@ def verify(
             yield Trial(sizes, np.inf, str(error))
             continue
         worst = max(relative_error(actual[name], expected[name]) for name in expected)
-        wrong = [name for name in expected if _differs(actual[name], expected[name])]
+        wrong = [name for name in expected if _differs(actual[name], expected[name], options)]
         culprit = _first_wrong_kernel(module, target, options, inputs, dims) if wrong else None
         yield Trial(sizes, worst, culprit and f"{', '.join(wrong)} differs from the reference; {culprit}")

@@ -1,0 +1,128 @@
+"""Lowers the operands of chosen contractions to a narrower type. Sums and all else keep theirs."""
+
+import difflib
+import fnmatch
+from collections.abc import Mapping
+from typing import Any
+
+from texpr.errors import InvalidType, InvalidValue
+from texpr.ir import expr as ex
+from texpr.ir.dtypes import BF16, F16, F32, I8, DType, dtype_of
+from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
+from texpr.ir.index import Var
+from texpr.ir.program import Compute, Input, Program, StageRewriter, axes_for, compute, producers, transform
+
+Rules = tuple[tuple[str, DType], ...]  # patterns of stage names; the last that matches wins
+
+
+def rules_of(precision: Any) -> Rules:
+    given = {} if precision is None else precision if isinstance(precision, Mapping) else {"*": precision}
+    if not all(isinstance(pattern, str) for pattern in given):
+        raise InvalidType(
+            f"precision= takes a type, or a dict from patterns of stage names to types, not {precision!r}"
+        )
+    rules = tuple((pattern, dtype_of(name)) for pattern, name in given.items())
+    if wrong := [dtype for _, dtype in rules if dtype not in (F32, BF16, F16, I8)]:
+        raise InvalidValue(f"a precision must be f32, bf16, f16 or i8, not {wrong[0]}")
+    return rules
+
+
+def _rebound(name: str, axes: list[Var] | tuple[Var, ...], body: Expr) -> Compute:
+    fresh = ex.Rewriter()
+    return compute(name, fresh.bind(axes), fresh.expr(body))
+
+
+class _Lowering:
+    def __init__(self) -> None:
+        self.varying: set[Stage] = set()  # the new stages that depend on an input
+        self.quantised: dict[tuple[Stage, tuple[int, ...]], tuple[Stage, Stage]] = {}
+
+    def lowered(self, total: Reduce, dtype: DType, own: tuple[Var, ...], name: str) -> Expr:
+        factors = [factor for factor in ex.factors(total.body) if not factor.free.isdisjoint(total.axes)]
+        if total.combine != "sum" or total.dtype is not F32 or len(factors) != 2 or not all(map(ex.loads, factors)):
+            return total
+        a, b = (factor.free & set(own) for factor in factors)
+        if not all(axis.size.is_size for axis in total.axes) or not self._is_product(a, b, factors):
+            return total
+        if dtype is I8 and not any(self._is_weight(factor) for factor in factors):
+            return total  # a product of two activations gains little, and loses most
+        narrow = [self._bytes(x, total, own, name) if dtype is I8 else ex.cast(ex.cast(x, dtype), F32) for x in factors]
+        result = ex.reduce("sum", total.axes, ex.op("mul", *narrow), total.narrow if dtype is I8 else dtype)
+        for factor in (factor for factor in ex.factors(total.body) if factor.free.isdisjoint(total.axes)):
+            result = ex.op("mul", result, factor)
+        return result
+
+    def _is_product(self, a: frozenset[Var], b: frozenset[Var], factors: list[Expr]) -> bool:
+        """Of matrices, or of a vector and a matrix of weights."""
+        vector = (own and not other and self._is_weight(x) for own, other, x in zip((a, b), (b, a), factors))
+        return bool(a - b and b - a) or any(vector)
+
+    def _is_weight(self, factor: Expr) -> bool:
+        """Whether it is a constant or an input, perhaps through a view."""
+        stage = ex.loads(factor)[-1].stage
+        while isinstance(stage, Compute) and isinstance(stage.body, Load):
+            stage = stage.body.stage
+        return isinstance(stage, Input) or stage not in self.varying
+
+    def _bytes(self, factor: Expr, total: Reduce, own: tuple[Var, ...], name: str) -> Expr:
+        """As i8 times a scale, which is shared by all that one sum reads."""
+        read = factor.args[0] if isinstance(factor, Op) and factor.op == "cast" else factor
+        if not isinstance(read, Load):
+            axes = [axis for axis in (*own, *total.axes) if axis in factor.free]
+            read = ex.load(_rebound(f"{name}.operand", axes, factor), axes)
+        kept = tuple(n for n, x in enumerate(read.subscripts) if x.free.isdisjoint(total.axes))
+        if (read.stage, kept) not in self.quantised:
+            self.quantised[read.stage, kept] = _quantised(read.stage, kept)
+        values, scale = self.quantised[read.stage, kept]
+        step = ex.load(scale, [read.subscripts[n] for n in kept])
+        return ex.op("mul", ex.cast(ex.load(values, read.subscripts), F32), step)
+
+
+def _quantised(source: Stage, kept: tuple[int, ...]) -> tuple[Stage, Stage]:
+    axes = axes_for(source.shape)
+    value, rows = ex.cast(ex.load(source, axes), F32), [axes[n] for n in kept]
+    top = ex.reduce("max", [axis for axis in axes if axis not in rows], ex.op("abs", value))
+    largest = ex.op("max", top, ex.const(0, F32))  # the maximum of nothing is -inf
+    scale = _rebound(f"{source.name}.scale", rows, ex.op("div", largest, ex.const(I8.highest, F32)))
+    steps = ex.op("round", ex.op("div", value, ex.load(scale, rows)))
+    return _rebound(f"{source.name}.i8", axes, ex.cast(steps, I8)), scale
+
+
+class _Rewriter(StageRewriter):
+    def __init__(self, new: dict[Stage, Stage], lowering: _Lowering, stage: Compute, dtype: DType) -> None:
+        super().__init__(new)
+        self.lowering, self.old, self.dtype = lowering, stage, dtype
+
+    def visit(self, node: Expr) -> Expr:
+        result = super().visit(node)
+        if not isinstance(result, Reduce) or node not in ex.walk(self.old.body, scopes=False):
+            return result
+        own = tuple(var for axis in self.old.axes if isinstance(var := self.values[axis], Var))
+        return self.lowering.lowered(result, self.dtype, own, self.old.name)
+
+
+def lower_precision(program: Program, rules: Rules) -> Program:
+    names = [stage.name for stage in program.stages if isinstance(stage, Compute)]
+    for pattern, _ in rules:
+        if names and not any(_matches(name, pattern) for name in names):
+            near = difflib.get_close_matches(pattern, list(dict.fromkeys(names)), 3, 0)
+            raise InvalidValue(
+                f"the precision pattern {pattern!r} matches no stage of {program.name}, such as {', '.join(near)}"
+            )
+    lowering = _Lowering()
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        dtype = next((dtype for pattern, dtype in reversed(rules) if _matches(stage.name, pattern)), F32)
+        if isinstance(stage, Compute) and dtype is not F32:
+            result = _Rewriter(new, lowering, stage, dtype).stage(stage)
+        else:
+            result = StageRewriter(new).stage(stage)
+        if isinstance(stage, Input) or any(new[source] in lowering.varying for source in producers(stage)):
+            lowering.varying.add(result)
+        return result
+
+    return transform(program, rebuild)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)
