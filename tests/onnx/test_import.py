@@ -1,10 +1,11 @@
 """The importer against onnxruntime."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto
-from onnx.helper import make_node
+from onnx.helper import make_function, make_graph, make_node, make_opsetid
 
 import texpr as tx
 from tests.support import assert_close, normal, onnx_model
@@ -12,6 +13,8 @@ from tests.support import assert_close, normal, onnx_model
 END = np.iinfo(np.int64).max
 WEIGHTS = {"zero": [0], "one": [1], "two": [2], "back": [-1], "far": [-99], "end": [END], "start": [-END], "first": 0}
 WEIGHTS |= {"picks": [[2, -1]], "keep": [0, -1], "w": normal(4, 5), "half": np.float32(0.5), "three": 3}
+WEIGHTS |= {"zeros": [0] * 3, "five": [5], "widths": [0, 2, 1, 1, 0, 3], "scales": np.float32([1, 1, 2.5])}
+WEIGHTS |= {"none": np.float32([])}
 
 
 def node(text, **attributes):
@@ -54,6 +57,29 @@ GRAPHS = [
         node("y = Reshape x target"),
     ],
     [node("s = Shape x"), node("f = Cast s", to=TensorProto.FLOAT), node("y = Sqrt f")],  # and that is used as data
+    [  # through floats, as torch computes the size of an interpolation
+        node("s = Shape x"),
+        node("f = Cast s", to=TensorProto.FLOAT),
+        node("h = Mul f half"),
+        node("g = Ceil h"),
+        node("e = Cast g", to=TensorProto.INT64),
+        node("y = Slice x zeros e"),
+    ],
+    [  # through i32 and a choice, as exporters expand
+        node("s = Shape x"),
+        node("n = Cast s", to=TensorProto.INT32),
+        node("l = Cast n", to=TensorProto.INT64),
+        node("c = Concat back l", axis=0),
+        node("q = Equal c back"),
+        node("t = Where q two c"),
+        node("y = Expand x t"),
+    ],
+    [node("n = Size x"), node("r = Range first n three"), node("y = Cast r", to=TensorProto.FLOAT)],
+    [node("s = Shape x"), node("p = ReduceProd s"), node("f = Reshape x p"), node("y = Tile f two")],
+    [node("s = Shape x"), node("n = Slice s one two"), node("m = Sub n five"), node("y = Slice x m end one")],
+    [node("p = Pad x widths", mode="edge"), node("y = Trilu p")],
+    [node("y = Resize x none scales", mode="linear")],
+    [make_node("TopK", ["x", "two"], ["y", "at"], axis=1)],
 ]
 
 
@@ -73,7 +99,11 @@ def test_against_onnxruntime(nodes):
         ([node("y = Add x missing", name="sum")], "Add node sum.*missing is used before"),
         ([node("y = MatMul w w")], "MatMul node y.*inner sizes"),
         ([node("y = Add x one")], "f32 and i64"),
-        ([node("s = Cast x", to=TensorProto.INT64), node("y = Reshape x s")], "depends on an input's data"),
+        (
+            [node("m = Mul x half"), node("n = NonZero m"), node("y = Loop n")],
+            r"(?s)NonZero \(the shape.*Loop \(it loops",
+        ),
+        ([node("y = Pad x keep", mode="mean")], "mode must be"),
         ([node("y = Cast x", to=TensorProto.STRING)], "STRING is not supported"),
     ],
 )
@@ -95,3 +125,165 @@ def test_a_bad_file_says_why(tmp_path, content, message):
     (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         tx.load(tmp_path / "model.onnx")
+
+
+def peer(model, **feed):
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0]
+
+
+def branch(*nodes):
+    return make_graph(nodes, "branch", [], [onnx.helper.make_empty_tensor_value_info(nodes[-1].output[0])])
+
+
+def test_a_branch_on_the_dims_compiles_each_side_once():
+    choose = node("y = If c", then_branch=branch(node("a = Squeeze x one")), else_branch=branch(node("b = Neg x")))
+    nodes = [node("s = Shape x"), node("n = Gather s one"), node("c = Equal n one"), choose]
+    model = onnx_model(nodes, {"x": ["B", "S"]}, **WEIGHTS)
+    module = tx.compile(model)
+    for shape in [(3, 1), (3, 2), (5, 1), (1, 7)]:
+        assert_close(module(normal(*shape)), peer(model, x=normal(*shape)))
+    assert len(module._found) == 2
+    with pytest.raises(tx.TexprError, match="fix those dims"):
+        module.explain()
+    assert tx.compile(model, dims={"S": 1}).outputs == {"y": "f32[B]"}
+
+
+def test_a_shape_from_an_input_is_compiled_for_each_value(tmp_path):
+    model = onnx_model([node("r = Reshape x s"), node("y = Relu r")], {"x": ["N"], "s": (TensorProto.INT64, [2])})
+    onnx.save(model, path := tmp_path / "model.onnx")
+    module = tx.compile(path)
+    for size, shape in [(6, [2, -1]), (10, [2, -1]), (6, [-1, 1])]:
+        assert_close(module(normal(size), shape), np.maximum(normal(size), 0).reshape(shape))
+    assert len(module._found) == 2
+    assert tx.load(path)(normal(6), np.array([3, 2])).shape == (3, 2)
+    assert tx.compile(path, params={"s": [-1, 2]}).inputs == {"x": "f32[N]"}
+    with pytest.raises(ValueError, match="cannot reshape"):
+        module(normal(7), [2, -1])
+
+
+def test_a_shape_from_data_is_refused():
+    nodes = [
+        node("c = Cast x", to=TensorProto.INT64),
+        node("s = ReduceMax c", axes=[0], keepdims=0),
+        node("y = Reshape x s"),
+    ]
+    with pytest.raises(NotImplementedError, match=r"Reshape node y.*depends on an input's data"):
+        tx.compile(onnx_model(nodes, {"x": [2, 2]}))
+
+
+def test_a_function_of_the_model_takes_its_attributes():
+    leaky = node("b = LeakyRelu a")
+    leaky.attribute.append(onnx.AttributeProto(name="alpha", ref_attr_name="slope", type=onnx.AttributeProto.FLOAT))
+    model = onnx_model([node("h = Twice x", domain="own", slope=0.5), node("y = Twice h", domain="own")], {"x": ["N"]})
+    model.opset_import.append(make_opsetid("own", 1))
+    model.functions.append(
+        make_function("own", "Twice", ["a"], ["c"], [leaky, node("c = Add b b")], model.opset_import[:1], ["slope"])
+    )
+    assert_close(tx.compile(model)(np.float32([-1, 2])), [-0.02, 8])
+
+
+def test_the_custom_nodes_of_infinitensor():
+    nodes = [node("a = RMSNorm x g"), node("b = Silu a"), node("y = RoPE p b", domain="infini")]
+    model = onnx_model(nodes, {"x": ["B", "S", 256], "p": (TensorProto.INT32, ["B", "S"])}, g=normal(256))
+    x, positions = normal(2, 3, 256), np.int32([[5, 6, 7], [0, 1, 2]])
+    a = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * normal(256)
+    first, second = np.moveaxis((a / (1 + np.exp(-a))).reshape(2, 3, 2, 2, 64), 3, 0)
+    turned = (first + 1j * second) * np.exp(1j * positions[..., None, None] * 10000.0 ** (-np.arange(64) / 64))
+    assert_close(tx.compile(model)(x, positions), np.stack([turned.real, turned.imag], 3).reshape(x.shape))
+
+
+IMAGE_WEIGHTS = {
+    "k": normal(6, 4, 3, 2),
+    "t": normal(4, 3, 3, 3),
+    "c": normal(4),
+    "v": normal(4) ** 2,
+    "none": np.float32([]),
+}
+IMAGE_WEIGHTS |= {
+    "up": np.float32([1, 1, 2, 1.5]),
+    "down": np.float32([1, 1, 0.5, 0.75]),
+    "box": np.float32([[0, 1, 0, 5.4, 3]]),
+}
+
+
+@pytest.mark.parametrize(
+    ("opset", "layer"),
+    [
+        (7, node("y = Upsample x", scales=[1.0, 1.0, 2.0, 3.0])),
+        (7, node("y = Pad x", pads=[0, 0, 1, 2, 0, 0, 0, 1], value=2.0)),
+        (7, node("y = Softmax x", axis=2)),
+        (7, node("y = Clip x", max=0.5)),
+        (7, node("y = BatchNormalization x c c c v")),
+        (9, node("y = Upsample x up", mode="linear")),
+        (9, node("y = Slice x", starts=[1], ends=[-1], axes=[3])),
+        (9, make_node("TopK", ["x"], ["y", "at"], k=3)),
+        (10, node("y = Resize x down")),
+        (11, node("y = Resize x none down", mode="cubic")),
+        (11, node("y = Hardmax x", axis=2)),
+        (11, node("y = Conv x k", auto_pad="SAME_LOWER", strides=[2, 3])),
+        (11, node("y = ConvTranspose x t", auto_pad="SAME_UPPER", strides=[2, 2])),
+        (11, node("y = MaxPool x", kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1], ceil_mode=1)),
+        (11, node("y = AveragePool x", kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1)),
+        (11, node("y = MaxRoiPool x box", pooled_shape=[2, 3])),
+        (13, node("y = LRN x", size=3)),
+        (13, node("y = DepthToSpace x", blocksize=2, mode="CRD")),
+    ],
+    ids=lambda value: getattr(value, "op_type", value),
+)
+def test_each_opset_on_images_of_any_size(opset, layer):
+    model = onnx_model([layer], {"x": ["N", 4, "H", "W"]}, opset=opset, **IMAGE_WEIGHTS)
+    module = tx.compile(model)
+    for x in (normal(1, 4, 8, 12), normal(2, 4, 11, 7)):
+        assert_close(module(x), peer(model, x=x))
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_recurrent_layers_with_lengths(kind, gates):
+    weights = {"w": normal(2, 3 * gates, 4), "r": normal(2, 3 * gates, 3), "b": normal(2, 6 * gates)}
+    layer = node(f"y = {kind} x w r b n", direction="bidirectional", hidden_size=3, clip=2.0)
+    model = onnx_model([layer], {"x": ["T", "B", 4], "n": (TensorProto.INT32, ["B"])}, **weights)
+    feed = {"x": normal(4, 2, 4), "n": np.int32([4, 2])}
+    assert_close(tx.compile(model, dims={"T": 4})(**feed), peer(model, **feed))
+    with pytest.raises(NotImplementedError, match="must be fixed with dims="):
+        tx.compile(model)
+
+
+def saved_with_external_data(folder, location="data.bin"):
+    model = onnx_model([node("y = MatMul x w")], {"x": ["B", 4]}, w=WEIGHTS["w"])
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="data.bin", size_threshold=0)
+    model.graph.initializer[0].external_data[0].value = location
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+def test_external_data_is_read_afresh_and_through_a_hubs_links(tmp_path):
+    path = saved_with_external_data(tmp_path / "blobs")
+    (tmp_path / "snapshot").mkdir()
+    for name in ("model.onnx", "data.bin"):
+        (tmp_path / "snapshot" / name).symlink_to(path.with_name(name))
+    assert_close(tx.compile(tmp_path / "snapshot/model.onnx")(normal(2, 4)), normal(2, 4) @ WEIGHTS["w"])
+    path.with_name("data.bin").write_bytes(bytes(80))
+    assert not tx.compile(path)(normal(2, 4)).any()
+
+
+@pytest.mark.parametrize(
+    ("location", "content", "message"),
+    [
+        ("gone.bin", None, "gone.bin', which is missing"),
+        ("../data.bin", None, "outside the model's folder"),
+        ("link.bin", None, "outside the model's folder"),
+        ("data.bin", b"short", "truncated"),
+        ("data.bin", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    ],
+)
+def test_bad_external_data_says_why(tmp_path, location, content, message):
+    path = saved_with_external_data(tmp_path / "model", location)
+    (tmp_path / "data.bin").write_bytes(bytes(80))
+    path.with_name("link.bin").symlink_to(tmp_path / "data.bin")
+    if content:
+        path.with_name("data.bin").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        tx.compile(path)
+    with pytest.raises(FileNotFoundError, match="was not loaded"):
+        tx.compile(onnx.load(path, load_external_data=False))

@@ -47,7 +47,7 @@ def test_a_model_file_starts_without_the_compiler(folder, tmp_path, monkeypatch)
     first = tx.compile(tx.load(path))
     with monkeypatch.context() as patch:
         patch.delattr(pipeline, "schedule")
-        patch.delattr("texpr.onnx.importer.read_model")
+        patch.delattr("texpr.onnx.importer.Importer")
         again = tx.compile(tx.load(path))
         np.testing.assert_array_equal(again(normal(3, 8)), first(normal(3, 8)))
         assert (again.inputs, again.outputs) == (first.inputs, first.outputs)

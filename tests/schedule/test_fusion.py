@@ -94,7 +94,7 @@ def test_a_long_chain_needs_no_deep_recursion():
     [
         ({"tiles": (1,)}, "1 tile sizes"),
         ({"depth": 0}, "at least 1"),
-        ({"block_rows": 99}, "at most 6 rows"),
+        ({"block_rows": 99}, "at most 8 rows"),
         ({"tiles": (2, 6, 16)}, "only rows and columns"),
     ],
 )

@@ -11,7 +11,7 @@ from texpr.dsl.tensor import Tensor, define, tensor
 from texpr.errors import InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BOOL, F32
+from texpr.ir.dtypes import BOOL, F32, F64
 from texpr.operator import op
 from texpr.ops.indexing import take
 from texpr.ops.movement import window
@@ -52,15 +52,6 @@ def attention(
     return Tensor(y.stage, v.dtype) if v.dtype.computed is y.dtype else y
 
 
-def _angles(positions: Tensor, x: Tensor, base: float) -> Tensor:
-    real, size = x.dtype.computed if x.dtype.is_float else F32, x.dims[-1]
-
-    def angle(p: Point) -> Any:
-        return positions.at(p[:-1]).astype(real) * fn.power(base, scalar(-2 * p[-1]).astype(real) / size)
-
-    return define("angles", [*positions.dims, size // 2], angle)
-
-
 @op
 def rope(
     x: Tensor,
@@ -82,12 +73,9 @@ def rope(
     trace.require_equal(size % 2, ix.ZERO, f"the head size of {x!r} must be even")
     if positions is not None and (positions := tensor(positions)).ndim == 2 and x.ndim > 3:
         positions = positions[(slice(None), *[None] * (x.ndim - 3), ...)]
-    if cos is None:
-        angles = _angles(define("positions", [length], lambda p: p[0]) if positions is None else positions, x, base)
-        tables = [fn.cos(angles), fn.sin(angles)]
-    else:
-        tables = [_rows(tensor(table), positions, length) for table in (cos, sin)]
-    outer = shapes.broadcast([t.dims[:-1] for t in (x, *tables)])
+    tables = [] if cos is None else [_rows(tensor(table), positions, length) for table in (cos, sin)]
+    places = define("positions", [length], lambda p: p[0]) if positions is None else tensor(positions)
+    outer = shapes.broadcast([x.dims[:-1], *([t.dims[:-1] for t in tables] or [places.dims])])
     for width in (table.dims[-1] for table in tables):
         fits = ex.op("or", ex.compare("eq", width, half), ex.compare("eq", width, size))
         trace.require(fits, f"cos and sin need a column for each pair or each element of {x!r}")
@@ -99,7 +87,10 @@ def rope(
 
     def element(p: Point) -> Any:
         pair, side = ix.divide(p[-1], ix.index(2)) if interleaved else ix.divide(p[-1], half)[::-1]
-        other, (c, s) = read(x, p[:-1], pair, 1 - side), (read(table, p[:-1], pair, side) for table in tables)
+        rate = fn.exp(scalar(pair).astype(F64 if x.dtype is F64 else F32) * (-math.log(base) / scalar(half)))
+        angle = None if tables else places.broadcast_at(p[:-1], outer) * rate
+        c, s = [read(table, p[:-1], pair, side) for table in tables] or [fn.cos(angle), fn.sin(angle)]
+        other = read(x, p[:-1], pair, 1 - side)
         turned = read(x, p[:-1], pair, side) * c + apply("select", scalar(side) == 0, -other, other) * s
         return Scalar(turned.expr, x.dtype) if x.dtype.computed is turned.expr.dtype else turned
 

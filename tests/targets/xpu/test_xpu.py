@@ -62,7 +62,7 @@ def vector_share(module):
 # On one cluster each core takes several tasks, and at these sizes each task takes several chunks.
 FENCED = {
     "add": (add, "add", [(300, 1000), (300, 1000)]),
-    "rms_norm": (rms_norm, "mul_2", [(70, 1200), (1200,)]),
+    "rms_norm": (rms_norm, "y", [(70, 1200), (1200,)]),
     "softmax": (row_softmax, "div", [(70, 300)]),
     "matmul": (matmul, "add_2", [(40, 40), (40, 300), (300,)]),
     "attention": (

@@ -1,4 +1,4 @@
-"""Real models against onnxruntime."""
+"""MiniLM against onnxruntime."""
 
 import subprocess
 import sys
@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 import texpr as tx
+from benchmarks import zoo
 from tests.support import ON_GPU, build
 from tests.targets.cuda import standin
 from tests.targets.cuda.test_nvrtc import ARCHS, WIDE_LOAD, assert_clean
@@ -19,9 +20,7 @@ LAYERS = 6
 
 @pytest.fixture(scope="module")
 def path():
-    from huggingface_hub import hf_hub_download
-
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    return zoo.minilm()
 
 
 def padded_batch(batch, length):
@@ -85,3 +84,49 @@ def test_the_example_ranks_similar_sentences_first():
     sentences = ["A cat sleeps on the sofa.", "Interest rates rose again.", "A kitten naps on the couch."]
     run = subprocess.run([sys.executable, "examples/embed.py", *sentences], capture_output=True, text=True, check=True)
     assert sentences[2] in run.stdout.splitlines()[1]
+
+
+SUBJECTS = ["The old lighthouse keeper", "A committee of engineers", "My neighbour's dog", "Rising interest rates"]
+DEEDS = [
+    "kept everyone awake.",
+    "changed the plans for the new bridge across the estuary.",
+    "did not appear in the evening news, to general surprise.",
+    "made the winter of 1987 hard to forget.",
+    "will be discussed on Tuesday, after the budget and before the election of a treasurer.",
+]
+
+
+@pytest.fixture(scope="module")
+def sentences(path):
+    """Twenty inputs, each with the f32 model's output."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
+    tokenizer.no_padding()
+    exact, ids = (
+        onnxruntime.InferenceSession(path),
+        (np.array([tokenizer.encode(f"{a} {b}").ids]) for a in SUBJECTS for b in DEEDS),
+    )
+    feeds = [{"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": np.zeros_like(x)} for x in ids]
+    return [(feed, exact.run(None, feed)[0]) for feed in feeds]
+
+
+def test_quantised_minilm_is_as_close_as_onnxruntime(sentences, cpu):
+    path = zoo.minilm("model_quantized.onnx")
+    module, peer = tx.compile(path, cpu), onnxruntime.InferenceSession(path)
+    ours, theirs = (
+        np.mean([np.linalg.norm(run(feed) - exact) / np.linalg.norm(exact) for feed, exact in sentences])
+        for run in (lambda feed: module(**feed), lambda feed: peer.run(None, feed)[0])
+    )
+    print(f"error {ours:.4f}, and onnxruntime's {theirs:.4f}")
+    assert ours <= 1.15 * theirs
+    assert sum("dot products into i32" in kernel.plan for kernel in module.kernels) >= 4 * LAYERS
+
+
+def test_minilm_in_i8_but_for_its_ffn(path, sentences):
+    module = tx.compile(path, precision={"*": "i8", "*/intermediate/*": "f32", "*/layer.?/output/*": "f32"})
+    pairs = [(module(**feed)[0].mean(0), exact[0].mean(0)) for feed, exact in sentences]
+    least = min(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs)
+    print(f"least cosine {least:.5f}")
+    assert 0.99 < least < 0.9999999

@@ -1,0 +1,41 @@
+"""onnx's node tests: all on cpu, and one for each operator under each simulator. The docs' table must agree."""
+
+import collections
+
+import pytest
+
+from tests.onnx import support
+from tests.onnx.node_tests import cases, judge
+
+DOCUMENTED = support.documented()
+SHARES = 32
+
+
+def verdicts(group, target="cpu"):
+    results = {case.name: judge(case, target) for case in group}
+    assert {name: result for name, result in results.items() if result[0] not in ("pass", "refused")} == {}
+    return collections.Counter(verdict for verdict, _ in results.values())
+
+
+@pytest.mark.parametrize("operator", DOCUMENTED)
+def test_an_operator_on_cpu(operator):
+    group = support.by_operator()[operator]
+    assert f"{verdicts(group)['pass']} of {len(group)}" == DOCUMENTED[operator][0]
+
+
+@pytest.mark.parametrize("target", support.SIMULATED)
+@pytest.mark.parametrize("operator", DOCUMENTED)
+def test_an_operator_on_an_accelerator(operator, target):
+    passed = verdicts([support.sample(operator)], target)["pass"]
+    assert ("yes" if passed else "no") == DOCUMENTED[operator][1 + support.SIMULATED.index(target)]
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_the_other_cases(share):
+    """Larger graphs, and operators that are refused."""
+    others = [case for case in cases() if case.operator not in DOCUMENTED]
+    assert verdicts(others[share::SHARES])["pass"] >= 8
+
+
+def test_the_table_lists_all_that_imports():
+    assert [operator for operator in support.by_operator() if support.sample(operator)] == list(DOCUMENTED)
