@@ -3,11 +3,13 @@
 Needs the llm extra. Run: python examples/embed.py "A first sentence." "Another one."
 """
 
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 import texpr as tx
 
@@ -23,9 +25,10 @@ def pool(hidden: tx.Tensor, mask: tx.Tensor) -> tx.Tensor:
 
 
 def embed(sentences: list[str]) -> np.ndarray:
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.padding, tokenizer.truncation = Padding(), Truncation(512)
-    encodings = tokenizer.compile().encode_batch(sentences)
+    settings = json.loads(Path(hf_hub_download(MODEL, "tokenizer.json")).read_bytes())
+    settings["padding"]["strategy"], settings["truncation"]["max_length"] = "BatchLongest", 512
+    tokenizer = Tokenizer.from_str(json.dumps(settings))
+    encodings = getattr(tokenizer, "compile", lambda: tokenizer)().encode_batch(sentences)  # a step since tokenizers 1
     ids = np.array([encoding.ids for encoding in encodings], np.int64)
     mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
     encoder = tx.compile(hf_hub_download(MODEL, "onnx/model.onnx"))  # once, for any batch and length

@@ -187,7 +187,7 @@ def random_planner(seed):
             grain=rng.choice([1, 50, 1000, default.grain]),
             depth=rng.choice([1, 2, 7, default.depth]),
             step=rng.choice([1, 5, 12]),
-            block_rows=rng.randint(1, unit.rows),
+            block_rows=rng.randint(1, max(unit.rows)),
         )
 
     return planner

@@ -79,7 +79,7 @@ WIDTH, HEADS = 64, 2
 
 
 def split_heads(x):
-    return x.unflatten(-1, (HEADS, WIDTH // HEADS)).transpose(1, 2)
+    return x.reshape(*x.shape[:2], HEADS, WIDTH // HEADS).transpose(1, 2)
 
 
 class DiTBlock(nn.Module):

@@ -444,7 +444,31 @@ def _evident(x: Index) -> bool:
 
 @functools.lru_cache(maxsize=1 << 13)
 def _remembered(x: Index, facts: Facts) -> bool:
-    return _Prover().prove(x, facts)
+    # A search that fails uses its whole budget, and one example is usually enough to spare it.
+    return not any(_Example(*kind).refutes(x, facts) for kind in _EXAMPLES) and _Prover().prove(x, facts)
+
+
+_EXAMPLES = [(dims, named, last) for dims in (1 << 10, 1, 64) for named, last in ((1, False), (1 << 10, True))]
+
+
+class _Example(dict[Var, int]):
+    """A value for each variable: one for the dims, one for other named values, and an end of each loop."""
+
+    def __init__(self, dims: int, named: int, last: bool) -> None:
+        self.dims, self.named, self.last = dims, named, last
+
+    def __missing__(self, var: Var) -> int:
+        if var.extent is None:
+            return self.dims if var.is_dim else self.named
+        self[var] = evaluate(var.extent, self) - 1
+        self[var] = self[var] if self.last else min(self[var], 0)
+        return self[var]
+
+    def refutes(self, x: Index, facts: Facts) -> bool:
+        if evaluate(x, self) >= 0 or any(evaluate(fact, self) < 0 for fact in facts):
+            return False
+        divisors = (call.b for call in x.calls() if call.op in "//%")
+        return all(evaluate(divisor, self) > 0 for divisor in divisors) and min(self.values(), default=0) >= 0
 
 
 class _Prover:

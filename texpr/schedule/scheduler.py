@@ -129,7 +129,7 @@ class _Scheduler:
         needs += [(worth_holding(form, self.machine), "the weights are small or thin") for form in whole_rows]
         if any(map(nest.inner, nest.nodes)) and not self.machine.staged:
             enough = points(nest.shared) - self.machine.workers * (self.machine.matrix.rows[-1] if whole_rows else 1)
-            small = 16 * self.machine.grain - nest.work
+            small = (64 if whole_rows else 16) * self.machine.grain - nest.work  # multiply-adds are cheap
             needs.append((ix.maximum(enough, small), "rows are short or there are some for each core"))
         return needs
 

@@ -78,10 +78,10 @@ class _FunctionPrinter:
         self.known, self.lines = self.known.parents, self.outer.pop()
 
     @contextlib.contextmanager
-    def hoisted(self, atom: Call) -> Iterator[None]:
+    def hoisted(self, x: Call | Index) -> Iterator[None]:
         """Moves out to the block that binds its innermost variable: LLVM would not move a division."""
         known, lines = self.known, self.lines
-        depth = next((n for n, bound in enumerate(known.maps) if not atom.free.isdisjoint(bound)), 0)
+        depth = next((n for n, bound in enumerate(known.maps) if not x.free.isdisjoint(bound)), 0)
         self.known, self.lines = ChainMap(*known.maps[depth:]), self.outer[-depth] if depth else lines
         outer, self.outer = self.outer, self.outer[: len(self.outer) - depth]
         yield
@@ -91,14 +91,32 @@ class _FunctionPrinter:
         if x.const is not None:
             return str(x.const)
         if x not in self.known:
+            # What multiplies a product of inner variables is found once, outside all loops.
+            factors: dict[ix.Monomial, Index] = {}
+            for monomial, coefficient in x.terms:
+                inner = tuple(atom for atom in monomial if not atom.free <= self.known.maps[-1].keys())
+                factors[inner] = factors.get(inner, ix.ZERO) + ix.product(
+                    [coefficient, *(a for a in monomial if a not in inner)]
+                )
             # Outer terms come first, so that loop-invariant partial sums can be hoisted.
-            terms = []
-            for monomial, coefficient in sorted(
-                x.terms, key=lambda t: (not t[0], max((a.key[0] for a in t[0]), default=0))
-            ):
-                factors = [str(coefficient)] * (coefficient != 1 or not monomial) + [self.atom(a) for a in monomial]
-                terms.append(self.chain("mul", factors))
-            self.known[x] = self.chain("add", terms)
+            order = sorted(
+                factors, key=lambda m: (factors[m].const is not None and not m, max((a.key[0] for a in m), default=-2))
+            )
+            terms = [
+                [self.steady(factors[m])] * (factors[m] is not ix.ONE or not m) + [*map(self.atom, m)] for m in order
+            ]
+            self.known[x] = self.chain("add", [self.chain("mul", term) for term in terms])
+        return self.known[x]
+
+    def steady(self, x: Index) -> str:
+        """An index of the function's outermost variables. LLVM's loop passes would take seconds to look into it."""
+        if x.const is not None or x.atom is not None:
+            return str(x.const) if x.atom is None else self.atom(x.atom)
+        if x not in self.known:
+            with self.hoisted(x):
+                terms = [[str(c)] * (c != 1 or not monomial) + [*map(self.atom, monomial)] for monomial, c in x.terms]
+                value = self.chain("add", [self.chain("mul", term) for term in terms])
+                self.known[x] = self.put(f"freeze i64 {value}") if len(terms) > 1 else value
         return self.known[x]
 
     def chain(self, op: str, values: list[str]) -> str:
