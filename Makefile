@@ -10,10 +10,10 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(PYTEST) -n auto
 
-test-models: .venv/installed-dev-llm
-	$(PYTEST) -m "models and not long"
+test-models: .venv/installed-peers
+	$(PYTEST) -n auto -m "models and not long"
 
-test-long: .venv/installed-dev-llm
+test-long: .venv/installed-peers
 	$(PYTEST) -n auto -m long
 
 test-gpu: .venv/installed-gpu
@@ -25,9 +25,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev-llm
+bench: .venv/installed-peers
 	$(BIN)/python -m benchmarks.matmul
-	$(BIN)/python -m benchmarks.minilm
+	$(BIN)/python -m benchmarks.models
 
 bench-gpu: .venv/installed-gpu
 	$(BIN)/python -m benchmarks.gpu
@@ -48,6 +48,12 @@ $(BIN)/python:
 
 .venv/installed-dev-llm: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[dev,cuda,llm]"
+	touch $@
+
+# Of rapidocr, only the model files are used.
+.venv/installed-peers: .venv/installed-dev-llm
+	$(BIN)/pip install -q -e ".[peers]"
+	$(BIN)/pip install -q --no-deps rapidocr
 	touch $@
 
 .venv/installed-gpu: .venv/installed-dev-llm

@@ -57,7 +57,9 @@ def test_quantise_and_dequantise_fold_into_a_convolution(target, groups):
         filters = tx.ops.dequantize_linear(
             tx.constant(weight), tx.constant(steps), tx.constant(weight[:, 0, 0, 0] // 9), 0
         )
-        return tx.ops.conv2d(x, filters, padding=1, groups=groups), tx.ops.conv2d(x, filters, stride=2, padding=1, groups=groups)
+        return tx.ops.conv2d(x, filters, padding=1, groups=groups), tx.ops.conv2d(
+            x, filters, stride=2, padding=1, groups=groups
+        )
 
     module = assert_matches_reference(layer, target, [normal(2, 10, 5, 7)])
     if target == "cpu:avx2" and groups == 1:

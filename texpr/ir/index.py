@@ -321,9 +321,11 @@ def divide(x: Index, d: Index, facts: Facts = ()) -> tuple[Index, Index]:
         if nonneg(low, facts) and nonneg(factor - 1 - low, facts):
             high_q, high_r = divide(high, _take_multiples(d, factor)[0], facts)
             return q + high_q, high_r * factor + low
-    inner = r.atom
+    offset = sum(c for monomial, c in r.terms if not monomial)
+    inner = (r - offset).atom
     if isinstance(inner, Call) and inner.op == "//" and nonneg(inner.b):
-        return q + divide(inner.a, inner.b * d, facts)[0], _call("%", r, d)
+        return q + divide(inner.a + offset * inner.b, inner.b * d, facts)[0], _call("%", r, d)
+    inner = r.atom
     if isinstance(inner, Call) and inner.op == "%" and _take_multiples(inner.b, d)[1] is ZERO:
         return q + _call("//", r, d), divide(inner.a, d, facts)[1]
     return q + _call("//", r, d), _call("%", r, d)

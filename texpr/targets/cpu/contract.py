@@ -20,8 +20,7 @@ from texpr.schedule.machine import CACHE_LINE
 
 Sums = dict[tuple[int, int], Reg]  # a register for each row and each first column
 
-_UNROLL = 4
-_CHAINS = 8  # independent accumulators that keep two multiply-add units busy
+_UNROLL = 8
 _A_STRIDE, _C_STRIDE, _PACE, _HEIGHT, _STEPS, _ADDS = map(
     Var, ("a_stride", "c_stride", "pace", "height", "steps", "adds")
 )
@@ -45,7 +44,8 @@ class _Block:
         return f"texpr.block.{self.dot or self.dtype}.{rows}x{self.columns}" + ".ahead" * self.prefetches
 
     def function(self) -> Function:
-        a, b, ahead = (buffer(word, U32 if self.dot else self.dtype, 0, local=False) for word in ("a", "b", "ahead"))
+        a, b = (buffer(word, U32 if self.dot else self.dtype, 0, local=False) for word in "ab")
+        ahead = Var("ahead", signed=True)
         c, builder = buffer("c", self.dtype, 0, local=False), Builder()
         lanes = 4 * self.vector // self.dtype.size
 
@@ -64,18 +64,22 @@ class _Block:
             with builder.when(builder.compare("eq", _HEIGHT, rows) if len(self.heights) > 1 else ex.const(True, BOOL)):
                 places = list(itertools.product(range(rows), range(0, self.columns, lanes)))
                 # A low block has too few accumulators to hide latency, so it keeps several sets.
-                count = min(-(-_CHAINS // len(places)), _UNROLL) if len(places) <= 6 else 1
+                count = 1 if len(places) > 6 else 2 if len(places) > 3 else 4
                 zero = ex.const(0, self.dtype)
                 sums, *others = (
                     {place: builder.variable("sum", zero, lanes) for place in places} for _ in range(count)
                 )
-                unroll = _UNROLL if len(self.heights) == 1 else count  # edges would take most of the code
-                k, whole = Var("k"), _STEPS - _STEPS % unroll
-                with builder.loop(k, 0, whole, unroll):
-                    for step in range(unroll):
-                        for share in self._prefetched(unroll, step):
-                            builder.call("prefetch", ahead.at(_PACE * k + _PACE * share[0] // share[1]))
-                        add_step(k + step, [sums, *others][step % count])
+                k, line, whole = Var("k"), Var("line"), _STEPS - _STEPS % _UNROLL
+                with builder.loop(k, 0, whole, _UNROLL):
+                    # Each line is asked for once: a burst of requests for one that is on its way stalls the core.
+                    with builder.loop(line, 0, _PACE if self.prefetches else 0):
+                        builder.call(
+                            "prefetch", b.at(ahead + (k // _UNROLL * _PACE + line) * (CACHE_LINE // b.dtype.size))
+                        )
+                    unroll = _UNROLL if len(self.heights) == 1 else max(count, 2)  # edges would take most of the code
+                    with builder.loop(part := Var("part"), 0, _UNROLL, unroll):
+                        for step in range(unroll):
+                            add_step(k + part + step, [sums, *others][step % count])
                 with builder.loop(k, whole, _STEPS):
                     add_step(ix.index(k), sums)
                 with builder.when(builder.compare("lt", 0, _ADDS)):
@@ -89,11 +93,6 @@ class _Block:
         parameters = (a, _A_STRIDE, b, c, _C_STRIDE, ahead, _PACE, _HEIGHT, _STEPS, _ADDS)
         return Function(self.name, parameters, builder.body, "helper")
 
-    def _prefetched(self, unroll: int, step: int) -> list[tuple[int, int]]:
-        """Fractions of a step to fetch at. It is at most half as fast as `b` is read: several blocks share a panel."""
-        count = -(-unroll * self.columns * self.dtype.size // (2 * CACHE_LINE)) * self.prefetches
-        return [(part * unroll, count) for part in range(count) if part * unroll // count == step]
-
 
 def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Callable[[], Function]], None]) -> None:
     builder, context, (rows, columns) = lowering.builder, lowering.context, op.block
@@ -103,18 +102,20 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
     a_stride, (a_group, b_group) = emitter.index(op.a.stride), (dtype.size // x.start.dtype.size for x in (op.a, op.b))
     panels, blocks = ix.ceildiv(op.n, columns), builder.let("blocks", ix.ceildiv(op.m, rows))
     # A lone block streams `b` as fast as memory gives it, and a second stream would only slow that.
-    pace = builder.let("pace", ix.minimum(ix.ceildiv(columns, blocks), ix.minimum(blocks - 1, 1) * (columns // 2)))
+    line = CACHE_LINE // dtype.size
+    lines = _UNROLL * columns // line  # that are read in one turn of a block's loop
+    pace = builder.let("pace", ix.minimum(ix.ceildiv(lines, blocks), ix.minimum(blocks - 1, 1) * (lines // 2)))
     panel, block, (i, j) = Var("panel"), Var("block"), op.epilogue.axes
     with builder.loop(panel, 0, panels):
-        b = following = shifted(op.b.start, panel * op.b.stride)
+        b, following = shifted(op.b.start, panel * op.b.stride), ix.ZERO
         is_whole = op.n % columns is ix.ZERO
         width = op.n if panels is ix.ONE else ix.index(columns)
         width = (
             width if is_whole or panels is ix.ONE else builder.let("width", ix.minimum(op.n - panel * columns, columns))
         )
         if op.upcoming is not None:
-            is_last, after = ix.maximum(panel + 2 - panels, 0), b.subscripts[0] + op.b.stride
-            following = buffer_of(b).at(builder.let("following", after + is_last * (op.upcoming.subscripts[0] - after)))
+            is_last, beyond = ix.maximum(panel + 2 - panels, 0), op.upcoming.subscripts[0] - b.subscripts[0]
+            following = builder.let("following", (op.b.stride + is_last * (beyond - op.b.stride)) // b_group)
         with builder.loop(block, 0, blocks):
             height = builder.let("height", ix.minimum(op.m - block * rows, rows))
             part = restricted(op.epilogue, {i: (block * rows, height), j: (panel * columns, width)})
@@ -126,7 +127,7 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
                 part = Map(part.axes, part.out, ex.replace(part.value, {sums: here}))
             with builder.when(last):
                 _prefetch_epilogue(builder, part, columns)
-            a, ahead = shifted(a_start, a_stride * rows * block), shifted(following, block * op.k * pace * b_group)
+            a, ahead = shifted(a_start, a_stride * rows * block), following + block * (op.k // _UNROLL) * pace * line
             for heights in (range(rows, rows + 1), range(1, rows)):
                 if not heights or (heights[0] == rows and ix.nonneg(rows - 1 - op.m)):
                     continue
@@ -134,7 +135,9 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
                 code = _Block(dtype, heights, columns, op.dot, fetches, context.vector, context.fused_multiply_add)
                 helper(code.name, code.function)
                 with builder.when(builder.compare("eq" if heights[0] == rows else "lt", height, rows)):
-                    moves = pace if op.upcoming else ix.ZERO
+                    moves = (
+                        ix.ZERO if op.upcoming is None else pace * ix.minimum(ix.maximum(lines - block * pace, 0), 1)
+                    )
                     builder.call(code.name, a, a_stride // a_group, b, c, c_stride, ahead, moves, height, op.k, adds)
             with builder.when(last):
                 lowering.map(part)
