@@ -4,8 +4,10 @@ import collections
 
 import pytest
 
+import texpr as tx
 from tests.onnx import support
-from tests.onnx.node_tests import cases, judge
+from tests.onnx.node_tests import cases, compare, judge
+from texpr.api import as_op
 
 DOCUMENTED = support.documented()
 SHARES = 32
@@ -35,6 +37,15 @@ def test_the_other_cases(share):
     """Larger graphs, and operators that are refused."""
     others = [case for case in cases() if case.operator not in DOCUMENTED]
     assert verdicts(others[share::SHARES])["pass"] >= 8
+
+
+@pytest.mark.parametrize("operator", DOCUMENTED)
+def test_an_imported_operator_survives_printing_and_parsing(operator):
+    case = support.sample(operator)
+    if "?" not in tx.compile(case.model, "reference").outputs.values():
+        op = as_op(case.model)
+        (inputs, expected), module = case.data[0], tx.compile(tx.parse(str(op)), "reference")
+        compare(case, list(module.run(dict(zip(module.inputs, inputs))).values()), expected)
 
 
 def test_the_table_lists_all_that_imports():

@@ -39,6 +39,8 @@ _HELPERS = {
     "  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));\n}",
     "floormod": "$ int64_t floormod(int64_t a, int64_t b) {\n"
     "  return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);\n}",
+    "bits_as": "template <typename To, typename From> $ To bits_as(From value) {\n"
+    "  union { From from; To to; } both;\n  both.from = value;\n  return both.to;\n}",
     "least": "template <typename T> $ T least(T a, T b) { return a != a || a < b ? a : b; }",
     "greatest": "template <typename T> $ T greatest(T a, T b) { return a != a || a > b ? a : b; }",
 }
@@ -222,6 +224,8 @@ class FunctionPrinter:
             return args[0]
         if op == "select":
             return f"({args[0]} ? {args[1]} : {args[2]})"
+        if op == "bitcast" and {source.is_float, dtype.is_float} == {True, False}:
+            return f"{self.unit.helper('bits_as', False)}<{kind}>(({self.unit.type(source)}){args[0]})"
         if op in ("cast", "bitcast"):
             if dtype in dialect.narrow_floats or source in dialect.narrow_floats:
                 convert = dialect.narrow_floats[dtype][1] if source is F32 else dialect.narrow_floats[source][2]

@@ -16,7 +16,7 @@ from texpr.dsl import build, constants, functions, syntax, trace
 from texpr.dsl.definition import REQUIRED, Definition, Parameter
 from texpr.dsl.scalar import Scalar, Value, scalar
 from texpr.dsl.syntax import Node, name_of, symbol_of
-from texpr.dsl.tensor import Tensor, tensor
+from texpr.dsl.tensor import Tensor, bitcast, tensor
 from texpr.errors import InvalidType, InvalidValue, ParseError
 from texpr.ir import dtypes
 from texpr.ir.solve import solution_steps, solve
@@ -234,10 +234,11 @@ class _Scope:
                 return self._let(arguments)
             if name == "constant":
                 return self._constant(arguments)
-            if name == "cast" and len(arguments) == 2 and arguments[1].data == "name":
+            if name in ("cast", "bitcast") and len(arguments) == 2 and arguments[1].data == "name":
                 word = name_of(arguments[1])
                 bound = self.names.get(word, word)
-                return functions.cast(self.value(arguments[0]), word if isinstance(bound, Value) else bound)
+                convert = functions.cast if name == "cast" else bitcast
+                return convert(self.value(arguments[0]), word if isinstance(bound, Value) else bound)
         function = self._function(callee) if name is None else self._named_function(name)
         args = [self.value(argument) for argument in arguments if argument.data != "keyword"]
         keywords = {name_of(a.children[0]): self.value(a.children[1]) for a in arguments if a.data == "keyword"}

@@ -218,6 +218,17 @@ def elementwise(name: str, function: Callable[..., Scalar], operands: Sequence[A
     return define(name, full, formula)
 
 
+def bitcast(x: Any, dtype: Any) -> Any:
+    """The bits of `x` as another type of four or eight bytes."""
+
+    def element(value: Scalar) -> Scalar:
+        if value.dtype.size != dtype_of(dtype).size or value.dtype.size < 4:
+            raise InvalidType(f"cannot take the bits of {value.dtype} as {dtype}")
+        return Scalar(ex.bitcast(value.settled().expr, dtype_of(dtype)))
+
+    return elementwise("bitcast", element, [x])
+
+
 def outside_op(name: str) -> InvalidType:
     return InvalidType(f"tx.{name} builds a formula, so it takes arrays only inside an op; tx.ops works on arrays")
 

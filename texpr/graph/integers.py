@@ -15,7 +15,7 @@ from texpr.ir.expr import Const, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Facts, Var
 from texpr.ir.program import Compute, Constant, Program, StageRewriter, transform
 
-_MOST_TERMS = I32.highest // 255**2  # of a float sum, which must not wrap
+_MOST_TERMS = int(I32.highest) // 255**2  # of a float sum, which must not wrap
 _DEEPEST = 12
 _ZERO: Expr = ex.const(0, I32)
 
@@ -134,7 +134,7 @@ class _Folder(StageRewriter):
                 rest = ex.op("sub", _sum(total, b.values), ex.op("mul", ex.cast(ex.value_of(count), I32), b.zero))
                 result = ex.op("sub", result, ex.op("mul", a.zero, rest))
         scales = [ex.cast(scale, total.dtype) for scale in (*a.scales, *b.scales)]
-        scale = functools.reduce(functools.partial(ex.op, "mul"), scales, ex.const(1, total.dtype))
+        scale = functools.reduce(functools.partial(ex.op, "mul"), scales or [ex.const(1, total.dtype)])
         return ex.op("mul", ex.cast(result, total.dtype), scale)
 
     def _is_second(self, values: Expr) -> tuple[bool, bool]:

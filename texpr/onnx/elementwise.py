@@ -9,10 +9,9 @@ from typing import Any
 from texpr import ops
 from texpr.dsl import functions as fn
 from texpr.dsl.scalar import Scalar, apply
-from texpr.dsl.tensor import define, elementwise
+from texpr.dsl.tensor import bitcast, define, elementwise
 from texpr.errors import InvalidType, Unsupported
-from texpr.ir import expr as ex
-from texpr.ir.dtypes import BOOL, U8
+from texpr.ir.dtypes import BOOL
 from texpr.onnx.node import ANY_DOMAIN, Node, converts
 from texpr.onnx.values import element_type
 from texpr.ops.reductions import precise_log
@@ -136,12 +135,13 @@ def _bit_cast(node: Node) -> Any:
     x, dtype = node.tensor(0), element_type(node.attribute("to"))
     if dtype.size != x.dtype.size:
         raise InvalidType(f"{x.dtype} and {dtype} differ in width")
-
-    def element(value: Scalar) -> Scalar:
-        bits = ex.cast(value.expr, U8 if x.dtype is BOOL else x.dtype)
-        return Scalar(ex.cast(ex.bitcast(bits, U8 if dtype is BOOL else dtype), dtype))
-
-    return elementwise("bitcast", element, [x])
+    if not x.dtype.is_float and not dtype.is_float:
+        return x.astype(dtype)
+    if dtype.size < 4:
+        raise Unsupported(
+            f"it cannot take the bits of {x.dtype} as {dtype}: narrow floats are computed wider"
+        )
+    return bitcast(x, dtype)
 
 
 @converts("Dropout")
