@@ -138,9 +138,7 @@ def _bit_cast(node: Node) -> Any:
     if not x.dtype.is_float and not dtype.is_float:
         return x.astype(dtype)
     if dtype.size < 4:
-        raise Unsupported(
-            f"it cannot take the bits of {x.dtype} as {dtype}: narrow floats are computed wider"
-        )
+        raise Unsupported(f"it cannot take the bits of {x.dtype} as {dtype}: narrow floats are computed wider")
     return bitcast(x, dtype)
 
 

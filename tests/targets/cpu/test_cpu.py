@@ -46,19 +46,19 @@ def test_narrow_floats_convert_exactly(name, dtype):
 @pytest.mark.parametrize(
     ("name", "instruction", "count", "stack"),
     [
-        ("avx512", r"vfmadd\w+\s.*%zmm", 96, "%zmm.*%rsp|%rsp.*%zmm"),
-        ("avx2", r"vfmadd\w+\s.*%ymm", 48, "%ymm.*%rsp|%rsp.*%ymm"),
-        ("neon", r"fmla\s", 96, r"q\d+, \[sp"),
+        ("avx512", r"vfmadd\w+\s.*%zmm", 48, "%zmm.*%rsp|%rsp.*%zmm"),
+        ("avx2", r"vfmadd\w+\s.*%ymm", 24, "%ymm.*%rsp|%rsp.*%ymm"),
+        ("neon", r"fmla\s", 48, r"q\d+, \[sp"),
     ],
 )
 def test_the_inner_loop_stays_in_registers(name, instruction, count, stack):
     """Any host can check this for every processor."""
-    op = tx.op(a="f32[M, 256]")(lambda a: a @ tx.constant(np.ones((256, 256), np.float32)))
+    op = tx.op(a="f32[M, K]", b="f32[K, N]")(lambda a, b: a @ b)
     text = jit.assembly(tx.compile(op, f"cpu:{name}").source, machine.PROCESSORS[name])
     loops = re.findall(r"(\.LBB\w+):((?:(?!\.LBB\w+:).)*?)\1\n", text, re.S)
-    busiest = max((body for _, body in loops), key=lambda body: len(re.findall(instruction, body)))
-    assert len(re.findall(instruction, busiest)) == count
-    assert not re.search(stack, busiest)
+    busy = [body for _, body in loops if re.search(instruction, body)]
+    assert max(len(re.findall(instruction, body)) for body in busy) == count
+    assert not any(re.search(stack, body) for body in busy)
 
 
 def test_code_for_another_processor_is_generated_but_not_run():

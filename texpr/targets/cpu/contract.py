@@ -20,7 +20,7 @@ from texpr.schedule.machine import CACHE_LINE
 
 Sums = dict[tuple[int, int], Reg]  # a register for each row and each first column
 
-_UNROLL = 8
+_TURN = 8  # steps between prefetches
 _A_STRIDE, _C_STRIDE, _PACE, _HEIGHT, _STEPS, _ADDS = map(
     Var, ("a_stride", "c_stride", "pace", "height", "steps", "adds")
 )
@@ -69,15 +69,16 @@ class _Block:
                 sums, *others = (
                     {place: builder.variable("sum", zero, lanes) for place in places} for _ in range(count)
                 )
-                k, line, whole = Var("k"), Var("line"), _STEPS - _STEPS % _UNROLL
-                with builder.loop(k, 0, whole, _UNROLL):
+                k, line, whole = Var("k"), Var("line"), _STEPS - _STEPS % _TURN
+                with builder.loop(k, 0, whole, _TURN):
                     # Each line is asked for once: a burst of requests for one that is on its way stalls the core.
                     with builder.loop(line, 0, _PACE if self.prefetches else 0):
                         builder.call(
-                            "prefetch", b.at(ahead + (k // _UNROLL * _PACE + line) * (CACHE_LINE // b.dtype.size))
+                            "prefetch", b.at(ahead + (k // _TURN * _PACE + line) * (CACHE_LINE // b.dtype.size))
                         )
-                    unroll = _UNROLL if len(self.heights) == 1 else max(count, 2)  # edges would take most of the code
-                    with builder.loop(part := Var("part"), 0, _UNROLL, unroll):
+                    # Given a longer body, LLVM's scheduler spills. Edges would take most of the code.
+                    unroll = max(count, 2 if len(self.heights) == 1 else 1)
+                    with builder.loop(part := Var("part"), 0, _TURN, unroll):
                         for step in range(unroll):
                             add_step(k + part + step, [sums, *others][step % count])
                 with builder.loop(k, whole, _STEPS):
@@ -103,7 +104,7 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
     panels, blocks = ix.ceildiv(op.n, columns), builder.let("blocks", ix.ceildiv(op.m, rows))
     # A lone block streams `b` as fast as memory gives it, and a second stream would only slow that.
     line = CACHE_LINE // dtype.size
-    lines = _UNROLL * columns // line  # that are read in one turn of a block's loop
+    lines = _TURN * columns // line  # that are read in one turn of a block's loop
     pace = builder.let("pace", ix.minimum(ix.ceildiv(lines, blocks), ix.minimum(blocks - 1, 1) * (lines // 2)))
     panel, block, (i, j) = Var("panel"), Var("block"), op.epilogue.axes
     with builder.loop(panel, 0, panels):
@@ -127,7 +128,7 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
                 part = Map(part.axes, part.out, ex.replace(part.value, {sums: here}))
             with builder.when(last):
                 _prefetch_epilogue(builder, part, columns)
-            a, ahead = shifted(a_start, a_stride * rows * block), following + block * (op.k // _UNROLL) * pace * line
+            a, ahead = shifted(a_start, a_stride * rows * block), following + block * (op.k // _TURN) * pace * line
             for heights in (range(rows, rows + 1), range(1, rows)):
                 if not heights or (heights[0] == rows and ix.nonneg(rows - 1 - op.m)):
                     continue

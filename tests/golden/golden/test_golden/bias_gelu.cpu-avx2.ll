@@ -8,197 +8,179 @@ define internal void @"bias_gelu_mul_2.body"(ptr noalias %x, ptr noalias %bias, 
   %i1 = alloca i64
   %i1_1 = alloca i64
   %.0 = add i64 %H, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %B, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %H, -1
-  %.19 = icmp eq i64 %.4, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.4
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %B, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %H, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.5, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.5
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.31 = load i64, ptr %task
-  %.32 = icmp slt i64 %.31, %last
-  br i1 %.32, label %task_body, label %task_end
+  %.27 = load i64, ptr %task
+  %.28 = icmp slt i64 %.27, %last
+  br i1 %.28, label %task_body, label %task_end
 task_body:
-  %.33 = icmp eq i64 %.30, 0
-  %.34 = select i1 %.33, i64 0, i64 %.31
-  %.35 = select i1 %.33, i64 1, i64 %.30
-  %.36 = sdiv i64 %.34, %.35
-  %.37 = srem i64 %.34, %.35
-  %.38 = xor i64 %.37, %.35
-  %.39 = icmp slt i64 %.38, 0
-  %.40 = icmp ne i64 %.37, 0
-  %.41 = and i1 %.39, %.40
-  %.42 = add i64 %.37, %.35
-  %.43 = select i1 %.41, i64 %.42, i64 %.37
-  %.44 = mul i64 %.3, %.43
-  %.45 = mul i64 -32, %.44
-  %.46 = add i64 %H, %.45
-  %.47 = call i64 @llvm.smin.i64(i64 %.4, i64 %.46)
-  %.48 = icmp eq i64 %.30, 0
-  %.49 = select i1 %.48, i64 0, i64 %.31
-  %.50 = select i1 %.48, i64 1, i64 %.30
-  %.51 = sdiv i64 %.49, %.50
-  %.52 = srem i64 %.49, %.50
-  %.53 = xor i64 %.52, %.50
-  %.54 = icmp slt i64 %.53, 0
-  %.55 = icmp ne i64 %.52, 0
-  %.56 = and i1 %.54, %.55
-  %.57 = sub i64 %.51, 1
-  %.58 = select i1 %.56, i64 %.57, i64 %.51
-  %.59 = mul i64 %.17, %.58
-  %.60 = mul i64 -1, %.59
-  %.61 = add i64 %B, %.60
-  %.62 = call i64 @llvm.smin.i64(i64 %.17, i64 %.61)
+  %.29 = icmp eq i64 %.26, 0
+  %.30 = select i1 %.29, i64 0, i64 %.27
+  %.31 = select i1 %.29, i64 1, i64 %.26
+  %.32 = urem i64 %.30, %.31
+  %.33 = mul i64 %.4, %.32
+  %.34 = mul i64 -32, %.33
+  %.35 = add i64 %H, %.34
+  %.36 = call i64 @llvm.smin.i64(i64 %.5, i64 %.35)
+  %.37 = icmp eq i64 %.26, 0
+  %.38 = select i1 %.37, i64 0, i64 %.27
+  %.39 = select i1 %.37, i64 1, i64 %.26
+  %.40 = udiv i64 %.38, %.39
+  %.41 = mul i64 %.11, %.40
+  %.42 = mul i64 -1, %.41
+  %.43 = add i64 %B, %.42
+  %.44 = call i64 @llvm.smin.i64(i64 %.11, i64 %.43)
+  %.47 = and i64 %.36, 31
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.63 = load i64, ptr %i0
-  %.64 = icmp slt i64 %.63, %.62
-  br i1 %.64, label %i0_body, label %i0_end
+  %.45 = load i64, ptr %i0
+  %.46 = icmp slt i64 %.45, %.44
+  br i1 %.46, label %i0_body, label %i0_end
 i0_body:
-  %.65 = urem i64 %.47, 32
-  %.66 = mul i64 -1, %.65
-  %.67 = add i64 %.47, %.66
+  %.48 = mul i64 -1, %.47
+  %.49 = add i64 %.36, %.48
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.68 = load i64, ptr %i1
-  %.69 = icmp slt i64 %.68, %.67
-  br i1 %.69, label %i1_body, label %i1_end
+  %.50 = load i64, ptr %i1
+  %.51 = icmp slt i64 %.50, %.49
+  br i1 %.51, label %i1_body, label %i1_end
 i1_body:
-  %.70 = mul i64 32, %.44
-  %.71 = mul i64 %H, %.59
-  %.72 = mul i64 %H, %.63
-  %.73 = add i64 %.70, %.71
-  %.74 = add i64 %.73, %.72
-  %.75 = add i64 %.74, %.68
-  %.76 = getelementptr float, ptr %x, i64 %.75
-  %.77 = load <32 x float>, ptr %.76, align 4
-  %.78 = mul i64 32, %.44
-  %.79 = add i64 %.78, %.68
-  %.80 = getelementptr float, ptr %bias, i64 %.79
-  %.81 = load <32 x float>, ptr %.80, align 4
-  %.82 = fadd <32 x float> %.77, %.81
-  %.83 = fmul <32 x float> splat (float 0x3FE0000000000000), %.82
-  %.84 = fmul <32 x float> %.82, splat (float 0x3FE6A09E60000000)
-  %.85 = call <32 x float> @llvm.fabs.v32f32(<32 x float> %.84)
-  %.86 = fcmp olt <32 x float> splat (float 0x4010000000000000), %.85
-  %.87 = select <32 x i1> %.86, <32 x float> splat (float 0x4010000000000000), <32 x float> %.85
-  %.88 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.87, <32 x float> splat (float 0x3F01997E20000000), <32 x float> splat (float 0xBF39E0EC20000000))
-  %.89 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.88, <32 x float> %.87, <32 x float> splat (float 0x3F62665D60000000))
-  %.90 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.89, <32 x float> %.87, <32 x float> splat (float 0xBF7E011040000000))
-  %.91 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.90, <32 x float> %.87, <32 x float> splat (float 0x3F90825E80000000))
-  %.92 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.91, <32 x float> %.87, <32 x float> splat (float 0xBF9786A320000000))
-  %.93 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.92, <32 x float> %.87, <32 x float> splat (float 0x3FA0B08140000000))
-  %.94 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.93, <32 x float> %.87, <32 x float> splat (float 0xBF92869AE0000000))
-  %.95 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.94, <32 x float> %.87, <32 x float> splat (float 0x3FB2FB32A0000000))
-  %.96 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.95, <32 x float> %.87, <32 x float> splat (float 0x3FA5DF2960000000))
-  %.97 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.96, <32 x float> %.87, <32 x float> splat (float 0x3FDAA860C0000000))
-  %.98 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.97, <32 x float> %.87, <32 x float> splat (float 0xBEC077BEC0000000))
-  %.99 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.98, <32 x float> %.98, <32 x float> %.98)
-  %.100 = fmul <32 x float> %.87, splat (float 0x3FF20DD760000000)
-  %.101 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.99, <32 x float> %.100, <32 x float> %.100)
-  %.102 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.101, <32 x float> %.101, <32 x float> %.100)
-  %.103 = fadd <32 x float> %.102, splat (float 0x3FF0000000000000)
-  %.104 = fdiv <32 x float> %.102, %.103
-  %.105 = call <32 x float> @llvm.copysign.v32f32(<32 x float> %.104, <32 x float> %.84)
-  %.106 = fadd <32 x float> splat (float 0x3FF0000000000000), %.105
-  %.107 = fmul <32 x float> %.83, %.106
-  %.108 = getelementptr float, ptr %mul_2, i64 %.75
-  store <32 x float> %.107, ptr %.108, align 4
-  %.109 = add nsw i64 %.68, 32
-  store i64 %.109, ptr %i1
+  %.52 = mul i64 32, %.33
+  %.53 = mul i64 %H, %.41
+  %.54 = mul i64 %H, %.45
+  %.55 = add i64 %.52, %.53
+  %.56 = add i64 %.55, %.54
+  %.57 = add i64 %.56, %.50
+  %.58 = getelementptr float, ptr %x, i64 %.57
+  %.59 = load <32 x float>, ptr %.58, align 4
+  %.60 = mul i64 32, %.33
+  %.61 = add i64 %.60, %.50
+  %.62 = getelementptr float, ptr %bias, i64 %.61
+  %.63 = load <32 x float>, ptr %.62, align 4
+  %.64 = fadd <32 x float> %.59, %.63
+  %.65 = fmul <32 x float> splat (float 0x3FE0000000000000), %.64
+  %.66 = fmul <32 x float> %.64, splat (float 0x3FE6A09E60000000)
+  %.67 = call <32 x float> @llvm.fabs.v32f32(<32 x float> %.66)
+  %.68 = fcmp olt <32 x float> splat (float 0x4010000000000000), %.67
+  %.69 = select <32 x i1> %.68, <32 x float> splat (float 0x4010000000000000), <32 x float> %.67
+  %.70 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.69, <32 x float> splat (float 0x3F01997E20000000), <32 x float> splat (float 0xBF39E0EC20000000))
+  %.71 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.70, <32 x float> %.69, <32 x float> splat (float 0x3F62665D60000000))
+  %.72 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.71, <32 x float> %.69, <32 x float> splat (float 0xBF7E011040000000))
+  %.73 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.72, <32 x float> %.69, <32 x float> splat (float 0x3F90825E80000000))
+  %.74 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.73, <32 x float> %.69, <32 x float> splat (float 0xBF9786A320000000))
+  %.75 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.74, <32 x float> %.69, <32 x float> splat (float 0x3FA0B08140000000))
+  %.76 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.75, <32 x float> %.69, <32 x float> splat (float 0xBF92869AE0000000))
+  %.77 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.76, <32 x float> %.69, <32 x float> splat (float 0x3FB2FB32A0000000))
+  %.78 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.77, <32 x float> %.69, <32 x float> splat (float 0x3FA5DF2960000000))
+  %.79 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.78, <32 x float> %.69, <32 x float> splat (float 0x3FDAA860C0000000))
+  %.80 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.79, <32 x float> %.69, <32 x float> splat (float 0xBEC077BEC0000000))
+  %.81 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.80, <32 x float> %.80, <32 x float> %.80)
+  %.82 = fmul <32 x float> %.69, splat (float 0x3FF20DD760000000)
+  %.83 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.81, <32 x float> %.82, <32 x float> %.82)
+  %.84 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.83, <32 x float> %.83, <32 x float> %.82)
+  %.85 = fadd <32 x float> %.84, splat (float 0x3FF0000000000000)
+  %.86 = fdiv <32 x float> %.84, %.85
+  %.87 = call <32 x float> @llvm.copysign.v32f32(<32 x float> %.86, <32 x float> %.66)
+  %.88 = fadd <32 x float> splat (float 0x3FF0000000000000), %.87
+  %.89 = fmul <32 x float> %.65, %.88
+  %.90 = getelementptr float, ptr %mul_2, i64 %.57
+  store <32 x float> %.89, ptr %.90, align 4
+  %.91 = add nsw i64 %.50, 32
+  store i64 %.91, ptr %i1
   br label %i1_test
 i1_end:
-  store i64 %.67, ptr %i1_1
+  store i64 %.49, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.110 = load i64, ptr %i1_1
-  %.111 = icmp slt i64 %.110, %.47
-  br i1 %.111, label %i1_body_1, label %i1_end_1
+  %.92 = load i64, ptr %i1_1
+  %.93 = icmp slt i64 %.92, %.36
+  br i1 %.93, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.112 = mul i64 -1, %.110
-  %.113 = add i64 %.47, %.112
-  %.114 = trunc i64 %.113 to i32
-  %.115 = insertelement <8 x i32> poison, i32 %.114, i32 0
-  %.116 = shufflevector <8 x i32> %.115, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.117 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.116
-  %.118 = mul i64 32, %.44
-  %.119 = mul i64 %H, %.59
-  %.120 = mul i64 %H, %.63
-  %.121 = add i64 %.118, %.119
-  %.122 = add i64 %.121, %.120
-  %.123 = add i64 %.122, %.110
-  %.124 = getelementptr float, ptr %x, i64 %.123
-  %.125 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.124, <8 x i1> %.117, <8 x float> zeroinitializer)
-  %.126 = mul i64 32, %.44
-  %.127 = add i64 %.126, %.110
-  %.128 = getelementptr float, ptr %bias, i64 %.127
-  %.129 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.128, <8 x i1> %.117, <8 x float> zeroinitializer)
-  %.130 = fadd <8 x float> %.125, %.129
-  %.131 = fmul <8 x float> splat (float 0x3FE0000000000000), %.130
-  %.132 = fmul <8 x float> %.130, splat (float 0x3FE6A09E60000000)
-  %.133 = call <8 x float> @llvm.fabs.v8f32(<8 x float> %.132)
-  %.134 = fcmp olt <8 x float> splat (float 0x4010000000000000), %.133
-  %.135 = select <8 x i1> %.134, <8 x float> splat (float 0x4010000000000000), <8 x float> %.133
-  %.136 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.135, <8 x float> splat (float 0x3F01997E20000000), <8 x float> splat (float 0xBF39E0EC20000000))
-  %.137 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.136, <8 x float> %.135, <8 x float> splat (float 0x3F62665D60000000))
-  %.138 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.137, <8 x float> %.135, <8 x float> splat (float 0xBF7E011040000000))
-  %.139 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.138, <8 x float> %.135, <8 x float> splat (float 0x3F90825E80000000))
-  %.140 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.139, <8 x float> %.135, <8 x float> splat (float 0xBF9786A320000000))
-  %.141 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.140, <8 x float> %.135, <8 x float> splat (float 0x3FA0B08140000000))
-  %.142 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.141, <8 x float> %.135, <8 x float> splat (float 0xBF92869AE0000000))
-  %.143 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.142, <8 x float> %.135, <8 x float> splat (float 0x3FB2FB32A0000000))
-  %.144 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.143, <8 x float> %.135, <8 x float> splat (float 0x3FA5DF2960000000))
-  %.145 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.144, <8 x float> %.135, <8 x float> splat (float 0x3FDAA860C0000000))
-  %.146 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.145, <8 x float> %.135, <8 x float> splat (float 0xBEC077BEC0000000))
-  %.147 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.146, <8 x float> %.146, <8 x float> %.146)
-  %.148 = fmul <8 x float> %.135, splat (float 0x3FF20DD760000000)
-  %.149 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.147, <8 x float> %.148, <8 x float> %.148)
-  %.150 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.149, <8 x float> %.149, <8 x float> %.148)
-  %.151 = fadd <8 x float> %.150, splat (float 0x3FF0000000000000)
-  %.152 = fdiv <8 x float> %.150, %.151
-  %.153 = call <8 x float> @llvm.copysign.v8f32(<8 x float> %.152, <8 x float> %.132)
-  %.154 = fadd <8 x float> splat (float 0x3FF0000000000000), %.153
-  %.155 = fmul <8 x float> %.131, %.154
-  %.156 = getelementptr float, ptr %mul_2, i64 %.123
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.155, ptr align 4 %.156, <8 x i1> %.117)
-  %.157 = add nsw i64 %.110, 8
-  store i64 %.157, ptr %i1_1
+  %.94 = mul i64 -1, %.92
+  %.95 = add i64 %.36, %.94
+  %.96 = trunc i64 %.95 to i32
+  %.97 = insertelement <8 x i32> poison, i32 %.96, i32 0
+  %.98 = shufflevector <8 x i32> %.97, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.99 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.98
+  %.100 = mul i64 32, %.33
+  %.101 = mul i64 %H, %.41
+  %.102 = mul i64 %H, %.45
+  %.103 = add i64 %.100, %.101
+  %.104 = add i64 %.103, %.102
+  %.105 = add i64 %.104, %.92
+  %.106 = getelementptr float, ptr %x, i64 %.105
+  %.107 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.106, <8 x i1> %.99, <8 x float> zeroinitializer)
+  %.108 = mul i64 32, %.33
+  %.109 = add i64 %.108, %.92
+  %.110 = getelementptr float, ptr %bias, i64 %.109
+  %.111 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.110, <8 x i1> %.99, <8 x float> zeroinitializer)
+  %.112 = fadd <8 x float> %.107, %.111
+  %.113 = fmul <8 x float> splat (float 0x3FE0000000000000), %.112
+  %.114 = fmul <8 x float> %.112, splat (float 0x3FE6A09E60000000)
+  %.115 = call <8 x float> @llvm.fabs.v8f32(<8 x float> %.114)
+  %.116 = fcmp olt <8 x float> splat (float 0x4010000000000000), %.115
+  %.117 = select <8 x i1> %.116, <8 x float> splat (float 0x4010000000000000), <8 x float> %.115
+  %.118 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.117, <8 x float> splat (float 0x3F01997E20000000), <8 x float> splat (float 0xBF39E0EC20000000))
+  %.119 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.118, <8 x float> %.117, <8 x float> splat (float 0x3F62665D60000000))
+  %.120 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.119, <8 x float> %.117, <8 x float> splat (float 0xBF7E011040000000))
+  %.121 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.120, <8 x float> %.117, <8 x float> splat (float 0x3F90825E80000000))
+  %.122 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.121, <8 x float> %.117, <8 x float> splat (float 0xBF9786A320000000))
+  %.123 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.122, <8 x float> %.117, <8 x float> splat (float 0x3FA0B08140000000))
+  %.124 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.123, <8 x float> %.117, <8 x float> splat (float 0xBF92869AE0000000))
+  %.125 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.124, <8 x float> %.117, <8 x float> splat (float 0x3FB2FB32A0000000))
+  %.126 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.125, <8 x float> %.117, <8 x float> splat (float 0x3FA5DF2960000000))
+  %.127 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.126, <8 x float> %.117, <8 x float> splat (float 0x3FDAA860C0000000))
+  %.128 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.127, <8 x float> %.117, <8 x float> splat (float 0xBEC077BEC0000000))
+  %.129 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.128, <8 x float> %.128, <8 x float> %.128)
+  %.130 = fmul <8 x float> %.117, splat (float 0x3FF20DD760000000)
+  %.131 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.129, <8 x float> %.130, <8 x float> %.130)
+  %.132 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.131, <8 x float> %.131, <8 x float> %.130)
+  %.133 = fadd <8 x float> %.132, splat (float 0x3FF0000000000000)
+  %.134 = fdiv <8 x float> %.132, %.133
+  %.135 = call <8 x float> @llvm.copysign.v8f32(<8 x float> %.134, <8 x float> %.114)
+  %.136 = fadd <8 x float> splat (float 0x3FF0000000000000), %.135
+  %.137 = fmul <8 x float> %.113, %.136
+  %.138 = getelementptr float, ptr %mul_2, i64 %.105
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.137, ptr align 4 %.138, <8 x i1> %.99)
+  %.139 = add nsw i64 %.92, 8
+  store i64 %.139, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
-  %.158 = add nsw i64 %.63, 1
-  store i64 %.158, ptr %i0
+  %.140 = add nsw i64 %.45, 1
+  store i64 %.140, ptr %i0
   br label %i0_test
 i0_end:
-  %.159 = add nsw i64 %.31, 1
-  store i64 %.159, ptr %task
+  %.141 = add nsw i64 %.27, 1
+  store i64 %.141, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -228,67 +210,65 @@ define internal void @"kernel.bias_gelu_mul_2"(ptr %table, i64 %a8, i64 %a9, i64
 define internal void @"bias_gelu_launch.body"(i64 %B, i64 %H, i64 %workers, ptr %x, ptr %bias, ptr %mul_2, ptr %arena, ptr %fault) noinline #0 {
   %arguments = alloca [8 x i64]
   %.0 = add i64 %H, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %B, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %B, -1
-  %.19 = icmp eq i64 %.17, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.17
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
-  %.31 = add i64 %H, -1
-  %.32 = icmp eq i64 %.4, 0
-  %.33 = select i1 %.32, i64 0, i64 %.31
-  %.34 = select i1 %.32, i64 1, i64 %.4
-  %.35 = sdiv i64 %.33, %.34
-  %.36 = srem i64 %.33, %.34
-  %.37 = xor i64 %.36, %.34
-  %.38 = icmp slt i64 %.37, 0
-  %.39 = icmp ne i64 %.36, 0
-  %.40 = and i1 %.38, %.39
-  %.41 = sub i64 %.35, 1
-  %.42 = select i1 %.40, i64 %.41, i64 %.35
-  %.43 = add i64 %.42, 1
-  %.44 = mul i64 %.30, %.43
-  %.45 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %x, ptr %.45
-  %.46 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %bias, ptr %.46
-  %.47 = getelementptr i64, ptr %arguments, i64 2
-  store ptr %mul_2, ptr %.47
-  %.48 = getelementptr i64, ptr %arguments, i64 3
-  store i64 %B, ptr %.48
-  %.49 = getelementptr i64, ptr %arguments, i64 4
-  store i64 %H, ptr %.49
-  %.50 = getelementptr i64, ptr %arguments, i64 5
-  store ptr %arena, ptr %.50
-  %.51 = getelementptr i64, ptr %arguments, i64 6
-  store i64 0, ptr %.51
-  %.52 = getelementptr i64, ptr %arguments, i64 7
-  store i64 %workers, ptr %.52
-  call void @texpr.parallel(ptr @"kernel.bias_gelu_mul_2", ptr %arguments, i64 %.44, i64 %workers)
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %B, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %B, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.11, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.11
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
+  %.27 = add i64 %H, -1
+  %.28 = freeze i64 %.27
+  %.29 = icmp eq i64 %.5, 0
+  %.30 = select i1 %.29, i64 0, i64 %.28
+  %.31 = select i1 %.29, i64 1, i64 %.5
+  %.32 = sdiv i64 %.30, %.31
+  %.33 = srem i64 %.30, %.31
+  %.34 = xor i64 %.33, %.31
+  %.35 = icmp slt i64 %.34, 0
+  %.36 = icmp ne i64 %.33, 0
+  %.37 = and i1 %.35, %.36
+  %.38 = sub i64 %.32, 1
+  %.39 = select i1 %.37, i64 %.38, i64 %.32
+  %.40 = add i64 %.39, 1
+  %.41 = freeze i64 %.40
+  %.42 = mul i64 %.26, %.41
+  %.43 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %x, ptr %.43
+  %.44 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %bias, ptr %.44
+  %.45 = getelementptr i64, ptr %arguments, i64 2
+  store ptr %mul_2, ptr %.45
+  %.46 = getelementptr i64, ptr %arguments, i64 3
+  store i64 %B, ptr %.46
+  %.47 = getelementptr i64, ptr %arguments, i64 4
+  store i64 %H, ptr %.47
+  %.48 = getelementptr i64, ptr %arguments, i64 5
+  store ptr %arena, ptr %.48
+  %.49 = getelementptr i64, ptr %arguments, i64 6
+  store i64 0, ptr %.49
+  %.50 = getelementptr i64, ptr %arguments, i64 7
+  store i64 %workers, ptr %.50
+  call void @texpr.parallel(ptr @"kernel.bias_gelu_mul_2", ptr %arguments, i64 %.42, i64 %workers)
   ret void
 }
 

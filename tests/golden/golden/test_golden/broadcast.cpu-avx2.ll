@@ -8,156 +8,138 @@ define internal void @"broadcast_out.body"(ptr noalias %x, ptr noalias %rows, pt
   %h = alloca i64
   %h_1 = alloca i64
   %.0 = add i64 %H, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %B, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %H, -1
-  %.19 = icmp eq i64 %.4, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.4
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %B, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %H, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.5, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.5
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.31 = load i64, ptr %task
-  %.32 = icmp slt i64 %.31, %last
-  br i1 %.32, label %task_body, label %task_end
+  %.27 = load i64, ptr %task
+  %.28 = icmp slt i64 %.27, %last
+  br i1 %.28, label %task_body, label %task_end
 task_body:
-  %.33 = icmp eq i64 %.30, 0
-  %.34 = select i1 %.33, i64 0, i64 %.31
-  %.35 = select i1 %.33, i64 1, i64 %.30
-  %.36 = sdiv i64 %.34, %.35
-  %.37 = srem i64 %.34, %.35
-  %.38 = xor i64 %.37, %.35
-  %.39 = icmp slt i64 %.38, 0
-  %.40 = icmp ne i64 %.37, 0
-  %.41 = and i1 %.39, %.40
-  %.42 = add i64 %.37, %.35
-  %.43 = select i1 %.41, i64 %.42, i64 %.37
-  %.44 = mul i64 %.3, %.43
-  %.45 = mul i64 -32, %.44
-  %.46 = add i64 %H, %.45
-  %.47 = call i64 @llvm.smin.i64(i64 %.4, i64 %.46)
-  %.48 = icmp eq i64 %.30, 0
-  %.49 = select i1 %.48, i64 0, i64 %.31
-  %.50 = select i1 %.48, i64 1, i64 %.30
-  %.51 = sdiv i64 %.49, %.50
-  %.52 = srem i64 %.49, %.50
-  %.53 = xor i64 %.52, %.50
-  %.54 = icmp slt i64 %.53, 0
-  %.55 = icmp ne i64 %.52, 0
-  %.56 = and i1 %.54, %.55
-  %.57 = sub i64 %.51, 1
-  %.58 = select i1 %.56, i64 %.57, i64 %.51
-  %.59 = mul i64 %.17, %.58
-  %.60 = mul i64 -1, %.59
-  %.61 = add i64 %B, %.60
-  %.62 = call i64 @llvm.smin.i64(i64 %.17, i64 %.61)
+  %.29 = icmp eq i64 %.26, 0
+  %.30 = select i1 %.29, i64 0, i64 %.27
+  %.31 = select i1 %.29, i64 1, i64 %.26
+  %.32 = urem i64 %.30, %.31
+  %.33 = mul i64 %.4, %.32
+  %.34 = mul i64 -32, %.33
+  %.35 = add i64 %H, %.34
+  %.36 = call i64 @llvm.smin.i64(i64 %.5, i64 %.35)
+  %.37 = icmp eq i64 %.26, 0
+  %.38 = select i1 %.37, i64 0, i64 %.27
+  %.39 = select i1 %.37, i64 1, i64 %.26
+  %.40 = udiv i64 %.38, %.39
+  %.41 = mul i64 %.11, %.40
+  %.42 = mul i64 -1, %.41
+  %.43 = add i64 %B, %.42
+  %.44 = call i64 @llvm.smin.i64(i64 %.11, i64 %.43)
+  %.50 = and i64 %.36, 15
   store i64 0, ptr %b
   br label %b_test
 b_test:
-  %.63 = load i64, ptr %b
-  %.64 = icmp slt i64 %.63, %.62
-  br i1 %.64, label %b_body, label %b_end
+  %.45 = load i64, ptr %b
+  %.46 = icmp slt i64 %.45, %.44
+  br i1 %.46, label %b_body, label %b_end
 b_body:
-  %.65 = add i64 %.59, %.63
-  %.66 = getelementptr float, ptr %rows, i64 %.65
-  %.67 = load float, ptr %.66, align 4
-  %.68 = urem i64 %.47, 16
-  %.69 = mul i64 -1, %.68
-  %.70 = add i64 %.47, %.69
+  %.47 = add i64 %.41, %.45
+  %.48 = getelementptr float, ptr %rows, i64 %.47
+  %.49 = load float, ptr %.48, align 4
+  %.51 = mul i64 -1, %.50
+  %.52 = add i64 %.36, %.51
   store i64 0, ptr %h
   br label %h_test
 h_test:
-  %.71 = load i64, ptr %h
-  %.72 = icmp slt i64 %.71, %.70
-  br i1 %.72, label %h_body, label %h_end
+  %.53 = load i64, ptr %h
+  %.54 = icmp slt i64 %.53, %.52
+  br i1 %.54, label %h_body, label %h_end
 h_body:
-  %.73 = mul i64 32, %.44
-  %.74 = mul i64 %H, %.59
-  %.75 = mul i64 %H, %.63
-  %.76 = add i64 %.73, %.74
-  %.77 = add i64 %.76, %.75
-  %.78 = add i64 %.77, %.71
-  %.79 = getelementptr float, ptr %x, i64 %.78
-  %.80 = load <16 x float>, ptr %.79, align 4
-  %.81 = insertelement <16 x float> poison, float %.67, i32 0
-  %.82 = shufflevector <16 x float> %.81, <16 x float> poison, <16 x i32> zeroinitializer
-  %.83 = fmul <16 x float> %.80, %.82
-  %.84 = mul i64 32, %.44
-  %.85 = add i64 %.84, %.71
-  %.86 = getelementptr float, ptr %columns, i64 %.85
-  %.87 = load <16 x float>, ptr %.86, align 4
-  %.88 = fadd <16 x float> %.83, %.87
-  %.89 = getelementptr float, ptr %out, i64 %.78
-  store <16 x float> %.88, ptr %.89, align 4
-  %.90 = add nsw i64 %.71, 16
-  store i64 %.90, ptr %h
+  %.55 = mul i64 32, %.33
+  %.56 = mul i64 %H, %.41
+  %.57 = mul i64 %H, %.45
+  %.58 = add i64 %.55, %.56
+  %.59 = add i64 %.58, %.57
+  %.60 = add i64 %.59, %.53
+  %.61 = getelementptr float, ptr %x, i64 %.60
+  %.62 = load <16 x float>, ptr %.61, align 4
+  %.63 = insertelement <16 x float> poison, float %.49, i32 0
+  %.64 = shufflevector <16 x float> %.63, <16 x float> poison, <16 x i32> zeroinitializer
+  %.65 = fmul <16 x float> %.62, %.64
+  %.66 = mul i64 32, %.33
+  %.67 = add i64 %.66, %.53
+  %.68 = getelementptr float, ptr %columns, i64 %.67
+  %.69 = load <16 x float>, ptr %.68, align 4
+  %.70 = fadd <16 x float> %.65, %.69
+  %.71 = getelementptr float, ptr %out, i64 %.60
+  store <16 x float> %.70, ptr %.71, align 4
+  %.72 = add nsw i64 %.53, 16
+  store i64 %.72, ptr %h
   br label %h_test
 h_end:
-  store i64 %.70, ptr %h_1
+  store i64 %.52, ptr %h_1
   br label %h_test_1
 h_test_1:
-  %.91 = load i64, ptr %h_1
-  %.92 = icmp slt i64 %.91, %.47
-  br i1 %.92, label %h_body_1, label %h_end_1
+  %.73 = load i64, ptr %h_1
+  %.74 = icmp slt i64 %.73, %.36
+  br i1 %.74, label %h_body_1, label %h_end_1
 h_body_1:
-  %.93 = mul i64 -1, %.91
-  %.94 = add i64 %.47, %.93
-  %.95 = trunc i64 %.94 to i32
-  %.96 = insertelement <8 x i32> poison, i32 %.95, i32 0
-  %.97 = shufflevector <8 x i32> %.96, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.98 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.97
-  %.99 = mul i64 32, %.44
-  %.100 = mul i64 %H, %.59
-  %.101 = mul i64 %H, %.63
-  %.102 = add i64 %.99, %.100
-  %.103 = add i64 %.102, %.101
-  %.104 = add i64 %.103, %.91
-  %.105 = getelementptr float, ptr %x, i64 %.104
-  %.106 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.105, <8 x i1> %.98, <8 x float> zeroinitializer)
-  %.107 = insertelement <8 x float> poison, float %.67, i32 0
-  %.108 = shufflevector <8 x float> %.107, <8 x float> poison, <8 x i32> zeroinitializer
-  %.109 = fmul <8 x float> %.106, %.108
-  %.110 = mul i64 32, %.44
-  %.111 = add i64 %.110, %.91
-  %.112 = getelementptr float, ptr %columns, i64 %.111
-  %.113 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.112, <8 x i1> %.98, <8 x float> zeroinitializer)
-  %.114 = fadd <8 x float> %.109, %.113
-  %.115 = getelementptr float, ptr %out, i64 %.104
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.114, ptr align 4 %.115, <8 x i1> %.98)
-  %.116 = add nsw i64 %.91, 8
-  store i64 %.116, ptr %h_1
+  %.75 = mul i64 -1, %.73
+  %.76 = add i64 %.36, %.75
+  %.77 = trunc i64 %.76 to i32
+  %.78 = insertelement <8 x i32> poison, i32 %.77, i32 0
+  %.79 = shufflevector <8 x i32> %.78, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.80 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.79
+  %.81 = mul i64 32, %.33
+  %.82 = mul i64 %H, %.41
+  %.83 = mul i64 %H, %.45
+  %.84 = add i64 %.81, %.82
+  %.85 = add i64 %.84, %.83
+  %.86 = add i64 %.85, %.73
+  %.87 = getelementptr float, ptr %x, i64 %.86
+  %.88 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.87, <8 x i1> %.80, <8 x float> zeroinitializer)
+  %.89 = insertelement <8 x float> poison, float %.49, i32 0
+  %.90 = shufflevector <8 x float> %.89, <8 x float> poison, <8 x i32> zeroinitializer
+  %.91 = fmul <8 x float> %.88, %.90
+  %.92 = mul i64 32, %.33
+  %.93 = add i64 %.92, %.73
+  %.94 = getelementptr float, ptr %columns, i64 %.93
+  %.95 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.94, <8 x i1> %.80, <8 x float> zeroinitializer)
+  %.96 = fadd <8 x float> %.91, %.95
+  %.97 = getelementptr float, ptr %out, i64 %.86
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.96, ptr align 4 %.97, <8 x i1> %.80)
+  %.98 = add nsw i64 %.73, 8
+  store i64 %.98, ptr %h_1
   br label %h_test_1
 h_end_1:
-  %.117 = add nsw i64 %.63, 1
-  store i64 %.117, ptr %b
+  %.99 = add nsw i64 %.45, 1
+  store i64 %.99, ptr %b
   br label %b_test
 b_end:
-  %.118 = add nsw i64 %.31, 1
-  store i64 %.118, ptr %task
+  %.100 = add nsw i64 %.27, 1
+  store i64 %.100, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -189,69 +171,67 @@ define internal void @"kernel.broadcast_out"(ptr %table, i64 %a9, i64 %a10, i64 
 define internal void @"broadcast_launch.body"(i64 %B, i64 %H, i64 %workers, ptr %x, ptr %rows, ptr %columns, ptr %out, ptr %arena, ptr %fault) noinline #0 {
   %arguments = alloca [9 x i64]
   %.0 = add i64 %H, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %B, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %B, -1
-  %.19 = icmp eq i64 %.17, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.17
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
-  %.31 = add i64 %H, -1
-  %.32 = icmp eq i64 %.4, 0
-  %.33 = select i1 %.32, i64 0, i64 %.31
-  %.34 = select i1 %.32, i64 1, i64 %.4
-  %.35 = sdiv i64 %.33, %.34
-  %.36 = srem i64 %.33, %.34
-  %.37 = xor i64 %.36, %.34
-  %.38 = icmp slt i64 %.37, 0
-  %.39 = icmp ne i64 %.36, 0
-  %.40 = and i1 %.38, %.39
-  %.41 = sub i64 %.35, 1
-  %.42 = select i1 %.40, i64 %.41, i64 %.35
-  %.43 = add i64 %.42, 1
-  %.44 = mul i64 %.30, %.43
-  %.45 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %x, ptr %.45
-  %.46 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %rows, ptr %.46
-  %.47 = getelementptr i64, ptr %arguments, i64 2
-  store ptr %columns, ptr %.47
-  %.48 = getelementptr i64, ptr %arguments, i64 3
-  store ptr %out, ptr %.48
-  %.49 = getelementptr i64, ptr %arguments, i64 4
-  store i64 %B, ptr %.49
-  %.50 = getelementptr i64, ptr %arguments, i64 5
-  store i64 %H, ptr %.50
-  %.51 = getelementptr i64, ptr %arguments, i64 6
-  store ptr %arena, ptr %.51
-  %.52 = getelementptr i64, ptr %arguments, i64 7
-  store i64 0, ptr %.52
-  %.53 = getelementptr i64, ptr %arguments, i64 8
-  store i64 %workers, ptr %.53
-  call void @texpr.parallel(ptr @"kernel.broadcast_out", ptr %arguments, i64 %.44, i64 %workers)
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %B, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %B, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.11, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.11
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
+  %.27 = add i64 %H, -1
+  %.28 = freeze i64 %.27
+  %.29 = icmp eq i64 %.5, 0
+  %.30 = select i1 %.29, i64 0, i64 %.28
+  %.31 = select i1 %.29, i64 1, i64 %.5
+  %.32 = sdiv i64 %.30, %.31
+  %.33 = srem i64 %.30, %.31
+  %.34 = xor i64 %.33, %.31
+  %.35 = icmp slt i64 %.34, 0
+  %.36 = icmp ne i64 %.33, 0
+  %.37 = and i1 %.35, %.36
+  %.38 = sub i64 %.32, 1
+  %.39 = select i1 %.37, i64 %.38, i64 %.32
+  %.40 = add i64 %.39, 1
+  %.41 = freeze i64 %.40
+  %.42 = mul i64 %.26, %.41
+  %.43 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %x, ptr %.43
+  %.44 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %rows, ptr %.44
+  %.45 = getelementptr i64, ptr %arguments, i64 2
+  store ptr %columns, ptr %.45
+  %.46 = getelementptr i64, ptr %arguments, i64 3
+  store ptr %out, ptr %.46
+  %.47 = getelementptr i64, ptr %arguments, i64 4
+  store i64 %B, ptr %.47
+  %.48 = getelementptr i64, ptr %arguments, i64 5
+  store i64 %H, ptr %.48
+  %.49 = getelementptr i64, ptr %arguments, i64 6
+  store ptr %arena, ptr %.49
+  %.50 = getelementptr i64, ptr %arguments, i64 7
+  store i64 0, ptr %.50
+  %.51 = getelementptr i64, ptr %arguments, i64 8
+  store i64 %workers, ptr %.51
+  call void @texpr.parallel(ptr @"kernel.broadcast_out", ptr %arguments, i64 %.42, i64 %workers)
   ret void
 }
 

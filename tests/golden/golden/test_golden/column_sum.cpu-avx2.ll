@@ -16,175 +16,169 @@ define internal void @"column_sum_sum.body"(ptr noalias %x, ptr noalias %sum, i6
   %k_1 = alloca i64
   %.0 = call i64 @llvm.smax.i64(i64 %B, i64 1)
   %.1 = add i64 %H, 31
-  %.2 = udiv i64 %.1, 32
-  %.3 = mul i64 32, %.0
-  %.4 = icmp eq i64 %.3, 0
-  %.5 = select i1 %.4, i64 0, i64 4096
-  %.6 = select i1 %.4, i64 1, i64 %.3
-  %.7 = sdiv i64 %.5, %.6
-  %.8 = srem i64 %.5, %.6
-  %.9 = xor i64 %.8, %.6
-  %.10 = icmp slt i64 %.9, 0
-  %.11 = icmp ne i64 %.8, 0
-  %.12 = and i1 %.10, %.11
-  %.13 = sub i64 %.7, 1
-  %.14 = select i1 %.12, i64 %.13, i64 %.7
-  %.15 = call i64 @llvm.smax.i64(i64 %.14, i64 2)
-  %.16 = call i64 @llvm.smin.i64(i64 %.2, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
+  %.2 = freeze i64 %.1
+  %.3 = ashr i64 %.2, 5
+  %.4 = mul i64 32, %.0
+  %.5 = icmp eq i64 %.4, 0
+  %.6 = select i1 %.5, i64 0, i64 4096
+  %.7 = select i1 %.5, i64 1, i64 %.4
+  %.8 = udiv i64 %.6, %.7
+  %.9 = call i64 @llvm.smax.i64(i64 %.8, i64 2)
+  %.10 = call i64 @llvm.smin.i64(i64 %.3, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.15 = mul i64 32, %.11
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.18 = load i64, ptr %task
-  %.19 = icmp slt i64 %.18, %last
-  br i1 %.19, label %task_body, label %task_end
+  %.12 = load i64, ptr %task
+  %.13 = icmp slt i64 %.12, %last
+  br i1 %.13, label %task_body, label %task_end
 task_body:
-  %.20 = mul i64 %.17, %.18
-  %.21 = mul i64 32, %.17
-  %.22 = mul i64 -32, %.20
-  %.23 = add i64 %H, %.22
-  %.24 = call i64 @llvm.smin.i64(i64 %.21, i64 %.23)
-  %.25 = urem i64 %.24, 32
-  %.26 = mul i64 -1, %.25
-  %.27 = add i64 %.24, %.26
+  %.14 = mul i64 %.11, %.12
+  %.16 = mul i64 -32, %.14
+  %.17 = add i64 %H, %.16
+  %.18 = call i64 @llvm.smin.i64(i64 %.15, i64 %.17)
+  %.19 = and i64 %.18, 31
+  %.20 = mul i64 -1, %.19
+  %.21 = add i64 %.18, %.20
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.28 = load i64, ptr %i0
-  %.29 = icmp slt i64 %.28, %.27
-  br i1 %.29, label %i0_body, label %i0_end
+  %.22 = load i64, ptr %i0
+  %.23 = icmp slt i64 %.22, %.21
+  br i1 %.23, label %i0_body, label %i0_end
 i0_body:
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_1
   store <32 x double> splat (double 0x0000000000000000), ptr %carry
-  %.30 = icmp slt i64 0, %B
-  br i1 %.30, label %then, label %endif
+  %.24 = icmp slt i64 0, %B
+  br i1 %.24, label %then, label %endif
 then:
   store i64 0, ptr %run
   br label %run_test
 run_test:
-  %.31 = load i64, ptr %run
-  %.32 = icmp slt i64 %.31, %B
-  br i1 %.32, label %run_body, label %run_end
+  %.25 = load i64, ptr %run
+  %.26 = icmp slt i64 %.25, %B
+  br i1 %.26, label %run_body, label %run_end
 run_body:
-  %.33 = mul i64 -1, %.31
-  %.34 = add i64 %B, %.33
-  %.35 = call i64 @llvm.smin.i64(i64 %.34, i64 128)
-  %.36 = add i64 %.31, %.35
-  store i64 %.31, ptr %k
+  %.27 = mul i64 -1, %.25
+  %.28 = add i64 %B, %.27
+  %.29 = call i64 @llvm.smin.i64(i64 %.28, i64 128)
+  %.30 = add i64 %.25, %.29
+  store i64 %.25, ptr %k
   br label %k_test
 k_test:
-  %.37 = load i64, ptr %k
-  %.38 = icmp slt i64 %.37, %.36
-  br i1 %.38, label %k_body, label %k_end
+  %.31 = load i64, ptr %k
+  %.32 = icmp slt i64 %.31, %.30
+  br i1 %.32, label %k_body, label %k_end
 k_body:
-  %.39 = mul i64 32, %.20
-  %.40 = mul i64 %H, %.37
-  %.41 = add i64 %.39, %.28
-  %.42 = add i64 %.41, %.40
-  %.43 = getelementptr float, ptr %x, i64 %.42
-  %.44 = load <32 x float>, ptr %.43, align 4
-  %.45 = load <32 x float>, ptr %sum_1
-  %.46 = fadd <32 x float> %.45, %.44
-  store <32 x float> %.46, ptr %sum_1
-  %.47 = add nsw i64 %.37, 1
-  store i64 %.47, ptr %k
+  %.33 = mul i64 32, %.14
+  %.34 = mul i64 %H, %.31
+  %.35 = add i64 %.33, %.22
+  %.36 = add i64 %.35, %.34
+  %.37 = getelementptr float, ptr %x, i64 %.36
+  %.38 = load <32 x float>, ptr %.37, align 4
+  %.39 = load <32 x float>, ptr %sum_1
+  %.40 = fadd <32 x float> %.39, %.38
+  store <32 x float> %.40, ptr %sum_1
+  %.41 = add nsw i64 %.31, 1
+  store i64 %.41, ptr %k
   br label %k_test
 k_end:
-  %.48 = load <32 x float>, ptr %sum_1
-  %.49 = fpext <32 x float> %.48 to <32 x double>
-  %.50 = load <32 x double>, ptr %carry
-  %.51 = fadd <32 x double> %.50, %.49
-  store <32 x double> %.51, ptr %carry
+  %.42 = load <32 x float>, ptr %sum_1
+  %.43 = fpext <32 x float> %.42 to <32 x double>
+  %.44 = load <32 x double>, ptr %carry
+  %.45 = fadd <32 x double> %.44, %.43
+  store <32 x double> %.45, ptr %carry
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_1
-  %.52 = add nsw i64 %.31, 128
-  store i64 %.52, ptr %run
+  %.46 = add nsw i64 %.25, 128
+  store i64 %.46, ptr %run
   br label %run_test
 run_end:
   br label %endif
 endif:
-  %.53 = load <32 x double>, ptr %carry
-  %.54 = fptrunc <32 x double> %.53 to <32 x float>
-  %.55 = mul i64 32, %.20
-  %.56 = add i64 %.55, %.28
-  %.57 = getelementptr float, ptr %sum, i64 %.56
-  store <32 x float> %.54, ptr %.57, align 4
-  %.58 = add nsw i64 %.28, 32
-  store i64 %.58, ptr %i0
+  %.47 = load <32 x double>, ptr %carry
+  %.48 = fptrunc <32 x double> %.47 to <32 x float>
+  %.49 = mul i64 32, %.14
+  %.50 = add i64 %.49, %.22
+  %.51 = getelementptr float, ptr %sum, i64 %.50
+  store <32 x float> %.48, ptr %.51, align 4
+  %.52 = add nsw i64 %.22, 32
+  store i64 %.52, ptr %i0
   br label %i0_test
 i0_end:
-  store i64 %.27, ptr %i0_1
+  store i64 %.21, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.59 = load i64, ptr %i0_1
-  %.60 = icmp slt i64 %.59, %.24
-  br i1 %.60, label %i0_body_1, label %i0_end_1
+  %.53 = load i64, ptr %i0_1
+  %.54 = icmp slt i64 %.53, %.18
+  br i1 %.54, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.61 = mul i64 -1, %.59
-  %.62 = add i64 %.24, %.61
-  %.63 = trunc i64 %.62 to i32
-  %.64 = insertelement <8 x i32> poison, i32 %.63, i32 0
-  %.65 = shufflevector <8 x i32> %.64, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.66 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.65
+  %.55 = mul i64 -1, %.53
+  %.56 = add i64 %.18, %.55
+  %.57 = trunc i64 %.56 to i32
+  %.58 = insertelement <8 x i32> poison, i32 %.57, i32 0
+  %.59 = shufflevector <8 x i32> %.58, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.60 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.59
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_2
   store <8 x double> splat (double 0x0000000000000000), ptr %carry_1
-  %.67 = icmp slt i64 0, %B
-  br i1 %.67, label %then_1, label %endif_1
+  %.61 = icmp slt i64 0, %B
+  br i1 %.61, label %then_1, label %endif_1
 then_1:
   store i64 0, ptr %run_1
   br label %run_test_1
 run_test_1:
-  %.68 = load i64, ptr %run_1
-  %.69 = icmp slt i64 %.68, %B
-  br i1 %.69, label %run_body_1, label %run_end_1
+  %.62 = load i64, ptr %run_1
+  %.63 = icmp slt i64 %.62, %B
+  br i1 %.63, label %run_body_1, label %run_end_1
 run_body_1:
-  %.70 = mul i64 -1, %.68
-  %.71 = add i64 %B, %.70
-  %.72 = call i64 @llvm.smin.i64(i64 %.71, i64 128)
-  %.73 = add i64 %.68, %.72
-  store i64 %.68, ptr %k_1
+  %.64 = mul i64 -1, %.62
+  %.65 = add i64 %B, %.64
+  %.66 = call i64 @llvm.smin.i64(i64 %.65, i64 128)
+  %.67 = add i64 %.62, %.66
+  store i64 %.62, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.74 = load i64, ptr %k_1
-  %.75 = icmp slt i64 %.74, %.73
-  br i1 %.75, label %k_body_1, label %k_end_1
+  %.68 = load i64, ptr %k_1
+  %.69 = icmp slt i64 %.68, %.67
+  br i1 %.69, label %k_body_1, label %k_end_1
 k_body_1:
-  %.76 = mul i64 32, %.20
-  %.77 = mul i64 %H, %.74
-  %.78 = add i64 %.76, %.59
-  %.79 = add i64 %.78, %.77
-  %.80 = getelementptr float, ptr %x, i64 %.79
-  %.81 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.80, <8 x i1> %.66, <8 x float> zeroinitializer)
-  %.82 = load <8 x float>, ptr %sum_2
-  %.83 = fadd <8 x float> %.82, %.81
-  store <8 x float> %.83, ptr %sum_2
-  %.84 = add nsw i64 %.74, 1
-  store i64 %.84, ptr %k_1
+  %.70 = mul i64 32, %.14
+  %.71 = mul i64 %H, %.68
+  %.72 = add i64 %.70, %.53
+  %.73 = add i64 %.72, %.71
+  %.74 = getelementptr float, ptr %x, i64 %.73
+  %.75 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.74, <8 x i1> %.60, <8 x float> zeroinitializer)
+  %.76 = load <8 x float>, ptr %sum_2
+  %.77 = fadd <8 x float> %.76, %.75
+  store <8 x float> %.77, ptr %sum_2
+  %.78 = add nsw i64 %.68, 1
+  store i64 %.78, ptr %k_1
   br label %k_test_1
 k_end_1:
-  %.85 = load <8 x float>, ptr %sum_2
-  %.86 = fpext <8 x float> %.85 to <8 x double>
-  %.87 = load <8 x double>, ptr %carry_1
-  %.88 = fadd <8 x double> %.87, %.86
-  store <8 x double> %.88, ptr %carry_1
+  %.79 = load <8 x float>, ptr %sum_2
+  %.80 = fpext <8 x float> %.79 to <8 x double>
+  %.81 = load <8 x double>, ptr %carry_1
+  %.82 = fadd <8 x double> %.81, %.80
+  store <8 x double> %.82, ptr %carry_1
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_2
-  %.89 = add nsw i64 %.68, 128
-  store i64 %.89, ptr %run_1
+  %.83 = add nsw i64 %.62, 128
+  store i64 %.83, ptr %run_1
   br label %run_test_1
 run_end_1:
   br label %endif_1
 endif_1:
-  %.90 = load <8 x double>, ptr %carry_1
-  %.91 = fptrunc <8 x double> %.90 to <8 x float>
-  %.92 = mul i64 32, %.20
-  %.93 = add i64 %.92, %.59
-  %.94 = getelementptr float, ptr %sum, i64 %.93
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.91, ptr align 4 %.94, <8 x i1> %.66)
-  %.95 = add nsw i64 %.59, 8
-  store i64 %.95, ptr %i0_1
+  %.84 = load <8 x double>, ptr %carry_1
+  %.85 = fptrunc <8 x double> %.84 to <8 x float>
+  %.86 = mul i64 32, %.14
+  %.87 = add i64 %.86, %.53
+  %.88 = getelementptr float, ptr %sum, i64 %.87
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.85, ptr align 4 %.88, <8 x i1> %.60)
+  %.89 = add nsw i64 %.53, 8
+  store i64 %.89, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
-  %.96 = add nsw i64 %.18, 1
-  store i64 %.96, ptr %task
+  %.90 = add nsw i64 %.12, 1
+  store i64 %.90, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -213,51 +207,47 @@ define internal void @"column_sum_launch.body"(i64 %B, i64 %H, i64 %workers, ptr
   %arguments = alloca [7 x i64]
   %.0 = call i64 @llvm.smax.i64(i64 %B, i64 1)
   %.1 = add i64 %H, 31
-  %.2 = udiv i64 %.1, 32
-  %.3 = mul i64 32, %.0
-  %.4 = icmp eq i64 %.3, 0
-  %.5 = select i1 %.4, i64 0, i64 4096
-  %.6 = select i1 %.4, i64 1, i64 %.3
-  %.7 = sdiv i64 %.5, %.6
-  %.8 = srem i64 %.5, %.6
-  %.9 = xor i64 %.8, %.6
-  %.10 = icmp slt i64 %.9, 0
-  %.11 = icmp ne i64 %.8, 0
-  %.12 = and i1 %.10, %.11
-  %.13 = sub i64 %.7, 1
-  %.14 = select i1 %.12, i64 %.13, i64 %.7
-  %.15 = call i64 @llvm.smax.i64(i64 %.14, i64 2)
-  %.16 = call i64 @llvm.smin.i64(i64 %.2, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %H, -1
-  %.19 = mul i64 32, %.17
-  %.20 = icmp eq i64 %.19, 0
-  %.21 = select i1 %.20, i64 0, i64 %.18
-  %.22 = select i1 %.20, i64 1, i64 %.19
-  %.23 = sdiv i64 %.21, %.22
-  %.24 = srem i64 %.21, %.22
-  %.25 = xor i64 %.24, %.22
-  %.26 = icmp slt i64 %.25, 0
-  %.27 = icmp ne i64 %.24, 0
-  %.28 = and i1 %.26, %.27
-  %.29 = sub i64 %.23, 1
-  %.30 = select i1 %.28, i64 %.29, i64 %.23
-  %.31 = add i64 %.30, 1
-  %.32 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %x, ptr %.32
-  %.33 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %sum, ptr %.33
-  %.34 = getelementptr i64, ptr %arguments, i64 2
-  store i64 %B, ptr %.34
-  %.35 = getelementptr i64, ptr %arguments, i64 3
-  store i64 %H, ptr %.35
-  %.36 = getelementptr i64, ptr %arguments, i64 4
-  store ptr %arena, ptr %.36
-  %.37 = getelementptr i64, ptr %arguments, i64 5
-  store i64 0, ptr %.37
-  %.38 = getelementptr i64, ptr %arguments, i64 6
-  store i64 %workers, ptr %.38
-  call void @texpr.parallel(ptr @"kernel.column_sum_sum", ptr %arguments, i64 %.31, i64 %workers)
+  %.2 = freeze i64 %.1
+  %.3 = ashr i64 %.2, 5
+  %.4 = mul i64 32, %.0
+  %.5 = icmp eq i64 %.4, 0
+  %.6 = select i1 %.5, i64 0, i64 4096
+  %.7 = select i1 %.5, i64 1, i64 %.4
+  %.8 = udiv i64 %.6, %.7
+  %.9 = call i64 @llvm.smax.i64(i64 %.8, i64 2)
+  %.10 = call i64 @llvm.smin.i64(i64 %.3, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %H, -1
+  %.13 = freeze i64 %.12
+  %.14 = mul i64 32, %.11
+  %.15 = icmp eq i64 %.14, 0
+  %.16 = select i1 %.15, i64 0, i64 %.13
+  %.17 = select i1 %.15, i64 1, i64 %.14
+  %.18 = sdiv i64 %.16, %.17
+  %.19 = srem i64 %.16, %.17
+  %.20 = xor i64 %.19, %.17
+  %.21 = icmp slt i64 %.20, 0
+  %.22 = icmp ne i64 %.19, 0
+  %.23 = and i1 %.21, %.22
+  %.24 = sub i64 %.18, 1
+  %.25 = select i1 %.23, i64 %.24, i64 %.18
+  %.26 = add i64 %.25, 1
+  %.27 = freeze i64 %.26
+  %.28 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %x, ptr %.28
+  %.29 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %sum, ptr %.29
+  %.30 = getelementptr i64, ptr %arguments, i64 2
+  store i64 %B, ptr %.30
+  %.31 = getelementptr i64, ptr %arguments, i64 3
+  store i64 %H, ptr %.31
+  %.32 = getelementptr i64, ptr %arguments, i64 4
+  store ptr %arena, ptr %.32
+  %.33 = getelementptr i64, ptr %arguments, i64 5
+  store i64 0, ptr %.33
+  %.34 = getelementptr i64, ptr %arguments, i64 6
+  store i64 %workers, ptr %.34
+  call void @texpr.parallel(ptr @"kernel.column_sum_sum", ptr %arguments, i64 %.27, i64 %workers)
   ret void
 }
 

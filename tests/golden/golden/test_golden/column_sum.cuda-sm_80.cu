@@ -214,7 +214,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) column_sum_sum_1(const floa
   const int64_t i00 = task * i0_tile;
   const int i0_len = minimum(i0_tile, H - i00);
   // sum = sum[part < (B + 255) // 256](sum.parts)
-  const int team = team_size(256, (((B + 255) / 256) + 3) / 4, i0_len, 8);
+  const int team = team_size(256, (B + 1023) / 1024, i0_len, 8);
   for (int first_row = 0; first_row < i0_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
     double sum_1[1];
@@ -270,7 +270,7 @@ extern "C" cudaError_t column_sum_launch(cudaStream_t queue, const int64_t* dims
   const int64_t i0_tile_blocks_1 = host_maximum(host_minimum((H + 15) / 16, host_maximum(grain_1 / 4096, 2)), 1);
   const int64_t i0_tiles_1 = host_floordiv(H - 1, 16 * i0_tile_blocks_1) + 1;
   const int64_t part_tile = host_maximum(host_minimum((B + 255) / 256, grain_1 / (4096 * i0_tile_blocks_1)), 1);
-  const int64_t part_tiles = host_floordiv(((B + 255) / 256) - 1, part_tile) + 1;
+  const int64_t part_tiles = host_floordiv(B - 1, 256 * part_tile) + 1;
   const int64_t tasks = i0_tiles_1 * part_tiles;
   const int64_t work_1 = host_maximum((B + 255) / 256, 1);
   const int64_t grain_2 = host_minimum(1024 * host_maximum((work_1 * H) / 110592, 1), 4096);

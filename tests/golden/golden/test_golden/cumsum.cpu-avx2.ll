@@ -10,72 +10,65 @@ define internal void @"cumsum_scan.body"(ptr noalias %x, ptr noalias %scan, i64 
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
-  %.14 = mul i64 %share, %worker
-  %.15 = getelementptr i8, ptr %scratch, i64 %.14
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = mul i64 %share, %worker
+  %.8 = getelementptr i8, ptr %scratch, i64 %.7
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.16 = load i64, ptr %task
-  %.17 = icmp slt i64 %.16, %last
-  br i1 %.17, label %task_body, label %task_end
+  %.9 = load i64, ptr %task
+  %.10 = icmp slt i64 %.9, %last
+  br i1 %.10, label %task_body, label %task_end
 task_body:
-  %.18 = mul i64 %.13, %.16
-  %.19 = mul i64 -1, %.18
-  %.20 = add i64 %B, %.19
-  %.21 = call i64 @llvm.smin.i64(i64 %.13, i64 %.20)
+  %.11 = mul i64 %.6, %.9
+  %.12 = mul i64 -1, %.11
+  %.13 = add i64 %B, %.12
+  %.14 = call i64 @llvm.smin.i64(i64 %.6, i64 %.13)
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.22 = load i64, ptr %i0
-  %.23 = icmp slt i64 %.22, %.21
-  br i1 %.23, label %i0_body, label %i0_end
+  %.15 = load i64, ptr %i0
+  %.16 = icmp slt i64 %.15, %.14
+  br i1 %.16, label %i0_body, label %i0_end
 i0_body:
-  %.24 = getelementptr double, ptr %.15, i64 0
-  store double 0x0000000000000000, ptr %.24, align 8
+  %.17 = getelementptr double, ptr %.8, i64 0
+  store double 0x0000000000000000, ptr %.17, align 8
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.25 = load i64, ptr %i1
-  %.26 = icmp slt i64 %.25, %N
-  br i1 %.26, label %i1_body, label %i1_end
+  %.18 = load i64, ptr %i1
+  %.19 = icmp slt i64 %.18, %N
+  br i1 %.19, label %i1_body, label %i1_end
 i1_body:
-  %.27 = getelementptr double, ptr %.15, i64 0
-  %.28 = load double, ptr %.27, align 8
-  %.29 = mul i64 %N, %.18
-  %.30 = mul i64 %N, %.22
-  %.31 = add i64 %.29, %.30
-  %.32 = add i64 %.31, %.25
-  %.33 = getelementptr float, ptr %x, i64 %.32
-  %.34 = load float, ptr %.33, align 4
-  %.35 = fpext float %.34 to double
-  %.36 = fadd double %.28, %.35
-  %.37 = getelementptr double, ptr %.15, i64 0
-  store double %.36, ptr %.37, align 8
-  %.38 = getelementptr double, ptr %.15, i64 0
-  %.39 = load double, ptr %.38, align 8
-  %.40 = fptrunc double %.39 to float
-  %.41 = getelementptr float, ptr %scan, i64 %.32
-  store float %.40, ptr %.41, align 4
-  %.42 = add nsw i64 %.25, 1
-  store i64 %.42, ptr %i1
+  %.20 = getelementptr double, ptr %.8, i64 0
+  %.21 = load double, ptr %.20, align 8
+  %.22 = mul i64 %N, %.11
+  %.23 = mul i64 %N, %.15
+  %.24 = add i64 %.22, %.23
+  %.25 = add i64 %.24, %.18
+  %.26 = getelementptr float, ptr %x, i64 %.25
+  %.27 = load float, ptr %.26, align 4
+  %.28 = fpext float %.27 to double
+  %.29 = fadd double %.21, %.28
+  %.30 = getelementptr double, ptr %.8, i64 0
+  store double %.29, ptr %.30, align 8
+  %.31 = getelementptr double, ptr %.8, i64 0
+  %.32 = load double, ptr %.31, align 8
+  %.33 = fptrunc double %.32 to float
+  %.34 = getelementptr float, ptr %scan, i64 %.25
+  store float %.33, ptr %.34, align 4
+  %.35 = add nsw i64 %.18, 1
+  store i64 %.35, ptr %i1
   br label %i1_test
 i1_end:
-  %.43 = add nsw i64 %.22, 1
-  store i64 %.43, ptr %i0
+  %.36 = add nsw i64 %.15, 1
+  store i64 %.36, ptr %i0
   br label %i0_test
 i0_end:
-  %.44 = add nsw i64 %.16, 1
-  store i64 %.44, ptr %task
+  %.37 = add nsw i64 %.9, 1
+  store i64 %.37, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -106,44 +99,39 @@ define internal void @"cumsum_launch.body"(i64 %B, i64 %N, i64 %workers, ptr %x,
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
-  %.14 = add i64 %B, -1
-  %.15 = icmp eq i64 %.13, 0
-  %.16 = select i1 %.15, i64 0, i64 %.14
-  %.17 = select i1 %.15, i64 1, i64 %.13
-  %.18 = sdiv i64 %.16, %.17
-  %.19 = srem i64 %.16, %.17
-  %.20 = xor i64 %.19, %.17
-  %.21 = icmp slt i64 %.20, 0
-  %.22 = icmp ne i64 %.19, 0
-  %.23 = and i1 %.21, %.22
-  %.24 = sub i64 %.18, 1
-  %.25 = select i1 %.23, i64 %.24, i64 %.18
-  %.26 = add i64 %.25, 1
-  %.27 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %x, ptr %.27
-  %.28 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %scan, ptr %.28
-  %.29 = getelementptr i64, ptr %arguments, i64 2
-  store i64 %B, ptr %.29
-  %.30 = getelementptr i64, ptr %arguments, i64 3
-  store i64 %N, ptr %.30
-  %.31 = getelementptr i64, ptr %arguments, i64 4
-  store ptr %arena, ptr %.31
-  %.32 = getelementptr i64, ptr %arguments, i64 5
-  store i64 128, ptr %.32
-  %.33 = getelementptr i64, ptr %arguments, i64 6
-  store i64 %workers, ptr %.33
-  call void @texpr.parallel(ptr @"kernel.cumsum_scan", ptr %arguments, i64 %.26, i64 %workers)
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = add i64 %B, -1
+  %.8 = freeze i64 %.7
+  %.9 = icmp eq i64 %.6, 0
+  %.10 = select i1 %.9, i64 0, i64 %.8
+  %.11 = select i1 %.9, i64 1, i64 %.6
+  %.12 = sdiv i64 %.10, %.11
+  %.13 = srem i64 %.10, %.11
+  %.14 = xor i64 %.13, %.11
+  %.15 = icmp slt i64 %.14, 0
+  %.16 = icmp ne i64 %.13, 0
+  %.17 = and i1 %.15, %.16
+  %.18 = sub i64 %.12, 1
+  %.19 = select i1 %.17, i64 %.18, i64 %.12
+  %.20 = add i64 %.19, 1
+  %.21 = freeze i64 %.20
+  %.22 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %x, ptr %.22
+  %.23 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %scan, ptr %.23
+  %.24 = getelementptr i64, ptr %arguments, i64 2
+  store i64 %B, ptr %.24
+  %.25 = getelementptr i64, ptr %arguments, i64 3
+  store i64 %N, ptr %.25
+  %.26 = getelementptr i64, ptr %arguments, i64 4
+  store ptr %arena, ptr %.26
+  %.27 = getelementptr i64, ptr %arguments, i64 5
+  store i64 128, ptr %.27
+  %.28 = getelementptr i64, ptr %arguments, i64 6
+  store i64 %workers, ptr %.28
+  call void @texpr.parallel(ptr @"kernel.cumsum_scan", ptr %arguments, i64 %.21, i64 %workers)
   ret void
 }
 

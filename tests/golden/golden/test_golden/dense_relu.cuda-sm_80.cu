@@ -196,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum(const fl
   const int64_t i00 = (task / i1_tiles) * i0_tile;
   const int i0_len = minimum(i0_tile, M - i00);
   // maximum = maximum(sum[part < (K + 255) // 256](maximum.parts) + bias, 0.0)
-  const int team = team_size(256, (((K + 255) / 256) + 3) / 4, i0_len * i1_len, 8);
+  const int team = team_size(256, (K + 1023) / 1024, i0_len * i1_len, 8);
   for (int first_row = 0; first_row < i0_len * i1_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
     double sum[1];
@@ -825,7 +825,7 @@ extern "C" cudaError_t dense_relu_launch(cudaStream_t queue, const int64_t* dims
   const int64_t i0_tiles = host_floordiv(M - 1, i0_tile) + 1;
   const int64_t i1_tiles = host_floordiv(N - 1, 16 * i1_tile_blocks) + 1;
   const int64_t part_tile = host_maximum(host_minimum((K + 255) / 256, grain / (4096 * i1_tile_blocks)), 1);
-  const int64_t part_tiles = host_floordiv(((K + 255) / 256) - 1, part_tile) + 1;
+  const int64_t part_tiles = host_floordiv(K - 1, 256 * part_tile) + 1;
   const int64_t tasks = i1_tiles * part_tiles * i0_tiles;
   const int64_t work = host_maximum((K + 255) / 256, 1);
   const int64_t grain_1 = host_minimum(1024 * host_maximum((work * N * M) / 110592, 1), 4096);

@@ -8,164 +8,145 @@ define internal void @"embedding_out.body"(ptr noalias %ids, ptr noalias %table,
   %h = alloca i64
   %h_1 = alloca i64
   %.0 = add i64 %H, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 %B, %S
-  %.5 = mul i64 32, %.3
-  %.6 = icmp eq i64 %.5, 0
-  %.7 = select i1 %.6, i64 0, i64 4096
-  %.8 = select i1 %.6, i64 1, i64 %.5
-  %.9 = sdiv i64 %.7, %.8
-  %.10 = srem i64 %.7, %.8
-  %.11 = xor i64 %.10, %.8
-  %.12 = icmp slt i64 %.11, 0
-  %.13 = icmp ne i64 %.10, 0
-  %.14 = and i1 %.12, %.13
-  %.15 = sub i64 %.9, 1
-  %.16 = select i1 %.14, i64 %.15, i64 %.9
-  %.17 = call i64 @llvm.smin.i64(i64 %.4, i64 %.16)
-  %.18 = call i64 @llvm.smax.i64(i64 %.17, i64 1)
-  %.19 = add i64 %H, -1
-  %.20 = icmp eq i64 %.5, 0
-  %.21 = select i1 %.20, i64 0, i64 %.19
-  %.22 = select i1 %.20, i64 1, i64 %.5
-  %.23 = sdiv i64 %.21, %.22
-  %.24 = srem i64 %.21, %.22
-  %.25 = xor i64 %.24, %.22
-  %.26 = icmp slt i64 %.25, 0
-  %.27 = icmp ne i64 %.24, 0
-  %.28 = and i1 %.26, %.27
-  %.29 = sub i64 %.23, 1
-  %.30 = select i1 %.28, i64 %.29, i64 %.23
-  %.31 = add i64 %.30, 1
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 %B, %S
+  %.6 = mul i64 32, %.4
+  %.7 = icmp eq i64 %.6, 0
+  %.8 = select i1 %.7, i64 0, i64 4096
+  %.9 = select i1 %.7, i64 1, i64 %.6
+  %.10 = udiv i64 %.8, %.9
+  %.11 = call i64 @llvm.smin.i64(i64 %.5, i64 %.10)
+  %.12 = call i64 @llvm.smax.i64(i64 %.11, i64 1)
+  %.13 = add i64 %H, -1
+  %.14 = freeze i64 %.13
+  %.15 = icmp eq i64 %.6, 0
+  %.16 = select i1 %.15, i64 0, i64 %.14
+  %.17 = select i1 %.15, i64 1, i64 %.6
+  %.18 = sdiv i64 %.16, %.17
+  %.19 = srem i64 %.16, %.17
+  %.20 = xor i64 %.19, %.17
+  %.21 = icmp slt i64 %.20, 0
+  %.22 = icmp ne i64 %.19, 0
+  %.23 = and i1 %.21, %.22
+  %.24 = sub i64 %.18, 1
+  %.25 = select i1 %.23, i64 %.24, i64 %.18
+  %.26 = add i64 %.25, 1
+  %.27 = freeze i64 %.26
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.32 = load i64, ptr %task
-  %.33 = icmp slt i64 %.32, %last
-  br i1 %.33, label %task_body, label %task_end
+  %.28 = load i64, ptr %task
+  %.29 = icmp slt i64 %.28, %last
+  br i1 %.29, label %task_body, label %task_end
 task_body:
-  %.34 = icmp eq i64 %.31, 0
-  %.35 = select i1 %.34, i64 0, i64 %.32
-  %.36 = select i1 %.34, i64 1, i64 %.31
-  %.37 = sdiv i64 %.35, %.36
-  %.38 = srem i64 %.35, %.36
-  %.39 = xor i64 %.38, %.36
-  %.40 = icmp slt i64 %.39, 0
-  %.41 = icmp ne i64 %.38, 0
-  %.42 = and i1 %.40, %.41
-  %.43 = add i64 %.38, %.36
-  %.44 = select i1 %.42, i64 %.43, i64 %.38
-  %.45 = mul i64 %.3, %.44
-  %.46 = mul i64 -32, %.45
-  %.47 = add i64 %H, %.46
-  %.48 = call i64 @llvm.smin.i64(i64 %.5, i64 %.47)
-  %.49 = icmp eq i64 %.31, 0
-  %.50 = select i1 %.49, i64 0, i64 %.32
-  %.51 = select i1 %.49, i64 1, i64 %.31
-  %.52 = sdiv i64 %.50, %.51
-  %.53 = srem i64 %.50, %.51
-  %.54 = xor i64 %.53, %.51
-  %.55 = icmp slt i64 %.54, 0
-  %.56 = icmp ne i64 %.53, 0
-  %.57 = and i1 %.55, %.56
-  %.58 = sub i64 %.52, 1
-  %.59 = select i1 %.57, i64 %.58, i64 %.52
-  %.60 = mul i64 %.18, %.59
-  %.61 = mul i64 %B, %S
-  %.62 = mul i64 -1, %.60
-  %.63 = add i64 %.61, %.62
-  %.64 = call i64 @llvm.smin.i64(i64 %.18, i64 %.63)
+  %.30 = icmp eq i64 %.27, 0
+  %.31 = select i1 %.30, i64 0, i64 %.28
+  %.32 = select i1 %.30, i64 1, i64 %.27
+  %.33 = urem i64 %.31, %.32
+  %.34 = mul i64 %.4, %.33
+  %.35 = mul i64 -32, %.34
+  %.36 = add i64 %H, %.35
+  %.37 = call i64 @llvm.smin.i64(i64 %.6, i64 %.36)
+  %.38 = icmp eq i64 %.27, 0
+  %.39 = select i1 %.38, i64 0, i64 %.28
+  %.40 = select i1 %.38, i64 1, i64 %.27
+  %.41 = udiv i64 %.39, %.40
+  %.42 = mul i64 %.12, %.41
+  %.43 = mul i64 -1, %.42
+  %.44 = add i64 %.5, %.43
+  %.45 = call i64 @llvm.smin.i64(i64 %.12, i64 %.44)
+  %.60 = and i64 %.37, 15
   store i64 0, ptr %s
   br label %s_test
 s_test:
-  %.65 = load i64, ptr %s
-  %.66 = icmp slt i64 %.65, %.64
-  br i1 %.66, label %s_body, label %s_end
+  %.46 = load i64, ptr %s
+  %.47 = icmp slt i64 %.46, %.45
+  br i1 %.47, label %s_body, label %s_end
 s_body:
-  %.67 = add i64 %.60, %.65
-  %.68 = getelementptr i32, ptr %ids, i64 %.67
-  %.69 = load i32, ptr %.68, align 4
-  %.70 = sext i32 %.69 to i64
-  %.71 = icmp slt i64 %.70, 0
-  %.72 = add i64 %.70, %V
-  %.73 = select i1 %.71, i64 %.72, i64 %.70
-  %.74 = icmp slt i64 %.73, 0
-  %.75 = icmp sle i64 %V, %.73
-  %.76 = or i1 %.74, %.75
-  br i1 %.76, label %then, label %endif
+  %.48 = add i64 %.42, %.46
+  %.49 = getelementptr i32, ptr %ids, i64 %.48
+  %.50 = load i32, ptr %.49, align 4
+  %.51 = sext i32 %.50 to i64
+  %.52 = icmp slt i64 %.51, 0
+  %.53 = add i64 %.51, %V
+  %.54 = select i1 %.52, i64 %.53, i64 %.51
+  %.55 = icmp slt i64 %.54, 0
+  %.56 = icmp sle i64 %V, %.54
+  %.57 = or i1 %.55, %.56
+  br i1 %.57, label %then, label %endif
 then:
-  %.77 = getelementptr i32, ptr %fault, i64 0
-  store i32 1, ptr %.77, align 4
+  %.58 = getelementptr i32, ptr %fault, i64 0
+  store i32 1, ptr %.58, align 4
   br label %endif
 endif:
-  %.78 = select i1 %.76, i64 0, i64 %.73
-  %.79 = urem i64 %.48, 16
-  %.80 = mul i64 -1, %.79
-  %.81 = add i64 %.48, %.80
+  %.59 = select i1 %.57, i64 0, i64 %.54
+  %.61 = mul i64 -1, %.60
+  %.62 = add i64 %.37, %.61
   store i64 0, ptr %h
   br label %h_test
 h_test:
-  %.82 = load i64, ptr %h
-  %.83 = icmp slt i64 %.82, %.81
-  br i1 %.83, label %h_body, label %h_end
+  %.63 = load i64, ptr %h
+  %.64 = icmp slt i64 %.63, %.62
+  br i1 %.64, label %h_body, label %h_end
 h_body:
-  %.84 = mul i64 32, %.45
-  %.85 = mul i64 %H, %.78
-  %.86 = add i64 %.84, %.82
-  %.87 = add i64 %.86, %.85
-  %.88 = getelementptr float, ptr %table, i64 %.87
-  %.89 = load <16 x float>, ptr %.88, align 4
-  %.90 = mul i64 32, %.45
-  %.91 = mul i64 %H, %.60
-  %.92 = mul i64 %H, %.65
-  %.93 = add i64 %.90, %.91
-  %.94 = add i64 %.93, %.92
-  %.95 = add i64 %.94, %.82
-  %.96 = getelementptr float, ptr %out, i64 %.95
-  store <16 x float> %.89, ptr %.96, align 4
-  %.97 = add nsw i64 %.82, 16
-  store i64 %.97, ptr %h
+  %.65 = mul i64 32, %.34
+  %.66 = mul i64 %H, %.59
+  %.67 = add i64 %.65, %.63
+  %.68 = add i64 %.67, %.66
+  %.69 = getelementptr float, ptr %table, i64 %.68
+  %.70 = load <16 x float>, ptr %.69, align 4
+  %.71 = mul i64 32, %.34
+  %.72 = mul i64 %H, %.42
+  %.73 = mul i64 %H, %.46
+  %.74 = add i64 %.71, %.72
+  %.75 = add i64 %.74, %.73
+  %.76 = add i64 %.75, %.63
+  %.77 = getelementptr float, ptr %out, i64 %.76
+  store <16 x float> %.70, ptr %.77, align 4
+  %.78 = add nsw i64 %.63, 16
+  store i64 %.78, ptr %h
   br label %h_test
 h_end:
-  store i64 %.81, ptr %h_1
+  store i64 %.62, ptr %h_1
   br label %h_test_1
 h_test_1:
-  %.98 = load i64, ptr %h_1
-  %.99 = icmp slt i64 %.98, %.48
-  br i1 %.99, label %h_body_1, label %h_end_1
+  %.79 = load i64, ptr %h_1
+  %.80 = icmp slt i64 %.79, %.37
+  br i1 %.80, label %h_body_1, label %h_end_1
 h_body_1:
-  %.100 = mul i64 -1, %.98
-  %.101 = add i64 %.48, %.100
-  %.102 = trunc i64 %.101 to i32
-  %.103 = insertelement <8 x i32> poison, i32 %.102, i32 0
-  %.104 = shufflevector <8 x i32> %.103, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.105 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.104
-  %.106 = mul i64 32, %.45
-  %.107 = mul i64 %H, %.78
-  %.108 = add i64 %.106, %.98
-  %.109 = add i64 %.108, %.107
-  %.110 = getelementptr float, ptr %table, i64 %.109
-  %.111 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.110, <8 x i1> %.105, <8 x float> zeroinitializer)
-  %.112 = mul i64 32, %.45
-  %.113 = mul i64 %H, %.60
-  %.114 = mul i64 %H, %.65
-  %.115 = add i64 %.112, %.113
-  %.116 = add i64 %.115, %.114
-  %.117 = add i64 %.116, %.98
-  %.118 = getelementptr float, ptr %out, i64 %.117
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.111, ptr align 4 %.118, <8 x i1> %.105)
-  %.119 = add nsw i64 %.98, 8
-  store i64 %.119, ptr %h_1
+  %.81 = mul i64 -1, %.79
+  %.82 = add i64 %.37, %.81
+  %.83 = trunc i64 %.82 to i32
+  %.84 = insertelement <8 x i32> poison, i32 %.83, i32 0
+  %.85 = shufflevector <8 x i32> %.84, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.86 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.85
+  %.87 = mul i64 32, %.34
+  %.88 = mul i64 %H, %.59
+  %.89 = add i64 %.87, %.79
+  %.90 = add i64 %.89, %.88
+  %.91 = getelementptr float, ptr %table, i64 %.90
+  %.92 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.91, <8 x i1> %.86, <8 x float> zeroinitializer)
+  %.93 = mul i64 32, %.34
+  %.94 = mul i64 %H, %.42
+  %.95 = mul i64 %H, %.46
+  %.96 = add i64 %.93, %.94
+  %.97 = add i64 %.96, %.95
+  %.98 = add i64 %.97, %.79
+  %.99 = getelementptr float, ptr %out, i64 %.98
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.92, ptr align 4 %.99, <8 x i1> %.86)
+  %.100 = add nsw i64 %.79, 8
+  store i64 %.100, ptr %h_1
   br label %h_test_1
 h_end_1:
-  %.120 = add nsw i64 %.65, 1
-  store i64 %.120, ptr %s
+  %.101 = add nsw i64 %.46, 1
+  store i64 %.101, ptr %s
   br label %s_test
 s_end:
-  %.121 = add nsw i64 %.32, 1
-  store i64 %.121, ptr %task
+  %.102 = add nsw i64 %.28, 1
+  store i64 %.102, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -201,75 +182,73 @@ define internal void @"kernel.embedding_out"(ptr %table, i64 %a11, i64 %a12, i64
 define internal void @"embedding_launch.body"(i64 %B, i64 %S, i64 %V, i64 %H, i64 %workers, ptr %ids, ptr %table, ptr %out, ptr %arena, ptr %fault) noinline #0 {
   %arguments = alloca [11 x i64]
   %.0 = add i64 %H, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 %B, %S
-  %.5 = mul i64 32, %.3
-  %.6 = icmp eq i64 %.5, 0
-  %.7 = select i1 %.6, i64 0, i64 4096
-  %.8 = select i1 %.6, i64 1, i64 %.5
-  %.9 = sdiv i64 %.7, %.8
-  %.10 = srem i64 %.7, %.8
-  %.11 = xor i64 %.10, %.8
-  %.12 = icmp slt i64 %.11, 0
-  %.13 = icmp ne i64 %.10, 0
-  %.14 = and i1 %.12, %.13
-  %.15 = sub i64 %.9, 1
-  %.16 = select i1 %.14, i64 %.15, i64 %.9
-  %.17 = call i64 @llvm.smin.i64(i64 %.4, i64 %.16)
-  %.18 = call i64 @llvm.smax.i64(i64 %.17, i64 1)
-  %.19 = mul i64 %B, %S
-  %.20 = add i64 %.19, -1
-  %.21 = icmp eq i64 %.18, 0
-  %.22 = select i1 %.21, i64 0, i64 %.20
-  %.23 = select i1 %.21, i64 1, i64 %.18
-  %.24 = sdiv i64 %.22, %.23
-  %.25 = srem i64 %.22, %.23
-  %.26 = xor i64 %.25, %.23
-  %.27 = icmp slt i64 %.26, 0
-  %.28 = icmp ne i64 %.25, 0
-  %.29 = and i1 %.27, %.28
-  %.30 = sub i64 %.24, 1
-  %.31 = select i1 %.29, i64 %.30, i64 %.24
-  %.32 = add i64 %.31, 1
-  %.33 = add i64 %H, -1
-  %.34 = icmp eq i64 %.5, 0
-  %.35 = select i1 %.34, i64 0, i64 %.33
-  %.36 = select i1 %.34, i64 1, i64 %.5
-  %.37 = sdiv i64 %.35, %.36
-  %.38 = srem i64 %.35, %.36
-  %.39 = xor i64 %.38, %.36
-  %.40 = icmp slt i64 %.39, 0
-  %.41 = icmp ne i64 %.38, 0
-  %.42 = and i1 %.40, %.41
-  %.43 = sub i64 %.37, 1
-  %.44 = select i1 %.42, i64 %.43, i64 %.37
-  %.45 = add i64 %.44, 1
-  %.46 = mul i64 %.32, %.45
-  %.47 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %ids, ptr %.47
-  %.48 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %table, ptr %.48
-  %.49 = getelementptr i64, ptr %arguments, i64 2
-  store ptr %out, ptr %.49
-  %.50 = getelementptr i64, ptr %arguments, i64 3
-  store ptr %fault, ptr %.50
-  %.51 = getelementptr i64, ptr %arguments, i64 4
-  store i64 %B, ptr %.51
-  %.52 = getelementptr i64, ptr %arguments, i64 5
-  store i64 %H, ptr %.52
-  %.53 = getelementptr i64, ptr %arguments, i64 6
-  store i64 %S, ptr %.53
-  %.54 = getelementptr i64, ptr %arguments, i64 7
-  store i64 %V, ptr %.54
-  %.55 = getelementptr i64, ptr %arguments, i64 8
-  store ptr %arena, ptr %.55
-  %.56 = getelementptr i64, ptr %arguments, i64 9
-  store i64 0, ptr %.56
-  %.57 = getelementptr i64, ptr %arguments, i64 10
-  store i64 %workers, ptr %.57
-  call void @texpr.parallel(ptr @"kernel.embedding_out", ptr %arguments, i64 %.46, i64 %workers)
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 %B, %S
+  %.6 = mul i64 32, %.4
+  %.7 = icmp eq i64 %.6, 0
+  %.8 = select i1 %.7, i64 0, i64 4096
+  %.9 = select i1 %.7, i64 1, i64 %.6
+  %.10 = udiv i64 %.8, %.9
+  %.11 = call i64 @llvm.smin.i64(i64 %.5, i64 %.10)
+  %.12 = call i64 @llvm.smax.i64(i64 %.11, i64 1)
+  %.13 = mul i64 %B, %S
+  %.14 = add i64 %.13, -1
+  %.15 = freeze i64 %.14
+  %.16 = icmp eq i64 %.12, 0
+  %.17 = select i1 %.16, i64 0, i64 %.15
+  %.18 = select i1 %.16, i64 1, i64 %.12
+  %.19 = sdiv i64 %.17, %.18
+  %.20 = srem i64 %.17, %.18
+  %.21 = xor i64 %.20, %.18
+  %.22 = icmp slt i64 %.21, 0
+  %.23 = icmp ne i64 %.20, 0
+  %.24 = and i1 %.22, %.23
+  %.25 = sub i64 %.19, 1
+  %.26 = select i1 %.24, i64 %.25, i64 %.19
+  %.27 = add i64 %.26, 1
+  %.28 = freeze i64 %.27
+  %.29 = add i64 %H, -1
+  %.30 = freeze i64 %.29
+  %.31 = icmp eq i64 %.6, 0
+  %.32 = select i1 %.31, i64 0, i64 %.30
+  %.33 = select i1 %.31, i64 1, i64 %.6
+  %.34 = sdiv i64 %.32, %.33
+  %.35 = srem i64 %.32, %.33
+  %.36 = xor i64 %.35, %.33
+  %.37 = icmp slt i64 %.36, 0
+  %.38 = icmp ne i64 %.35, 0
+  %.39 = and i1 %.37, %.38
+  %.40 = sub i64 %.34, 1
+  %.41 = select i1 %.39, i64 %.40, i64 %.34
+  %.42 = add i64 %.41, 1
+  %.43 = freeze i64 %.42
+  %.44 = mul i64 %.28, %.43
+  %.45 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %ids, ptr %.45
+  %.46 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %table, ptr %.46
+  %.47 = getelementptr i64, ptr %arguments, i64 2
+  store ptr %out, ptr %.47
+  %.48 = getelementptr i64, ptr %arguments, i64 3
+  store ptr %fault, ptr %.48
+  %.49 = getelementptr i64, ptr %arguments, i64 4
+  store i64 %B, ptr %.49
+  %.50 = getelementptr i64, ptr %arguments, i64 5
+  store i64 %H, ptr %.50
+  %.51 = getelementptr i64, ptr %arguments, i64 6
+  store i64 %S, ptr %.51
+  %.52 = getelementptr i64, ptr %arguments, i64 7
+  store i64 %V, ptr %.52
+  %.53 = getelementptr i64, ptr %arguments, i64 8
+  store ptr %arena, ptr %.53
+  %.54 = getelementptr i64, ptr %arguments, i64 9
+  store i64 0, ptr %.54
+  %.55 = getelementptr i64, ptr %arguments, i64 10
+  store i64 %workers, ptr %.55
+  call void @texpr.parallel(ptr @"kernel.embedding_out", ptr %arguments, i64 %.44, i64 %workers)
   ret void
 }
 

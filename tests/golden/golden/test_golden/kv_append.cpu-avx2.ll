@@ -10,229 +10,211 @@ define internal void @"kv_append_scatter_index1.body"(ptr noalias %position, ptr
   %s_1 = alloca i64
   %chosen_1 = alloca <8 x i64>
   %.0 = add i64 %S, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %B, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %S, -1
-  %.19 = icmp eq i64 %.4, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.4
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %B, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %S, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.5, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.5
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.31 = load i64, ptr %task
-  %.32 = icmp slt i64 %.31, %last
-  br i1 %.32, label %task_body, label %task_end
+  %.27 = load i64, ptr %task
+  %.28 = icmp slt i64 %.27, %last
+  br i1 %.28, label %task_body, label %task_end
 task_body:
-  %.33 = icmp eq i64 %.30, 0
-  %.34 = select i1 %.33, i64 0, i64 %.31
-  %.35 = select i1 %.33, i64 1, i64 %.30
-  %.36 = sdiv i64 %.34, %.35
-  %.37 = srem i64 %.34, %.35
-  %.38 = xor i64 %.37, %.35
-  %.39 = icmp slt i64 %.38, 0
-  %.40 = icmp ne i64 %.37, 0
-  %.41 = and i1 %.39, %.40
-  %.42 = add i64 %.37, %.35
-  %.43 = select i1 %.41, i64 %.42, i64 %.37
-  %.44 = mul i64 %.3, %.43
-  %.45 = mul i64 -32, %.44
-  %.46 = add i64 %S, %.45
-  %.47 = call i64 @llvm.smin.i64(i64 %.4, i64 %.46)
-  %.48 = icmp eq i64 %.30, 0
-  %.49 = select i1 %.48, i64 0, i64 %.31
-  %.50 = select i1 %.48, i64 1, i64 %.30
-  %.51 = sdiv i64 %.49, %.50
-  %.52 = srem i64 %.49, %.50
-  %.53 = xor i64 %.52, %.50
-  %.54 = icmp slt i64 %.53, 0
-  %.55 = icmp ne i64 %.52, 0
-  %.56 = and i1 %.54, %.55
-  %.57 = sub i64 %.51, 1
-  %.58 = select i1 %.56, i64 %.57, i64 %.51
-  %.59 = mul i64 %.17, %.58
-  %.60 = mul i64 -1, %.59
-  %.61 = add i64 %B, %.60
-  %.62 = call i64 @llvm.smin.i64(i64 %.17, i64 %.61)
+  %.29 = icmp eq i64 %.26, 0
+  %.30 = select i1 %.29, i64 0, i64 %.27
+  %.31 = select i1 %.29, i64 1, i64 %.26
+  %.32 = urem i64 %.30, %.31
+  %.33 = mul i64 %.4, %.32
+  %.34 = mul i64 -32, %.33
+  %.35 = add i64 %S, %.34
+  %.36 = call i64 @llvm.smin.i64(i64 %.5, i64 %.35)
+  %.37 = icmp eq i64 %.26, 0
+  %.38 = select i1 %.37, i64 0, i64 %.27
+  %.39 = select i1 %.37, i64 1, i64 %.26
+  %.40 = udiv i64 %.38, %.39
+  %.41 = mul i64 %.11, %.40
+  %.42 = mul i64 -1, %.41
+  %.43 = add i64 %B, %.42
+  %.44 = call i64 @llvm.smin.i64(i64 %.11, i64 %.43)
+  %.48 = and i64 %.36, 15
   store i64 0, ptr %b
   br label %b_test
 b_test:
-  %.63 = load i64, ptr %b
-  %.64 = icmp slt i64 %.63, %.62
-  br i1 %.64, label %b_body, label %b_end
+  %.45 = load i64, ptr %b
+  %.46 = icmp slt i64 %.45, %.44
+  br i1 %.46, label %b_body, label %b_end
 b_body:
-  %.65 = icmp slt i64 0, %D
-  %.66 = urem i64 %.47, 16
-  %.67 = mul i64 -1, %.66
-  %.68 = add i64 %.47, %.67
+  %.47 = icmp slt i64 0, %D
+  %.49 = mul i64 -1, %.48
+  %.50 = add i64 %.36, %.49
   store i64 0, ptr %s
   br label %s_test
 s_test:
-  %.69 = load i64, ptr %s
-  %.70 = icmp slt i64 %.69, %.68
-  br i1 %.70, label %s_body, label %s_end
+  %.51 = load i64, ptr %s
+  %.52 = icmp slt i64 %.51, %.50
+  br i1 %.52, label %s_body, label %s_end
 s_body:
   store <16 x i64> splat (i64 0), ptr %chosen
-  %.71 = xor i1 %.65, true
-  br i1 %.65, label %then, label %endif
+  %.53 = xor i1 %.47, true
+  br i1 %.47, label %then, label %endif
 then:
-  %.72 = add i64 %.59, %.63
-  %.73 = getelementptr i32, ptr %position, i64 %.72
-  %.74 = load i32, ptr %.73, align 4
-  %.75 = insertelement <16 x i64> poison, i64 1, i32 0
-  %.76 = shufflevector <16 x i64> %.75, <16 x i64> poison, <16 x i32> zeroinitializer
-  %.77 = mul <16 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7, i64 8, i64 9, i64 10, i64 11, i64 12, i64 13, i64 14, i64 15>, %.76
-  %.78 = mul i64 32, %.44
-  %.79 = add i64 %.78, %.69
-  %.80 = insertelement <16 x i64> poison, i64 %.79, i32 0
-  %.81 = shufflevector <16 x i64> %.80, <16 x i64> poison, <16 x i32> zeroinitializer
-  %.82 = add <16 x i64> %.77, %.81
-  %.83 = trunc <16 x i64> %.82 to <16 x i32>
-  %.84 = insertelement <16 x i32> poison, i32 %.74, i32 0
-  %.85 = shufflevector <16 x i32> %.84, <16 x i32> poison, <16 x i32> zeroinitializer
-  %.86 = add <16 x i32> %.85, %.83
-  %.87 = sext <16 x i32> %.86 to <16 x i64>
-  %.88 = icmp slt <16 x i64> %.87, splat (i64 0)
-  %.89 = insertelement <16 x i64> poison, i64 %T, i32 0
-  %.90 = shufflevector <16 x i64> %.89, <16 x i64> poison, <16 x i32> zeroinitializer
-  %.91 = add <16 x i64> %.87, %.90
-  %.92 = select <16 x i1> %.88, <16 x i64> %.91, <16 x i64> %.87
-  %.93 = icmp slt <16 x i64> %.92, splat (i64 0)
-  %.94 = insertelement <16 x i64> poison, i64 %T, i32 0
-  %.95 = shufflevector <16 x i64> %.94, <16 x i64> poison, <16 x i32> zeroinitializer
-  %.96 = icmp sle <16 x i64> %.95, %.92
-  %.97 = or <16 x i1> %.93, %.96
-  %.98 = call i1 @llvm.vector.reduce.or.v16i1(<16 x i1> %.97)
-  br i1 %.98, label %then_1, label %endif_1
+  %.54 = add i64 %.41, %.45
+  %.55 = getelementptr i32, ptr %position, i64 %.54
+  %.56 = load i32, ptr %.55, align 4
+  %.57 = insertelement <16 x i64> poison, i64 1, i32 0
+  %.58 = shufflevector <16 x i64> %.57, <16 x i64> poison, <16 x i32> zeroinitializer
+  %.59 = mul <16 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7, i64 8, i64 9, i64 10, i64 11, i64 12, i64 13, i64 14, i64 15>, %.58
+  %.60 = mul i64 32, %.33
+  %.61 = add i64 %.60, %.51
+  %.62 = insertelement <16 x i64> poison, i64 %.61, i32 0
+  %.63 = shufflevector <16 x i64> %.62, <16 x i64> poison, <16 x i32> zeroinitializer
+  %.64 = add <16 x i64> %.59, %.63
+  %.65 = trunc <16 x i64> %.64 to <16 x i32>
+  %.66 = insertelement <16 x i32> poison, i32 %.56, i32 0
+  %.67 = shufflevector <16 x i32> %.66, <16 x i32> poison, <16 x i32> zeroinitializer
+  %.68 = add <16 x i32> %.67, %.65
+  %.69 = sext <16 x i32> %.68 to <16 x i64>
+  %.70 = icmp slt <16 x i64> %.69, splat (i64 0)
+  %.71 = insertelement <16 x i64> poison, i64 %T, i32 0
+  %.72 = shufflevector <16 x i64> %.71, <16 x i64> poison, <16 x i32> zeroinitializer
+  %.73 = add <16 x i64> %.69, %.72
+  %.74 = select <16 x i1> %.70, <16 x i64> %.73, <16 x i64> %.69
+  %.75 = icmp slt <16 x i64> %.74, splat (i64 0)
+  %.76 = insertelement <16 x i64> poison, i64 %T, i32 0
+  %.77 = shufflevector <16 x i64> %.76, <16 x i64> poison, <16 x i32> zeroinitializer
+  %.78 = icmp sle <16 x i64> %.77, %.74
+  %.79 = or <16 x i1> %.75, %.78
+  %.80 = call i1 @llvm.vector.reduce.or.v16i1(<16 x i1> %.79)
+  br i1 %.80, label %then_1, label %endif_1
 then_1:
-  %.99 = getelementptr i32, ptr %fault, i64 0
-  store i32 1, ptr %.99, align 4
+  %.81 = getelementptr i32, ptr %fault, i64 0
+  store i32 1, ptr %.81, align 4
   br label %endif_1
 endif_1:
-  %.100 = select <16 x i1> %.97, <16 x i64> splat (i64 0), <16 x i64> %.92
-  store <16 x i64> %.100, ptr %chosen
+  %.82 = select <16 x i1> %.79, <16 x i64> splat (i64 0), <16 x i64> %.74
+  store <16 x i64> %.82, ptr %chosen
   br label %endif
 endif:
-  br i1 %.71, label %then_2, label %endif_2
+  br i1 %.53, label %then_2, label %endif_2
 then_2:
   store <16 x i64> splat (i64 0), ptr %chosen
   br label %endif_2
 endif_2:
-  %.101 = load <16 x i64>, ptr %chosen
-  %.102 = mul i64 32, %.44
-  %.103 = mul i64 %S, %.59
-  %.104 = mul i64 %S, %.63
-  %.105 = add i64 %.102, %.103
-  %.106 = add i64 %.105, %.104
-  %.107 = add i64 %.106, %.69
-  %.108 = getelementptr i64, ptr %scatter_index1, i64 %.107
-  store <16 x i64> %.101, ptr %.108, align 8
-  %.109 = add nsw i64 %.69, 16
-  store i64 %.109, ptr %s
+  %.83 = load <16 x i64>, ptr %chosen
+  %.84 = mul i64 32, %.33
+  %.85 = mul i64 %S, %.41
+  %.86 = mul i64 %S, %.45
+  %.87 = add i64 %.84, %.85
+  %.88 = add i64 %.87, %.86
+  %.89 = add i64 %.88, %.51
+  %.90 = getelementptr i64, ptr %scatter_index1, i64 %.89
+  store <16 x i64> %.83, ptr %.90, align 8
+  %.91 = add nsw i64 %.51, 16
+  store i64 %.91, ptr %s
   br label %s_test
 s_end:
-  store i64 %.68, ptr %s_1
+  store i64 %.50, ptr %s_1
   br label %s_test_1
 s_test_1:
-  %.110 = load i64, ptr %s_1
-  %.111 = icmp slt i64 %.110, %.47
-  br i1 %.111, label %s_body_1, label %s_end_1
+  %.92 = load i64, ptr %s_1
+  %.93 = icmp slt i64 %.92, %.36
+  br i1 %.93, label %s_body_1, label %s_end_1
 s_body_1:
-  %.112 = mul i64 -1, %.110
-  %.113 = add i64 %.47, %.112
-  %.114 = trunc i64 %.113 to i32
-  %.115 = insertelement <8 x i32> poison, i32 %.114, i32 0
-  %.116 = shufflevector <8 x i32> %.115, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.117 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.116
+  %.94 = mul i64 -1, %.92
+  %.95 = add i64 %.36, %.94
+  %.96 = trunc i64 %.95 to i32
+  %.97 = insertelement <8 x i32> poison, i32 %.96, i32 0
+  %.98 = shufflevector <8 x i32> %.97, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.99 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.98
   store <8 x i64> splat (i64 0), ptr %chosen_1
-  %.118 = xor i1 %.65, true
-  br i1 %.65, label %then_3, label %endif_3
+  %.100 = xor i1 %.47, true
+  br i1 %.47, label %then_3, label %endif_3
 then_3:
-  %.119 = add i64 %.59, %.63
-  %.120 = getelementptr i32, ptr %position, i64 %.119
-  %.121 = load i32, ptr %.120, align 4
-  %.122 = insertelement <8 x i64> poison, i64 1, i32 0
-  %.123 = shufflevector <8 x i64> %.122, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.124 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.123
-  %.125 = mul i64 32, %.44
-  %.126 = add i64 %.125, %.110
-  %.127 = insertelement <8 x i64> poison, i64 %.126, i32 0
-  %.128 = shufflevector <8 x i64> %.127, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.129 = add <8 x i64> %.124, %.128
-  %.130 = trunc <8 x i64> %.129 to <8 x i32>
-  %.131 = insertelement <8 x i32> poison, i32 %.121, i32 0
-  %.132 = shufflevector <8 x i32> %.131, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.133 = add <8 x i32> %.132, %.130
-  %.134 = sext <8 x i32> %.133 to <8 x i64>
-  %.135 = icmp slt <8 x i64> %.134, splat (i64 0)
-  %.136 = insertelement <8 x i64> poison, i64 %T, i32 0
-  %.137 = shufflevector <8 x i64> %.136, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.138 = add <8 x i64> %.134, %.137
-  %.139 = select <8 x i1> %.135, <8 x i64> %.138, <8 x i64> %.134
-  %.140 = icmp slt <8 x i64> %.139, splat (i64 0)
-  %.141 = insertelement <8 x i64> poison, i64 %T, i32 0
-  %.142 = shufflevector <8 x i64> %.141, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.143 = icmp sle <8 x i64> %.142, %.139
-  %.144 = or <8 x i1> %.140, %.143
-  %.145 = and <8 x i1> %.144, %.117
-  %.146 = call i1 @llvm.vector.reduce.or.v8i1(<8 x i1> %.145)
-  br i1 %.146, label %then_4, label %endif_4
+  %.101 = add i64 %.41, %.45
+  %.102 = getelementptr i32, ptr %position, i64 %.101
+  %.103 = load i32, ptr %.102, align 4
+  %.104 = insertelement <8 x i64> poison, i64 1, i32 0
+  %.105 = shufflevector <8 x i64> %.104, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.106 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.105
+  %.107 = mul i64 32, %.33
+  %.108 = add i64 %.107, %.92
+  %.109 = insertelement <8 x i64> poison, i64 %.108, i32 0
+  %.110 = shufflevector <8 x i64> %.109, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.111 = add <8 x i64> %.106, %.110
+  %.112 = trunc <8 x i64> %.111 to <8 x i32>
+  %.113 = insertelement <8 x i32> poison, i32 %.103, i32 0
+  %.114 = shufflevector <8 x i32> %.113, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.115 = add <8 x i32> %.114, %.112
+  %.116 = sext <8 x i32> %.115 to <8 x i64>
+  %.117 = icmp slt <8 x i64> %.116, splat (i64 0)
+  %.118 = insertelement <8 x i64> poison, i64 %T, i32 0
+  %.119 = shufflevector <8 x i64> %.118, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.120 = add <8 x i64> %.116, %.119
+  %.121 = select <8 x i1> %.117, <8 x i64> %.120, <8 x i64> %.116
+  %.122 = icmp slt <8 x i64> %.121, splat (i64 0)
+  %.123 = insertelement <8 x i64> poison, i64 %T, i32 0
+  %.124 = shufflevector <8 x i64> %.123, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.125 = icmp sle <8 x i64> %.124, %.121
+  %.126 = or <8 x i1> %.122, %.125
+  %.127 = and <8 x i1> %.126, %.99
+  %.128 = call i1 @llvm.vector.reduce.or.v8i1(<8 x i1> %.127)
+  br i1 %.128, label %then_4, label %endif_4
 then_4:
-  %.147 = getelementptr i32, ptr %fault, i64 0
-  store i32 1, ptr %.147, align 4
+  %.129 = getelementptr i32, ptr %fault, i64 0
+  store i32 1, ptr %.129, align 4
   br label %endif_4
 endif_4:
-  %.148 = select <8 x i1> %.144, <8 x i64> splat (i64 0), <8 x i64> %.139
-  store <8 x i64> %.148, ptr %chosen_1
+  %.130 = select <8 x i1> %.126, <8 x i64> splat (i64 0), <8 x i64> %.121
+  store <8 x i64> %.130, ptr %chosen_1
   br label %endif_3
 endif_3:
-  br i1 %.118, label %then_5, label %endif_5
+  br i1 %.100, label %then_5, label %endif_5
 then_5:
   store <8 x i64> splat (i64 0), ptr %chosen_1
   br label %endif_5
 endif_5:
-  %.149 = load <8 x i64>, ptr %chosen_1
-  %.150 = mul i64 32, %.44
-  %.151 = mul i64 %S, %.59
-  %.152 = mul i64 %S, %.63
-  %.153 = add i64 %.150, %.151
-  %.154 = add i64 %.153, %.152
-  %.155 = add i64 %.154, %.110
-  %.156 = getelementptr i64, ptr %scatter_index1, i64 %.155
-  call void @llvm.masked.store.v8i64.p0(<8 x i64> %.149, ptr align 8 %.156, <8 x i1> %.117)
-  %.157 = add nsw i64 %.110, 8
-  store i64 %.157, ptr %s_1
+  %.131 = load <8 x i64>, ptr %chosen_1
+  %.132 = mul i64 32, %.33
+  %.133 = mul i64 %S, %.41
+  %.134 = mul i64 %S, %.45
+  %.135 = add i64 %.132, %.133
+  %.136 = add i64 %.135, %.134
+  %.137 = add i64 %.136, %.92
+  %.138 = getelementptr i64, ptr %scatter_index1, i64 %.137
+  call void @llvm.masked.store.v8i64.p0(<8 x i64> %.131, ptr align 8 %.138, <8 x i1> %.99)
+  %.139 = add nsw i64 %.92, 8
+  store i64 %.139, ptr %s_1
   br label %s_test_1
 s_end_1:
-  %.158 = add nsw i64 %.63, 1
-  store i64 %.158, ptr %b
+  %.140 = add nsw i64 %.45, 1
+  store i64 %.140, ptr %b
   br label %b_test
 b_end:
-  %.159 = add nsw i64 %.31, 1
-  store i64 %.159, ptr %task
+  %.141 = add nsw i64 %.27, 1
+  store i64 %.141, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -273,204 +255,173 @@ define internal void @"kv_append_scatter.body"(ptr noalias %scatter_index1, ptr 
   %d_1 = alloca i64
   %.0 = call i64 @llvm.smax.i64(i64 %S, i64 1)
   %.1 = add i64 %D, 31
-  %.2 = udiv i64 %.1, 32
-  %.3 = mul i64 32, %.0
-  %.4 = icmp eq i64 %.3, 0
-  %.5 = select i1 %.4, i64 0, i64 4096
-  %.6 = select i1 %.4, i64 1, i64 %.3
-  %.7 = sdiv i64 %.5, %.6
-  %.8 = srem i64 %.5, %.6
-  %.9 = xor i64 %.8, %.6
-  %.10 = icmp slt i64 %.9, 0
-  %.11 = icmp ne i64 %.8, 0
-  %.12 = and i1 %.10, %.11
-  %.13 = sub i64 %.7, 1
-  %.14 = select i1 %.12, i64 %.13, i64 %.7
-  %.15 = call i64 @llvm.smax.i64(i64 %.14, i64 2)
-  %.16 = call i64 @llvm.smin.i64(i64 %.2, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = mul i64 32, %.0
-  %.19 = mul i64 %.18, %.17
-  %.20 = icmp eq i64 %.19, 0
-  %.21 = select i1 %.20, i64 0, i64 4096
-  %.22 = select i1 %.20, i64 1, i64 %.19
-  %.23 = sdiv i64 %.21, %.22
-  %.24 = srem i64 %.21, %.22
-  %.25 = xor i64 %.24, %.22
-  %.26 = icmp slt i64 %.25, 0
-  %.27 = icmp ne i64 %.24, 0
-  %.28 = and i1 %.26, %.27
-  %.29 = sub i64 %.23, 1
-  %.30 = select i1 %.28, i64 %.29, i64 %.23
-  %.31 = call i64 @llvm.smin.i64(i64 %B, i64 %.30)
-  %.32 = call i64 @llvm.smax.i64(i64 %.31, i64 1)
-  %.33 = add i64 %D, -1
-  %.34 = mul i64 32, %.17
-  %.35 = icmp eq i64 %.34, 0
-  %.36 = select i1 %.35, i64 0, i64 %.33
-  %.37 = select i1 %.35, i64 1, i64 %.34
-  %.38 = sdiv i64 %.36, %.37
-  %.39 = srem i64 %.36, %.37
-  %.40 = xor i64 %.39, %.37
-  %.41 = icmp slt i64 %.40, 0
-  %.42 = icmp ne i64 %.39, 0
-  %.43 = and i1 %.41, %.42
-  %.44 = sub i64 %.38, 1
-  %.45 = select i1 %.43, i64 %.44, i64 %.38
-  %.46 = add i64 %.45, 1
+  %.2 = freeze i64 %.1
+  %.3 = ashr i64 %.2, 5
+  %.4 = mul i64 32, %.0
+  %.5 = icmp eq i64 %.4, 0
+  %.6 = select i1 %.5, i64 0, i64 4096
+  %.7 = select i1 %.5, i64 1, i64 %.4
+  %.8 = udiv i64 %.6, %.7
+  %.9 = call i64 @llvm.smax.i64(i64 %.8, i64 2)
+  %.10 = call i64 @llvm.smin.i64(i64 %.3, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = mul i64 32, %.0
+  %.13 = mul i64 %.12, %.11
+  %.14 = icmp eq i64 %.13, 0
+  %.15 = select i1 %.14, i64 0, i64 4096
+  %.16 = select i1 %.14, i64 1, i64 %.13
+  %.17 = udiv i64 %.15, %.16
+  %.18 = call i64 @llvm.smin.i64(i64 %B, i64 %.17)
+  %.19 = call i64 @llvm.smax.i64(i64 %.18, i64 1)
+  %.20 = add i64 %D, -1
+  %.21 = freeze i64 %.20
+  %.22 = mul i64 32, %.11
+  %.23 = icmp eq i64 %.22, 0
+  %.24 = select i1 %.23, i64 0, i64 %.21
+  %.25 = select i1 %.23, i64 1, i64 %.22
+  %.26 = sdiv i64 %.24, %.25
+  %.27 = srem i64 %.24, %.25
+  %.28 = xor i64 %.27, %.25
+  %.29 = icmp slt i64 %.28, 0
+  %.30 = icmp ne i64 %.27, 0
+  %.31 = and i1 %.29, %.30
+  %.32 = sub i64 %.26, 1
+  %.33 = select i1 %.31, i64 %.32, i64 %.26
+  %.34 = add i64 %.33, 1
+  %.35 = freeze i64 %.34
+  %.72 = mul i64 %D, %S
+  %.83 = mul i64 %D, %T
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.47 = load i64, ptr %task
-  %.48 = icmp slt i64 %.47, %last
-  br i1 %.48, label %task_body, label %task_end
+  %.36 = load i64, ptr %task
+  %.37 = icmp slt i64 %.36, %last
+  br i1 %.37, label %task_body, label %task_end
 task_body:
-  %.49 = getelementptr i32, ptr %fault, i64 0
-  %.50 = load i32, ptr %.49, align 4
-  %.51 = icmp eq i32 %.50, 0
-  br i1 %.51, label %then, label %endif
+  %.38 = getelementptr i32, ptr %fault, i64 0
+  %.39 = load i32, ptr %.38, align 4
+  %.40 = icmp eq i32 %.39, 0
+  %.41 = icmp eq i64 %.35, 0
+  %.42 = select i1 %.41, i64 0, i64 %.36
+  %.43 = select i1 %.41, i64 1, i64 %.35
+  %.44 = urem i64 %.42, %.43
+  %.49 = icmp eq i64 %.35, 0
+  %.50 = select i1 %.49, i64 0, i64 %.36
+  %.51 = select i1 %.49, i64 1, i64 %.35
+  %.52 = udiv i64 %.50, %.51
+  br i1 %.40, label %then, label %endif
 then:
-  %.52 = icmp eq i64 %.46, 0
-  %.53 = select i1 %.52, i64 0, i64 %.47
-  %.54 = select i1 %.52, i64 1, i64 %.46
-  %.55 = sdiv i64 %.53, %.54
-  %.56 = srem i64 %.53, %.54
-  %.57 = xor i64 %.56, %.54
-  %.58 = icmp slt i64 %.57, 0
-  %.59 = icmp ne i64 %.56, 0
-  %.60 = and i1 %.58, %.59
-  %.61 = add i64 %.56, %.54
-  %.62 = select i1 %.60, i64 %.61, i64 %.56
-  %.63 = mul i64 %.17, %.62
-  %.64 = mul i64 -32, %.63
-  %.65 = add i64 %D, %.64
-  %.66 = call i64 @llvm.smin.i64(i64 %.34, i64 %.65)
-  %.67 = icmp eq i64 %.46, 0
-  %.68 = select i1 %.67, i64 0, i64 %.47
-  %.69 = select i1 %.67, i64 1, i64 %.46
-  %.70 = sdiv i64 %.68, %.69
-  %.71 = srem i64 %.68, %.69
-  %.72 = xor i64 %.71, %.69
-  %.73 = icmp slt i64 %.72, 0
-  %.74 = icmp ne i64 %.71, 0
-  %.75 = and i1 %.73, %.74
-  %.76 = sub i64 %.70, 1
-  %.77 = select i1 %.75, i64 %.76, i64 %.70
-  %.78 = mul i64 %.32, %.77
-  %.79 = mul i64 -1, %.78
-  %.80 = add i64 %B, %.79
-  %.81 = call i64 @llvm.smin.i64(i64 %.32, i64 %.80)
+  %.45 = mul i64 %.11, %.44
+  %.46 = mul i64 -32, %.45
+  %.47 = add i64 %D, %.46
+  %.48 = call i64 @llvm.smin.i64(i64 %.22, i64 %.47)
+  %.53 = mul i64 %.19, %.52
+  %.54 = mul i64 -1, %.53
+  %.55 = add i64 %B, %.54
+  %.56 = call i64 @llvm.smin.i64(i64 %.19, i64 %.55)
+  %.67 = and i64 %.48, 15
   store i64 0, ptr %s
   br label %s_test
 s_test:
-  %.82 = load i64, ptr %s
-  %.83 = icmp slt i64 %.82, %S
-  br i1 %.83, label %s_body, label %s_end
+  %.57 = load i64, ptr %s
+  %.58 = icmp slt i64 %.57, %S
+  br i1 %.58, label %s_body, label %s_end
 s_body:
   store i64 0, ptr %b
   br label %b_test
 b_test:
-  %.84 = load i64, ptr %b
-  %.85 = icmp slt i64 %.84, %.81
-  br i1 %.85, label %b_body, label %b_end
+  %.59 = load i64, ptr %b
+  %.60 = icmp slt i64 %.59, %.56
+  br i1 %.60, label %b_body, label %b_end
 b_body:
-  %.86 = mul i64 %S, %.78
-  %.87 = mul i64 %S, %.84
-  %.88 = add i64 %.86, %.82
-  %.89 = add i64 %.88, %.87
-  %.90 = getelementptr i64, ptr %scatter_index1, i64 %.89
-  %.91 = load i64, ptr %.90, align 8
-  %.92 = urem i64 %.66, 16
-  %.93 = mul i64 -1, %.92
-  %.94 = add i64 %.66, %.93
+  %.61 = mul i64 %S, %.53
+  %.62 = mul i64 %S, %.59
+  %.63 = add i64 %.61, %.57
+  %.64 = add i64 %.63, %.62
+  %.65 = getelementptr i64, ptr %scatter_index1, i64 %.64
+  %.66 = load i64, ptr %.65, align 8
+  %.68 = mul i64 -1, %.67
+  %.69 = add i64 %.48, %.68
   store i64 0, ptr %d
   br label %d_test
 d_test:
-  %.95 = load i64, ptr %d
-  %.96 = icmp slt i64 %.95, %.94
-  br i1 %.96, label %d_body, label %d_end
+  %.70 = load i64, ptr %d
+  %.71 = icmp slt i64 %.70, %.69
+  br i1 %.71, label %d_body, label %d_end
 d_body:
-  %.97 = mul i64 32, %.63
-  %.98 = mul i64 %D, %S
-  %.99 = mul i64 %.98, %.78
-  %.100 = mul i64 %D, %.82
-  %.101 = mul i64 %D, %S
-  %.102 = mul i64 %.101, %.84
-  %.103 = add i64 %.97, %.99
-  %.104 = add i64 %.103, %.100
-  %.105 = add i64 %.104, %.102
-  %.106 = add i64 %.105, %.95
-  %.107 = getelementptr i16, ptr %new, i64 %.106
-  %.108 = load <16 x i16>, ptr %.107, align 2
-  %.109 = mul i64 32, %.63
-  %.110 = mul i64 %D, %T
-  %.111 = mul i64 %.110, %.78
-  %.112 = mul i64 %D, %T
-  %.113 = mul i64 %.112, %.84
-  %.114 = mul i64 %D, %.91
-  %.115 = add i64 %.109, %.111
-  %.116 = add i64 %.115, %.113
-  %.117 = add i64 %.116, %.95
-  %.118 = add i64 %.117, %.114
-  %.119 = getelementptr i16, ptr %cache, i64 %.118
-  store <16 x i16> %.108, ptr %.119, align 2
-  %.120 = add nsw i64 %.95, 16
-  store i64 %.120, ptr %d
+  %.73 = mul i64 32, %.45
+  %.74 = mul i64 %.72, %.53
+  %.75 = mul i64 %D, %.57
+  %.76 = mul i64 %.72, %.59
+  %.77 = add i64 %.73, %.74
+  %.78 = add i64 %.77, %.75
+  %.79 = add i64 %.78, %.76
+  %.80 = add i64 %.79, %.70
+  %.81 = getelementptr i16, ptr %new, i64 %.80
+  %.82 = load <16 x i16>, ptr %.81, align 2
+  %.84 = mul i64 32, %.45
+  %.85 = mul i64 %.83, %.53
+  %.86 = mul i64 %.83, %.59
+  %.87 = mul i64 %D, %.66
+  %.88 = add i64 %.84, %.85
+  %.89 = add i64 %.88, %.86
+  %.90 = add i64 %.89, %.70
+  %.91 = add i64 %.90, %.87
+  %.92 = getelementptr i16, ptr %cache, i64 %.91
+  store <16 x i16> %.82, ptr %.92, align 2
+  %.93 = add nsw i64 %.70, 16
+  store i64 %.93, ptr %d
   br label %d_test
 d_end:
-  store i64 %.94, ptr %d_1
+  store i64 %.69, ptr %d_1
   br label %d_test_1
 d_test_1:
-  %.121 = load i64, ptr %d_1
-  %.122 = icmp slt i64 %.121, %.66
-  br i1 %.122, label %d_body_1, label %d_end_1
+  %.94 = load i64, ptr %d_1
+  %.95 = icmp slt i64 %.94, %.48
+  br i1 %.95, label %d_body_1, label %d_end_1
 d_body_1:
-  %.123 = mul i64 -1, %.121
-  %.124 = add i64 %.66, %.123
-  %.125 = trunc i64 %.124 to i32
-  %.126 = insertelement <8 x i32> poison, i32 %.125, i32 0
-  %.127 = shufflevector <8 x i32> %.126, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.128 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.127
-  %.129 = mul i64 32, %.63
-  %.130 = mul i64 %D, %S
-  %.131 = mul i64 %.130, %.78
-  %.132 = mul i64 %D, %.82
-  %.133 = mul i64 %D, %S
-  %.134 = mul i64 %.133, %.84
-  %.135 = add i64 %.129, %.131
-  %.136 = add i64 %.135, %.132
-  %.137 = add i64 %.136, %.134
-  %.138 = add i64 %.137, %.121
-  %.139 = getelementptr i16, ptr %new, i64 %.138
-  %.140 = call <8 x i16> @llvm.masked.load.v8i16.p0(ptr align 2 %.139, <8 x i1> %.128, <8 x i16> zeroinitializer)
-  %.141 = mul i64 32, %.63
-  %.142 = mul i64 %D, %T
-  %.143 = mul i64 %.142, %.78
-  %.144 = mul i64 %D, %T
-  %.145 = mul i64 %.144, %.84
-  %.146 = mul i64 %D, %.91
-  %.147 = add i64 %.141, %.143
-  %.148 = add i64 %.147, %.145
-  %.149 = add i64 %.148, %.121
-  %.150 = add i64 %.149, %.146
-  %.151 = getelementptr i16, ptr %cache, i64 %.150
-  call void @llvm.masked.store.v8i16.p0(<8 x i16> %.140, ptr align 2 %.151, <8 x i1> %.128)
-  %.152 = add nsw i64 %.121, 8
-  store i64 %.152, ptr %d_1
+  %.96 = mul i64 -1, %.94
+  %.97 = add i64 %.48, %.96
+  %.98 = trunc i64 %.97 to i32
+  %.99 = insertelement <8 x i32> poison, i32 %.98, i32 0
+  %.100 = shufflevector <8 x i32> %.99, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.101 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.100
+  %.102 = mul i64 32, %.45
+  %.103 = mul i64 %.72, %.53
+  %.104 = mul i64 %D, %.57
+  %.105 = mul i64 %.72, %.59
+  %.106 = add i64 %.102, %.103
+  %.107 = add i64 %.106, %.104
+  %.108 = add i64 %.107, %.105
+  %.109 = add i64 %.108, %.94
+  %.110 = getelementptr i16, ptr %new, i64 %.109
+  %.111 = call <8 x i16> @llvm.masked.load.v8i16.p0(ptr align 2 %.110, <8 x i1> %.101, <8 x i16> zeroinitializer)
+  %.112 = mul i64 32, %.45
+  %.113 = mul i64 %.83, %.53
+  %.114 = mul i64 %.83, %.59
+  %.115 = mul i64 %D, %.66
+  %.116 = add i64 %.112, %.113
+  %.117 = add i64 %.116, %.114
+  %.118 = add i64 %.117, %.94
+  %.119 = add i64 %.118, %.115
+  %.120 = getelementptr i16, ptr %cache, i64 %.119
+  call void @llvm.masked.store.v8i16.p0(<8 x i16> %.111, ptr align 2 %.120, <8 x i1> %.101)
+  %.121 = add nsw i64 %.94, 8
+  store i64 %.121, ptr %d_1
   br label %d_test_1
 d_end_1:
-  %.153 = add nsw i64 %.84, 1
-  store i64 %.153, ptr %b
+  %.122 = add nsw i64 %.59, 1
+  store i64 %.122, ptr %b
   br label %b_test
 b_end:
-  %.154 = add nsw i64 %.82, 1
-  store i64 %.154, ptr %s
+  %.123 = add nsw i64 %.57, 1
+  store i64 %.123, ptr %s
   br label %s_test
 s_end:
   br label %endif
 endif:
-  %.155 = add nsw i64 %.47, 1
-  store i64 %.155, ptr %task
+  %.124 = add nsw i64 %.36, 1
+  store i64 %.124, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -507,155 +458,143 @@ define internal void @"kv_append_launch.body"(i64 %B, i64 %T, i64 %D, i64 %S, i6
   %arguments = alloca [10 x i64]
   %arguments_1 = alloca [11 x i64]
   %.0 = add i64 %S, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %B, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %B, -1
-  %.19 = icmp eq i64 %.17, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.17
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
-  %.31 = add i64 %S, -1
-  %.32 = icmp eq i64 %.4, 0
-  %.33 = select i1 %.32, i64 0, i64 %.31
-  %.34 = select i1 %.32, i64 1, i64 %.4
-  %.35 = sdiv i64 %.33, %.34
-  %.36 = srem i64 %.33, %.34
-  %.37 = xor i64 %.36, %.34
-  %.38 = icmp slt i64 %.37, 0
-  %.39 = icmp ne i64 %.36, 0
-  %.40 = and i1 %.38, %.39
-  %.41 = sub i64 %.35, 1
-  %.42 = select i1 %.40, i64 %.41, i64 %.35
-  %.43 = add i64 %.42, 1
-  %.44 = mul i64 %.30, %.43
-  %.45 = call i64 @llvm.smax.i64(i64 %S, i64 1)
-  %.46 = add i64 %D, 31
-  %.47 = udiv i64 %.46, 32
-  %.48 = mul i64 32, %.45
-  %.49 = icmp eq i64 %.48, 0
-  %.50 = select i1 %.49, i64 0, i64 4096
-  %.51 = select i1 %.49, i64 1, i64 %.48
-  %.52 = sdiv i64 %.50, %.51
-  %.53 = srem i64 %.50, %.51
-  %.54 = xor i64 %.53, %.51
-  %.55 = icmp slt i64 %.54, 0
-  %.56 = icmp ne i64 %.53, 0
-  %.57 = and i1 %.55, %.56
-  %.58 = sub i64 %.52, 1
-  %.59 = select i1 %.57, i64 %.58, i64 %.52
-  %.60 = call i64 @llvm.smax.i64(i64 %.59, i64 2)
-  %.61 = call i64 @llvm.smin.i64(i64 %.47, i64 %.60)
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %B, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %B, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.11, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.11
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
+  %.27 = add i64 %S, -1
+  %.28 = freeze i64 %.27
+  %.29 = icmp eq i64 %.5, 0
+  %.30 = select i1 %.29, i64 0, i64 %.28
+  %.31 = select i1 %.29, i64 1, i64 %.5
+  %.32 = sdiv i64 %.30, %.31
+  %.33 = srem i64 %.30, %.31
+  %.34 = xor i64 %.33, %.31
+  %.35 = icmp slt i64 %.34, 0
+  %.36 = icmp ne i64 %.33, 0
+  %.37 = and i1 %.35, %.36
+  %.38 = sub i64 %.32, 1
+  %.39 = select i1 %.37, i64 %.38, i64 %.32
+  %.40 = add i64 %.39, 1
+  %.41 = freeze i64 %.40
+  %.42 = mul i64 %.26, %.41
+  %.43 = call i64 @llvm.smax.i64(i64 %S, i64 1)
+  %.44 = add i64 %D, 31
+  %.45 = freeze i64 %.44
+  %.46 = ashr i64 %.45, 5
+  %.47 = mul i64 32, %.43
+  %.48 = icmp eq i64 %.47, 0
+  %.49 = select i1 %.48, i64 0, i64 4096
+  %.50 = select i1 %.48, i64 1, i64 %.47
+  %.51 = udiv i64 %.49, %.50
+  %.52 = call i64 @llvm.smax.i64(i64 %.51, i64 2)
+  %.53 = call i64 @llvm.smin.i64(i64 %.46, i64 %.52)
+  %.54 = call i64 @llvm.smax.i64(i64 %.53, i64 1)
+  %.55 = mul i64 32, %.43
+  %.56 = mul i64 %.55, %.54
+  %.57 = icmp eq i64 %.56, 0
+  %.58 = select i1 %.57, i64 0, i64 4096
+  %.59 = select i1 %.57, i64 1, i64 %.56
+  %.60 = udiv i64 %.58, %.59
+  %.61 = call i64 @llvm.smin.i64(i64 %B, i64 %.60)
   %.62 = call i64 @llvm.smax.i64(i64 %.61, i64 1)
-  %.63 = mul i64 32, %.45
-  %.64 = mul i64 %.63, %.62
-  %.65 = icmp eq i64 %.64, 0
-  %.66 = select i1 %.65, i64 0, i64 4096
-  %.67 = select i1 %.65, i64 1, i64 %.64
-  %.68 = sdiv i64 %.66, %.67
-  %.69 = srem i64 %.66, %.67
-  %.70 = xor i64 %.69, %.67
-  %.71 = icmp slt i64 %.70, 0
-  %.72 = icmp ne i64 %.69, 0
-  %.73 = and i1 %.71, %.72
-  %.74 = sub i64 %.68, 1
-  %.75 = select i1 %.73, i64 %.74, i64 %.68
-  %.76 = call i64 @llvm.smin.i64(i64 %B, i64 %.75)
-  %.77 = call i64 @llvm.smax.i64(i64 %.76, i64 1)
-  %.78 = icmp eq i64 %.77, 0
-  %.79 = select i1 %.78, i64 0, i64 %.18
-  %.80 = select i1 %.78, i64 1, i64 %.77
-  %.81 = sdiv i64 %.79, %.80
-  %.82 = srem i64 %.79, %.80
-  %.83 = xor i64 %.82, %.80
-  %.84 = icmp slt i64 %.83, 0
-  %.85 = icmp ne i64 %.82, 0
-  %.86 = and i1 %.84, %.85
-  %.87 = sub i64 %.81, 1
-  %.88 = select i1 %.86, i64 %.87, i64 %.81
-  %.89 = add i64 %.88, 1
-  %.90 = add i64 %D, -1
-  %.91 = mul i64 32, %.62
-  %.92 = icmp eq i64 %.91, 0
-  %.93 = select i1 %.92, i64 0, i64 %.90
-  %.94 = select i1 %.92, i64 1, i64 %.91
-  %.95 = sdiv i64 %.93, %.94
-  %.96 = srem i64 %.93, %.94
-  %.97 = xor i64 %.96, %.94
-  %.98 = icmp slt i64 %.97, 0
-  %.99 = icmp ne i64 %.96, 0
-  %.100 = and i1 %.98, %.99
-  %.101 = sub i64 %.95, 1
-  %.102 = select i1 %.100, i64 %.101, i64 %.95
-  %.103 = add i64 %.102, 1
-  %.104 = mul i64 %.89, %.103
-  %.105 = getelementptr i8, ptr %arena, i64 0
-  %.106 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %position, ptr %.106
-  %.107 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %.105, ptr %.107
-  %.108 = getelementptr i64, ptr %arguments, i64 2
-  store ptr %fault, ptr %.108
-  %.109 = getelementptr i64, ptr %arguments, i64 3
-  store i64 %B, ptr %.109
-  %.110 = getelementptr i64, ptr %arguments, i64 4
-  store i64 %D, ptr %.110
-  %.111 = getelementptr i64, ptr %arguments, i64 5
-  store i64 %S, ptr %.111
-  %.112 = getelementptr i64, ptr %arguments, i64 6
-  store i64 %T, ptr %.112
-  %.113 = getelementptr i64, ptr %arguments, i64 7
-  store ptr %arena, ptr %.113
-  %.114 = getelementptr i64, ptr %arguments, i64 8
-  store i64 0, ptr %.114
-  %.115 = getelementptr i64, ptr %arguments, i64 9
-  store i64 %workers, ptr %.115
-  call void @texpr.parallel(ptr @"kernel.kv_append_scatter_index1", ptr %arguments, i64 %.44, i64 %workers)
-  %.116 = getelementptr i64, ptr %arguments_1, i64 0
-  store ptr %.105, ptr %.116
-  %.117 = getelementptr i64, ptr %arguments_1, i64 1
-  store ptr %new, ptr %.117
-  %.118 = getelementptr i64, ptr %arguments_1, i64 2
-  store ptr %cache, ptr %.118
-  %.119 = getelementptr i64, ptr %arguments_1, i64 3
-  store ptr %fault, ptr %.119
-  %.120 = getelementptr i64, ptr %arguments_1, i64 4
-  store i64 %B, ptr %.120
-  %.121 = getelementptr i64, ptr %arguments_1, i64 5
-  store i64 %D, ptr %.121
-  %.122 = getelementptr i64, ptr %arguments_1, i64 6
-  store i64 %S, ptr %.122
-  %.123 = getelementptr i64, ptr %arguments_1, i64 7
-  store i64 %T, ptr %.123
-  %.124 = getelementptr i64, ptr %arguments_1, i64 8
-  store ptr %arena, ptr %.124
-  %.125 = getelementptr i64, ptr %arguments_1, i64 9
-  store i64 0, ptr %.125
-  %.126 = getelementptr i64, ptr %arguments_1, i64 10
-  store i64 %workers, ptr %.126
-  call void @texpr.parallel(ptr @"kernel.kv_append_scatter", ptr %arguments_1, i64 %.104, i64 %workers)
+  %.63 = icmp eq i64 %.62, 0
+  %.64 = select i1 %.63, i64 0, i64 %.13
+  %.65 = select i1 %.63, i64 1, i64 %.62
+  %.66 = sdiv i64 %.64, %.65
+  %.67 = srem i64 %.64, %.65
+  %.68 = xor i64 %.67, %.65
+  %.69 = icmp slt i64 %.68, 0
+  %.70 = icmp ne i64 %.67, 0
+  %.71 = and i1 %.69, %.70
+  %.72 = sub i64 %.66, 1
+  %.73 = select i1 %.71, i64 %.72, i64 %.66
+  %.74 = add i64 %.73, 1
+  %.75 = freeze i64 %.74
+  %.76 = add i64 %D, -1
+  %.77 = freeze i64 %.76
+  %.78 = mul i64 32, %.54
+  %.79 = icmp eq i64 %.78, 0
+  %.80 = select i1 %.79, i64 0, i64 %.77
+  %.81 = select i1 %.79, i64 1, i64 %.78
+  %.82 = sdiv i64 %.80, %.81
+  %.83 = srem i64 %.80, %.81
+  %.84 = xor i64 %.83, %.81
+  %.85 = icmp slt i64 %.84, 0
+  %.86 = icmp ne i64 %.83, 0
+  %.87 = and i1 %.85, %.86
+  %.88 = sub i64 %.82, 1
+  %.89 = select i1 %.87, i64 %.88, i64 %.82
+  %.90 = add i64 %.89, 1
+  %.91 = freeze i64 %.90
+  %.92 = mul i64 %.75, %.91
+  %.93 = getelementptr i8, ptr %arena, i64 0
+  %.94 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %position, ptr %.94
+  %.95 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %.93, ptr %.95
+  %.96 = getelementptr i64, ptr %arguments, i64 2
+  store ptr %fault, ptr %.96
+  %.97 = getelementptr i64, ptr %arguments, i64 3
+  store i64 %B, ptr %.97
+  %.98 = getelementptr i64, ptr %arguments, i64 4
+  store i64 %D, ptr %.98
+  %.99 = getelementptr i64, ptr %arguments, i64 5
+  store i64 %S, ptr %.99
+  %.100 = getelementptr i64, ptr %arguments, i64 6
+  store i64 %T, ptr %.100
+  %.101 = getelementptr i64, ptr %arguments, i64 7
+  store ptr %arena, ptr %.101
+  %.102 = getelementptr i64, ptr %arguments, i64 8
+  store i64 0, ptr %.102
+  %.103 = getelementptr i64, ptr %arguments, i64 9
+  store i64 %workers, ptr %.103
+  call void @texpr.parallel(ptr @"kernel.kv_append_scatter_index1", ptr %arguments, i64 %.42, i64 %workers)
+  %.104 = getelementptr i64, ptr %arguments_1, i64 0
+  store ptr %.93, ptr %.104
+  %.105 = getelementptr i64, ptr %arguments_1, i64 1
+  store ptr %new, ptr %.105
+  %.106 = getelementptr i64, ptr %arguments_1, i64 2
+  store ptr %cache, ptr %.106
+  %.107 = getelementptr i64, ptr %arguments_1, i64 3
+  store ptr %fault, ptr %.107
+  %.108 = getelementptr i64, ptr %arguments_1, i64 4
+  store i64 %B, ptr %.108
+  %.109 = getelementptr i64, ptr %arguments_1, i64 5
+  store i64 %D, ptr %.109
+  %.110 = getelementptr i64, ptr %arguments_1, i64 6
+  store i64 %S, ptr %.110
+  %.111 = getelementptr i64, ptr %arguments_1, i64 7
+  store i64 %T, ptr %.111
+  %.112 = getelementptr i64, ptr %arguments_1, i64 8
+  store ptr %arena, ptr %.112
+  %.113 = getelementptr i64, ptr %arguments_1, i64 9
+  store i64 0, ptr %.113
+  %.114 = getelementptr i64, ptr %arguments_1, i64 10
+  store i64 %workers, ptr %.114
+  call void @texpr.parallel(ptr @"kernel.kv_append_scatter", ptr %arguments_1, i64 %.92, i64 %workers)
   ret void
 }
 

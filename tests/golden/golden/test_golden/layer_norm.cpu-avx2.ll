@@ -33,516 +33,494 @@ define internal void @"layer_norm_add_1.body"(ptr noalias %x, ptr noalias %weigh
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
-  %.14 = mul i64 %share, %worker
-  %.15 = getelementptr i8, ptr %scratch, i64 %.14
-  %.16 = add i64 %.13, 31
-  %.17 = udiv i64 %.16, 32
-  %.18 = mul i64 128, %.17
-  %.19 = mul i64 %share, %worker
-  %.20 = add i64 %.18, %.19
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = mul i64 %share, %worker
+  %.8 = getelementptr i8, ptr %scratch, i64 %.7
+  %.9 = add i64 %.6, 31
+  %.10 = freeze i64 %.9
+  %.11 = ashr i64 %.10, 5
+  %.12 = mul i64 128, %.11
+  %.13 = mul i64 %share, %worker
+  %.14 = add i64 %.12, %.13
+  %.15 = freeze i64 %.14
+  %.16 = getelementptr i8, ptr %scratch, i64 %.15
+  %.17 = mul i64 256, %.11
+  %.18 = mul i64 %share, %worker
+  %.19 = add i64 %.17, %.18
+  %.20 = freeze i64 %.19
   %.21 = getelementptr i8, ptr %scratch, i64 %.20
-  %.22 = mul i64 256, %.17
+  %.22 = mul i64 384, %.11
   %.23 = mul i64 %share, %worker
   %.24 = add i64 %.22, %.23
-  %.25 = getelementptr i8, ptr %scratch, i64 %.24
-  %.26 = mul i64 384, %.17
-  %.27 = mul i64 %share, %worker
-  %.28 = add i64 %.26, %.27
-  %.29 = getelementptr i8, ptr %scratch, i64 %.28
+  %.25 = freeze i64 %.24
+  %.26 = getelementptr i8, ptr %scratch, i64 %.25
+  %.270 = and i64 %H, 15
+  %.271 = mul i64 -1, %.270
+  %.272 = add i64 %H, %.271
+  %.273 = freeze i64 %.272
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.30 = load i64, ptr %task
-  %.31 = icmp slt i64 %.30, %last
-  br i1 %.31, label %task_body, label %task_end
+  %.27 = load i64, ptr %task
+  %.28 = icmp slt i64 %.27, %last
+  br i1 %.28, label %task_body, label %task_end
 task_body:
-  %.32 = mul i64 %.13, %.30
-  %.33 = mul i64 -1, %.32
-  %.34 = add i64 %B, %.33
-  %.35 = call i64 @llvm.smin.i64(i64 %.13, i64 %.34)
+  %.29 = mul i64 %.6, %.27
+  %.30 = mul i64 -1, %.29
+  %.31 = add i64 %B, %.30
+  %.32 = call i64 @llvm.smin.i64(i64 %.6, i64 %.31)
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.36 = load i64, ptr %i0
-  %.37 = icmp slt i64 %.36, %.35
-  br i1 %.37, label %i0_body, label %i0_end
+  %.33 = load i64, ptr %i0
+  %.34 = icmp slt i64 %.33, %.32
+  br i1 %.34, label %i0_body, label %i0_end
 i0_body:
   store float 0x0000000000000000, ptr %sum
   store double 0x0000000000000000, ptr %carry
-  %.38 = icmp slt i64 0, %H
-  br i1 %.38, label %then, label %endif
+  %.35 = icmp slt i64 0, %H
+  br i1 %.35, label %then, label %endif
 then:
   store i64 0, ptr %run
   br label %run_test
 run_test:
-  %.39 = load i64, ptr %run
-  %.40 = icmp slt i64 %.39, %H
-  br i1 %.40, label %run_body, label %run_end
+  %.36 = load i64, ptr %run
+  %.37 = icmp slt i64 %.36, %H
+  br i1 %.37, label %run_body, label %run_end
 run_body:
-  %.41 = mul i64 -1, %.39
-  %.42 = add i64 %H, %.41
-  %.43 = call i64 @llvm.smin.i64(i64 %.42, i64 4096)
+  %.38 = mul i64 -1, %.36
+  %.39 = add i64 %H, %.38
+  %.40 = call i64 @llvm.smin.i64(i64 %.39, i64 4096)
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_1
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_2
-  %.44 = icmp eq i64 32, 0
-  %.45 = select i1 %.44, i64 0, i64 %.43
-  %.46 = select i1 %.44, i64 1, i64 32
-  %.47 = sdiv i64 %.45, %.46
-  %.48 = srem i64 %.45, %.46
-  %.49 = xor i64 %.48, %.46
-  %.50 = icmp slt i64 %.49, 0
-  %.51 = icmp ne i64 %.48, 0
-  %.52 = and i1 %.50, %.51
-  %.53 = add i64 %.48, %.46
-  %.54 = select i1 %.52, i64 %.53, i64 %.48
-  %.55 = mul i64 -1, %.54
-  %.56 = add i64 %.39, %.43
-  %.57 = add i64 %.56, %.55
-  store i64 %.39, ptr %k
+  %.41 = and i64 %.40, 31
+  %.42 = mul i64 -1, %.41
+  %.43 = add i64 %.36, %.40
+  %.44 = add i64 %.43, %.42
+  store i64 %.36, ptr %k
   br label %k_test
 k_test:
-  %.58 = load i64, ptr %k
-  %.59 = icmp slt i64 %.58, %.57
-  br i1 %.59, label %k_body, label %k_end
+  %.45 = load i64, ptr %k
+  %.46 = icmp slt i64 %.45, %.44
+  br i1 %.46, label %k_body, label %k_end
 k_body:
-  %.60 = mul i64 %H, %.32
-  %.61 = mul i64 %H, %.36
-  %.62 = add i64 %.60, %.61
-  %.63 = add i64 %.62, %.58
-  %.64 = getelementptr float, ptr %x, i64 %.63
-  %.65 = load <32 x float>, ptr %.64, align 4
-  %.66 = load <32 x float>, ptr %sum_1
-  %.67 = fadd <32 x float> %.66, %.65
-  store <32 x float> %.67, ptr %sum_1
-  %.68 = add nsw i64 %.58, 32
-  store i64 %.68, ptr %k
+  %.47 = mul i64 %H, %.29
+  %.48 = mul i64 %H, %.33
+  %.49 = add i64 %.47, %.48
+  %.50 = add i64 %.49, %.45
+  %.51 = getelementptr float, ptr %x, i64 %.50
+  %.52 = load <32 x float>, ptr %.51, align 4
+  %.53 = load <32 x float>, ptr %sum_1
+  %.54 = fadd <32 x float> %.53, %.52
+  store <32 x float> %.54, ptr %sum_1
+  %.55 = add nsw i64 %.45, 32
+  store i64 %.55, ptr %k
   br label %k_test
 k_end:
-  %.69 = add i64 %.39, %.43
-  store i64 %.57, ptr %k_1
+  %.56 = add i64 %.36, %.40
+  store i64 %.44, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.70 = load i64, ptr %k_1
-  %.71 = icmp slt i64 %.70, %.69
-  br i1 %.71, label %k_body_1, label %k_end_1
+  %.57 = load i64, ptr %k_1
+  %.58 = icmp slt i64 %.57, %.56
+  br i1 %.58, label %k_body_1, label %k_end_1
 k_body_1:
-  %.72 = mul i64 -1, %.70
-  %.73 = add i64 %.72, %.39
-  %.74 = add i64 %.73, %.43
-  %.75 = trunc i64 %.74 to i32
-  %.76 = insertelement <8 x i32> poison, i32 %.75, i32 0
-  %.77 = shufflevector <8 x i32> %.76, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.78 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.77
-  %.79 = mul i64 %H, %.32
-  %.80 = mul i64 %H, %.36
-  %.81 = add i64 %.79, %.80
-  %.82 = add i64 %.81, %.70
-  %.83 = getelementptr float, ptr %x, i64 %.82
-  %.84 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.83, <8 x i1> %.78, <8 x float> zeroinitializer)
-  %.85 = load <8 x float>, ptr %sum_2
-  %.86 = fadd <8 x float> %.85, %.84
-  %.87 = load <8 x float>, ptr %sum_2
-  %.88 = select <8 x i1> %.78, <8 x float> %.86, <8 x float> %.87
-  store <8 x float> %.88, ptr %sum_2
-  %.89 = add nsw i64 %.70, 8
-  store i64 %.89, ptr %k_1
+  %.59 = mul i64 -1, %.57
+  %.60 = add i64 %.59, %.36
+  %.61 = add i64 %.60, %.40
+  %.62 = trunc i64 %.61 to i32
+  %.63 = insertelement <8 x i32> poison, i32 %.62, i32 0
+  %.64 = shufflevector <8 x i32> %.63, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.65 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.64
+  %.66 = mul i64 %H, %.29
+  %.67 = mul i64 %H, %.33
+  %.68 = add i64 %.66, %.67
+  %.69 = add i64 %.68, %.57
+  %.70 = getelementptr float, ptr %x, i64 %.69
+  %.71 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.70, <8 x i1> %.65, <8 x float> zeroinitializer)
+  %.72 = load <8 x float>, ptr %sum_2
+  %.73 = fadd <8 x float> %.72, %.71
+  %.74 = load <8 x float>, ptr %sum_2
+  %.75 = select <8 x i1> %.65, <8 x float> %.73, <8 x float> %.74
+  store <8 x float> %.75, ptr %sum_2
+  %.76 = add nsw i64 %.57, 8
+  store i64 %.76, ptr %k_1
   br label %k_test_1
 k_end_1:
-  %.90 = load <32 x float>, ptr %sum_1
-  %.91 = load <32 x float>, ptr %sum_1
-  %.92 = shufflevector <32 x float> %.90, <32 x float> %.91, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.93 = load <32 x float>, ptr %sum_1
-  %.94 = load <32 x float>, ptr %sum_1
-  %.95 = shufflevector <32 x float> %.93, <32 x float> %.94, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.96 = fadd <16 x float> %.92, %.95
-  %.97 = shufflevector <16 x float> %.96, <16 x float> %.96, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.98 = shufflevector <16 x float> %.96, <16 x float> %.96, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.99 = fadd <8 x float> %.97, %.98
-  %.100 = load <8 x float>, ptr %sum_2
-  %.101 = fadd <8 x float> %.99, %.100
-  store <8 x float> %.101, ptr %sum_2
-  %.102 = load <8 x float>, ptr %sum_2
-  %.103 = load <8 x float>, ptr %sum_2
-  %.104 = shufflevector <8 x float> %.102, <8 x float> %.103, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.105 = load <8 x float>, ptr %sum_2
-  %.106 = load <8 x float>, ptr %sum_2
-  %.107 = shufflevector <8 x float> %.105, <8 x float> %.106, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.108 = fadd <4 x float> %.104, %.107
-  %.109 = shufflevector <4 x float> %.108, <4 x float> %.108, <2 x i32> <i32 0, i32 1>
-  %.110 = shufflevector <4 x float> %.108, <4 x float> %.108, <2 x i32> <i32 2, i32 3>
-  %.111 = fadd <2 x float> %.109, %.110
-  %.112 = extractelement <2 x float> %.111, i32 0
-  %.113 = extractelement <2 x float> %.111, i32 1
-  %.114 = fadd float %.112, %.113
-  %.115 = load float, ptr %sum
-  %.116 = fadd float %.115, %.114
-  store float %.116, ptr %sum
-  %.117 = load float, ptr %sum
-  %.118 = fpext float %.117 to double
-  %.119 = load double, ptr %carry
-  %.120 = fadd double %.119, %.118
-  store double %.120, ptr %carry
+  %.77 = load <32 x float>, ptr %sum_1
+  %.78 = load <32 x float>, ptr %sum_1
+  %.79 = shufflevector <32 x float> %.77, <32 x float> %.78, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.80 = load <32 x float>, ptr %sum_1
+  %.81 = load <32 x float>, ptr %sum_1
+  %.82 = shufflevector <32 x float> %.80, <32 x float> %.81, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.83 = fadd <16 x float> %.79, %.82
+  %.84 = shufflevector <16 x float> %.83, <16 x float> %.83, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.85 = shufflevector <16 x float> %.83, <16 x float> %.83, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.86 = fadd <8 x float> %.84, %.85
+  %.87 = load <8 x float>, ptr %sum_2
+  %.88 = fadd <8 x float> %.86, %.87
+  store <8 x float> %.88, ptr %sum_2
+  %.89 = load <8 x float>, ptr %sum_2
+  %.90 = load <8 x float>, ptr %sum_2
+  %.91 = shufflevector <8 x float> %.89, <8 x float> %.90, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.92 = load <8 x float>, ptr %sum_2
+  %.93 = load <8 x float>, ptr %sum_2
+  %.94 = shufflevector <8 x float> %.92, <8 x float> %.93, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.95 = fadd <4 x float> %.91, %.94
+  %.96 = shufflevector <4 x float> %.95, <4 x float> %.95, <2 x i32> <i32 0, i32 1>
+  %.97 = shufflevector <4 x float> %.95, <4 x float> %.95, <2 x i32> <i32 2, i32 3>
+  %.98 = fadd <2 x float> %.96, %.97
+  %.99 = extractelement <2 x float> %.98, i32 0
+  %.100 = extractelement <2 x float> %.98, i32 1
+  %.101 = fadd float %.99, %.100
+  %.102 = load float, ptr %sum
+  %.103 = fadd float %.102, %.101
+  store float %.103, ptr %sum
+  %.104 = load float, ptr %sum
+  %.105 = fpext float %.104 to double
+  %.106 = load double, ptr %carry
+  %.107 = fadd double %.106, %.105
+  store double %.107, ptr %carry
   store float 0x0000000000000000, ptr %sum
-  %.121 = add nsw i64 %.39, 4096
-  store i64 %.121, ptr %run
+  %.108 = add nsw i64 %.36, 4096
+  store i64 %.108, ptr %run
   br label %run_test
 run_end:
   br label %endif
 endif:
-  %.122 = load double, ptr %carry
-  %.123 = fptrunc double %.122 to float
-  %.124 = getelementptr float, ptr %.25, i64 %.36
-  store float %.123, ptr %.124, align 4
-  %.125 = add nsw i64 %.36, 1
-  store i64 %.125, ptr %i0
+  %.109 = load double, ptr %carry
+  %.110 = fptrunc double %.109 to float
+  %.111 = getelementptr float, ptr %.21, i64 %.33
+  store float %.110, ptr %.111, align 4
+  %.112 = add nsw i64 %.33, 1
+  store i64 %.112, ptr %i0
   br label %i0_test
 i0_end:
-  %.126 = sitofp i64 %H to float
-  %.127 = urem i64 %.35, 16
-  %.128 = mul i64 -1, %.127
-  %.129 = add i64 %.35, %.128
+  %.113 = sitofp i64 %H to float
+  %.114 = and i64 %.32, 15
+  %.115 = mul i64 -1, %.114
+  %.116 = add i64 %.32, %.115
   store i64 0, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.130 = load i64, ptr %i0_1
-  %.131 = icmp slt i64 %.130, %.129
-  br i1 %.131, label %i0_body_1, label %i0_end_1
+  %.117 = load i64, ptr %i0_1
+  %.118 = icmp slt i64 %.117, %.116
+  br i1 %.118, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.132 = getelementptr float, ptr %.25, i64 %.130
-  %.133 = load <16 x float>, ptr %.132, align 4
-  %.134 = insertelement <16 x float> poison, float %.126, i32 0
-  %.135 = shufflevector <16 x float> %.134, <16 x float> poison, <16 x i32> zeroinitializer
-  %.136 = fdiv <16 x float> %.133, %.135
-  %.137 = getelementptr float, ptr %.15, i64 %.130
-  store <16 x float> %.136, ptr %.137, align 4
-  %.138 = add nsw i64 %.130, 16
-  store i64 %.138, ptr %i0_1
+  %.119 = getelementptr float, ptr %.21, i64 %.117
+  %.120 = load <16 x float>, ptr %.119, align 4
+  %.121 = insertelement <16 x float> poison, float %.113, i32 0
+  %.122 = shufflevector <16 x float> %.121, <16 x float> poison, <16 x i32> zeroinitializer
+  %.123 = fdiv <16 x float> %.120, %.122
+  %.124 = getelementptr float, ptr %.8, i64 %.117
+  store <16 x float> %.123, ptr %.124, align 4
+  %.125 = add nsw i64 %.117, 16
+  store i64 %.125, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
-  store i64 %.129, ptr %i0_2
+  store i64 %.116, ptr %i0_2
   br label %i0_test_2
 i0_test_2:
-  %.139 = load i64, ptr %i0_2
-  %.140 = icmp slt i64 %.139, %.35
-  br i1 %.140, label %i0_body_2, label %i0_end_2
+  %.126 = load i64, ptr %i0_2
+  %.127 = icmp slt i64 %.126, %.32
+  br i1 %.127, label %i0_body_2, label %i0_end_2
 i0_body_2:
-  %.141 = mul i64 -1, %.139
-  %.142 = add i64 %.35, %.141
-  %.143 = trunc i64 %.142 to i32
-  %.144 = insertelement <8 x i32> poison, i32 %.143, i32 0
-  %.145 = shufflevector <8 x i32> %.144, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.146 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.145
-  %.147 = getelementptr float, ptr %.25, i64 %.139
-  %.148 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.147, <8 x i1> %.146, <8 x float> zeroinitializer)
-  %.149 = insertelement <8 x float> poison, float %.126, i32 0
-  %.150 = shufflevector <8 x float> %.149, <8 x float> poison, <8 x i32> zeroinitializer
-  %.151 = fdiv <8 x float> %.148, %.150
-  %.152 = getelementptr float, ptr %.15, i64 %.139
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.151, ptr align 4 %.152, <8 x i1> %.146)
-  %.153 = add nsw i64 %.139, 8
-  store i64 %.153, ptr %i0_2
+  %.128 = mul i64 -1, %.126
+  %.129 = add i64 %.32, %.128
+  %.130 = trunc i64 %.129 to i32
+  %.131 = insertelement <8 x i32> poison, i32 %.130, i32 0
+  %.132 = shufflevector <8 x i32> %.131, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.133 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.132
+  %.134 = getelementptr float, ptr %.21, i64 %.126
+  %.135 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.134, <8 x i1> %.133, <8 x float> zeroinitializer)
+  %.136 = insertelement <8 x float> poison, float %.113, i32 0
+  %.137 = shufflevector <8 x float> %.136, <8 x float> poison, <8 x i32> zeroinitializer
+  %.138 = fdiv <8 x float> %.135, %.137
+  %.139 = getelementptr float, ptr %.8, i64 %.126
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.138, ptr align 4 %.139, <8 x i1> %.133)
+  %.140 = add nsw i64 %.126, 8
+  store i64 %.140, ptr %i0_2
   br label %i0_test_2
 i0_end_2:
   store i64 0, ptr %i0_3
   br label %i0_test_3
 i0_test_3:
-  %.154 = load i64, ptr %i0_3
-  %.155 = icmp slt i64 %.154, %.35
-  br i1 %.155, label %i0_body_3, label %i0_end_3
+  %.141 = load i64, ptr %i0_3
+  %.142 = icmp slt i64 %.141, %.32
+  br i1 %.142, label %i0_body_3, label %i0_end_3
 i0_body_3:
   store float 0x0000000000000000, ptr %sum_3
   store double 0x0000000000000000, ptr %carry_1
-  %.156 = icmp slt i64 0, %H
-  br i1 %.156, label %then_1, label %endif_1
+  %.143 = icmp slt i64 0, %H
+  br i1 %.143, label %then_1, label %endif_1
 then_1:
-  %.157 = getelementptr float, ptr %.15, i64 %.154
-  %.158 = load float, ptr %.157, align 4
+  %.144 = getelementptr float, ptr %.8, i64 %.141
+  %.145 = load float, ptr %.144, align 4
   store i64 0, ptr %run_1
   br label %run_test_1
 run_test_1:
-  %.159 = load i64, ptr %run_1
-  %.160 = icmp slt i64 %.159, %H
-  br i1 %.160, label %run_body_1, label %run_end_1
+  %.146 = load i64, ptr %run_1
+  %.147 = icmp slt i64 %.146, %H
+  br i1 %.147, label %run_body_1, label %run_end_1
 run_body_1:
-  %.161 = mul i64 -1, %.159
-  %.162 = add i64 %H, %.161
-  %.163 = call i64 @llvm.smin.i64(i64 %.162, i64 4096)
+  %.148 = mul i64 -1, %.146
+  %.149 = add i64 %H, %.148
+  %.150 = call i64 @llvm.smin.i64(i64 %.149, i64 4096)
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_4
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_5
-  %.164 = icmp eq i64 32, 0
-  %.165 = select i1 %.164, i64 0, i64 %.163
-  %.166 = select i1 %.164, i64 1, i64 32
-  %.167 = sdiv i64 %.165, %.166
-  %.168 = srem i64 %.165, %.166
-  %.169 = xor i64 %.168, %.166
-  %.170 = icmp slt i64 %.169, 0
-  %.171 = icmp ne i64 %.168, 0
-  %.172 = and i1 %.170, %.171
-  %.173 = add i64 %.168, %.166
-  %.174 = select i1 %.172, i64 %.173, i64 %.168
-  %.175 = mul i64 -1, %.174
-  %.176 = add i64 %.159, %.163
-  %.177 = add i64 %.176, %.175
-  store i64 %.159, ptr %k_2
+  %.151 = and i64 %.150, 31
+  %.152 = mul i64 -1, %.151
+  %.153 = add i64 %.146, %.150
+  %.154 = add i64 %.153, %.152
+  store i64 %.146, ptr %k_2
   br label %k_test_2
 k_test_2:
-  %.178 = load i64, ptr %k_2
-  %.179 = icmp slt i64 %.178, %.177
-  br i1 %.179, label %k_body_2, label %k_end_2
+  %.155 = load i64, ptr %k_2
+  %.156 = icmp slt i64 %.155, %.154
+  br i1 %.156, label %k_body_2, label %k_end_2
 k_body_2:
-  %.180 = mul i64 %H, %.32
-  %.181 = mul i64 %H, %.154
-  %.182 = add i64 %.180, %.181
-  %.183 = add i64 %.182, %.178
-  %.184 = getelementptr float, ptr %x, i64 %.183
-  %.185 = load <32 x float>, ptr %.184, align 4
-  %.186 = insertelement <32 x float> poison, float %.158, i32 0
-  %.187 = shufflevector <32 x float> %.186, <32 x float> poison, <32 x i32> zeroinitializer
-  %.188 = fsub <32 x float> %.185, %.187
-  %.189 = load <32 x float>, ptr %sum_4
-  %.190 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.188, <32 x float> %.188, <32 x float> %.189)
-  store <32 x float> %.190, ptr %sum_4
-  %.191 = add nsw i64 %.178, 32
-  store i64 %.191, ptr %k_2
+  %.157 = mul i64 %H, %.29
+  %.158 = mul i64 %H, %.141
+  %.159 = add i64 %.157, %.158
+  %.160 = add i64 %.159, %.155
+  %.161 = getelementptr float, ptr %x, i64 %.160
+  %.162 = load <32 x float>, ptr %.161, align 4
+  %.163 = insertelement <32 x float> poison, float %.145, i32 0
+  %.164 = shufflevector <32 x float> %.163, <32 x float> poison, <32 x i32> zeroinitializer
+  %.165 = fsub <32 x float> %.162, %.164
+  %.166 = load <32 x float>, ptr %sum_4
+  %.167 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.165, <32 x float> %.165, <32 x float> %.166)
+  store <32 x float> %.167, ptr %sum_4
+  %.168 = add nsw i64 %.155, 32
+  store i64 %.168, ptr %k_2
   br label %k_test_2
 k_end_2:
-  %.192 = add i64 %.159, %.163
-  store i64 %.177, ptr %k_3
+  %.169 = add i64 %.146, %.150
+  store i64 %.154, ptr %k_3
   br label %k_test_3
 k_test_3:
-  %.193 = load i64, ptr %k_3
-  %.194 = icmp slt i64 %.193, %.192
-  br i1 %.194, label %k_body_3, label %k_end_3
+  %.170 = load i64, ptr %k_3
+  %.171 = icmp slt i64 %.170, %.169
+  br i1 %.171, label %k_body_3, label %k_end_3
 k_body_3:
-  %.195 = mul i64 -1, %.193
-  %.196 = add i64 %.195, %.159
-  %.197 = add i64 %.196, %.163
-  %.198 = trunc i64 %.197 to i32
-  %.199 = insertelement <8 x i32> poison, i32 %.198, i32 0
-  %.200 = shufflevector <8 x i32> %.199, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.201 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.200
-  %.202 = mul i64 %H, %.32
-  %.203 = mul i64 %H, %.154
-  %.204 = add i64 %.202, %.203
-  %.205 = add i64 %.204, %.193
-  %.206 = getelementptr float, ptr %x, i64 %.205
-  %.207 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.206, <8 x i1> %.201, <8 x float> zeroinitializer)
-  %.208 = insertelement <8 x float> poison, float %.158, i32 0
-  %.209 = shufflevector <8 x float> %.208, <8 x float> poison, <8 x i32> zeroinitializer
-  %.210 = fsub <8 x float> %.207, %.209
-  %.211 = load <8 x float>, ptr %sum_5
-  %.212 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.210, <8 x float> %.210, <8 x float> %.211)
-  %.213 = load <8 x float>, ptr %sum_5
-  %.214 = select <8 x i1> %.201, <8 x float> %.212, <8 x float> %.213
-  store <8 x float> %.214, ptr %sum_5
-  %.215 = add nsw i64 %.193, 8
-  store i64 %.215, ptr %k_3
+  %.172 = mul i64 -1, %.170
+  %.173 = add i64 %.172, %.146
+  %.174 = add i64 %.173, %.150
+  %.175 = trunc i64 %.174 to i32
+  %.176 = insertelement <8 x i32> poison, i32 %.175, i32 0
+  %.177 = shufflevector <8 x i32> %.176, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.178 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.177
+  %.179 = mul i64 %H, %.29
+  %.180 = mul i64 %H, %.141
+  %.181 = add i64 %.179, %.180
+  %.182 = add i64 %.181, %.170
+  %.183 = getelementptr float, ptr %x, i64 %.182
+  %.184 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.183, <8 x i1> %.178, <8 x float> zeroinitializer)
+  %.185 = insertelement <8 x float> poison, float %.145, i32 0
+  %.186 = shufflevector <8 x float> %.185, <8 x float> poison, <8 x i32> zeroinitializer
+  %.187 = fsub <8 x float> %.184, %.186
+  %.188 = load <8 x float>, ptr %sum_5
+  %.189 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.187, <8 x float> %.187, <8 x float> %.188)
+  %.190 = load <8 x float>, ptr %sum_5
+  %.191 = select <8 x i1> %.178, <8 x float> %.189, <8 x float> %.190
+  store <8 x float> %.191, ptr %sum_5
+  %.192 = add nsw i64 %.170, 8
+  store i64 %.192, ptr %k_3
   br label %k_test_3
 k_end_3:
-  %.216 = load <32 x float>, ptr %sum_4
-  %.217 = load <32 x float>, ptr %sum_4
-  %.218 = shufflevector <32 x float> %.216, <32 x float> %.217, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.219 = load <32 x float>, ptr %sum_4
-  %.220 = load <32 x float>, ptr %sum_4
-  %.221 = shufflevector <32 x float> %.219, <32 x float> %.220, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.222 = fadd <16 x float> %.218, %.221
-  %.223 = shufflevector <16 x float> %.222, <16 x float> %.222, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.224 = shufflevector <16 x float> %.222, <16 x float> %.222, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.225 = fadd <8 x float> %.223, %.224
-  %.226 = load <8 x float>, ptr %sum_5
-  %.227 = fadd <8 x float> %.225, %.226
-  store <8 x float> %.227, ptr %sum_5
-  %.228 = load <8 x float>, ptr %sum_5
-  %.229 = load <8 x float>, ptr %sum_5
-  %.230 = shufflevector <8 x float> %.228, <8 x float> %.229, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.231 = load <8 x float>, ptr %sum_5
-  %.232 = load <8 x float>, ptr %sum_5
-  %.233 = shufflevector <8 x float> %.231, <8 x float> %.232, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.234 = fadd <4 x float> %.230, %.233
-  %.235 = shufflevector <4 x float> %.234, <4 x float> %.234, <2 x i32> <i32 0, i32 1>
-  %.236 = shufflevector <4 x float> %.234, <4 x float> %.234, <2 x i32> <i32 2, i32 3>
-  %.237 = fadd <2 x float> %.235, %.236
-  %.238 = extractelement <2 x float> %.237, i32 0
-  %.239 = extractelement <2 x float> %.237, i32 1
-  %.240 = fadd float %.238, %.239
-  %.241 = load float, ptr %sum_3
-  %.242 = fadd float %.241, %.240
-  store float %.242, ptr %sum_3
-  %.243 = load float, ptr %sum_3
-  %.244 = fpext float %.243 to double
-  %.245 = load double, ptr %carry_1
-  %.246 = fadd double %.245, %.244
-  store double %.246, ptr %carry_1
+  %.193 = load <32 x float>, ptr %sum_4
+  %.194 = load <32 x float>, ptr %sum_4
+  %.195 = shufflevector <32 x float> %.193, <32 x float> %.194, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.196 = load <32 x float>, ptr %sum_4
+  %.197 = load <32 x float>, ptr %sum_4
+  %.198 = shufflevector <32 x float> %.196, <32 x float> %.197, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.199 = fadd <16 x float> %.195, %.198
+  %.200 = shufflevector <16 x float> %.199, <16 x float> %.199, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.201 = shufflevector <16 x float> %.199, <16 x float> %.199, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.202 = fadd <8 x float> %.200, %.201
+  %.203 = load <8 x float>, ptr %sum_5
+  %.204 = fadd <8 x float> %.202, %.203
+  store <8 x float> %.204, ptr %sum_5
+  %.205 = load <8 x float>, ptr %sum_5
+  %.206 = load <8 x float>, ptr %sum_5
+  %.207 = shufflevector <8 x float> %.205, <8 x float> %.206, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.208 = load <8 x float>, ptr %sum_5
+  %.209 = load <8 x float>, ptr %sum_5
+  %.210 = shufflevector <8 x float> %.208, <8 x float> %.209, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.211 = fadd <4 x float> %.207, %.210
+  %.212 = shufflevector <4 x float> %.211, <4 x float> %.211, <2 x i32> <i32 0, i32 1>
+  %.213 = shufflevector <4 x float> %.211, <4 x float> %.211, <2 x i32> <i32 2, i32 3>
+  %.214 = fadd <2 x float> %.212, %.213
+  %.215 = extractelement <2 x float> %.214, i32 0
+  %.216 = extractelement <2 x float> %.214, i32 1
+  %.217 = fadd float %.215, %.216
+  %.218 = load float, ptr %sum_3
+  %.219 = fadd float %.218, %.217
+  store float %.219, ptr %sum_3
+  %.220 = load float, ptr %sum_3
+  %.221 = fpext float %.220 to double
+  %.222 = load double, ptr %carry_1
+  %.223 = fadd double %.222, %.221
+  store double %.223, ptr %carry_1
   store float 0x0000000000000000, ptr %sum_3
-  %.247 = add nsw i64 %.159, 4096
-  store i64 %.247, ptr %run_1
+  %.224 = add nsw i64 %.146, 4096
+  store i64 %.224, ptr %run_1
   br label %run_test_1
 run_end_1:
   br label %endif_1
 endif_1:
-  %.248 = load double, ptr %carry_1
-  %.249 = fptrunc double %.248 to float
-  %.250 = getelementptr float, ptr %.29, i64 %.154
-  store float %.249, ptr %.250, align 4
-  %.251 = add nsw i64 %.154, 1
-  store i64 %.251, ptr %i0_3
+  %.225 = load double, ptr %carry_1
+  %.226 = fptrunc double %.225 to float
+  %.227 = getelementptr float, ptr %.26, i64 %.141
+  store float %.226, ptr %.227, align 4
+  %.228 = add nsw i64 %.141, 1
+  store i64 %.228, ptr %i0_3
   br label %i0_test_3
 i0_end_3:
-  %.252 = sitofp i64 %H to float
-  %.253 = urem i64 %.35, 32
-  %.254 = mul i64 -1, %.253
-  %.255 = add i64 %.35, %.254
+  %.229 = sitofp i64 %H to float
+  %.230 = and i64 %.32, 31
+  %.231 = mul i64 -1, %.230
+  %.232 = add i64 %.32, %.231
   store i64 0, ptr %i0_4
   br label %i0_test_4
 i0_test_4:
-  %.256 = load i64, ptr %i0_4
-  %.257 = icmp slt i64 %.256, %.255
-  br i1 %.257, label %i0_body_4, label %i0_end_4
+  %.233 = load i64, ptr %i0_4
+  %.234 = icmp slt i64 %.233, %.232
+  br i1 %.234, label %i0_body_4, label %i0_end_4
 i0_body_4:
-  %.258 = getelementptr float, ptr %.29, i64 %.256
-  %.259 = load <32 x float>, ptr %.258, align 4
-  %.260 = insertelement <32 x float> poison, float %.252, i32 0
-  %.261 = shufflevector <32 x float> %.260, <32 x float> poison, <32 x i32> zeroinitializer
-  %.262 = fdiv <32 x float> %.259, %.261
-  %.263 = fadd <32 x float> %.262, splat (float 0x3EE4F8B580000000)
-  %.264 = call <32 x float> @llvm.sqrt.v32f32(<32 x float> %.263)
-  %.265 = fdiv <32 x float> splat (float 0x3FF0000000000000), %.264
-  %.266 = getelementptr float, ptr %.21, i64 %.256
-  store <32 x float> %.265, ptr %.266, align 4
-  %.267 = add nsw i64 %.256, 32
-  store i64 %.267, ptr %i0_4
+  %.235 = getelementptr float, ptr %.26, i64 %.233
+  %.236 = load <32 x float>, ptr %.235, align 4
+  %.237 = insertelement <32 x float> poison, float %.229, i32 0
+  %.238 = shufflevector <32 x float> %.237, <32 x float> poison, <32 x i32> zeroinitializer
+  %.239 = fdiv <32 x float> %.236, %.238
+  %.240 = fadd <32 x float> %.239, splat (float 0x3EE4F8B580000000)
+  %.241 = call <32 x float> @llvm.sqrt.v32f32(<32 x float> %.240)
+  %.242 = fdiv <32 x float> splat (float 0x3FF0000000000000), %.241
+  %.243 = getelementptr float, ptr %.16, i64 %.233
+  store <32 x float> %.242, ptr %.243, align 4
+  %.244 = add nsw i64 %.233, 32
+  store i64 %.244, ptr %i0_4
   br label %i0_test_4
 i0_end_4:
-  store i64 %.255, ptr %i0_5
+  store i64 %.232, ptr %i0_5
   br label %i0_test_5
 i0_test_5:
-  %.268 = load i64, ptr %i0_5
-  %.269 = icmp slt i64 %.268, %.35
-  br i1 %.269, label %i0_body_5, label %i0_end_5
+  %.245 = load i64, ptr %i0_5
+  %.246 = icmp slt i64 %.245, %.32
+  br i1 %.246, label %i0_body_5, label %i0_end_5
 i0_body_5:
-  %.270 = mul i64 -1, %.268
-  %.271 = add i64 %.35, %.270
-  %.272 = trunc i64 %.271 to i32
-  %.273 = insertelement <8 x i32> poison, i32 %.272, i32 0
-  %.274 = shufflevector <8 x i32> %.273, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.275 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.274
-  %.276 = getelementptr float, ptr %.29, i64 %.268
-  %.277 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.276, <8 x i1> %.275, <8 x float> zeroinitializer)
-  %.278 = insertelement <8 x float> poison, float %.252, i32 0
-  %.279 = shufflevector <8 x float> %.278, <8 x float> poison, <8 x i32> zeroinitializer
-  %.280 = fdiv <8 x float> %.277, %.279
-  %.281 = fadd <8 x float> %.280, splat (float 0x3EE4F8B580000000)
-  %.282 = call <8 x float> @llvm.sqrt.v8f32(<8 x float> %.281)
-  %.283 = fdiv <8 x float> splat (float 0x3FF0000000000000), %.282
-  %.284 = getelementptr float, ptr %.21, i64 %.268
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.283, ptr align 4 %.284, <8 x i1> %.275)
-  %.285 = add nsw i64 %.268, 8
-  store i64 %.285, ptr %i0_5
+  %.247 = mul i64 -1, %.245
+  %.248 = add i64 %.32, %.247
+  %.249 = trunc i64 %.248 to i32
+  %.250 = insertelement <8 x i32> poison, i32 %.249, i32 0
+  %.251 = shufflevector <8 x i32> %.250, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.252 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.251
+  %.253 = getelementptr float, ptr %.26, i64 %.245
+  %.254 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.253, <8 x i1> %.252, <8 x float> zeroinitializer)
+  %.255 = insertelement <8 x float> poison, float %.229, i32 0
+  %.256 = shufflevector <8 x float> %.255, <8 x float> poison, <8 x i32> zeroinitializer
+  %.257 = fdiv <8 x float> %.254, %.256
+  %.258 = fadd <8 x float> %.257, splat (float 0x3EE4F8B580000000)
+  %.259 = call <8 x float> @llvm.sqrt.v8f32(<8 x float> %.258)
+  %.260 = fdiv <8 x float> splat (float 0x3FF0000000000000), %.259
+  %.261 = getelementptr float, ptr %.16, i64 %.245
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.260, ptr align 4 %.261, <8 x i1> %.252)
+  %.262 = add nsw i64 %.245, 8
+  store i64 %.262, ptr %i0_5
   br label %i0_test_5
 i0_end_5:
   store i64 0, ptr %i0_6
   br label %i0_test_6
 i0_test_6:
-  %.286 = load i64, ptr %i0_6
-  %.287 = icmp slt i64 %.286, %.35
-  br i1 %.287, label %i0_body_6, label %i0_end_6
+  %.263 = load i64, ptr %i0_6
+  %.264 = icmp slt i64 %.263, %.32
+  br i1 %.264, label %i0_body_6, label %i0_end_6
 i0_body_6:
-  %.288 = icmp slt i64 0, %H
-  br i1 %.288, label %then_2, label %endif_2
+  %.265 = icmp slt i64 0, %H
+  br i1 %.265, label %then_2, label %endif_2
 then_2:
-  %.289 = getelementptr float, ptr %.15, i64 %.286
-  %.290 = load float, ptr %.289, align 4
-  %.291 = getelementptr float, ptr %.21, i64 %.286
-  %.292 = load float, ptr %.291, align 4
-  %.293 = urem i64 %H, 16
-  %.294 = mul i64 -1, %.293
-  %.295 = add i64 %H, %.294
+  %.266 = getelementptr float, ptr %.8, i64 %.263
+  %.267 = load float, ptr %.266, align 4
+  %.268 = getelementptr float, ptr %.16, i64 %.263
+  %.269 = load float, ptr %.268, align 4
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.296 = load i64, ptr %i1
-  %.297 = icmp slt i64 %.296, %.295
-  br i1 %.297, label %i1_body, label %i1_end
+  %.274 = load i64, ptr %i1
+  %.275 = icmp slt i64 %.274, %.273
+  br i1 %.275, label %i1_body, label %i1_end
 i1_body:
-  %.298 = mul i64 %H, %.32
-  %.299 = mul i64 %H, %.286
-  %.300 = add i64 %.298, %.299
-  %.301 = add i64 %.300, %.296
-  %.302 = getelementptr float, ptr %x, i64 %.301
-  %.303 = load <16 x float>, ptr %.302, align 4
-  %.304 = insertelement <16 x float> poison, float %.290, i32 0
-  %.305 = shufflevector <16 x float> %.304, <16 x float> poison, <16 x i32> zeroinitializer
-  %.306 = fsub <16 x float> %.303, %.305
-  %.307 = insertelement <16 x float> poison, float %.292, i32 0
-  %.308 = shufflevector <16 x float> %.307, <16 x float> poison, <16 x i32> zeroinitializer
-  %.309 = fmul <16 x float> %.306, %.308
-  %.310 = getelementptr float, ptr %weight, i64 %.296
-  %.311 = load <16 x float>, ptr %.310, align 4
-  %.312 = fmul <16 x float> %.309, %.311
-  %.313 = getelementptr float, ptr %bias, i64 %.296
-  %.314 = load <16 x float>, ptr %.313, align 4
-  %.315 = fadd <16 x float> %.312, %.314
-  %.316 = getelementptr float, ptr %add_1, i64 %.301
-  store <16 x float> %.315, ptr %.316, align 4
-  %.317 = add nsw i64 %.296, 16
-  store i64 %.317, ptr %i1
+  %.276 = mul i64 %H, %.29
+  %.277 = mul i64 %H, %.263
+  %.278 = add i64 %.276, %.277
+  %.279 = add i64 %.278, %.274
+  %.280 = getelementptr float, ptr %x, i64 %.279
+  %.281 = load <16 x float>, ptr %.280, align 4
+  %.282 = insertelement <16 x float> poison, float %.267, i32 0
+  %.283 = shufflevector <16 x float> %.282, <16 x float> poison, <16 x i32> zeroinitializer
+  %.284 = fsub <16 x float> %.281, %.283
+  %.285 = insertelement <16 x float> poison, float %.269, i32 0
+  %.286 = shufflevector <16 x float> %.285, <16 x float> poison, <16 x i32> zeroinitializer
+  %.287 = fmul <16 x float> %.284, %.286
+  %.288 = getelementptr float, ptr %weight, i64 %.274
+  %.289 = load <16 x float>, ptr %.288, align 4
+  %.290 = fmul <16 x float> %.287, %.289
+  %.291 = getelementptr float, ptr %bias, i64 %.274
+  %.292 = load <16 x float>, ptr %.291, align 4
+  %.293 = fadd <16 x float> %.290, %.292
+  %.294 = getelementptr float, ptr %add_1, i64 %.279
+  store <16 x float> %.293, ptr %.294, align 4
+  %.295 = add nsw i64 %.274, 16
+  store i64 %.295, ptr %i1
   br label %i1_test
 i1_end:
-  store i64 %.295, ptr %i1_1
+  store i64 %.273, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.318 = load i64, ptr %i1_1
-  %.319 = icmp slt i64 %.318, %H
-  br i1 %.319, label %i1_body_1, label %i1_end_1
+  %.296 = load i64, ptr %i1_1
+  %.297 = icmp slt i64 %.296, %H
+  br i1 %.297, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.320 = mul i64 -1, %.318
-  %.321 = add i64 %H, %.320
-  %.322 = trunc i64 %.321 to i32
-  %.323 = insertelement <8 x i32> poison, i32 %.322, i32 0
-  %.324 = shufflevector <8 x i32> %.323, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.325 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.324
-  %.326 = mul i64 %H, %.32
-  %.327 = mul i64 %H, %.286
-  %.328 = add i64 %.326, %.327
-  %.329 = add i64 %.328, %.318
-  %.330 = getelementptr float, ptr %x, i64 %.329
-  %.331 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.330, <8 x i1> %.325, <8 x float> zeroinitializer)
-  %.332 = insertelement <8 x float> poison, float %.290, i32 0
-  %.333 = shufflevector <8 x float> %.332, <8 x float> poison, <8 x i32> zeroinitializer
-  %.334 = fsub <8 x float> %.331, %.333
-  %.335 = insertelement <8 x float> poison, float %.292, i32 0
-  %.336 = shufflevector <8 x float> %.335, <8 x float> poison, <8 x i32> zeroinitializer
-  %.337 = fmul <8 x float> %.334, %.336
-  %.338 = getelementptr float, ptr %weight, i64 %.318
-  %.339 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.338, <8 x i1> %.325, <8 x float> zeroinitializer)
-  %.340 = fmul <8 x float> %.337, %.339
-  %.341 = getelementptr float, ptr %bias, i64 %.318
-  %.342 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.341, <8 x i1> %.325, <8 x float> zeroinitializer)
-  %.343 = fadd <8 x float> %.340, %.342
-  %.344 = getelementptr float, ptr %add_1, i64 %.329
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.343, ptr align 4 %.344, <8 x i1> %.325)
-  %.345 = add nsw i64 %.318, 8
-  store i64 %.345, ptr %i1_1
+  %.298 = mul i64 -1, %.296
+  %.299 = add i64 %H, %.298
+  %.300 = trunc i64 %.299 to i32
+  %.301 = insertelement <8 x i32> poison, i32 %.300, i32 0
+  %.302 = shufflevector <8 x i32> %.301, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.303 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.302
+  %.304 = mul i64 %H, %.29
+  %.305 = mul i64 %H, %.263
+  %.306 = add i64 %.304, %.305
+  %.307 = add i64 %.306, %.296
+  %.308 = getelementptr float, ptr %x, i64 %.307
+  %.309 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.308, <8 x i1> %.303, <8 x float> zeroinitializer)
+  %.310 = insertelement <8 x float> poison, float %.267, i32 0
+  %.311 = shufflevector <8 x float> %.310, <8 x float> poison, <8 x i32> zeroinitializer
+  %.312 = fsub <8 x float> %.309, %.311
+  %.313 = insertelement <8 x float> poison, float %.269, i32 0
+  %.314 = shufflevector <8 x float> %.313, <8 x float> poison, <8 x i32> zeroinitializer
+  %.315 = fmul <8 x float> %.312, %.314
+  %.316 = getelementptr float, ptr %weight, i64 %.296
+  %.317 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.316, <8 x i1> %.303, <8 x float> zeroinitializer)
+  %.318 = fmul <8 x float> %.315, %.317
+  %.319 = getelementptr float, ptr %bias, i64 %.296
+  %.320 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.319, <8 x i1> %.303, <8 x float> zeroinitializer)
+  %.321 = fadd <8 x float> %.318, %.320
+  %.322 = getelementptr float, ptr %add_1, i64 %.307
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.321, ptr align 4 %.322, <8 x i1> %.303)
+  %.323 = add nsw i64 %.296, 8
+  store i64 %.323, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
   br label %endif_2
 endif_2:
-  %.346 = add nsw i64 %.286, 1
-  store i64 %.346, ptr %i0_6
+  %.324 = add nsw i64 %.263, 1
+  store i64 %.324, ptr %i0_6
   br label %i0_test_6
 i0_end_6:
-  %.347 = add nsw i64 %.30, 1
-  store i64 %.347, ptr %task
+  %.325 = add nsw i64 %.27, 1
+  store i64 %.325, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -589,216 +567,199 @@ define internal void @"layer_norm_mean.body"(ptr noalias %x, ptr noalias %mean, 
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
-  %.14 = mul i64 %share, %worker
-  %.15 = getelementptr i8, ptr %scratch, i64 %.14
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = mul i64 %share, %worker
+  %.8 = getelementptr i8, ptr %scratch, i64 %.7
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.16 = load i64, ptr %task
-  %.17 = icmp slt i64 %.16, %last
-  br i1 %.17, label %task_body, label %task_end
+  %.9 = load i64, ptr %task
+  %.10 = icmp slt i64 %.9, %last
+  br i1 %.10, label %task_body, label %task_end
 task_body:
-  %.18 = mul i64 %.13, %.16
-  %.19 = mul i64 -1, %.18
-  %.20 = add i64 %B, %.19
-  %.21 = call i64 @llvm.smin.i64(i64 %.13, i64 %.20)
+  %.11 = mul i64 %.6, %.9
+  %.12 = mul i64 -1, %.11
+  %.13 = add i64 %B, %.12
+  %.14 = call i64 @llvm.smin.i64(i64 %.6, i64 %.13)
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.22 = load i64, ptr %i0
-  %.23 = icmp slt i64 %.22, %.21
-  br i1 %.23, label %i0_body, label %i0_end
+  %.15 = load i64, ptr %i0
+  %.16 = icmp slt i64 %.15, %.14
+  br i1 %.16, label %i0_body, label %i0_end
 i0_body:
   store float 0x0000000000000000, ptr %sum
   store double 0x0000000000000000, ptr %carry
-  %.24 = icmp slt i64 0, %H
-  br i1 %.24, label %then, label %endif
+  %.17 = icmp slt i64 0, %H
+  br i1 %.17, label %then, label %endif
 then:
   store i64 0, ptr %run
   br label %run_test
 run_test:
-  %.25 = load i64, ptr %run
-  %.26 = icmp slt i64 %.25, %H
-  br i1 %.26, label %run_body, label %run_end
+  %.18 = load i64, ptr %run
+  %.19 = icmp slt i64 %.18, %H
+  br i1 %.19, label %run_body, label %run_end
 run_body:
-  %.27 = mul i64 -1, %.25
-  %.28 = add i64 %H, %.27
-  %.29 = call i64 @llvm.smin.i64(i64 %.28, i64 4096)
+  %.20 = mul i64 -1, %.18
+  %.21 = add i64 %H, %.20
+  %.22 = call i64 @llvm.smin.i64(i64 %.21, i64 4096)
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_1
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_2
-  %.30 = icmp eq i64 32, 0
-  %.31 = select i1 %.30, i64 0, i64 %.29
-  %.32 = select i1 %.30, i64 1, i64 32
-  %.33 = sdiv i64 %.31, %.32
-  %.34 = srem i64 %.31, %.32
-  %.35 = xor i64 %.34, %.32
-  %.36 = icmp slt i64 %.35, 0
-  %.37 = icmp ne i64 %.34, 0
-  %.38 = and i1 %.36, %.37
-  %.39 = add i64 %.34, %.32
-  %.40 = select i1 %.38, i64 %.39, i64 %.34
-  %.41 = mul i64 -1, %.40
-  %.42 = add i64 %.25, %.29
-  %.43 = add i64 %.42, %.41
-  store i64 %.25, ptr %k
+  %.23 = and i64 %.22, 31
+  %.24 = mul i64 -1, %.23
+  %.25 = add i64 %.18, %.22
+  %.26 = add i64 %.25, %.24
+  store i64 %.18, ptr %k
   br label %k_test
 k_test:
-  %.44 = load i64, ptr %k
-  %.45 = icmp slt i64 %.44, %.43
-  br i1 %.45, label %k_body, label %k_end
+  %.27 = load i64, ptr %k
+  %.28 = icmp slt i64 %.27, %.26
+  br i1 %.28, label %k_body, label %k_end
 k_body:
-  %.46 = mul i64 %H, %.18
-  %.47 = mul i64 %H, %.22
-  %.48 = add i64 %.46, %.47
-  %.49 = add i64 %.48, %.44
-  %.50 = getelementptr float, ptr %x, i64 %.49
-  %.51 = load <32 x float>, ptr %.50, align 4
-  %.52 = load <32 x float>, ptr %sum_1
-  %.53 = fadd <32 x float> %.52, %.51
-  store <32 x float> %.53, ptr %sum_1
-  %.54 = add nsw i64 %.44, 32
-  store i64 %.54, ptr %k
+  %.29 = mul i64 %H, %.11
+  %.30 = mul i64 %H, %.15
+  %.31 = add i64 %.29, %.30
+  %.32 = add i64 %.31, %.27
+  %.33 = getelementptr float, ptr %x, i64 %.32
+  %.34 = load <32 x float>, ptr %.33, align 4
+  %.35 = load <32 x float>, ptr %sum_1
+  %.36 = fadd <32 x float> %.35, %.34
+  store <32 x float> %.36, ptr %sum_1
+  %.37 = add nsw i64 %.27, 32
+  store i64 %.37, ptr %k
   br label %k_test
 k_end:
-  %.55 = add i64 %.25, %.29
-  store i64 %.43, ptr %k_1
+  %.38 = add i64 %.18, %.22
+  store i64 %.26, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.56 = load i64, ptr %k_1
-  %.57 = icmp slt i64 %.56, %.55
-  br i1 %.57, label %k_body_1, label %k_end_1
+  %.39 = load i64, ptr %k_1
+  %.40 = icmp slt i64 %.39, %.38
+  br i1 %.40, label %k_body_1, label %k_end_1
 k_body_1:
-  %.58 = mul i64 -1, %.56
-  %.59 = add i64 %.58, %.25
-  %.60 = add i64 %.59, %.29
-  %.61 = trunc i64 %.60 to i32
-  %.62 = insertelement <8 x i32> poison, i32 %.61, i32 0
-  %.63 = shufflevector <8 x i32> %.62, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.64 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.63
-  %.65 = mul i64 %H, %.18
-  %.66 = mul i64 %H, %.22
-  %.67 = add i64 %.65, %.66
-  %.68 = add i64 %.67, %.56
-  %.69 = getelementptr float, ptr %x, i64 %.68
-  %.70 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.69, <8 x i1> %.64, <8 x float> zeroinitializer)
-  %.71 = load <8 x float>, ptr %sum_2
-  %.72 = fadd <8 x float> %.71, %.70
-  %.73 = load <8 x float>, ptr %sum_2
-  %.74 = select <8 x i1> %.64, <8 x float> %.72, <8 x float> %.73
-  store <8 x float> %.74, ptr %sum_2
-  %.75 = add nsw i64 %.56, 8
-  store i64 %.75, ptr %k_1
+  %.41 = mul i64 -1, %.39
+  %.42 = add i64 %.41, %.18
+  %.43 = add i64 %.42, %.22
+  %.44 = trunc i64 %.43 to i32
+  %.45 = insertelement <8 x i32> poison, i32 %.44, i32 0
+  %.46 = shufflevector <8 x i32> %.45, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.47 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.46
+  %.48 = mul i64 %H, %.11
+  %.49 = mul i64 %H, %.15
+  %.50 = add i64 %.48, %.49
+  %.51 = add i64 %.50, %.39
+  %.52 = getelementptr float, ptr %x, i64 %.51
+  %.53 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.52, <8 x i1> %.47, <8 x float> zeroinitializer)
+  %.54 = load <8 x float>, ptr %sum_2
+  %.55 = fadd <8 x float> %.54, %.53
+  %.56 = load <8 x float>, ptr %sum_2
+  %.57 = select <8 x i1> %.47, <8 x float> %.55, <8 x float> %.56
+  store <8 x float> %.57, ptr %sum_2
+  %.58 = add nsw i64 %.39, 8
+  store i64 %.58, ptr %k_1
   br label %k_test_1
 k_end_1:
-  %.76 = load <32 x float>, ptr %sum_1
-  %.77 = load <32 x float>, ptr %sum_1
-  %.78 = shufflevector <32 x float> %.76, <32 x float> %.77, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.79 = load <32 x float>, ptr %sum_1
-  %.80 = load <32 x float>, ptr %sum_1
-  %.81 = shufflevector <32 x float> %.79, <32 x float> %.80, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.82 = fadd <16 x float> %.78, %.81
-  %.83 = shufflevector <16 x float> %.82, <16 x float> %.82, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.84 = shufflevector <16 x float> %.82, <16 x float> %.82, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.85 = fadd <8 x float> %.83, %.84
-  %.86 = load <8 x float>, ptr %sum_2
-  %.87 = fadd <8 x float> %.85, %.86
-  store <8 x float> %.87, ptr %sum_2
-  %.88 = load <8 x float>, ptr %sum_2
-  %.89 = load <8 x float>, ptr %sum_2
-  %.90 = shufflevector <8 x float> %.88, <8 x float> %.89, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.91 = load <8 x float>, ptr %sum_2
-  %.92 = load <8 x float>, ptr %sum_2
-  %.93 = shufflevector <8 x float> %.91, <8 x float> %.92, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.94 = fadd <4 x float> %.90, %.93
-  %.95 = shufflevector <4 x float> %.94, <4 x float> %.94, <2 x i32> <i32 0, i32 1>
-  %.96 = shufflevector <4 x float> %.94, <4 x float> %.94, <2 x i32> <i32 2, i32 3>
-  %.97 = fadd <2 x float> %.95, %.96
-  %.98 = extractelement <2 x float> %.97, i32 0
-  %.99 = extractelement <2 x float> %.97, i32 1
-  %.100 = fadd float %.98, %.99
-  %.101 = load float, ptr %sum
-  %.102 = fadd float %.101, %.100
-  store float %.102, ptr %sum
-  %.103 = load float, ptr %sum
-  %.104 = fpext float %.103 to double
-  %.105 = load double, ptr %carry
-  %.106 = fadd double %.105, %.104
-  store double %.106, ptr %carry
+  %.59 = load <32 x float>, ptr %sum_1
+  %.60 = load <32 x float>, ptr %sum_1
+  %.61 = shufflevector <32 x float> %.59, <32 x float> %.60, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.62 = load <32 x float>, ptr %sum_1
+  %.63 = load <32 x float>, ptr %sum_1
+  %.64 = shufflevector <32 x float> %.62, <32 x float> %.63, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.65 = fadd <16 x float> %.61, %.64
+  %.66 = shufflevector <16 x float> %.65, <16 x float> %.65, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.67 = shufflevector <16 x float> %.65, <16 x float> %.65, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.68 = fadd <8 x float> %.66, %.67
+  %.69 = load <8 x float>, ptr %sum_2
+  %.70 = fadd <8 x float> %.68, %.69
+  store <8 x float> %.70, ptr %sum_2
+  %.71 = load <8 x float>, ptr %sum_2
+  %.72 = load <8 x float>, ptr %sum_2
+  %.73 = shufflevector <8 x float> %.71, <8 x float> %.72, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.74 = load <8 x float>, ptr %sum_2
+  %.75 = load <8 x float>, ptr %sum_2
+  %.76 = shufflevector <8 x float> %.74, <8 x float> %.75, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.77 = fadd <4 x float> %.73, %.76
+  %.78 = shufflevector <4 x float> %.77, <4 x float> %.77, <2 x i32> <i32 0, i32 1>
+  %.79 = shufflevector <4 x float> %.77, <4 x float> %.77, <2 x i32> <i32 2, i32 3>
+  %.80 = fadd <2 x float> %.78, %.79
+  %.81 = extractelement <2 x float> %.80, i32 0
+  %.82 = extractelement <2 x float> %.80, i32 1
+  %.83 = fadd float %.81, %.82
+  %.84 = load float, ptr %sum
+  %.85 = fadd float %.84, %.83
+  store float %.85, ptr %sum
+  %.86 = load float, ptr %sum
+  %.87 = fpext float %.86 to double
+  %.88 = load double, ptr %carry
+  %.89 = fadd double %.88, %.87
+  store double %.89, ptr %carry
   store float 0x0000000000000000, ptr %sum
-  %.107 = add nsw i64 %.25, 4096
-  store i64 %.107, ptr %run
+  %.90 = add nsw i64 %.18, 4096
+  store i64 %.90, ptr %run
   br label %run_test
 run_end:
   br label %endif
 endif:
-  %.108 = load double, ptr %carry
-  %.109 = fptrunc double %.108 to float
-  %.110 = getelementptr float, ptr %.15, i64 %.22
-  store float %.109, ptr %.110, align 4
-  %.111 = add nsw i64 %.22, 1
-  store i64 %.111, ptr %i0
+  %.91 = load double, ptr %carry
+  %.92 = fptrunc double %.91 to float
+  %.93 = getelementptr float, ptr %.8, i64 %.15
+  store float %.92, ptr %.93, align 4
+  %.94 = add nsw i64 %.15, 1
+  store i64 %.94, ptr %i0
   br label %i0_test
 i0_end:
-  %.112 = sitofp i64 %H to float
-  %.113 = urem i64 %.21, 16
-  %.114 = mul i64 -1, %.113
-  %.115 = add i64 %.21, %.114
+  %.95 = sitofp i64 %H to float
+  %.96 = and i64 %.14, 15
+  %.97 = mul i64 -1, %.96
+  %.98 = add i64 %.14, %.97
   store i64 0, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.116 = load i64, ptr %i0_1
-  %.117 = icmp slt i64 %.116, %.115
-  br i1 %.117, label %i0_body_1, label %i0_end_1
+  %.99 = load i64, ptr %i0_1
+  %.100 = icmp slt i64 %.99, %.98
+  br i1 %.100, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.118 = getelementptr float, ptr %.15, i64 %.116
-  %.119 = load <16 x float>, ptr %.118, align 4
-  %.120 = insertelement <16 x float> poison, float %.112, i32 0
-  %.121 = shufflevector <16 x float> %.120, <16 x float> poison, <16 x i32> zeroinitializer
-  %.122 = fdiv <16 x float> %.119, %.121
-  %.123 = add i64 %.18, %.116
-  %.124 = getelementptr float, ptr %mean, i64 %.123
-  store <16 x float> %.122, ptr %.124, align 4
-  %.125 = add nsw i64 %.116, 16
-  store i64 %.125, ptr %i0_1
+  %.101 = getelementptr float, ptr %.8, i64 %.99
+  %.102 = load <16 x float>, ptr %.101, align 4
+  %.103 = insertelement <16 x float> poison, float %.95, i32 0
+  %.104 = shufflevector <16 x float> %.103, <16 x float> poison, <16 x i32> zeroinitializer
+  %.105 = fdiv <16 x float> %.102, %.104
+  %.106 = add i64 %.11, %.99
+  %.107 = getelementptr float, ptr %mean, i64 %.106
+  store <16 x float> %.105, ptr %.107, align 4
+  %.108 = add nsw i64 %.99, 16
+  store i64 %.108, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
-  store i64 %.115, ptr %i0_2
+  store i64 %.98, ptr %i0_2
   br label %i0_test_2
 i0_test_2:
-  %.126 = load i64, ptr %i0_2
-  %.127 = icmp slt i64 %.126, %.21
-  br i1 %.127, label %i0_body_2, label %i0_end_2
+  %.109 = load i64, ptr %i0_2
+  %.110 = icmp slt i64 %.109, %.14
+  br i1 %.110, label %i0_body_2, label %i0_end_2
 i0_body_2:
-  %.128 = mul i64 -1, %.126
-  %.129 = add i64 %.21, %.128
-  %.130 = trunc i64 %.129 to i32
-  %.131 = insertelement <8 x i32> poison, i32 %.130, i32 0
-  %.132 = shufflevector <8 x i32> %.131, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.133 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.132
-  %.134 = getelementptr float, ptr %.15, i64 %.126
-  %.135 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.134, <8 x i1> %.133, <8 x float> zeroinitializer)
-  %.136 = insertelement <8 x float> poison, float %.112, i32 0
-  %.137 = shufflevector <8 x float> %.136, <8 x float> poison, <8 x i32> zeroinitializer
-  %.138 = fdiv <8 x float> %.135, %.137
-  %.139 = add i64 %.18, %.126
-  %.140 = getelementptr float, ptr %mean, i64 %.139
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.138, ptr align 4 %.140, <8 x i1> %.133)
-  %.141 = add nsw i64 %.126, 8
-  store i64 %.141, ptr %i0_2
+  %.111 = mul i64 -1, %.109
+  %.112 = add i64 %.14, %.111
+  %.113 = trunc i64 %.112 to i32
+  %.114 = insertelement <8 x i32> poison, i32 %.113, i32 0
+  %.115 = shufflevector <8 x i32> %.114, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.116 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.115
+  %.117 = getelementptr float, ptr %.8, i64 %.109
+  %.118 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.117, <8 x i1> %.116, <8 x float> zeroinitializer)
+  %.119 = insertelement <8 x float> poison, float %.95, i32 0
+  %.120 = shufflevector <8 x float> %.119, <8 x float> poison, <8 x i32> zeroinitializer
+  %.121 = fdiv <8 x float> %.118, %.120
+  %.122 = add i64 %.11, %.109
+  %.123 = getelementptr float, ptr %mean, i64 %.122
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.121, ptr align 4 %.123, <8 x i1> %.116)
+  %.124 = add nsw i64 %.109, 8
+  store i64 %.124, ptr %i0_2
   br label %i0_test_2
 i0_end_2:
-  %.142 = add nsw i64 %.16, 1
-  store i64 %.142, ptr %task
+  %.125 = add nsw i64 %.9, 1
+  store i64 %.125, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -841,231 +802,214 @@ define internal void @"layer_norm_scale.body"(ptr noalias %x, ptr noalias %mean,
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
-  %.14 = mul i64 %share, %worker
-  %.15 = getelementptr i8, ptr %scratch, i64 %.14
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = mul i64 %share, %worker
+  %.8 = getelementptr i8, ptr %scratch, i64 %.7
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.16 = load i64, ptr %task
-  %.17 = icmp slt i64 %.16, %last
-  br i1 %.17, label %task_body, label %task_end
+  %.9 = load i64, ptr %task
+  %.10 = icmp slt i64 %.9, %last
+  br i1 %.10, label %task_body, label %task_end
 task_body:
-  %.18 = mul i64 %.13, %.16
-  %.19 = mul i64 -1, %.18
-  %.20 = add i64 %B, %.19
-  %.21 = call i64 @llvm.smin.i64(i64 %.13, i64 %.20)
+  %.11 = mul i64 %.6, %.9
+  %.12 = mul i64 -1, %.11
+  %.13 = add i64 %B, %.12
+  %.14 = call i64 @llvm.smin.i64(i64 %.6, i64 %.13)
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.22 = load i64, ptr %i0
-  %.23 = icmp slt i64 %.22, %.21
-  br i1 %.23, label %i0_body, label %i0_end
+  %.15 = load i64, ptr %i0
+  %.16 = icmp slt i64 %.15, %.14
+  br i1 %.16, label %i0_body, label %i0_end
 i0_body:
   store float 0x0000000000000000, ptr %sum
   store double 0x0000000000000000, ptr %carry
-  %.24 = icmp slt i64 0, %H
-  br i1 %.24, label %then, label %endif
+  %.17 = icmp slt i64 0, %H
+  br i1 %.17, label %then, label %endif
 then:
-  %.25 = add i64 %.18, %.22
-  %.26 = getelementptr float, ptr %mean, i64 %.25
-  %.27 = load float, ptr %.26, align 4
+  %.18 = add i64 %.11, %.15
+  %.19 = getelementptr float, ptr %mean, i64 %.18
+  %.20 = load float, ptr %.19, align 4
   store i64 0, ptr %run
   br label %run_test
 run_test:
-  %.28 = load i64, ptr %run
-  %.29 = icmp slt i64 %.28, %H
-  br i1 %.29, label %run_body, label %run_end
+  %.21 = load i64, ptr %run
+  %.22 = icmp slt i64 %.21, %H
+  br i1 %.22, label %run_body, label %run_end
 run_body:
-  %.30 = mul i64 -1, %.28
-  %.31 = add i64 %H, %.30
-  %.32 = call i64 @llvm.smin.i64(i64 %.31, i64 4096)
+  %.23 = mul i64 -1, %.21
+  %.24 = add i64 %H, %.23
+  %.25 = call i64 @llvm.smin.i64(i64 %.24, i64 4096)
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_1
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_2
-  %.33 = icmp eq i64 32, 0
-  %.34 = select i1 %.33, i64 0, i64 %.32
-  %.35 = select i1 %.33, i64 1, i64 32
-  %.36 = sdiv i64 %.34, %.35
-  %.37 = srem i64 %.34, %.35
-  %.38 = xor i64 %.37, %.35
-  %.39 = icmp slt i64 %.38, 0
-  %.40 = icmp ne i64 %.37, 0
-  %.41 = and i1 %.39, %.40
-  %.42 = add i64 %.37, %.35
-  %.43 = select i1 %.41, i64 %.42, i64 %.37
-  %.44 = mul i64 -1, %.43
-  %.45 = add i64 %.28, %.32
-  %.46 = add i64 %.45, %.44
-  store i64 %.28, ptr %k
+  %.26 = and i64 %.25, 31
+  %.27 = mul i64 -1, %.26
+  %.28 = add i64 %.21, %.25
+  %.29 = add i64 %.28, %.27
+  store i64 %.21, ptr %k
   br label %k_test
 k_test:
-  %.47 = load i64, ptr %k
-  %.48 = icmp slt i64 %.47, %.46
-  br i1 %.48, label %k_body, label %k_end
+  %.30 = load i64, ptr %k
+  %.31 = icmp slt i64 %.30, %.29
+  br i1 %.31, label %k_body, label %k_end
 k_body:
-  %.49 = mul i64 %H, %.18
-  %.50 = mul i64 %H, %.22
-  %.51 = add i64 %.49, %.50
-  %.52 = add i64 %.51, %.47
-  %.53 = getelementptr float, ptr %x, i64 %.52
-  %.54 = load <32 x float>, ptr %.53, align 4
-  %.55 = insertelement <32 x float> poison, float %.27, i32 0
-  %.56 = shufflevector <32 x float> %.55, <32 x float> poison, <32 x i32> zeroinitializer
-  %.57 = fsub <32 x float> %.54, %.56
-  %.58 = load <32 x float>, ptr %sum_1
-  %.59 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.57, <32 x float> %.57, <32 x float> %.58)
-  store <32 x float> %.59, ptr %sum_1
-  %.60 = add nsw i64 %.47, 32
-  store i64 %.60, ptr %k
+  %.32 = mul i64 %H, %.11
+  %.33 = mul i64 %H, %.15
+  %.34 = add i64 %.32, %.33
+  %.35 = add i64 %.34, %.30
+  %.36 = getelementptr float, ptr %x, i64 %.35
+  %.37 = load <32 x float>, ptr %.36, align 4
+  %.38 = insertelement <32 x float> poison, float %.20, i32 0
+  %.39 = shufflevector <32 x float> %.38, <32 x float> poison, <32 x i32> zeroinitializer
+  %.40 = fsub <32 x float> %.37, %.39
+  %.41 = load <32 x float>, ptr %sum_1
+  %.42 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.40, <32 x float> %.40, <32 x float> %.41)
+  store <32 x float> %.42, ptr %sum_1
+  %.43 = add nsw i64 %.30, 32
+  store i64 %.43, ptr %k
   br label %k_test
 k_end:
-  %.61 = add i64 %.28, %.32
-  store i64 %.46, ptr %k_1
+  %.44 = add i64 %.21, %.25
+  store i64 %.29, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.62 = load i64, ptr %k_1
-  %.63 = icmp slt i64 %.62, %.61
-  br i1 %.63, label %k_body_1, label %k_end_1
+  %.45 = load i64, ptr %k_1
+  %.46 = icmp slt i64 %.45, %.44
+  br i1 %.46, label %k_body_1, label %k_end_1
 k_body_1:
-  %.64 = mul i64 -1, %.62
-  %.65 = add i64 %.64, %.28
-  %.66 = add i64 %.65, %.32
-  %.67 = trunc i64 %.66 to i32
-  %.68 = insertelement <8 x i32> poison, i32 %.67, i32 0
-  %.69 = shufflevector <8 x i32> %.68, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.70 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.69
-  %.71 = mul i64 %H, %.18
-  %.72 = mul i64 %H, %.22
-  %.73 = add i64 %.71, %.72
-  %.74 = add i64 %.73, %.62
-  %.75 = getelementptr float, ptr %x, i64 %.74
-  %.76 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.75, <8 x i1> %.70, <8 x float> zeroinitializer)
-  %.77 = insertelement <8 x float> poison, float %.27, i32 0
-  %.78 = shufflevector <8 x float> %.77, <8 x float> poison, <8 x i32> zeroinitializer
-  %.79 = fsub <8 x float> %.76, %.78
-  %.80 = load <8 x float>, ptr %sum_2
-  %.81 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.79, <8 x float> %.79, <8 x float> %.80)
-  %.82 = load <8 x float>, ptr %sum_2
-  %.83 = select <8 x i1> %.70, <8 x float> %.81, <8 x float> %.82
-  store <8 x float> %.83, ptr %sum_2
-  %.84 = add nsw i64 %.62, 8
-  store i64 %.84, ptr %k_1
+  %.47 = mul i64 -1, %.45
+  %.48 = add i64 %.47, %.21
+  %.49 = add i64 %.48, %.25
+  %.50 = trunc i64 %.49 to i32
+  %.51 = insertelement <8 x i32> poison, i32 %.50, i32 0
+  %.52 = shufflevector <8 x i32> %.51, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.53 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.52
+  %.54 = mul i64 %H, %.11
+  %.55 = mul i64 %H, %.15
+  %.56 = add i64 %.54, %.55
+  %.57 = add i64 %.56, %.45
+  %.58 = getelementptr float, ptr %x, i64 %.57
+  %.59 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.58, <8 x i1> %.53, <8 x float> zeroinitializer)
+  %.60 = insertelement <8 x float> poison, float %.20, i32 0
+  %.61 = shufflevector <8 x float> %.60, <8 x float> poison, <8 x i32> zeroinitializer
+  %.62 = fsub <8 x float> %.59, %.61
+  %.63 = load <8 x float>, ptr %sum_2
+  %.64 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.62, <8 x float> %.62, <8 x float> %.63)
+  %.65 = load <8 x float>, ptr %sum_2
+  %.66 = select <8 x i1> %.53, <8 x float> %.64, <8 x float> %.65
+  store <8 x float> %.66, ptr %sum_2
+  %.67 = add nsw i64 %.45, 8
+  store i64 %.67, ptr %k_1
   br label %k_test_1
 k_end_1:
-  %.85 = load <32 x float>, ptr %sum_1
-  %.86 = load <32 x float>, ptr %sum_1
-  %.87 = shufflevector <32 x float> %.85, <32 x float> %.86, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.88 = load <32 x float>, ptr %sum_1
-  %.89 = load <32 x float>, ptr %sum_1
-  %.90 = shufflevector <32 x float> %.88, <32 x float> %.89, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.91 = fadd <16 x float> %.87, %.90
-  %.92 = shufflevector <16 x float> %.91, <16 x float> %.91, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.93 = shufflevector <16 x float> %.91, <16 x float> %.91, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.94 = fadd <8 x float> %.92, %.93
-  %.95 = load <8 x float>, ptr %sum_2
-  %.96 = fadd <8 x float> %.94, %.95
-  store <8 x float> %.96, ptr %sum_2
-  %.97 = load <8 x float>, ptr %sum_2
-  %.98 = load <8 x float>, ptr %sum_2
-  %.99 = shufflevector <8 x float> %.97, <8 x float> %.98, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.100 = load <8 x float>, ptr %sum_2
-  %.101 = load <8 x float>, ptr %sum_2
-  %.102 = shufflevector <8 x float> %.100, <8 x float> %.101, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.103 = fadd <4 x float> %.99, %.102
-  %.104 = shufflevector <4 x float> %.103, <4 x float> %.103, <2 x i32> <i32 0, i32 1>
-  %.105 = shufflevector <4 x float> %.103, <4 x float> %.103, <2 x i32> <i32 2, i32 3>
-  %.106 = fadd <2 x float> %.104, %.105
-  %.107 = extractelement <2 x float> %.106, i32 0
-  %.108 = extractelement <2 x float> %.106, i32 1
-  %.109 = fadd float %.107, %.108
-  %.110 = load float, ptr %sum
-  %.111 = fadd float %.110, %.109
-  store float %.111, ptr %sum
-  %.112 = load float, ptr %sum
-  %.113 = fpext float %.112 to double
-  %.114 = load double, ptr %carry
-  %.115 = fadd double %.114, %.113
-  store double %.115, ptr %carry
+  %.68 = load <32 x float>, ptr %sum_1
+  %.69 = load <32 x float>, ptr %sum_1
+  %.70 = shufflevector <32 x float> %.68, <32 x float> %.69, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.71 = load <32 x float>, ptr %sum_1
+  %.72 = load <32 x float>, ptr %sum_1
+  %.73 = shufflevector <32 x float> %.71, <32 x float> %.72, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.74 = fadd <16 x float> %.70, %.73
+  %.75 = shufflevector <16 x float> %.74, <16 x float> %.74, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.76 = shufflevector <16 x float> %.74, <16 x float> %.74, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.77 = fadd <8 x float> %.75, %.76
+  %.78 = load <8 x float>, ptr %sum_2
+  %.79 = fadd <8 x float> %.77, %.78
+  store <8 x float> %.79, ptr %sum_2
+  %.80 = load <8 x float>, ptr %sum_2
+  %.81 = load <8 x float>, ptr %sum_2
+  %.82 = shufflevector <8 x float> %.80, <8 x float> %.81, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.83 = load <8 x float>, ptr %sum_2
+  %.84 = load <8 x float>, ptr %sum_2
+  %.85 = shufflevector <8 x float> %.83, <8 x float> %.84, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.86 = fadd <4 x float> %.82, %.85
+  %.87 = shufflevector <4 x float> %.86, <4 x float> %.86, <2 x i32> <i32 0, i32 1>
+  %.88 = shufflevector <4 x float> %.86, <4 x float> %.86, <2 x i32> <i32 2, i32 3>
+  %.89 = fadd <2 x float> %.87, %.88
+  %.90 = extractelement <2 x float> %.89, i32 0
+  %.91 = extractelement <2 x float> %.89, i32 1
+  %.92 = fadd float %.90, %.91
+  %.93 = load float, ptr %sum
+  %.94 = fadd float %.93, %.92
+  store float %.94, ptr %sum
+  %.95 = load float, ptr %sum
+  %.96 = fpext float %.95 to double
+  %.97 = load double, ptr %carry
+  %.98 = fadd double %.97, %.96
+  store double %.98, ptr %carry
   store float 0x0000000000000000, ptr %sum
-  %.116 = add nsw i64 %.28, 4096
-  store i64 %.116, ptr %run
+  %.99 = add nsw i64 %.21, 4096
+  store i64 %.99, ptr %run
   br label %run_test
 run_end:
   br label %endif
 endif:
-  %.117 = load double, ptr %carry
-  %.118 = fptrunc double %.117 to float
-  %.119 = getelementptr float, ptr %.15, i64 %.22
-  store float %.118, ptr %.119, align 4
-  %.120 = add nsw i64 %.22, 1
-  store i64 %.120, ptr %i0
+  %.100 = load double, ptr %carry
+  %.101 = fptrunc double %.100 to float
+  %.102 = getelementptr float, ptr %.8, i64 %.15
+  store float %.101, ptr %.102, align 4
+  %.103 = add nsw i64 %.15, 1
+  store i64 %.103, ptr %i0
   br label %i0_test
 i0_end:
-  %.121 = sitofp i64 %H to float
-  %.122 = urem i64 %.21, 32
-  %.123 = mul i64 -1, %.122
-  %.124 = add i64 %.21, %.123
+  %.104 = sitofp i64 %H to float
+  %.105 = and i64 %.14, 31
+  %.106 = mul i64 -1, %.105
+  %.107 = add i64 %.14, %.106
   store i64 0, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.125 = load i64, ptr %i0_1
-  %.126 = icmp slt i64 %.125, %.124
-  br i1 %.126, label %i0_body_1, label %i0_end_1
+  %.108 = load i64, ptr %i0_1
+  %.109 = icmp slt i64 %.108, %.107
+  br i1 %.109, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.127 = getelementptr float, ptr %.15, i64 %.125
-  %.128 = load <32 x float>, ptr %.127, align 4
-  %.129 = insertelement <32 x float> poison, float %.121, i32 0
-  %.130 = shufflevector <32 x float> %.129, <32 x float> poison, <32 x i32> zeroinitializer
-  %.131 = fdiv <32 x float> %.128, %.130
-  %.132 = fadd <32 x float> %.131, splat (float 0x3EE4F8B580000000)
-  %.133 = call <32 x float> @llvm.sqrt.v32f32(<32 x float> %.132)
-  %.134 = fdiv <32 x float> splat (float 0x3FF0000000000000), %.133
-  %.135 = add i64 %.18, %.125
-  %.136 = getelementptr float, ptr %scale, i64 %.135
-  store <32 x float> %.134, ptr %.136, align 4
-  %.137 = add nsw i64 %.125, 32
-  store i64 %.137, ptr %i0_1
+  %.110 = getelementptr float, ptr %.8, i64 %.108
+  %.111 = load <32 x float>, ptr %.110, align 4
+  %.112 = insertelement <32 x float> poison, float %.104, i32 0
+  %.113 = shufflevector <32 x float> %.112, <32 x float> poison, <32 x i32> zeroinitializer
+  %.114 = fdiv <32 x float> %.111, %.113
+  %.115 = fadd <32 x float> %.114, splat (float 0x3EE4F8B580000000)
+  %.116 = call <32 x float> @llvm.sqrt.v32f32(<32 x float> %.115)
+  %.117 = fdiv <32 x float> splat (float 0x3FF0000000000000), %.116
+  %.118 = add i64 %.11, %.108
+  %.119 = getelementptr float, ptr %scale, i64 %.118
+  store <32 x float> %.117, ptr %.119, align 4
+  %.120 = add nsw i64 %.108, 32
+  store i64 %.120, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
-  store i64 %.124, ptr %i0_2
+  store i64 %.107, ptr %i0_2
   br label %i0_test_2
 i0_test_2:
-  %.138 = load i64, ptr %i0_2
-  %.139 = icmp slt i64 %.138, %.21
-  br i1 %.139, label %i0_body_2, label %i0_end_2
+  %.121 = load i64, ptr %i0_2
+  %.122 = icmp slt i64 %.121, %.14
+  br i1 %.122, label %i0_body_2, label %i0_end_2
 i0_body_2:
-  %.140 = mul i64 -1, %.138
-  %.141 = add i64 %.21, %.140
-  %.142 = trunc i64 %.141 to i32
-  %.143 = insertelement <8 x i32> poison, i32 %.142, i32 0
-  %.144 = shufflevector <8 x i32> %.143, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.145 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.144
-  %.146 = getelementptr float, ptr %.15, i64 %.138
-  %.147 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.146, <8 x i1> %.145, <8 x float> zeroinitializer)
-  %.148 = insertelement <8 x float> poison, float %.121, i32 0
-  %.149 = shufflevector <8 x float> %.148, <8 x float> poison, <8 x i32> zeroinitializer
-  %.150 = fdiv <8 x float> %.147, %.149
-  %.151 = fadd <8 x float> %.150, splat (float 0x3EE4F8B580000000)
-  %.152 = call <8 x float> @llvm.sqrt.v8f32(<8 x float> %.151)
-  %.153 = fdiv <8 x float> splat (float 0x3FF0000000000000), %.152
-  %.154 = add i64 %.18, %.138
-  %.155 = getelementptr float, ptr %scale, i64 %.154
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.153, ptr align 4 %.155, <8 x i1> %.145)
-  %.156 = add nsw i64 %.138, 8
-  store i64 %.156, ptr %i0_2
+  %.123 = mul i64 -1, %.121
+  %.124 = add i64 %.14, %.123
+  %.125 = trunc i64 %.124 to i32
+  %.126 = insertelement <8 x i32> poison, i32 %.125, i32 0
+  %.127 = shufflevector <8 x i32> %.126, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.128 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.127
+  %.129 = getelementptr float, ptr %.8, i64 %.121
+  %.130 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.129, <8 x i1> %.128, <8 x float> zeroinitializer)
+  %.131 = insertelement <8 x float> poison, float %.104, i32 0
+  %.132 = shufflevector <8 x float> %.131, <8 x float> poison, <8 x i32> zeroinitializer
+  %.133 = fdiv <8 x float> %.130, %.132
+  %.134 = fadd <8 x float> %.133, splat (float 0x3EE4F8B580000000)
+  %.135 = call <8 x float> @llvm.sqrt.v8f32(<8 x float> %.134)
+  %.136 = fdiv <8 x float> splat (float 0x3FF0000000000000), %.135
+  %.137 = add i64 %.11, %.121
+  %.138 = getelementptr float, ptr %scale, i64 %.137
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.136, ptr align 4 %.138, <8 x i1> %.128)
+  %.139 = add nsw i64 %.121, 8
+  store i64 %.139, ptr %i0_2
   br label %i0_test_2
 i0_end_2:
-  %.157 = add nsw i64 %.16, 1
-  store i64 %.157, ptr %task
+  %.140 = add nsw i64 %.9, 1
+  store i64 %.140, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -1100,170 +1044,152 @@ define internal void @"layer_norm_add_1_1.body"(ptr noalias %x, ptr noalias %mea
   %i1 = alloca i64
   %i1_1 = alloca i64
   %.0 = add i64 %H, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %B, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %H, -1
-  %.19 = icmp eq i64 %.4, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.4
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %B, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %H, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.5, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.5
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.31 = load i64, ptr %task
-  %.32 = icmp slt i64 %.31, %last
-  br i1 %.32, label %task_body, label %task_end
+  %.27 = load i64, ptr %task
+  %.28 = icmp slt i64 %.27, %last
+  br i1 %.28, label %task_body, label %task_end
 task_body:
-  %.33 = icmp eq i64 %.30, 0
-  %.34 = select i1 %.33, i64 0, i64 %.31
-  %.35 = select i1 %.33, i64 1, i64 %.30
-  %.36 = sdiv i64 %.34, %.35
-  %.37 = srem i64 %.34, %.35
-  %.38 = xor i64 %.37, %.35
-  %.39 = icmp slt i64 %.38, 0
-  %.40 = icmp ne i64 %.37, 0
-  %.41 = and i1 %.39, %.40
-  %.42 = add i64 %.37, %.35
-  %.43 = select i1 %.41, i64 %.42, i64 %.37
-  %.44 = mul i64 %.3, %.43
-  %.45 = mul i64 -32, %.44
-  %.46 = add i64 %H, %.45
-  %.47 = call i64 @llvm.smin.i64(i64 %.4, i64 %.46)
-  %.48 = icmp eq i64 %.30, 0
-  %.49 = select i1 %.48, i64 0, i64 %.31
-  %.50 = select i1 %.48, i64 1, i64 %.30
-  %.51 = sdiv i64 %.49, %.50
-  %.52 = srem i64 %.49, %.50
-  %.53 = xor i64 %.52, %.50
-  %.54 = icmp slt i64 %.53, 0
-  %.55 = icmp ne i64 %.52, 0
-  %.56 = and i1 %.54, %.55
-  %.57 = sub i64 %.51, 1
-  %.58 = select i1 %.56, i64 %.57, i64 %.51
-  %.59 = mul i64 %.17, %.58
-  %.60 = mul i64 -1, %.59
-  %.61 = add i64 %B, %.60
-  %.62 = call i64 @llvm.smin.i64(i64 %.17, i64 %.61)
+  %.29 = icmp eq i64 %.26, 0
+  %.30 = select i1 %.29, i64 0, i64 %.27
+  %.31 = select i1 %.29, i64 1, i64 %.26
+  %.32 = urem i64 %.30, %.31
+  %.33 = mul i64 %.4, %.32
+  %.34 = mul i64 -32, %.33
+  %.35 = add i64 %H, %.34
+  %.36 = call i64 @llvm.smin.i64(i64 %.5, i64 %.35)
+  %.37 = icmp eq i64 %.26, 0
+  %.38 = select i1 %.37, i64 0, i64 %.27
+  %.39 = select i1 %.37, i64 1, i64 %.26
+  %.40 = udiv i64 %.38, %.39
+  %.41 = mul i64 %.11, %.40
+  %.42 = mul i64 -1, %.41
+  %.43 = add i64 %B, %.42
+  %.44 = call i64 @llvm.smin.i64(i64 %.11, i64 %.43)
+  %.52 = and i64 %.36, 15
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.63 = load i64, ptr %i0
-  %.64 = icmp slt i64 %.63, %.62
-  br i1 %.64, label %i0_body, label %i0_end
+  %.45 = load i64, ptr %i0
+  %.46 = icmp slt i64 %.45, %.44
+  br i1 %.46, label %i0_body, label %i0_end
 i0_body:
-  %.65 = add i64 %.59, %.63
-  %.66 = getelementptr float, ptr %mean, i64 %.65
-  %.67 = load float, ptr %.66, align 4
-  %.68 = getelementptr float, ptr %scale, i64 %.65
-  %.69 = load float, ptr %.68, align 4
-  %.70 = urem i64 %.47, 16
-  %.71 = mul i64 -1, %.70
-  %.72 = add i64 %.47, %.71
+  %.47 = add i64 %.41, %.45
+  %.48 = getelementptr float, ptr %mean, i64 %.47
+  %.49 = load float, ptr %.48, align 4
+  %.50 = getelementptr float, ptr %scale, i64 %.47
+  %.51 = load float, ptr %.50, align 4
+  %.53 = mul i64 -1, %.52
+  %.54 = add i64 %.36, %.53
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.73 = load i64, ptr %i1
-  %.74 = icmp slt i64 %.73, %.72
-  br i1 %.74, label %i1_body, label %i1_end
+  %.55 = load i64, ptr %i1
+  %.56 = icmp slt i64 %.55, %.54
+  br i1 %.56, label %i1_body, label %i1_end
 i1_body:
-  %.75 = mul i64 32, %.44
-  %.76 = mul i64 %H, %.59
-  %.77 = mul i64 %H, %.63
-  %.78 = add i64 %.75, %.76
-  %.79 = add i64 %.78, %.77
-  %.80 = add i64 %.79, %.73
-  %.81 = getelementptr float, ptr %x, i64 %.80
-  %.82 = load <16 x float>, ptr %.81, align 4
-  %.83 = insertelement <16 x float> poison, float %.67, i32 0
-  %.84 = shufflevector <16 x float> %.83, <16 x float> poison, <16 x i32> zeroinitializer
-  %.85 = fsub <16 x float> %.82, %.84
-  %.86 = insertelement <16 x float> poison, float %.69, i32 0
-  %.87 = shufflevector <16 x float> %.86, <16 x float> poison, <16 x i32> zeroinitializer
-  %.88 = fmul <16 x float> %.85, %.87
-  %.89 = mul i64 32, %.44
-  %.90 = add i64 %.89, %.73
-  %.91 = getelementptr float, ptr %weight, i64 %.90
-  %.92 = load <16 x float>, ptr %.91, align 4
-  %.93 = fmul <16 x float> %.88, %.92
-  %.94 = getelementptr float, ptr %bias, i64 %.90
-  %.95 = load <16 x float>, ptr %.94, align 4
-  %.96 = fadd <16 x float> %.93, %.95
-  %.97 = getelementptr float, ptr %add_1, i64 %.80
-  store <16 x float> %.96, ptr %.97, align 4
-  %.98 = add nsw i64 %.73, 16
-  store i64 %.98, ptr %i1
+  %.57 = mul i64 32, %.33
+  %.58 = mul i64 %H, %.41
+  %.59 = mul i64 %H, %.45
+  %.60 = add i64 %.57, %.58
+  %.61 = add i64 %.60, %.59
+  %.62 = add i64 %.61, %.55
+  %.63 = getelementptr float, ptr %x, i64 %.62
+  %.64 = load <16 x float>, ptr %.63, align 4
+  %.65 = insertelement <16 x float> poison, float %.49, i32 0
+  %.66 = shufflevector <16 x float> %.65, <16 x float> poison, <16 x i32> zeroinitializer
+  %.67 = fsub <16 x float> %.64, %.66
+  %.68 = insertelement <16 x float> poison, float %.51, i32 0
+  %.69 = shufflevector <16 x float> %.68, <16 x float> poison, <16 x i32> zeroinitializer
+  %.70 = fmul <16 x float> %.67, %.69
+  %.71 = mul i64 32, %.33
+  %.72 = add i64 %.71, %.55
+  %.73 = getelementptr float, ptr %weight, i64 %.72
+  %.74 = load <16 x float>, ptr %.73, align 4
+  %.75 = fmul <16 x float> %.70, %.74
+  %.76 = getelementptr float, ptr %bias, i64 %.72
+  %.77 = load <16 x float>, ptr %.76, align 4
+  %.78 = fadd <16 x float> %.75, %.77
+  %.79 = getelementptr float, ptr %add_1, i64 %.62
+  store <16 x float> %.78, ptr %.79, align 4
+  %.80 = add nsw i64 %.55, 16
+  store i64 %.80, ptr %i1
   br label %i1_test
 i1_end:
-  store i64 %.72, ptr %i1_1
+  store i64 %.54, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.99 = load i64, ptr %i1_1
-  %.100 = icmp slt i64 %.99, %.47
-  br i1 %.100, label %i1_body_1, label %i1_end_1
+  %.81 = load i64, ptr %i1_1
+  %.82 = icmp slt i64 %.81, %.36
+  br i1 %.82, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.101 = mul i64 -1, %.99
-  %.102 = add i64 %.47, %.101
-  %.103 = trunc i64 %.102 to i32
-  %.104 = insertelement <8 x i32> poison, i32 %.103, i32 0
-  %.105 = shufflevector <8 x i32> %.104, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.106 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.105
-  %.107 = mul i64 32, %.44
-  %.108 = mul i64 %H, %.59
-  %.109 = mul i64 %H, %.63
-  %.110 = add i64 %.107, %.108
-  %.111 = add i64 %.110, %.109
-  %.112 = add i64 %.111, %.99
-  %.113 = getelementptr float, ptr %x, i64 %.112
-  %.114 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.113, <8 x i1> %.106, <8 x float> zeroinitializer)
-  %.115 = insertelement <8 x float> poison, float %.67, i32 0
-  %.116 = shufflevector <8 x float> %.115, <8 x float> poison, <8 x i32> zeroinitializer
-  %.117 = fsub <8 x float> %.114, %.116
-  %.118 = insertelement <8 x float> poison, float %.69, i32 0
-  %.119 = shufflevector <8 x float> %.118, <8 x float> poison, <8 x i32> zeroinitializer
-  %.120 = fmul <8 x float> %.117, %.119
-  %.121 = mul i64 32, %.44
-  %.122 = add i64 %.121, %.99
-  %.123 = getelementptr float, ptr %weight, i64 %.122
-  %.124 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.123, <8 x i1> %.106, <8 x float> zeroinitializer)
-  %.125 = fmul <8 x float> %.120, %.124
-  %.126 = getelementptr float, ptr %bias, i64 %.122
-  %.127 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.126, <8 x i1> %.106, <8 x float> zeroinitializer)
-  %.128 = fadd <8 x float> %.125, %.127
-  %.129 = getelementptr float, ptr %add_1, i64 %.112
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.128, ptr align 4 %.129, <8 x i1> %.106)
-  %.130 = add nsw i64 %.99, 8
-  store i64 %.130, ptr %i1_1
+  %.83 = mul i64 -1, %.81
+  %.84 = add i64 %.36, %.83
+  %.85 = trunc i64 %.84 to i32
+  %.86 = insertelement <8 x i32> poison, i32 %.85, i32 0
+  %.87 = shufflevector <8 x i32> %.86, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.88 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.87
+  %.89 = mul i64 32, %.33
+  %.90 = mul i64 %H, %.41
+  %.91 = mul i64 %H, %.45
+  %.92 = add i64 %.89, %.90
+  %.93 = add i64 %.92, %.91
+  %.94 = add i64 %.93, %.81
+  %.95 = getelementptr float, ptr %x, i64 %.94
+  %.96 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.95, <8 x i1> %.88, <8 x float> zeroinitializer)
+  %.97 = insertelement <8 x float> poison, float %.49, i32 0
+  %.98 = shufflevector <8 x float> %.97, <8 x float> poison, <8 x i32> zeroinitializer
+  %.99 = fsub <8 x float> %.96, %.98
+  %.100 = insertelement <8 x float> poison, float %.51, i32 0
+  %.101 = shufflevector <8 x float> %.100, <8 x float> poison, <8 x i32> zeroinitializer
+  %.102 = fmul <8 x float> %.99, %.101
+  %.103 = mul i64 32, %.33
+  %.104 = add i64 %.103, %.81
+  %.105 = getelementptr float, ptr %weight, i64 %.104
+  %.106 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.105, <8 x i1> %.88, <8 x float> zeroinitializer)
+  %.107 = fmul <8 x float> %.102, %.106
+  %.108 = getelementptr float, ptr %bias, i64 %.104
+  %.109 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.108, <8 x i1> %.88, <8 x float> zeroinitializer)
+  %.110 = fadd <8 x float> %.107, %.109
+  %.111 = getelementptr float, ptr %add_1, i64 %.94
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.110, ptr align 4 %.111, <8 x i1> %.88)
+  %.112 = add nsw i64 %.81, 8
+  store i64 %.112, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
-  %.131 = add nsw i64 %.63, 1
-  store i64 %.131, ptr %i0
+  %.113 = add nsw i64 %.45, 1
+  store i64 %.113, ptr %i0
   br label %i0_test
 i0_end:
-  %.132 = add nsw i64 %.31, 1
-  store i64 %.132, ptr %task
+  %.114 = add nsw i64 %.27, 1
+  store i64 %.114, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -1305,238 +1231,227 @@ define internal void @"layer_norm_launch.body"(i64 %B, i64 %H, i64 %workers, ptr
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
-  %.14 = add i64 %B, -1
-  %.15 = icmp eq i64 %.13, 0
-  %.16 = select i1 %.15, i64 0, i64 %.14
-  %.17 = select i1 %.15, i64 1, i64 %.13
-  %.18 = sdiv i64 %.16, %.17
-  %.19 = srem i64 %.16, %.17
-  %.20 = xor i64 %.19, %.17
-  %.21 = icmp slt i64 %.20, 0
-  %.22 = icmp ne i64 %.19, 0
-  %.23 = and i1 %.21, %.22
-  %.24 = sub i64 %.18, 1
-  %.25 = select i1 %.23, i64 %.24, i64 %.18
-  %.26 = add i64 %.25, 1
-  %.27 = icmp eq i64 %.0, 0
-  %.28 = select i1 %.27, i64 0, i64 4096
-  %.29 = select i1 %.27, i64 1, i64 %.0
-  %.30 = sdiv i64 %.28, %.29
-  %.31 = srem i64 %.28, %.29
-  %.32 = xor i64 %.31, %.29
-  %.33 = icmp slt i64 %.32, 0
-  %.34 = icmp ne i64 %.31, 0
-  %.35 = and i1 %.33, %.34
-  %.36 = sub i64 %.30, 1
-  %.37 = select i1 %.35, i64 %.36, i64 %.30
-  %.38 = call i64 @llvm.smin.i64(i64 %B, i64 %.37)
-  %.39 = call i64 @llvm.smax.i64(i64 %.38, i64 1)
-  %.40 = icmp eq i64 %.39, 0
-  %.41 = select i1 %.40, i64 0, i64 %.14
-  %.42 = select i1 %.40, i64 1, i64 %.39
-  %.43 = sdiv i64 %.41, %.42
-  %.44 = srem i64 %.41, %.42
-  %.45 = xor i64 %.44, %.42
-  %.46 = icmp slt i64 %.45, 0
-  %.47 = icmp ne i64 %.44, 0
-  %.48 = and i1 %.46, %.47
-  %.49 = sub i64 %.43, 1
-  %.50 = select i1 %.48, i64 %.49, i64 %.43
-  %.51 = add i64 %.50, 1
-  %.52 = icmp eq i64 %.0, 0
-  %.53 = select i1 %.52, i64 0, i64 4096
-  %.54 = select i1 %.52, i64 1, i64 %.0
-  %.55 = sdiv i64 %.53, %.54
-  %.56 = srem i64 %.53, %.54
-  %.57 = xor i64 %.56, %.54
-  %.58 = icmp slt i64 %.57, 0
-  %.59 = icmp ne i64 %.56, 0
-  %.60 = and i1 %.58, %.59
-  %.61 = sub i64 %.55, 1
-  %.62 = select i1 %.60, i64 %.61, i64 %.55
-  %.63 = call i64 @llvm.smin.i64(i64 %B, i64 %.62)
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = add i64 %B, -1
+  %.8 = freeze i64 %.7
+  %.9 = icmp eq i64 %.6, 0
+  %.10 = select i1 %.9, i64 0, i64 %.8
+  %.11 = select i1 %.9, i64 1, i64 %.6
+  %.12 = sdiv i64 %.10, %.11
+  %.13 = srem i64 %.10, %.11
+  %.14 = xor i64 %.13, %.11
+  %.15 = icmp slt i64 %.14, 0
+  %.16 = icmp ne i64 %.13, 0
+  %.17 = and i1 %.15, %.16
+  %.18 = sub i64 %.12, 1
+  %.19 = select i1 %.17, i64 %.18, i64 %.12
+  %.20 = add i64 %.19, 1
+  %.21 = freeze i64 %.20
+  %.22 = icmp eq i64 %.0, 0
+  %.23 = select i1 %.22, i64 0, i64 4096
+  %.24 = select i1 %.22, i64 1, i64 %.0
+  %.25 = udiv i64 %.23, %.24
+  %.26 = call i64 @llvm.smin.i64(i64 %B, i64 %.25)
+  %.27 = call i64 @llvm.smax.i64(i64 %.26, i64 1)
+  %.28 = icmp eq i64 %.27, 0
+  %.29 = select i1 %.28, i64 0, i64 %.8
+  %.30 = select i1 %.28, i64 1, i64 %.27
+  %.31 = sdiv i64 %.29, %.30
+  %.32 = srem i64 %.29, %.30
+  %.33 = xor i64 %.32, %.30
+  %.34 = icmp slt i64 %.33, 0
+  %.35 = icmp ne i64 %.32, 0
+  %.36 = and i1 %.34, %.35
+  %.37 = sub i64 %.31, 1
+  %.38 = select i1 %.36, i64 %.37, i64 %.31
+  %.39 = add i64 %.38, 1
+  %.40 = freeze i64 %.39
+  %.41 = icmp eq i64 %.0, 0
+  %.42 = select i1 %.41, i64 0, i64 4096
+  %.43 = select i1 %.41, i64 1, i64 %.0
+  %.44 = udiv i64 %.42, %.43
+  %.45 = call i64 @llvm.smin.i64(i64 %B, i64 %.44)
+  %.46 = call i64 @llvm.smax.i64(i64 %.45, i64 1)
+  %.47 = icmp eq i64 %.46, 0
+  %.48 = select i1 %.47, i64 0, i64 %.8
+  %.49 = select i1 %.47, i64 1, i64 %.46
+  %.50 = sdiv i64 %.48, %.49
+  %.51 = srem i64 %.48, %.49
+  %.52 = xor i64 %.51, %.49
+  %.53 = icmp slt i64 %.52, 0
+  %.54 = icmp ne i64 %.51, 0
+  %.55 = and i1 %.53, %.54
+  %.56 = sub i64 %.50, 1
+  %.57 = select i1 %.55, i64 %.56, i64 %.50
+  %.58 = add i64 %.57, 1
+  %.59 = freeze i64 %.58
+  %.60 = add i64 %H, 31
+  %.61 = freeze i64 %.60
+  %.62 = ashr i64 %.61, 5
+  %.63 = call i64 @llvm.smin.i64(i64 %.62, i64 128)
   %.64 = call i64 @llvm.smax.i64(i64 %.63, i64 1)
-  %.65 = icmp eq i64 %.64, 0
-  %.66 = select i1 %.65, i64 0, i64 %.14
-  %.67 = select i1 %.65, i64 1, i64 %.64
-  %.68 = sdiv i64 %.66, %.67
-  %.69 = srem i64 %.66, %.67
-  %.70 = xor i64 %.69, %.67
-  %.71 = icmp slt i64 %.70, 0
-  %.72 = icmp ne i64 %.69, 0
-  %.73 = and i1 %.71, %.72
-  %.74 = sub i64 %.68, 1
-  %.75 = select i1 %.73, i64 %.74, i64 %.68
-  %.76 = add i64 %.75, 1
-  %.77 = add i64 %H, 31
-  %.78 = udiv i64 %.77, 32
-  %.79 = call i64 @llvm.smin.i64(i64 %.78, i64 128)
-  %.80 = call i64 @llvm.smax.i64(i64 %.79, i64 1)
-  %.81 = mul i64 32, %.80
-  %.82 = icmp eq i64 %.81, 0
-  %.83 = select i1 %.82, i64 0, i64 4096
-  %.84 = select i1 %.82, i64 1, i64 %.81
-  %.85 = sdiv i64 %.83, %.84
-  %.86 = srem i64 %.83, %.84
-  %.87 = xor i64 %.86, %.84
-  %.88 = icmp slt i64 %.87, 0
-  %.89 = icmp ne i64 %.86, 0
-  %.90 = and i1 %.88, %.89
-  %.91 = sub i64 %.85, 1
-  %.92 = select i1 %.90, i64 %.91, i64 %.85
-  %.93 = call i64 @llvm.smin.i64(i64 %B, i64 %.92)
-  %.94 = call i64 @llvm.smax.i64(i64 %.93, i64 1)
-  %.95 = icmp eq i64 %.94, 0
-  %.96 = select i1 %.95, i64 0, i64 %.14
-  %.97 = select i1 %.95, i64 1, i64 %.94
-  %.98 = sdiv i64 %.96, %.97
-  %.99 = srem i64 %.96, %.97
-  %.100 = xor i64 %.99, %.97
-  %.101 = icmp slt i64 %.100, 0
-  %.102 = icmp ne i64 %.99, 0
-  %.103 = and i1 %.101, %.102
-  %.104 = sub i64 %.98, 1
-  %.105 = select i1 %.103, i64 %.104, i64 %.98
-  %.106 = add i64 %.105, 1
-  %.107 = add i64 %H, -1
-  %.108 = icmp eq i64 %.81, 0
-  %.109 = select i1 %.108, i64 0, i64 %.107
-  %.110 = select i1 %.108, i64 1, i64 %.81
-  %.111 = sdiv i64 %.109, %.110
-  %.112 = srem i64 %.109, %.110
-  %.113 = xor i64 %.112, %.110
-  %.114 = icmp slt i64 %.113, 0
-  %.115 = icmp ne i64 %.112, 0
-  %.116 = and i1 %.114, %.115
-  %.117 = sub i64 %.111, 1
-  %.118 = select i1 %.116, i64 %.117, i64 %.111
-  %.119 = add i64 %.118, 1
-  %.120 = mul i64 %.106, %.119
-  %.121 = mul i64 -1, %.0
-  %.122 = add i64 %.121, 65536
-  %.123 = mul i64 -1, %workers
-  %.124 = add i64 %B, %.123
-  %.125 = call i64 @llvm.smax.i64(i64 %.122, i64 %.124)
-  %.126 = call i64 @llvm.smin.i64(i64 %.125, i64 0)
-  %.127 = add i64 %.126, 1
-  %.128 = call i64 @llvm.smax.i64(i64 %.127, i64 0)
-  %.129 = mul i64 -1, %.128
-  %.130 = add i64 %.129, 1
-  %.131 = add i64 %.13, 31
-  %.132 = udiv i64 %.131, 32
-  %.133 = mul i64 512, %.132
-  %.134 = mul i64 %.133, %.128
-  %.135 = add i64 %.39, 31
-  %.136 = udiv i64 %.135, 32
-  %.137 = mul i64 128, %.136
-  %.138 = mul i64 %.137, %.130
-  %.139 = call i64 @llvm.smax.i64(i64 %.138, i64 %.134)
-  %.140 = add i64 %.64, 31
-  %.141 = udiv i64 %.140, 32
-  %.142 = mul i64 128, %.141
-  %.143 = mul i64 %.142, %.130
-  %.144 = call i64 @llvm.smax.i64(i64 %.143, i64 %.139)
-  %.145 = mul i64 %B, %.130
-  %.146 = add i64 %.145, 31
-  %.147 = udiv i64 %.146, 32
-  %.148 = mul i64 128, %.147
-  %.149 = mul i64 %workers, %.144
-  %.150 = add i64 %.148, %.149
-  %.151 = mul i64 %workers, %.144
-  %.152 = getelementptr i8, ptr %arena, i64 %.151
-  %.153 = getelementptr i8, ptr %arena, i64 %.150
-  %.154 = icmp slt i64 0, %.128
-  br i1 %.154, label %then, label %endif
+  %.65 = mul i64 32, %.64
+  %.66 = icmp eq i64 %.65, 0
+  %.67 = select i1 %.66, i64 0, i64 4096
+  %.68 = select i1 %.66, i64 1, i64 %.65
+  %.69 = udiv i64 %.67, %.68
+  %.70 = call i64 @llvm.smin.i64(i64 %B, i64 %.69)
+  %.71 = call i64 @llvm.smax.i64(i64 %.70, i64 1)
+  %.72 = icmp eq i64 %.71, 0
+  %.73 = select i1 %.72, i64 0, i64 %.8
+  %.74 = select i1 %.72, i64 1, i64 %.71
+  %.75 = sdiv i64 %.73, %.74
+  %.76 = srem i64 %.73, %.74
+  %.77 = xor i64 %.76, %.74
+  %.78 = icmp slt i64 %.77, 0
+  %.79 = icmp ne i64 %.76, 0
+  %.80 = and i1 %.78, %.79
+  %.81 = sub i64 %.75, 1
+  %.82 = select i1 %.80, i64 %.81, i64 %.75
+  %.83 = add i64 %.82, 1
+  %.84 = freeze i64 %.83
+  %.85 = add i64 %H, -1
+  %.86 = freeze i64 %.85
+  %.87 = icmp eq i64 %.65, 0
+  %.88 = select i1 %.87, i64 0, i64 %.86
+  %.89 = select i1 %.87, i64 1, i64 %.65
+  %.90 = sdiv i64 %.88, %.89
+  %.91 = srem i64 %.88, %.89
+  %.92 = xor i64 %.91, %.89
+  %.93 = icmp slt i64 %.92, 0
+  %.94 = icmp ne i64 %.91, 0
+  %.95 = and i1 %.93, %.94
+  %.96 = sub i64 %.90, 1
+  %.97 = select i1 %.95, i64 %.96, i64 %.90
+  %.98 = add i64 %.97, 1
+  %.99 = freeze i64 %.98
+  %.100 = mul i64 %.84, %.99
+  %.101 = mul i64 -1, %.0
+  %.102 = add i64 %.101, 65536
+  %.103 = freeze i64 %.102
+  %.104 = mul i64 -1, %workers
+  %.105 = add i64 %.104, %B
+  %.106 = freeze i64 %.105
+  %.107 = call i64 @llvm.smax.i64(i64 %.103, i64 %.106)
+  %.108 = call i64 @llvm.smin.i64(i64 %.107, i64 0)
+  %.109 = add i64 %.108, 1
+  %.110 = freeze i64 %.109
+  %.111 = call i64 @llvm.smax.i64(i64 %.110, i64 0)
+  %.112 = mul i64 -1, %.111
+  %.113 = add i64 %.112, 1
+  %.114 = freeze i64 %.113
+  %.115 = add i64 %.6, 31
+  %.116 = freeze i64 %.115
+  %.117 = ashr i64 %.116, 5
+  %.118 = mul i64 512, %.117
+  %.119 = mul i64 %.118, %.111
+  %.120 = add i64 %.27, 31
+  %.121 = freeze i64 %.120
+  %.122 = ashr i64 %.121, 5
+  %.123 = mul i64 128, %.122
+  %.124 = mul i64 %.123, %.114
+  %.125 = call i64 @llvm.smax.i64(i64 %.124, i64 %.119)
+  %.126 = add i64 %.46, 31
+  %.127 = freeze i64 %.126
+  %.128 = ashr i64 %.127, 5
+  %.129 = mul i64 128, %.128
+  %.130 = mul i64 %.129, %.114
+  %.131 = call i64 @llvm.smax.i64(i64 %.130, i64 %.125)
+  %.132 = mul i64 %B, %.114
+  %.133 = add i64 %.132, 31
+  %.134 = freeze i64 %.133
+  %.135 = ashr i64 %.134, 5
+  %.136 = mul i64 128, %.135
+  %.137 = mul i64 %workers, %.131
+  %.138 = add i64 %.136, %.137
+  %.139 = freeze i64 %.138
+  %.140 = mul i64 %workers, %.131
+  %.141 = getelementptr i8, ptr %arena, i64 %.140
+  %.142 = getelementptr i8, ptr %arena, i64 %.139
+  %.143 = icmp slt i64 0, %.111
+  br i1 %.143, label %then, label %endif
 then:
-  %.155 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %x, ptr %.155
-  %.156 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %weight, ptr %.156
-  %.157 = getelementptr i64, ptr %arguments, i64 2
-  store ptr %bias, ptr %.157
-  %.158 = getelementptr i64, ptr %arguments, i64 3
-  store ptr %add_1, ptr %.158
-  %.159 = getelementptr i64, ptr %arguments, i64 4
-  store i64 %B, ptr %.159
-  %.160 = getelementptr i64, ptr %arguments, i64 5
-  store i64 %H, ptr %.160
-  %.161 = getelementptr i64, ptr %arguments, i64 6
-  store ptr %arena, ptr %.161
-  %.162 = getelementptr i64, ptr %arguments, i64 7
-  store i64 %.144, ptr %.162
-  %.163 = getelementptr i64, ptr %arguments, i64 8
-  store i64 %workers, ptr %.163
-  call void @texpr.parallel(ptr @"kernel.layer_norm_add_1", ptr %arguments, i64 %.26, i64 %workers)
+  %.144 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %x, ptr %.144
+  %.145 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %weight, ptr %.145
+  %.146 = getelementptr i64, ptr %arguments, i64 2
+  store ptr %bias, ptr %.146
+  %.147 = getelementptr i64, ptr %arguments, i64 3
+  store ptr %add_1, ptr %.147
+  %.148 = getelementptr i64, ptr %arguments, i64 4
+  store i64 %B, ptr %.148
+  %.149 = getelementptr i64, ptr %arguments, i64 5
+  store i64 %H, ptr %.149
+  %.150 = getelementptr i64, ptr %arguments, i64 6
+  store ptr %arena, ptr %.150
+  %.151 = getelementptr i64, ptr %arguments, i64 7
+  store i64 %.131, ptr %.151
+  %.152 = getelementptr i64, ptr %arguments, i64 8
+  store i64 %workers, ptr %.152
+  call void @texpr.parallel(ptr @"kernel.layer_norm_add_1", ptr %arguments, i64 %.21, i64 %workers)
   br label %endif
 endif:
-  %.164 = icmp slt i64 0, %.130
-  br i1 %.164, label %then_1, label %endif_1
+  %.153 = icmp slt i64 0, %.114
+  br i1 %.153, label %then_1, label %endif_1
 then_1:
-  %.165 = getelementptr i64, ptr %arguments_1, i64 0
-  store ptr %x, ptr %.165
-  %.166 = getelementptr i64, ptr %arguments_1, i64 1
-  store ptr %.152, ptr %.166
-  %.167 = getelementptr i64, ptr %arguments_1, i64 2
-  store i64 %B, ptr %.167
-  %.168 = getelementptr i64, ptr %arguments_1, i64 3
-  store i64 %H, ptr %.168
-  %.169 = getelementptr i64, ptr %arguments_1, i64 4
-  store ptr %arena, ptr %.169
-  %.170 = getelementptr i64, ptr %arguments_1, i64 5
-  store i64 %.144, ptr %.170
-  %.171 = getelementptr i64, ptr %arguments_1, i64 6
-  store i64 %workers, ptr %.171
-  call void @texpr.parallel(ptr @"kernel.layer_norm_mean", ptr %arguments_1, i64 %.51, i64 %workers)
-  %.172 = getelementptr i64, ptr %arguments_2, i64 0
-  store ptr %x, ptr %.172
-  %.173 = getelementptr i64, ptr %arguments_2, i64 1
-  store ptr %.152, ptr %.173
-  %.174 = getelementptr i64, ptr %arguments_2, i64 2
-  store ptr %.153, ptr %.174
-  %.175 = getelementptr i64, ptr %arguments_2, i64 3
+  %.154 = getelementptr i64, ptr %arguments_1, i64 0
+  store ptr %x, ptr %.154
+  %.155 = getelementptr i64, ptr %arguments_1, i64 1
+  store ptr %.141, ptr %.155
+  %.156 = getelementptr i64, ptr %arguments_1, i64 2
+  store i64 %B, ptr %.156
+  %.157 = getelementptr i64, ptr %arguments_1, i64 3
+  store i64 %H, ptr %.157
+  %.158 = getelementptr i64, ptr %arguments_1, i64 4
+  store ptr %arena, ptr %.158
+  %.159 = getelementptr i64, ptr %arguments_1, i64 5
+  store i64 %.131, ptr %.159
+  %.160 = getelementptr i64, ptr %arguments_1, i64 6
+  store i64 %workers, ptr %.160
+  call void @texpr.parallel(ptr @"kernel.layer_norm_mean", ptr %arguments_1, i64 %.40, i64 %workers)
+  %.161 = getelementptr i64, ptr %arguments_2, i64 0
+  store ptr %x, ptr %.161
+  %.162 = getelementptr i64, ptr %arguments_2, i64 1
+  store ptr %.141, ptr %.162
+  %.163 = getelementptr i64, ptr %arguments_2, i64 2
+  store ptr %.142, ptr %.163
+  %.164 = getelementptr i64, ptr %arguments_2, i64 3
+  store i64 %B, ptr %.164
+  %.165 = getelementptr i64, ptr %arguments_2, i64 4
+  store i64 %H, ptr %.165
+  %.166 = getelementptr i64, ptr %arguments_2, i64 5
+  store ptr %arena, ptr %.166
+  %.167 = getelementptr i64, ptr %arguments_2, i64 6
+  store i64 %.131, ptr %.167
+  %.168 = getelementptr i64, ptr %arguments_2, i64 7
+  store i64 %workers, ptr %.168
+  call void @texpr.parallel(ptr @"kernel.layer_norm_scale", ptr %arguments_2, i64 %.59, i64 %workers)
+  %.169 = getelementptr i64, ptr %arguments_3, i64 0
+  store ptr %x, ptr %.169
+  %.170 = getelementptr i64, ptr %arguments_3, i64 1
+  store ptr %.141, ptr %.170
+  %.171 = getelementptr i64, ptr %arguments_3, i64 2
+  store ptr %.142, ptr %.171
+  %.172 = getelementptr i64, ptr %arguments_3, i64 3
+  store ptr %weight, ptr %.172
+  %.173 = getelementptr i64, ptr %arguments_3, i64 4
+  store ptr %bias, ptr %.173
+  %.174 = getelementptr i64, ptr %arguments_3, i64 5
+  store ptr %add_1, ptr %.174
+  %.175 = getelementptr i64, ptr %arguments_3, i64 6
   store i64 %B, ptr %.175
-  %.176 = getelementptr i64, ptr %arguments_2, i64 4
+  %.176 = getelementptr i64, ptr %arguments_3, i64 7
   store i64 %H, ptr %.176
-  %.177 = getelementptr i64, ptr %arguments_2, i64 5
+  %.177 = getelementptr i64, ptr %arguments_3, i64 8
   store ptr %arena, ptr %.177
-  %.178 = getelementptr i64, ptr %arguments_2, i64 6
-  store i64 %.144, ptr %.178
-  %.179 = getelementptr i64, ptr %arguments_2, i64 7
+  %.178 = getelementptr i64, ptr %arguments_3, i64 9
+  store i64 %.131, ptr %.178
+  %.179 = getelementptr i64, ptr %arguments_3, i64 10
   store i64 %workers, ptr %.179
-  call void @texpr.parallel(ptr @"kernel.layer_norm_scale", ptr %arguments_2, i64 %.76, i64 %workers)
-  %.180 = getelementptr i64, ptr %arguments_3, i64 0
-  store ptr %x, ptr %.180
-  %.181 = getelementptr i64, ptr %arguments_3, i64 1
-  store ptr %.152, ptr %.181
-  %.182 = getelementptr i64, ptr %arguments_3, i64 2
-  store ptr %.153, ptr %.182
-  %.183 = getelementptr i64, ptr %arguments_3, i64 3
-  store ptr %weight, ptr %.183
-  %.184 = getelementptr i64, ptr %arguments_3, i64 4
-  store ptr %bias, ptr %.184
-  %.185 = getelementptr i64, ptr %arguments_3, i64 5
-  store ptr %add_1, ptr %.185
-  %.186 = getelementptr i64, ptr %arguments_3, i64 6
-  store i64 %B, ptr %.186
-  %.187 = getelementptr i64, ptr %arguments_3, i64 7
-  store i64 %H, ptr %.187
-  %.188 = getelementptr i64, ptr %arguments_3, i64 8
-  store ptr %arena, ptr %.188
-  %.189 = getelementptr i64, ptr %arguments_3, i64 9
-  store i64 %.144, ptr %.189
-  %.190 = getelementptr i64, ptr %arguments_3, i64 10
-  store i64 %workers, ptr %.190
-  call void @texpr.parallel(ptr @"kernel.layer_norm_add_1_1", ptr %arguments_3, i64 %.120, i64 %workers)
+  call void @texpr.parallel(ptr @"kernel.layer_norm_add_1_1", ptr %arguments_3, i64 %.100, i64 %workers)
   br label %endif_1
 endif_1:
   ret void

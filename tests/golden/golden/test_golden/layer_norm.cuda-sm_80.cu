@@ -267,7 +267,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean(const float
   const int64_t i00 = task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i00);
   // mean = sum[part < (H + 8191) // 8192](mean.parts) / cast(H, f32)
-  const int team = team_size(256, (((H + 8191) / 8192) + 3) / 4, i0_len, 8);
+  const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);
   for (int first_row = 0; first_row < i0_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
     double sum[1];
@@ -364,7 +364,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_scale(const floa
   const int64_t i00 = task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i00);
   // scale = rsqrt(sum[part < (H + 8191) // 8192](scale.parts) / cast(H, f32) + 1e-05)
-  const int team = team_size(256, (((H + 8191) / 8192) + 3) / 4, i0_len, 8);
+  const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);
   for (int first_row = 0; first_row < i0_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
     double sum[1];
@@ -470,7 +470,7 @@ extern "C" cudaError_t layer_norm_launch(cudaStream_t queue, const int64_t* dims
   const int64_t i0_tile_1 = host_maximum(host_minimum(B, grain_1 / (host_maximum(8192 * host_minimum((H + 8191) / 8192, grain_1 / 8192), 1))), 1);
   const int64_t i0_tiles_1 = host_floordiv(B - 1, i0_tile_1) + 1;
   const int64_t part_tile = host_maximum(host_minimum((H + 8191) / 8192, grain_1 / 8192), 1);
-  const int64_t part_tiles = host_floordiv(((H + 8191) / 8192) - 1, part_tile) + 1;
+  const int64_t part_tiles = host_floordiv(H - 1, 8192 * part_tile) + 1;
   const int64_t tasks = part_tiles * i0_tiles_1;
   const int64_t work_1 = host_maximum((H + 8191) / 8192, 1);
   const int64_t grain_2 = host_minimum(1024 * host_maximum((work_1 * B) / 110592, 1), 4096);
@@ -480,7 +480,7 @@ extern "C" cudaError_t layer_norm_launch(cudaStream_t queue, const int64_t* dims
   const int64_t i0_tile_3 = host_maximum(host_minimum(B, grain_3 / (host_maximum(8192 * host_minimum((H + 8191) / 8192, grain_3 / 8192), 1))), 1);
   const int64_t i0_tiles_3 = host_floordiv(B - 1, i0_tile_3) + 1;
   const int64_t part_tile_1 = host_maximum(host_minimum((H + 8191) / 8192, grain_3 / 8192), 1);
-  const int64_t part_tiles_1 = host_floordiv(((H + 8191) / 8192) - 1, part_tile_1) + 1;
+  const int64_t part_tiles_1 = host_floordiv(H - 1, 8192 * part_tile_1) + 1;
   const int64_t tasks_1 = part_tiles_1 * i0_tiles_3;
   const int64_t work_2 = host_maximum((H + 8191) / 8192, 1);
   const int64_t grain_4 = host_minimum(1024 * host_maximum((work_2 * B) / 110592, 1), 4096);

@@ -80,10 +80,10 @@ static __device__ __forceinline__ void await_all_copies() {
 }
 
 // scale[i0 < B, i1 < 1] = rsqrt(sum[k < H](x[i0, k] * x[i0, k]) / cast(H, f32) + 1e-05)
-// mul_2[i0 < B, i1 < H] = x[i0, i1] * scale[i0, 0] * weight[i1]
+// y[i0 < B, i1 < H] = x[i0, i1] * scale[i0, 0] * weight[i1]
 // plan: tasks divide i0 < B; about 4096 elements a task; x.row, scale in local memory
-extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_mul_2(const float* __restrict__ x,
-    const float* __restrict__ weight, float* __restrict__ mul_2, int64_t B, int64_t H, int64_t x_row_vectors,
+extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_y(const float* __restrict__ x,
+    const float* __restrict__ weight, float* __restrict__ y, int64_t B, int64_t H, int64_t x_row_vectors,
     int64_t i0_tile) {
   const int task = blockIdx.x;
   const int thread = threadIdx.x;
@@ -143,22 +143,22 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_mul_2(const float*
     }
   }
   __syncthreads();
-  // mul_2 = x.row * scale * weight
+  // y = x.row * scale * weight
   if ((H % 4) == 0) {
     for (int i0 = thread / team; i0 < i0_len; i0 += 256 / team) {
       const float t = scale[i0];
       #pragma unroll 1
       for (int64_t i1 = 4 * (thread % team); i1 < H; i1 += 4 * team) {
-        __align__(16) float mul_2_v[4];
+        __align__(16) float y_v[4];
         __align__(16) float x_row_v[4];
         load128(x_row_v, x_row + 8 * i0 * x_row_vectors + i1);
         __align__(16) float weight_v[4];
         load128(weight_v, weight + i1);
         #pragma unroll
         for (int lane = 0; lane < 4; ++lane) {
-          mul_2_v[lane] = (x_row_v[lane] * t) * weight_v[lane];
+          y_v[lane] = (x_row_v[lane] * t) * weight_v[lane];
         }
-        store128(mul_2 + i00 * H + i0 * H + i1, mul_2_v);
+        store128(y + i00 * H + i0 * H + i1, y_v);
       }
     }
   } else {
@@ -166,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_mul_2(const float*
       const float t = scale[i0];
       #pragma unroll 1
       for (int64_t i1 = thread % team; i1 < H; i1 += team) {
-        mul_2[i00 * H + i0 * H + i1] = (x_row[8 * i0 * x_row_vectors + i1] * t) * weight[i1];
+        y[i00 * H + i0 * H + i1] = (x_row[8 * i0 * x_row_vectors + i1] * t) * weight[i1];
       }
     }
   }
@@ -229,7 +229,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale(const float*
   const int64_t i00 = task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i00);
   // scale = rsqrt(sum[part < (H + 8191) // 8192](scale.parts) / cast(H, f32) + 1e-05)
-  const int team = team_size(256, (((H + 8191) / 8192) + 3) / 4, i0_len, 8);
+  const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);
   for (int first_row = 0; first_row < i0_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
     double sum[1];
@@ -263,34 +263,34 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale(const float*
   }
 }
 
-// mul_2[i0 < B, i1 < H] = x[i0, i1] * scale[i0, 0] * weight[i1]
+// y[i0 < B, i1 < H] = x[i0, i1] * scale[i0, 0] * weight[i1]
 // plan: tasks divide i0 < B, i1 < H; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_mul_2_1(const float* __restrict__ x,
-    const float* __restrict__ scale, const float* __restrict__ weight, float* __restrict__ mul_2, int64_t B,
-    int64_t H, int64_t i1_tile_blocks, int64_t i1_tiles, int64_t i0_tile) {
+extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_y_1(const float* __restrict__ x,
+    const float* __restrict__ scale, const float* __restrict__ weight, float* __restrict__ y, int64_t B, int64_t H,
+    int64_t i1_tile_blocks, int64_t i1_tiles, int64_t i0_tile) {
   const int task = blockIdx.x;
   const int thread = threadIdx.x;
   const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;
   const int i1_len = minimum(16 * i1_tile_blocks, H - 16 * i1_block);
   const int64_t i00 = (task / i1_tiles) * i0_tile;
   const int i0_len = minimum(i0_tile, B - i00);
-  // mul_2 = x * scale * weight
+  // y = x * scale * weight
   const int team = team_size(256, (i1_len + 3) / 4, i0_len, 8);
   if (((H % 4) == 0) && ((i1_len % 4) == 0)) {
     for (int i0 = thread / team; i0 < i0_len; i0 += 256 / team) {
       const float t = scale[i00 + i0];
       #pragma unroll 1
       for (int i1 = 4 * (thread % team); i1 < i1_len; i1 += 4 * team) {
-        __align__(16) float mul_2_v[4];
+        __align__(16) float y_v[4];
         __align__(16) float x_v[4];
         load128(x_v, x + 16 * i1_block + i00 * H + i0 * H + i1);
         __align__(16) float weight_v[4];
         load128(weight_v, weight + 16 * i1_block + i1);
         #pragma unroll
         for (int lane = 0; lane < 4; ++lane) {
-          mul_2_v[lane] = (x_v[lane] * t) * weight_v[lane];
+          y_v[lane] = (x_v[lane] * t) * weight_v[lane];
         }
-        store128(mul_2 + 16 * i1_block + i00 * H + i0 * H + i1, mul_2_v);
+        store128(y + 16 * i1_block + i00 * H + i0 * H + i1, y_v);
       }
     }
   } else {
@@ -298,7 +298,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_mul_2_1(const floa
       const float t = scale[i00 + i0];
       #pragma unroll 1
       for (int i1 = thread % team; i1 < i1_len; i1 += team) {
-        mul_2[16 * i1_block + i00 * H + i0 * H + i1] = (x[16 * i1_block + i00 * H + i0 * H + i1] * t) * weight[16 * i1_block + i1];
+        y[16 * i1_block + i00 * H + i0 * H + i1] = (x[16 * i1_block + i00 * H + i0 * H + i1] * t) * weight[16 * i1_block + i1];
       }
     }
   }
@@ -311,13 +311,13 @@ static inline int64_t host_floordiv(int64_t a, int64_t b) {
 static inline int64_t host_maximum(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t host_minimum(int64_t a, int64_t b) { return a < b ? a : b; }
 // dims: B, H
-// buffers, all in device memory: x, weight, mul_2, arena, fault
+// buffers, all in device memory: x, weight, y, arena, fault
 extern "C" cudaError_t rms_norm_launch(cudaStream_t queue, const int64_t* dims, void* const* buffers) {
   const int64_t B = dims[0];
   const int64_t H = dims[1];
   float* x = (float*)buffers[0];
   float* weight = (float*)buffers[1];
-  float* mul_2 = (float*)buffers[2];
+  float* y = (float*)buffers[2];
   uint8_t* arena = (uint8_t*)buffers[3];
   const int64_t work = host_maximum(H, 1);
   const int64_t grain = host_minimum(1024 * host_maximum((work * B) / 110592, 1), 4096);
@@ -328,7 +328,7 @@ extern "C" cudaError_t rms_norm_launch(cudaStream_t queue, const int64_t* dims, 
   const int64_t i0_tile_1 = host_maximum(host_minimum(B, grain_1 / (host_maximum(8192 * host_minimum((H + 8191) / 8192, grain_1 / 8192), 1))), 1);
   const int64_t i0_tiles_1 = host_floordiv(B - 1, i0_tile_1) + 1;
   const int64_t part_tile = host_maximum(host_minimum((H + 8191) / 8192, grain_1 / 8192), 1);
-  const int64_t part_tiles = host_floordiv(((H + 8191) / 8192) - 1, part_tile) + 1;
+  const int64_t part_tiles = host_floordiv(H - 1, 8192 * part_tile) + 1;
   const int64_t tasks = part_tiles * i0_tiles_1;
   const int64_t work_1 = host_maximum((H + 8191) / 8192, 1);
   const int64_t grain_2 = host_minimum(1024 * host_maximum((work_1 * B) / 110592, 1), 4096);
@@ -347,8 +347,8 @@ extern "C" cudaError_t rms_norm_launch(cudaStream_t queue, const int64_t* dims, 
   float* scale = (float*)(arena + offset);
   if (0 < chosen) {
     if (0 < i0_tiles) {
-      cudaFuncSetAttribute(rms_norm_mul_2, cudaFuncAttributeMaxDynamicSharedMemorySize, 98304);
-      rms_norm_mul_2<<<i0_tiles, 256, 128 * ((i0_tile + 31) / 32) + 128 * ((x_row_vectors * i0_tile + 3) / 4), queue>>>(x, weight, mul_2, B, H, x_row_vectors, i0_tile);
+      cudaFuncSetAttribute(rms_norm_y, cudaFuncAttributeMaxDynamicSharedMemorySize, 98304);
+      rms_norm_y<<<i0_tiles, 256, 128 * ((i0_tile + 31) / 32) + 128 * ((x_row_vectors * i0_tile + 3) / 4), queue>>>(x, weight, y, B, H, x_row_vectors, i0_tile);
     }
   }
   if (0 < chosen_1) {
@@ -359,7 +359,7 @@ extern "C" cudaError_t rms_norm_launch(cudaStream_t queue, const int64_t* dims, 
       rms_norm_scale<<<i0_tiles_2, 256, 0, queue>>>(scale_parts, scale, B, H, i0_tile_2);
     }
     if (0 < tasks_1) {
-      rms_norm_mul_2_1<<<tasks_1, 256, 0, queue>>>(x, scale, weight, mul_2, B, H, i1_tile_blocks, i1_tiles, i0_tile_3);
+      rms_norm_y_1<<<tasks_1, 256, 0, queue>>>(x, scale, weight, y, B, H, i1_tile_blocks, i1_tiles, i0_tile_3);
     }
   }
   return cudaGetLastError();

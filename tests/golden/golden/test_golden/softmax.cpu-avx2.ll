@@ -31,499 +31,486 @@ define internal void @"softmax_div.body"(ptr noalias %x, ptr noalias %div, i64 %
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
-  %.14 = udiv i64 %H, 32
-  %.15 = mul i64 32, %.14
-  %.16 = add i64 %.15, 48
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = ashr i64 %H, 5
+  %.8 = mul i64 32, %.7
+  %.9 = add i64 %.8, 48
+  %.10 = freeze i64 %.9
+  %.11 = mul i64 %share, %worker
+  %.12 = getelementptr i8, ptr %scratch, i64 %.11
+  %.13 = add i64 %.6, 31
+  %.14 = freeze i64 %.13
+  %.15 = ashr i64 %.14, 5
+  %.16 = mul i64 128, %.15
   %.17 = mul i64 %share, %worker
-  %.18 = getelementptr i8, ptr %scratch, i64 %.17
-  %.19 = add i64 %.13, 31
-  %.20 = udiv i64 %.19, 32
-  %.21 = mul i64 128, %.20
-  %.22 = mul i64 %share, %worker
-  %.23 = add i64 %.21, %.22
-  %.24 = getelementptr i8, ptr %scratch, i64 %.23
-  %.25 = mul i64 128, %.20
-  %.26 = mul i64 %.13, %.16
-  %.27 = add i64 %.26, 31
-  %.28 = udiv i64 %.27, 32
-  %.29 = mul i64 128, %.28
-  %.30 = mul i64 %share, %worker
-  %.31 = add i64 %.25, %.29
-  %.32 = add i64 %.31, %.30
-  %.33 = getelementptr i8, ptr %scratch, i64 %.32
+  %.18 = add i64 %.16, %.17
+  %.19 = freeze i64 %.18
+  %.20 = getelementptr i8, ptr %scratch, i64 %.19
+  %.21 = mul i64 %.6, %.10
+  %.22 = add i64 %.21, 31
+  %.23 = freeze i64 %.22
+  %.24 = ashr i64 %.23, 5
+  %.25 = mul i64 128, %.15
+  %.26 = mul i64 128, %.24
+  %.27 = mul i64 %share, %worker
+  %.28 = add i64 %.25, %.26
+  %.29 = add i64 %.28, %.27
+  %.30 = freeze i64 %.29
+  %.31 = getelementptr i8, ptr %scratch, i64 %.30
+  %.41 = and i64 %H, 31
+  %.42 = mul i64 -1, %.41
+  %.43 = add i64 %H, %.42
+  %.44 = freeze i64 %.43
+  %.293 = and i64 %H, 15
+  %.294 = mul i64 -1, %.293
+  %.295 = add i64 %H, %.294
+  %.296 = freeze i64 %.295
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.34 = load i64, ptr %task
-  %.35 = icmp slt i64 %.34, %last
-  br i1 %.35, label %task_body, label %task_end
+  %.32 = load i64, ptr %task
+  %.33 = icmp slt i64 %.32, %last
+  br i1 %.33, label %task_body, label %task_end
 task_body:
-  %.36 = mul i64 %.13, %.34
-  %.37 = mul i64 -1, %.36
-  %.38 = add i64 %B, %.37
-  %.39 = call i64 @llvm.smin.i64(i64 %.13, i64 %.38)
+  %.34 = mul i64 %.6, %.32
+  %.35 = mul i64 -1, %.34
+  %.36 = add i64 %B, %.35
+  %.37 = call i64 @llvm.smin.i64(i64 %.6, i64 %.36)
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.40 = load i64, ptr %i0
-  %.41 = icmp slt i64 %.40, %.39
-  br i1 %.41, label %i0_body, label %i0_end
+  %.38 = load i64, ptr %i0
+  %.39 = icmp slt i64 %.38, %.37
+  br i1 %.39, label %i0_body, label %i0_end
 i0_body:
   store float 0xFFF0000000000000, ptr %max
-  %.42 = icmp slt i64 0, %H
-  br i1 %.42, label %then, label %endif
+  %.40 = icmp slt i64 0, %H
+  br i1 %.40, label %then, label %endif
 then:
   store <32 x float> splat (float 0xFFF0000000000000), ptr %max_1
   store <8 x float> splat (float 0xFFF0000000000000), ptr %max_2
-  %.43 = urem i64 %H, 32
-  %.44 = mul i64 -1, %.43
-  %.45 = add i64 %H, %.44
   store i64 0, ptr %k
   br label %k_test
 k_test:
-  %.46 = load i64, ptr %k
-  %.47 = icmp slt i64 %.46, %.45
-  br i1 %.47, label %k_body, label %k_end
+  %.45 = load i64, ptr %k
+  %.46 = icmp slt i64 %.45, %.44
+  br i1 %.46, label %k_body, label %k_end
 k_body:
-  %.48 = mul i64 %H, %.36
-  %.49 = mul i64 %H, %.40
-  %.50 = add i64 %.48, %.49
-  %.51 = add i64 %.50, %.46
-  %.52 = getelementptr float, ptr %x, i64 %.51
-  %.53 = load <32 x float>, ptr %.52, align 4
-  %.54 = load <32 x float>, ptr %max_1
-  %.55 = fcmp ogt <32 x float> %.54, %.53
-  %.56 = select <32 x i1> %.55, <32 x float> %.54, <32 x float> %.53
-  %.57 = fcmp uno <32 x float> %.54, %.54
-  %.58 = select <32 x i1> %.57, <32 x float> %.54, <32 x float> %.56
-  store <32 x float> %.58, ptr %max_1
-  %.59 = add nsw i64 %.46, 32
-  store i64 %.59, ptr %k
+  %.47 = mul i64 %H, %.34
+  %.48 = mul i64 %H, %.38
+  %.49 = add i64 %.47, %.48
+  %.50 = add i64 %.49, %.45
+  %.51 = getelementptr float, ptr %x, i64 %.50
+  %.52 = load <32 x float>, ptr %.51, align 4
+  %.53 = load <32 x float>, ptr %max_1
+  %.54 = fcmp ogt <32 x float> %.53, %.52
+  %.55 = select <32 x i1> %.54, <32 x float> %.53, <32 x float> %.52
+  %.56 = fcmp uno <32 x float> %.53, %.53
+  %.57 = select <32 x i1> %.56, <32 x float> %.53, <32 x float> %.55
+  store <32 x float> %.57, ptr %max_1
+  %.58 = add nsw i64 %.45, 32
+  store i64 %.58, ptr %k
   br label %k_test
 k_end:
-  store i64 %.45, ptr %k_1
+  store i64 %.44, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.60 = load i64, ptr %k_1
-  %.61 = icmp slt i64 %.60, %H
-  br i1 %.61, label %k_body_1, label %k_end_1
+  %.59 = load i64, ptr %k_1
+  %.60 = icmp slt i64 %.59, %H
+  br i1 %.60, label %k_body_1, label %k_end_1
 k_body_1:
-  %.62 = mul i64 -1, %.60
-  %.63 = add i64 %H, %.62
-  %.64 = trunc i64 %.63 to i32
-  %.65 = insertelement <8 x i32> poison, i32 %.64, i32 0
-  %.66 = shufflevector <8 x i32> %.65, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.67 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.66
-  %.68 = mul i64 %H, %.36
-  %.69 = mul i64 %H, %.40
-  %.70 = add i64 %.68, %.69
-  %.71 = add i64 %.70, %.60
-  %.72 = getelementptr float, ptr %x, i64 %.71
-  %.73 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.72, <8 x i1> %.67, <8 x float> zeroinitializer)
-  %.74 = load <8 x float>, ptr %max_2
-  %.75 = fcmp ogt <8 x float> %.74, %.73
-  %.76 = select <8 x i1> %.75, <8 x float> %.74, <8 x float> %.73
-  %.77 = fcmp uno <8 x float> %.74, %.74
-  %.78 = select <8 x i1> %.77, <8 x float> %.74, <8 x float> %.76
-  %.79 = load <8 x float>, ptr %max_2
-  %.80 = select <8 x i1> %.67, <8 x float> %.78, <8 x float> %.79
-  store <8 x float> %.80, ptr %max_2
-  %.81 = add nsw i64 %.60, 8
-  store i64 %.81, ptr %k_1
+  %.61 = mul i64 -1, %.59
+  %.62 = add i64 %H, %.61
+  %.63 = trunc i64 %.62 to i32
+  %.64 = insertelement <8 x i32> poison, i32 %.63, i32 0
+  %.65 = shufflevector <8 x i32> %.64, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.66 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.65
+  %.67 = mul i64 %H, %.34
+  %.68 = mul i64 %H, %.38
+  %.69 = add i64 %.67, %.68
+  %.70 = add i64 %.69, %.59
+  %.71 = getelementptr float, ptr %x, i64 %.70
+  %.72 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.71, <8 x i1> %.66, <8 x float> zeroinitializer)
+  %.73 = load <8 x float>, ptr %max_2
+  %.74 = fcmp ogt <8 x float> %.73, %.72
+  %.75 = select <8 x i1> %.74, <8 x float> %.73, <8 x float> %.72
+  %.76 = fcmp uno <8 x float> %.73, %.73
+  %.77 = select <8 x i1> %.76, <8 x float> %.73, <8 x float> %.75
+  %.78 = load <8 x float>, ptr %max_2
+  %.79 = select <8 x i1> %.66, <8 x float> %.77, <8 x float> %.78
+  store <8 x float> %.79, ptr %max_2
+  %.80 = add nsw i64 %.59, 8
+  store i64 %.80, ptr %k_1
   br label %k_test_1
 k_end_1:
+  %.81 = load <32 x float>, ptr %max_1
   %.82 = load <32 x float>, ptr %max_1
-  %.83 = load <32 x float>, ptr %max_1
-  %.84 = shufflevector <32 x float> %.82, <32 x float> %.83, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.83 = shufflevector <32 x float> %.81, <32 x float> %.82, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.84 = load <32 x float>, ptr %max_1
   %.85 = load <32 x float>, ptr %max_1
-  %.86 = load <32 x float>, ptr %max_1
-  %.87 = shufflevector <32 x float> %.85, <32 x float> %.86, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.88 = fcmp ogt <16 x float> %.84, %.87
-  %.89 = select <16 x i1> %.88, <16 x float> %.84, <16 x float> %.87
-  %.90 = fcmp uno <16 x float> %.84, %.84
-  %.91 = select <16 x i1> %.90, <16 x float> %.84, <16 x float> %.89
-  %.92 = shufflevector <16 x float> %.91, <16 x float> %.91, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.93 = shufflevector <16 x float> %.91, <16 x float> %.91, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.94 = fcmp ogt <8 x float> %.92, %.93
-  %.95 = select <8 x i1> %.94, <8 x float> %.92, <8 x float> %.93
-  %.96 = fcmp uno <8 x float> %.92, %.92
-  %.97 = select <8 x i1> %.96, <8 x float> %.92, <8 x float> %.95
-  %.98 = load <8 x float>, ptr %max_2
-  %.99 = fcmp ogt <8 x float> %.97, %.98
-  %.100 = select <8 x i1> %.99, <8 x float> %.97, <8 x float> %.98
-  %.101 = fcmp uno <8 x float> %.97, %.97
-  %.102 = select <8 x i1> %.101, <8 x float> %.97, <8 x float> %.100
-  store <8 x float> %.102, ptr %max_2
+  %.86 = shufflevector <32 x float> %.84, <32 x float> %.85, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.87 = fcmp ogt <16 x float> %.83, %.86
+  %.88 = select <16 x i1> %.87, <16 x float> %.83, <16 x float> %.86
+  %.89 = fcmp uno <16 x float> %.83, %.83
+  %.90 = select <16 x i1> %.89, <16 x float> %.83, <16 x float> %.88
+  %.91 = shufflevector <16 x float> %.90, <16 x float> %.90, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.92 = shufflevector <16 x float> %.90, <16 x float> %.90, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.93 = fcmp ogt <8 x float> %.91, %.92
+  %.94 = select <8 x i1> %.93, <8 x float> %.91, <8 x float> %.92
+  %.95 = fcmp uno <8 x float> %.91, %.91
+  %.96 = select <8 x i1> %.95, <8 x float> %.91, <8 x float> %.94
+  %.97 = load <8 x float>, ptr %max_2
+  %.98 = fcmp ogt <8 x float> %.96, %.97
+  %.99 = select <8 x i1> %.98, <8 x float> %.96, <8 x float> %.97
+  %.100 = fcmp uno <8 x float> %.96, %.96
+  %.101 = select <8 x i1> %.100, <8 x float> %.96, <8 x float> %.99
+  store <8 x float> %.101, ptr %max_2
+  %.102 = load <8 x float>, ptr %max_2
   %.103 = load <8 x float>, ptr %max_2
-  %.104 = load <8 x float>, ptr %max_2
-  %.105 = shufflevector <8 x float> %.103, <8 x float> %.104, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.104 = shufflevector <8 x float> %.102, <8 x float> %.103, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.105 = load <8 x float>, ptr %max_2
   %.106 = load <8 x float>, ptr %max_2
-  %.107 = load <8 x float>, ptr %max_2
-  %.108 = shufflevector <8 x float> %.106, <8 x float> %.107, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.109 = fcmp ogt <4 x float> %.105, %.108
-  %.110 = select <4 x i1> %.109, <4 x float> %.105, <4 x float> %.108
-  %.111 = fcmp uno <4 x float> %.105, %.105
-  %.112 = select <4 x i1> %.111, <4 x float> %.105, <4 x float> %.110
-  %.113 = shufflevector <4 x float> %.112, <4 x float> %.112, <2 x i32> <i32 0, i32 1>
-  %.114 = shufflevector <4 x float> %.112, <4 x float> %.112, <2 x i32> <i32 2, i32 3>
-  %.115 = fcmp ogt <2 x float> %.113, %.114
-  %.116 = select <2 x i1> %.115, <2 x float> %.113, <2 x float> %.114
-  %.117 = fcmp uno <2 x float> %.113, %.113
-  %.118 = select <2 x i1> %.117, <2 x float> %.113, <2 x float> %.116
-  %.119 = extractelement <2 x float> %.118, i32 0
-  %.120 = extractelement <2 x float> %.118, i32 1
-  %.121 = fcmp ogt float %.119, %.120
-  %.122 = select i1 %.121, float %.119, float %.120
-  %.123 = fcmp uno float %.119, %.119
-  %.124 = select i1 %.123, float %.119, float %.122
-  %.125 = load float, ptr %max
-  %.126 = fcmp ogt float %.125, %.124
-  %.127 = select i1 %.126, float %.125, float %.124
-  %.128 = fcmp uno float %.125, %.125
-  %.129 = select i1 %.128, float %.125, float %.127
-  store float %.129, ptr %max
+  %.107 = shufflevector <8 x float> %.105, <8 x float> %.106, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.108 = fcmp ogt <4 x float> %.104, %.107
+  %.109 = select <4 x i1> %.108, <4 x float> %.104, <4 x float> %.107
+  %.110 = fcmp uno <4 x float> %.104, %.104
+  %.111 = select <4 x i1> %.110, <4 x float> %.104, <4 x float> %.109
+  %.112 = shufflevector <4 x float> %.111, <4 x float> %.111, <2 x i32> <i32 0, i32 1>
+  %.113 = shufflevector <4 x float> %.111, <4 x float> %.111, <2 x i32> <i32 2, i32 3>
+  %.114 = fcmp ogt <2 x float> %.112, %.113
+  %.115 = select <2 x i1> %.114, <2 x float> %.112, <2 x float> %.113
+  %.116 = fcmp uno <2 x float> %.112, %.112
+  %.117 = select <2 x i1> %.116, <2 x float> %.112, <2 x float> %.115
+  %.118 = extractelement <2 x float> %.117, i32 0
+  %.119 = extractelement <2 x float> %.117, i32 1
+  %.120 = fcmp ogt float %.118, %.119
+  %.121 = select i1 %.120, float %.118, float %.119
+  %.122 = fcmp uno float %.118, %.118
+  %.123 = select i1 %.122, float %.118, float %.121
+  %.124 = load float, ptr %max
+  %.125 = fcmp ogt float %.124, %.123
+  %.126 = select i1 %.125, float %.124, float %.123
+  %.127 = fcmp uno float %.124, %.124
+  %.128 = select i1 %.127, float %.124, float %.126
+  store float %.128, ptr %max
   br label %endif
 endif:
-  %.130 = load float, ptr %max
-  %.131 = getelementptr float, ptr %.18, i64 %.40
-  store float %.130, ptr %.131, align 4
-  %.132 = add nsw i64 %.40, 1
-  store i64 %.132, ptr %i0
+  %.129 = load float, ptr %max
+  %.130 = getelementptr float, ptr %.12, i64 %.38
+  store float %.129, ptr %.130, align 4
+  %.131 = add nsw i64 %.38, 1
+  store i64 %.131, ptr %i0
   br label %i0_test
 i0_end:
   store i64 0, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.133 = load i64, ptr %i0_1
-  %.134 = icmp slt i64 %.133, %.39
-  br i1 %.134, label %i0_body_1, label %i0_end_1
+  %.132 = load i64, ptr %i0_1
+  %.133 = icmp slt i64 %.132, %.37
+  br i1 %.133, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.135 = icmp slt i64 0, %H
-  br i1 %.135, label %then_1, label %endif_1
+  %.134 = icmp slt i64 0, %H
+  br i1 %.134, label %then_1, label %endif_1
 then_1:
-  %.136 = getelementptr float, ptr %.18, i64 %.133
-  %.137 = load float, ptr %.136, align 4
-  %.138 = urem i64 %H, 32
-  %.139 = mul i64 -1, %.138
-  %.140 = add i64 %H, %.139
+  %.135 = getelementptr float, ptr %.12, i64 %.132
+  %.136 = load float, ptr %.135, align 4
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.141 = load i64, ptr %i1
-  %.142 = icmp slt i64 %.141, %.140
-  br i1 %.142, label %i1_body, label %i1_end
+  %.137 = load i64, ptr %i1
+  %.138 = icmp slt i64 %.137, %.44
+  br i1 %.138, label %i1_body, label %i1_end
 i1_body:
-  %.143 = mul i64 %H, %.36
-  %.144 = mul i64 %H, %.133
-  %.145 = add i64 %.143, %.144
-  %.146 = add i64 %.145, %.141
-  %.147 = getelementptr float, ptr %x, i64 %.146
-  %.148 = load <32 x float>, ptr %.147, align 4
-  %.149 = insertelement <32 x float> poison, float %.137, i32 0
-  %.150 = shufflevector <32 x float> %.149, <32 x float> poison, <32 x i32> zeroinitializer
-  %.151 = fsub <32 x float> %.148, %.150
-  %.152 = fcmp ogt <32 x float> splat (float 0xC06601E680000000), %.151
-  %.153 = select <32 x i1> %.152, <32 x float> splat (float 0xC06601E680000000), <32 x float> %.151
-  %.154 = fcmp olt <32 x float> splat (float 0x4056400000000000), %.153
-  %.155 = select <32 x i1> %.154, <32 x float> splat (float 0x4056400000000000), <32 x float> %.153
-  %.156 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.155, <32 x float> splat (float 0x3FE7154760000000), <32 x float> splat (float 0x4168000FE0000000))
-  %.157 = fsub <32 x float> %.156, splat (float 0x4168000FE0000000)
-  %.158 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.157, <32 x float> splat (float 0xBFF62E4000000000), <32 x float> %.155)
-  %.159 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.157, <32 x float> splat (float 0xBEC7F7D1C0000000), <32 x float> %.158)
-  %.160 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.159, <32 x float> splat (float 0x3EF6A50760000000), <32 x float> splat (float 0x3F31239740000000))
-  %.161 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.160, <32 x float> %.159, <32 x float> splat (float 0x3F65558AC0000000))
-  %.162 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.161, <32 x float> %.159, <32 x float> splat (float 0x3F95554920000000))
-  %.163 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.162, <32 x float> %.159, <32 x float> splat (float 0x3FBFFFFFC0000000))
-  %.164 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.163, <32 x float> %.159, <32 x float> splat (float 0x3FE0000000000000))
-  %.165 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.164, <32 x float> %.159, <32 x float> splat (float 0x3FF0000000000000))
-  %.166 = bitcast <32 x float> %.156 to <32 x i32>
-  %.167 = shl <32 x i32> %.166, splat (i32 23)
-  %.168 = bitcast <32 x i32> %.167 to <32 x float>
-  %.169 = fmul <32 x float> %.165, %.168
-  %.170 = fmul <32 x float> %.169, %.169
-  %.171 = mul i64 %.16, %.133
-  %.172 = add i64 %.171, %.141
-  %.173 = getelementptr float, ptr %.24, i64 %.172
-  store <32 x float> %.170, ptr %.173, align 4
-  %.174 = add nsw i64 %.141, 32
-  store i64 %.174, ptr %i1
+  %.139 = mul i64 %H, %.34
+  %.140 = mul i64 %H, %.132
+  %.141 = add i64 %.139, %.140
+  %.142 = add i64 %.141, %.137
+  %.143 = getelementptr float, ptr %x, i64 %.142
+  %.144 = load <32 x float>, ptr %.143, align 4
+  %.145 = insertelement <32 x float> poison, float %.136, i32 0
+  %.146 = shufflevector <32 x float> %.145, <32 x float> poison, <32 x i32> zeroinitializer
+  %.147 = fsub <32 x float> %.144, %.146
+  %.148 = fcmp ogt <32 x float> splat (float 0xC06601E680000000), %.147
+  %.149 = select <32 x i1> %.148, <32 x float> splat (float 0xC06601E680000000), <32 x float> %.147
+  %.150 = fcmp olt <32 x float> splat (float 0x4056400000000000), %.149
+  %.151 = select <32 x i1> %.150, <32 x float> splat (float 0x4056400000000000), <32 x float> %.149
+  %.152 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.151, <32 x float> splat (float 0x3FE7154760000000), <32 x float> splat (float 0x4168000FE0000000))
+  %.153 = fsub <32 x float> %.152, splat (float 0x4168000FE0000000)
+  %.154 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.153, <32 x float> splat (float 0xBFF62E4000000000), <32 x float> %.151)
+  %.155 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.153, <32 x float> splat (float 0xBEC7F7D1C0000000), <32 x float> %.154)
+  %.156 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.155, <32 x float> splat (float 0x3EF6A50760000000), <32 x float> splat (float 0x3F31239740000000))
+  %.157 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.156, <32 x float> %.155, <32 x float> splat (float 0x3F65558AC0000000))
+  %.158 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.157, <32 x float> %.155, <32 x float> splat (float 0x3F95554920000000))
+  %.159 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.158, <32 x float> %.155, <32 x float> splat (float 0x3FBFFFFFC0000000))
+  %.160 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.159, <32 x float> %.155, <32 x float> splat (float 0x3FE0000000000000))
+  %.161 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.160, <32 x float> %.155, <32 x float> splat (float 0x3FF0000000000000))
+  %.162 = bitcast <32 x float> %.152 to <32 x i32>
+  %.163 = shl <32 x i32> %.162, splat (i32 23)
+  %.164 = bitcast <32 x i32> %.163 to <32 x float>
+  %.165 = fmul <32 x float> %.161, %.164
+  %.166 = fmul <32 x float> %.165, %.165
+  %.167 = mul i64 %.10, %.132
+  %.168 = add i64 %.167, %.137
+  %.169 = getelementptr float, ptr %.20, i64 %.168
+  store <32 x float> %.166, ptr %.169, align 4
+  %.170 = add nsw i64 %.137, 32
+  store i64 %.170, ptr %i1
   br label %i1_test
 i1_end:
-  store i64 %.140, ptr %i1_1
+  store i64 %.44, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.175 = load i64, ptr %i1_1
-  %.176 = icmp slt i64 %.175, %H
-  br i1 %.176, label %i1_body_1, label %i1_end_1
+  %.171 = load i64, ptr %i1_1
+  %.172 = icmp slt i64 %.171, %H
+  br i1 %.172, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.177 = mul i64 -1, %.175
-  %.178 = add i64 %H, %.177
-  %.179 = trunc i64 %.178 to i32
-  %.180 = insertelement <8 x i32> poison, i32 %.179, i32 0
-  %.181 = shufflevector <8 x i32> %.180, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.182 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.181
-  %.183 = mul i64 %H, %.36
-  %.184 = mul i64 %H, %.133
-  %.185 = add i64 %.183, %.184
-  %.186 = add i64 %.185, %.175
-  %.187 = getelementptr float, ptr %x, i64 %.186
-  %.188 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.187, <8 x i1> %.182, <8 x float> zeroinitializer)
-  %.189 = insertelement <8 x float> poison, float %.137, i32 0
-  %.190 = shufflevector <8 x float> %.189, <8 x float> poison, <8 x i32> zeroinitializer
-  %.191 = fsub <8 x float> %.188, %.190
-  %.192 = fcmp ogt <8 x float> splat (float 0xC06601E680000000), %.191
-  %.193 = select <8 x i1> %.192, <8 x float> splat (float 0xC06601E680000000), <8 x float> %.191
-  %.194 = fcmp olt <8 x float> splat (float 0x4056400000000000), %.193
-  %.195 = select <8 x i1> %.194, <8 x float> splat (float 0x4056400000000000), <8 x float> %.193
-  %.196 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.195, <8 x float> splat (float 0x3FE7154760000000), <8 x float> splat (float 0x4168000FE0000000))
-  %.197 = fsub <8 x float> %.196, splat (float 0x4168000FE0000000)
-  %.198 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.197, <8 x float> splat (float 0xBFF62E4000000000), <8 x float> %.195)
-  %.199 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.197, <8 x float> splat (float 0xBEC7F7D1C0000000), <8 x float> %.198)
-  %.200 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.199, <8 x float> splat (float 0x3EF6A50760000000), <8 x float> splat (float 0x3F31239740000000))
-  %.201 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.200, <8 x float> %.199, <8 x float> splat (float 0x3F65558AC0000000))
-  %.202 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.201, <8 x float> %.199, <8 x float> splat (float 0x3F95554920000000))
-  %.203 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.202, <8 x float> %.199, <8 x float> splat (float 0x3FBFFFFFC0000000))
-  %.204 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.203, <8 x float> %.199, <8 x float> splat (float 0x3FE0000000000000))
-  %.205 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.204, <8 x float> %.199, <8 x float> splat (float 0x3FF0000000000000))
-  %.206 = bitcast <8 x float> %.196 to <8 x i32>
-  %.207 = shl <8 x i32> %.206, splat (i32 23)
-  %.208 = bitcast <8 x i32> %.207 to <8 x float>
-  %.209 = fmul <8 x float> %.205, %.208
-  %.210 = fmul <8 x float> %.209, %.209
-  %.211 = mul i64 %.16, %.133
-  %.212 = add i64 %.211, %.175
-  %.213 = getelementptr float, ptr %.24, i64 %.212
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.210, ptr align 4 %.213, <8 x i1> %.182)
-  %.214 = add nsw i64 %.175, 8
-  store i64 %.214, ptr %i1_1
+  %.173 = mul i64 -1, %.171
+  %.174 = add i64 %H, %.173
+  %.175 = trunc i64 %.174 to i32
+  %.176 = insertelement <8 x i32> poison, i32 %.175, i32 0
+  %.177 = shufflevector <8 x i32> %.176, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.178 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.177
+  %.179 = mul i64 %H, %.34
+  %.180 = mul i64 %H, %.132
+  %.181 = add i64 %.179, %.180
+  %.182 = add i64 %.181, %.171
+  %.183 = getelementptr float, ptr %x, i64 %.182
+  %.184 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.183, <8 x i1> %.178, <8 x float> zeroinitializer)
+  %.185 = insertelement <8 x float> poison, float %.136, i32 0
+  %.186 = shufflevector <8 x float> %.185, <8 x float> poison, <8 x i32> zeroinitializer
+  %.187 = fsub <8 x float> %.184, %.186
+  %.188 = fcmp ogt <8 x float> splat (float 0xC06601E680000000), %.187
+  %.189 = select <8 x i1> %.188, <8 x float> splat (float 0xC06601E680000000), <8 x float> %.187
+  %.190 = fcmp olt <8 x float> splat (float 0x4056400000000000), %.189
+  %.191 = select <8 x i1> %.190, <8 x float> splat (float 0x4056400000000000), <8 x float> %.189
+  %.192 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.191, <8 x float> splat (float 0x3FE7154760000000), <8 x float> splat (float 0x4168000FE0000000))
+  %.193 = fsub <8 x float> %.192, splat (float 0x4168000FE0000000)
+  %.194 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.193, <8 x float> splat (float 0xBFF62E4000000000), <8 x float> %.191)
+  %.195 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.193, <8 x float> splat (float 0xBEC7F7D1C0000000), <8 x float> %.194)
+  %.196 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.195, <8 x float> splat (float 0x3EF6A50760000000), <8 x float> splat (float 0x3F31239740000000))
+  %.197 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.196, <8 x float> %.195, <8 x float> splat (float 0x3F65558AC0000000))
+  %.198 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.197, <8 x float> %.195, <8 x float> splat (float 0x3F95554920000000))
+  %.199 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.198, <8 x float> %.195, <8 x float> splat (float 0x3FBFFFFFC0000000))
+  %.200 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.199, <8 x float> %.195, <8 x float> splat (float 0x3FE0000000000000))
+  %.201 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.200, <8 x float> %.195, <8 x float> splat (float 0x3FF0000000000000))
+  %.202 = bitcast <8 x float> %.192 to <8 x i32>
+  %.203 = shl <8 x i32> %.202, splat (i32 23)
+  %.204 = bitcast <8 x i32> %.203 to <8 x float>
+  %.205 = fmul <8 x float> %.201, %.204
+  %.206 = fmul <8 x float> %.205, %.205
+  %.207 = mul i64 %.10, %.132
+  %.208 = add i64 %.207, %.171
+  %.209 = getelementptr float, ptr %.20, i64 %.208
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.206, ptr align 4 %.209, <8 x i1> %.178)
+  %.210 = add nsw i64 %.171, 8
+  store i64 %.210, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
   br label %endif_1
 endif_1:
-  %.215 = add nsw i64 %.133, 1
-  store i64 %.215, ptr %i0_1
+  %.211 = add nsw i64 %.132, 1
+  store i64 %.211, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
   store i64 0, ptr %i0_2
   br label %i0_test_2
 i0_test_2:
-  %.216 = load i64, ptr %i0_2
-  %.217 = icmp slt i64 %.216, %.39
-  br i1 %.217, label %i0_body_2, label %i0_end_2
+  %.212 = load i64, ptr %i0_2
+  %.213 = icmp slt i64 %.212, %.37
+  br i1 %.213, label %i0_body_2, label %i0_end_2
 i0_body_2:
   store float 0x0000000000000000, ptr %sum
   store double 0x0000000000000000, ptr %carry
-  %.218 = icmp slt i64 0, %H
-  br i1 %.218, label %then_2, label %endif_2
+  %.214 = icmp slt i64 0, %H
+  br i1 %.214, label %then_2, label %endif_2
 then_2:
   store i64 0, ptr %run
   br label %run_test
 run_test:
-  %.219 = load i64, ptr %run
-  %.220 = icmp slt i64 %.219, %H
-  br i1 %.220, label %run_body, label %run_end
+  %.215 = load i64, ptr %run
+  %.216 = icmp slt i64 %.215, %H
+  br i1 %.216, label %run_body, label %run_end
 run_body:
-  %.221 = mul i64 -1, %.219
-  %.222 = add i64 %H, %.221
-  %.223 = call i64 @llvm.smin.i64(i64 %.222, i64 4096)
+  %.217 = mul i64 -1, %.215
+  %.218 = add i64 %H, %.217
+  %.219 = call i64 @llvm.smin.i64(i64 %.218, i64 4096)
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_1
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_2
-  %.224 = icmp eq i64 32, 0
-  %.225 = select i1 %.224, i64 0, i64 %.223
-  %.226 = select i1 %.224, i64 1, i64 32
-  %.227 = sdiv i64 %.225, %.226
-  %.228 = srem i64 %.225, %.226
-  %.229 = xor i64 %.228, %.226
-  %.230 = icmp slt i64 %.229, 0
-  %.231 = icmp ne i64 %.228, 0
-  %.232 = and i1 %.230, %.231
-  %.233 = add i64 %.228, %.226
-  %.234 = select i1 %.232, i64 %.233, i64 %.228
-  %.235 = mul i64 -1, %.234
-  %.236 = add i64 %.219, %.223
-  %.237 = add i64 %.236, %.235
-  store i64 %.219, ptr %k_2
+  %.220 = and i64 %.219, 31
+  %.221 = mul i64 -1, %.220
+  %.222 = add i64 %.215, %.219
+  %.223 = add i64 %.222, %.221
+  store i64 %.215, ptr %k_2
   br label %k_test_2
 k_test_2:
-  %.238 = load i64, ptr %k_2
-  %.239 = icmp slt i64 %.238, %.237
-  br i1 %.239, label %k_body_2, label %k_end_2
+  %.224 = load i64, ptr %k_2
+  %.225 = icmp slt i64 %.224, %.223
+  br i1 %.225, label %k_body_2, label %k_end_2
 k_body_2:
-  %.240 = mul i64 %.16, %.216
-  %.241 = add i64 %.240, %.238
-  %.242 = getelementptr float, ptr %.24, i64 %.241
-  %.243 = load <32 x float>, ptr %.242, align 4
-  %.244 = load <32 x float>, ptr %sum_1
-  %.245 = fadd <32 x float> %.244, %.243
-  store <32 x float> %.245, ptr %sum_1
-  %.246 = add nsw i64 %.238, 32
-  store i64 %.246, ptr %k_2
+  %.226 = mul i64 %.10, %.212
+  %.227 = add i64 %.226, %.224
+  %.228 = getelementptr float, ptr %.20, i64 %.227
+  %.229 = load <32 x float>, ptr %.228, align 4
+  %.230 = load <32 x float>, ptr %sum_1
+  %.231 = fadd <32 x float> %.230, %.229
+  store <32 x float> %.231, ptr %sum_1
+  %.232 = add nsw i64 %.224, 32
+  store i64 %.232, ptr %k_2
   br label %k_test_2
 k_end_2:
-  %.247 = add i64 %.219, %.223
-  store i64 %.237, ptr %k_3
+  %.233 = add i64 %.215, %.219
+  store i64 %.223, ptr %k_3
   br label %k_test_3
 k_test_3:
-  %.248 = load i64, ptr %k_3
-  %.249 = icmp slt i64 %.248, %.247
-  br i1 %.249, label %k_body_3, label %k_end_3
+  %.234 = load i64, ptr %k_3
+  %.235 = icmp slt i64 %.234, %.233
+  br i1 %.235, label %k_body_3, label %k_end_3
 k_body_3:
-  %.250 = mul i64 -1, %.248
-  %.251 = add i64 %.250, %.219
-  %.252 = add i64 %.251, %.223
-  %.253 = trunc i64 %.252 to i32
-  %.254 = insertelement <8 x i32> poison, i32 %.253, i32 0
-  %.255 = shufflevector <8 x i32> %.254, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.256 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.255
-  %.257 = mul i64 %.16, %.216
-  %.258 = add i64 %.257, %.248
-  %.259 = getelementptr float, ptr %.24, i64 %.258
-  %.260 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.259, <8 x i1> %.256, <8 x float> zeroinitializer)
-  %.261 = load <8 x float>, ptr %sum_2
-  %.262 = fadd <8 x float> %.261, %.260
-  %.263 = load <8 x float>, ptr %sum_2
-  %.264 = select <8 x i1> %.256, <8 x float> %.262, <8 x float> %.263
-  store <8 x float> %.264, ptr %sum_2
-  %.265 = add nsw i64 %.248, 8
-  store i64 %.265, ptr %k_3
+  %.236 = mul i64 -1, %.234
+  %.237 = add i64 %.236, %.215
+  %.238 = add i64 %.237, %.219
+  %.239 = trunc i64 %.238 to i32
+  %.240 = insertelement <8 x i32> poison, i32 %.239, i32 0
+  %.241 = shufflevector <8 x i32> %.240, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.242 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.241
+  %.243 = mul i64 %.10, %.212
+  %.244 = add i64 %.243, %.234
+  %.245 = getelementptr float, ptr %.20, i64 %.244
+  %.246 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.245, <8 x i1> %.242, <8 x float> zeroinitializer)
+  %.247 = load <8 x float>, ptr %sum_2
+  %.248 = fadd <8 x float> %.247, %.246
+  %.249 = load <8 x float>, ptr %sum_2
+  %.250 = select <8 x i1> %.242, <8 x float> %.248, <8 x float> %.249
+  store <8 x float> %.250, ptr %sum_2
+  %.251 = add nsw i64 %.234, 8
+  store i64 %.251, ptr %k_3
   br label %k_test_3
 k_end_3:
-  %.266 = load <32 x float>, ptr %sum_1
-  %.267 = load <32 x float>, ptr %sum_1
-  %.268 = shufflevector <32 x float> %.266, <32 x float> %.267, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.269 = load <32 x float>, ptr %sum_1
-  %.270 = load <32 x float>, ptr %sum_1
-  %.271 = shufflevector <32 x float> %.269, <32 x float> %.270, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.272 = fadd <16 x float> %.268, %.271
-  %.273 = shufflevector <16 x float> %.272, <16 x float> %.272, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.274 = shufflevector <16 x float> %.272, <16 x float> %.272, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.275 = fadd <8 x float> %.273, %.274
-  %.276 = load <8 x float>, ptr %sum_2
-  %.277 = fadd <8 x float> %.275, %.276
-  store <8 x float> %.277, ptr %sum_2
-  %.278 = load <8 x float>, ptr %sum_2
-  %.279 = load <8 x float>, ptr %sum_2
-  %.280 = shufflevector <8 x float> %.278, <8 x float> %.279, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.281 = load <8 x float>, ptr %sum_2
-  %.282 = load <8 x float>, ptr %sum_2
-  %.283 = shufflevector <8 x float> %.281, <8 x float> %.282, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.284 = fadd <4 x float> %.280, %.283
-  %.285 = shufflevector <4 x float> %.284, <4 x float> %.284, <2 x i32> <i32 0, i32 1>
-  %.286 = shufflevector <4 x float> %.284, <4 x float> %.284, <2 x i32> <i32 2, i32 3>
-  %.287 = fadd <2 x float> %.285, %.286
-  %.288 = extractelement <2 x float> %.287, i32 0
-  %.289 = extractelement <2 x float> %.287, i32 1
-  %.290 = fadd float %.288, %.289
-  %.291 = load float, ptr %sum
-  %.292 = fadd float %.291, %.290
-  store float %.292, ptr %sum
-  %.293 = load float, ptr %sum
-  %.294 = fpext float %.293 to double
-  %.295 = load double, ptr %carry
-  %.296 = fadd double %.295, %.294
-  store double %.296, ptr %carry
+  %.252 = load <32 x float>, ptr %sum_1
+  %.253 = load <32 x float>, ptr %sum_1
+  %.254 = shufflevector <32 x float> %.252, <32 x float> %.253, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.255 = load <32 x float>, ptr %sum_1
+  %.256 = load <32 x float>, ptr %sum_1
+  %.257 = shufflevector <32 x float> %.255, <32 x float> %.256, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.258 = fadd <16 x float> %.254, %.257
+  %.259 = shufflevector <16 x float> %.258, <16 x float> %.258, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.260 = shufflevector <16 x float> %.258, <16 x float> %.258, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.261 = fadd <8 x float> %.259, %.260
+  %.262 = load <8 x float>, ptr %sum_2
+  %.263 = fadd <8 x float> %.261, %.262
+  store <8 x float> %.263, ptr %sum_2
+  %.264 = load <8 x float>, ptr %sum_2
+  %.265 = load <8 x float>, ptr %sum_2
+  %.266 = shufflevector <8 x float> %.264, <8 x float> %.265, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.267 = load <8 x float>, ptr %sum_2
+  %.268 = load <8 x float>, ptr %sum_2
+  %.269 = shufflevector <8 x float> %.267, <8 x float> %.268, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.270 = fadd <4 x float> %.266, %.269
+  %.271 = shufflevector <4 x float> %.270, <4 x float> %.270, <2 x i32> <i32 0, i32 1>
+  %.272 = shufflevector <4 x float> %.270, <4 x float> %.270, <2 x i32> <i32 2, i32 3>
+  %.273 = fadd <2 x float> %.271, %.272
+  %.274 = extractelement <2 x float> %.273, i32 0
+  %.275 = extractelement <2 x float> %.273, i32 1
+  %.276 = fadd float %.274, %.275
+  %.277 = load float, ptr %sum
+  %.278 = fadd float %.277, %.276
+  store float %.278, ptr %sum
+  %.279 = load float, ptr %sum
+  %.280 = fpext float %.279 to double
+  %.281 = load double, ptr %carry
+  %.282 = fadd double %.281, %.280
+  store double %.282, ptr %carry
   store float 0x0000000000000000, ptr %sum
-  %.297 = add nsw i64 %.219, 4096
-  store i64 %.297, ptr %run
+  %.283 = add nsw i64 %.215, 4096
+  store i64 %.283, ptr %run
   br label %run_test
 run_end:
   br label %endif_2
 endif_2:
-  %.298 = load double, ptr %carry
-  %.299 = fptrunc double %.298 to float
-  %.300 = getelementptr float, ptr %.33, i64 %.216
-  store float %.299, ptr %.300, align 4
-  %.301 = add nsw i64 %.216, 1
-  store i64 %.301, ptr %i0_2
+  %.284 = load double, ptr %carry
+  %.285 = fptrunc double %.284 to float
+  %.286 = getelementptr float, ptr %.31, i64 %.212
+  store float %.285, ptr %.286, align 4
+  %.287 = add nsw i64 %.212, 1
+  store i64 %.287, ptr %i0_2
   br label %i0_test_2
 i0_end_2:
   store i64 0, ptr %i0_3
   br label %i0_test_3
 i0_test_3:
-  %.302 = load i64, ptr %i0_3
-  %.303 = icmp slt i64 %.302, %.39
-  br i1 %.303, label %i0_body_3, label %i0_end_3
+  %.288 = load i64, ptr %i0_3
+  %.289 = icmp slt i64 %.288, %.37
+  br i1 %.289, label %i0_body_3, label %i0_end_3
 i0_body_3:
-  %.304 = icmp slt i64 0, %H
-  br i1 %.304, label %then_3, label %endif_3
+  %.290 = icmp slt i64 0, %H
+  br i1 %.290, label %then_3, label %endif_3
 then_3:
-  %.305 = getelementptr float, ptr %.33, i64 %.302
-  %.306 = load float, ptr %.305, align 4
-  %.307 = urem i64 %H, 16
-  %.308 = mul i64 -1, %.307
-  %.309 = add i64 %H, %.308
+  %.291 = getelementptr float, ptr %.31, i64 %.288
+  %.292 = load float, ptr %.291, align 4
   store i64 0, ptr %i1_2
   br label %i1_test_2
 i1_test_2:
-  %.310 = load i64, ptr %i1_2
-  %.311 = icmp slt i64 %.310, %.309
-  br i1 %.311, label %i1_body_2, label %i1_end_2
+  %.297 = load i64, ptr %i1_2
+  %.298 = icmp slt i64 %.297, %.296
+  br i1 %.298, label %i1_body_2, label %i1_end_2
 i1_body_2:
-  %.312 = mul i64 %.16, %.302
-  %.313 = add i64 %.312, %.310
-  %.314 = getelementptr float, ptr %.24, i64 %.313
-  %.315 = load <16 x float>, ptr %.314, align 4
-  %.316 = insertelement <16 x float> poison, float %.306, i32 0
-  %.317 = shufflevector <16 x float> %.316, <16 x float> poison, <16 x i32> zeroinitializer
-  %.318 = fdiv <16 x float> %.315, %.317
-  %.319 = mul i64 %H, %.36
-  %.320 = mul i64 %H, %.302
-  %.321 = add i64 %.319, %.320
-  %.322 = add i64 %.321, %.310
-  %.323 = getelementptr float, ptr %div, i64 %.322
-  store <16 x float> %.318, ptr %.323, align 4
-  %.324 = add nsw i64 %.310, 16
-  store i64 %.324, ptr %i1_2
+  %.299 = mul i64 %.10, %.288
+  %.300 = add i64 %.299, %.297
+  %.301 = getelementptr float, ptr %.20, i64 %.300
+  %.302 = load <16 x float>, ptr %.301, align 4
+  %.303 = insertelement <16 x float> poison, float %.292, i32 0
+  %.304 = shufflevector <16 x float> %.303, <16 x float> poison, <16 x i32> zeroinitializer
+  %.305 = fdiv <16 x float> %.302, %.304
+  %.306 = mul i64 %H, %.34
+  %.307 = mul i64 %H, %.288
+  %.308 = add i64 %.306, %.307
+  %.309 = add i64 %.308, %.297
+  %.310 = getelementptr float, ptr %div, i64 %.309
+  store <16 x float> %.305, ptr %.310, align 4
+  %.311 = add nsw i64 %.297, 16
+  store i64 %.311, ptr %i1_2
   br label %i1_test_2
 i1_end_2:
-  store i64 %.309, ptr %i1_3
+  store i64 %.296, ptr %i1_3
   br label %i1_test_3
 i1_test_3:
-  %.325 = load i64, ptr %i1_3
-  %.326 = icmp slt i64 %.325, %H
-  br i1 %.326, label %i1_body_3, label %i1_end_3
+  %.312 = load i64, ptr %i1_3
+  %.313 = icmp slt i64 %.312, %H
+  br i1 %.313, label %i1_body_3, label %i1_end_3
 i1_body_3:
-  %.327 = mul i64 -1, %.325
-  %.328 = add i64 %H, %.327
-  %.329 = trunc i64 %.328 to i32
-  %.330 = insertelement <8 x i32> poison, i32 %.329, i32 0
-  %.331 = shufflevector <8 x i32> %.330, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.332 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.331
-  %.333 = mul i64 %.16, %.302
-  %.334 = add i64 %.333, %.325
-  %.335 = getelementptr float, ptr %.24, i64 %.334
-  %.336 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.335, <8 x i1> %.332, <8 x float> zeroinitializer)
-  %.337 = insertelement <8 x float> poison, float %.306, i32 0
-  %.338 = shufflevector <8 x float> %.337, <8 x float> poison, <8 x i32> zeroinitializer
-  %.339 = fdiv <8 x float> %.336, %.338
-  %.340 = mul i64 %H, %.36
-  %.341 = mul i64 %H, %.302
-  %.342 = add i64 %.340, %.341
-  %.343 = add i64 %.342, %.325
-  %.344 = getelementptr float, ptr %div, i64 %.343
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.339, ptr align 4 %.344, <8 x i1> %.332)
-  %.345 = add nsw i64 %.325, 8
-  store i64 %.345, ptr %i1_3
+  %.314 = mul i64 -1, %.312
+  %.315 = add i64 %H, %.314
+  %.316 = trunc i64 %.315 to i32
+  %.317 = insertelement <8 x i32> poison, i32 %.316, i32 0
+  %.318 = shufflevector <8 x i32> %.317, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.319 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.318
+  %.320 = mul i64 %.10, %.288
+  %.321 = add i64 %.320, %.312
+  %.322 = getelementptr float, ptr %.20, i64 %.321
+  %.323 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.322, <8 x i1> %.319, <8 x float> zeroinitializer)
+  %.324 = insertelement <8 x float> poison, float %.292, i32 0
+  %.325 = shufflevector <8 x float> %.324, <8 x float> poison, <8 x i32> zeroinitializer
+  %.326 = fdiv <8 x float> %.323, %.325
+  %.327 = mul i64 %H, %.34
+  %.328 = mul i64 %H, %.288
+  %.329 = add i64 %.327, %.328
+  %.330 = add i64 %.329, %.312
+  %.331 = getelementptr float, ptr %div, i64 %.330
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.326, ptr align 4 %.331, <8 x i1> %.319)
+  %.332 = add nsw i64 %.312, 8
+  store i64 %.332, ptr %i1_3
   br label %i1_test_3
 i1_end_3:
   br label %endif_3
 endif_3:
-  %.346 = add nsw i64 %.302, 1
-  store i64 %.346, ptr %i0_3
+  %.333 = add nsw i64 %.288, 1
+  store i64 %.333, ptr %i0_3
   br label %i0_test_3
 i0_end_3:
-  %.347 = add nsw i64 %.34, 1
-  store i64 %.347, ptr %task
+  %.334 = add nsw i64 %.32, 1
+  store i64 %.334, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -562,159 +549,153 @@ define internal void @"softmax_max.body"(ptr noalias %x, ptr noalias %max, i64 %
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.16 = and i64 %H, 31
+  %.17 = mul i64 -1, %.16
+  %.18 = add i64 %H, %.17
+  %.19 = freeze i64 %.18
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.14 = load i64, ptr %task
-  %.15 = icmp slt i64 %.14, %last
-  br i1 %.15, label %task_body, label %task_end
+  %.7 = load i64, ptr %task
+  %.8 = icmp slt i64 %.7, %last
+  br i1 %.8, label %task_body, label %task_end
 task_body:
-  %.16 = mul i64 %.13, %.14
-  %.17 = mul i64 -1, %.16
-  %.18 = add i64 %B, %.17
-  %.19 = call i64 @llvm.smin.i64(i64 %.13, i64 %.18)
+  %.9 = mul i64 %.6, %.7
+  %.10 = mul i64 -1, %.9
+  %.11 = add i64 %B, %.10
+  %.12 = call i64 @llvm.smin.i64(i64 %.6, i64 %.11)
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.20 = load i64, ptr %i0
-  %.21 = icmp slt i64 %.20, %.19
-  br i1 %.21, label %i0_body, label %i0_end
+  %.13 = load i64, ptr %i0
+  %.14 = icmp slt i64 %.13, %.12
+  br i1 %.14, label %i0_body, label %i0_end
 i0_body:
   store float 0xFFF0000000000000, ptr %max_1
-  %.22 = icmp slt i64 0, %H
-  br i1 %.22, label %then, label %endif
+  %.15 = icmp slt i64 0, %H
+  br i1 %.15, label %then, label %endif
 then:
   store <32 x float> splat (float 0xFFF0000000000000), ptr %max_2
   store <8 x float> splat (float 0xFFF0000000000000), ptr %max_3
-  %.23 = urem i64 %H, 32
-  %.24 = mul i64 -1, %.23
-  %.25 = add i64 %H, %.24
   store i64 0, ptr %k
   br label %k_test
 k_test:
-  %.26 = load i64, ptr %k
-  %.27 = icmp slt i64 %.26, %.25
-  br i1 %.27, label %k_body, label %k_end
+  %.20 = load i64, ptr %k
+  %.21 = icmp slt i64 %.20, %.19
+  br i1 %.21, label %k_body, label %k_end
 k_body:
-  %.28 = mul i64 %H, %.16
-  %.29 = mul i64 %H, %.20
-  %.30 = add i64 %.28, %.29
-  %.31 = add i64 %.30, %.26
-  %.32 = getelementptr float, ptr %x, i64 %.31
-  %.33 = load <32 x float>, ptr %.32, align 4
-  %.34 = load <32 x float>, ptr %max_2
-  %.35 = fcmp ogt <32 x float> %.34, %.33
-  %.36 = select <32 x i1> %.35, <32 x float> %.34, <32 x float> %.33
-  %.37 = fcmp uno <32 x float> %.34, %.34
-  %.38 = select <32 x i1> %.37, <32 x float> %.34, <32 x float> %.36
-  store <32 x float> %.38, ptr %max_2
-  %.39 = add nsw i64 %.26, 32
-  store i64 %.39, ptr %k
+  %.22 = mul i64 %H, %.9
+  %.23 = mul i64 %H, %.13
+  %.24 = add i64 %.22, %.23
+  %.25 = add i64 %.24, %.20
+  %.26 = getelementptr float, ptr %x, i64 %.25
+  %.27 = load <32 x float>, ptr %.26, align 4
+  %.28 = load <32 x float>, ptr %max_2
+  %.29 = fcmp ogt <32 x float> %.28, %.27
+  %.30 = select <32 x i1> %.29, <32 x float> %.28, <32 x float> %.27
+  %.31 = fcmp uno <32 x float> %.28, %.28
+  %.32 = select <32 x i1> %.31, <32 x float> %.28, <32 x float> %.30
+  store <32 x float> %.32, ptr %max_2
+  %.33 = add nsw i64 %.20, 32
+  store i64 %.33, ptr %k
   br label %k_test
 k_end:
-  store i64 %.25, ptr %k_1
+  store i64 %.19, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.40 = load i64, ptr %k_1
-  %.41 = icmp slt i64 %.40, %H
-  br i1 %.41, label %k_body_1, label %k_end_1
+  %.34 = load i64, ptr %k_1
+  %.35 = icmp slt i64 %.34, %H
+  br i1 %.35, label %k_body_1, label %k_end_1
 k_body_1:
-  %.42 = mul i64 -1, %.40
-  %.43 = add i64 %H, %.42
-  %.44 = trunc i64 %.43 to i32
-  %.45 = insertelement <8 x i32> poison, i32 %.44, i32 0
-  %.46 = shufflevector <8 x i32> %.45, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.47 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.46
-  %.48 = mul i64 %H, %.16
-  %.49 = mul i64 %H, %.20
-  %.50 = add i64 %.48, %.49
-  %.51 = add i64 %.50, %.40
-  %.52 = getelementptr float, ptr %x, i64 %.51
-  %.53 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.52, <8 x i1> %.47, <8 x float> zeroinitializer)
-  %.54 = load <8 x float>, ptr %max_3
-  %.55 = fcmp ogt <8 x float> %.54, %.53
-  %.56 = select <8 x i1> %.55, <8 x float> %.54, <8 x float> %.53
-  %.57 = fcmp uno <8 x float> %.54, %.54
-  %.58 = select <8 x i1> %.57, <8 x float> %.54, <8 x float> %.56
-  %.59 = load <8 x float>, ptr %max_3
-  %.60 = select <8 x i1> %.47, <8 x float> %.58, <8 x float> %.59
-  store <8 x float> %.60, ptr %max_3
-  %.61 = add nsw i64 %.40, 8
-  store i64 %.61, ptr %k_1
+  %.36 = mul i64 -1, %.34
+  %.37 = add i64 %H, %.36
+  %.38 = trunc i64 %.37 to i32
+  %.39 = insertelement <8 x i32> poison, i32 %.38, i32 0
+  %.40 = shufflevector <8 x i32> %.39, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.41 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.40
+  %.42 = mul i64 %H, %.9
+  %.43 = mul i64 %H, %.13
+  %.44 = add i64 %.42, %.43
+  %.45 = add i64 %.44, %.34
+  %.46 = getelementptr float, ptr %x, i64 %.45
+  %.47 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.46, <8 x i1> %.41, <8 x float> zeroinitializer)
+  %.48 = load <8 x float>, ptr %max_3
+  %.49 = fcmp ogt <8 x float> %.48, %.47
+  %.50 = select <8 x i1> %.49, <8 x float> %.48, <8 x float> %.47
+  %.51 = fcmp uno <8 x float> %.48, %.48
+  %.52 = select <8 x i1> %.51, <8 x float> %.48, <8 x float> %.50
+  %.53 = load <8 x float>, ptr %max_3
+  %.54 = select <8 x i1> %.41, <8 x float> %.52, <8 x float> %.53
+  store <8 x float> %.54, ptr %max_3
+  %.55 = add nsw i64 %.34, 8
+  store i64 %.55, ptr %k_1
   br label %k_test_1
 k_end_1:
-  %.62 = load <32 x float>, ptr %max_2
-  %.63 = load <32 x float>, ptr %max_2
-  %.64 = shufflevector <32 x float> %.62, <32 x float> %.63, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.65 = load <32 x float>, ptr %max_2
-  %.66 = load <32 x float>, ptr %max_2
-  %.67 = shufflevector <32 x float> %.65, <32 x float> %.66, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.68 = fcmp ogt <16 x float> %.64, %.67
-  %.69 = select <16 x i1> %.68, <16 x float> %.64, <16 x float> %.67
-  %.70 = fcmp uno <16 x float> %.64, %.64
-  %.71 = select <16 x i1> %.70, <16 x float> %.64, <16 x float> %.69
-  %.72 = shufflevector <16 x float> %.71, <16 x float> %.71, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.73 = shufflevector <16 x float> %.71, <16 x float> %.71, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.74 = fcmp ogt <8 x float> %.72, %.73
-  %.75 = select <8 x i1> %.74, <8 x float> %.72, <8 x float> %.73
-  %.76 = fcmp uno <8 x float> %.72, %.72
-  %.77 = select <8 x i1> %.76, <8 x float> %.72, <8 x float> %.75
+  %.56 = load <32 x float>, ptr %max_2
+  %.57 = load <32 x float>, ptr %max_2
+  %.58 = shufflevector <32 x float> %.56, <32 x float> %.57, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.59 = load <32 x float>, ptr %max_2
+  %.60 = load <32 x float>, ptr %max_2
+  %.61 = shufflevector <32 x float> %.59, <32 x float> %.60, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.62 = fcmp ogt <16 x float> %.58, %.61
+  %.63 = select <16 x i1> %.62, <16 x float> %.58, <16 x float> %.61
+  %.64 = fcmp uno <16 x float> %.58, %.58
+  %.65 = select <16 x i1> %.64, <16 x float> %.58, <16 x float> %.63
+  %.66 = shufflevector <16 x float> %.65, <16 x float> %.65, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.67 = shufflevector <16 x float> %.65, <16 x float> %.65, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.68 = fcmp ogt <8 x float> %.66, %.67
+  %.69 = select <8 x i1> %.68, <8 x float> %.66, <8 x float> %.67
+  %.70 = fcmp uno <8 x float> %.66, %.66
+  %.71 = select <8 x i1> %.70, <8 x float> %.66, <8 x float> %.69
+  %.72 = load <8 x float>, ptr %max_3
+  %.73 = fcmp ogt <8 x float> %.71, %.72
+  %.74 = select <8 x i1> %.73, <8 x float> %.71, <8 x float> %.72
+  %.75 = fcmp uno <8 x float> %.71, %.71
+  %.76 = select <8 x i1> %.75, <8 x float> %.71, <8 x float> %.74
+  store <8 x float> %.76, ptr %max_3
+  %.77 = load <8 x float>, ptr %max_3
   %.78 = load <8 x float>, ptr %max_3
-  %.79 = fcmp ogt <8 x float> %.77, %.78
-  %.80 = select <8 x i1> %.79, <8 x float> %.77, <8 x float> %.78
-  %.81 = fcmp uno <8 x float> %.77, %.77
-  %.82 = select <8 x i1> %.81, <8 x float> %.77, <8 x float> %.80
-  store <8 x float> %.82, ptr %max_3
-  %.83 = load <8 x float>, ptr %max_3
-  %.84 = load <8 x float>, ptr %max_3
-  %.85 = shufflevector <8 x float> %.83, <8 x float> %.84, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.86 = load <8 x float>, ptr %max_3
-  %.87 = load <8 x float>, ptr %max_3
-  %.88 = shufflevector <8 x float> %.86, <8 x float> %.87, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.89 = fcmp ogt <4 x float> %.85, %.88
-  %.90 = select <4 x i1> %.89, <4 x float> %.85, <4 x float> %.88
-  %.91 = fcmp uno <4 x float> %.85, %.85
-  %.92 = select <4 x i1> %.91, <4 x float> %.85, <4 x float> %.90
-  %.93 = shufflevector <4 x float> %.92, <4 x float> %.92, <2 x i32> <i32 0, i32 1>
-  %.94 = shufflevector <4 x float> %.92, <4 x float> %.92, <2 x i32> <i32 2, i32 3>
-  %.95 = fcmp ogt <2 x float> %.93, %.94
-  %.96 = select <2 x i1> %.95, <2 x float> %.93, <2 x float> %.94
-  %.97 = fcmp uno <2 x float> %.93, %.93
-  %.98 = select <2 x i1> %.97, <2 x float> %.93, <2 x float> %.96
-  %.99 = extractelement <2 x float> %.98, i32 0
-  %.100 = extractelement <2 x float> %.98, i32 1
-  %.101 = fcmp ogt float %.99, %.100
-  %.102 = select i1 %.101, float %.99, float %.100
-  %.103 = fcmp uno float %.99, %.99
-  %.104 = select i1 %.103, float %.99, float %.102
-  %.105 = load float, ptr %max_1
-  %.106 = fcmp ogt float %.105, %.104
-  %.107 = select i1 %.106, float %.105, float %.104
-  %.108 = fcmp uno float %.105, %.105
-  %.109 = select i1 %.108, float %.105, float %.107
-  store float %.109, ptr %max_1
+  %.79 = shufflevector <8 x float> %.77, <8 x float> %.78, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.80 = load <8 x float>, ptr %max_3
+  %.81 = load <8 x float>, ptr %max_3
+  %.82 = shufflevector <8 x float> %.80, <8 x float> %.81, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.83 = fcmp ogt <4 x float> %.79, %.82
+  %.84 = select <4 x i1> %.83, <4 x float> %.79, <4 x float> %.82
+  %.85 = fcmp uno <4 x float> %.79, %.79
+  %.86 = select <4 x i1> %.85, <4 x float> %.79, <4 x float> %.84
+  %.87 = shufflevector <4 x float> %.86, <4 x float> %.86, <2 x i32> <i32 0, i32 1>
+  %.88 = shufflevector <4 x float> %.86, <4 x float> %.86, <2 x i32> <i32 2, i32 3>
+  %.89 = fcmp ogt <2 x float> %.87, %.88
+  %.90 = select <2 x i1> %.89, <2 x float> %.87, <2 x float> %.88
+  %.91 = fcmp uno <2 x float> %.87, %.87
+  %.92 = select <2 x i1> %.91, <2 x float> %.87, <2 x float> %.90
+  %.93 = extractelement <2 x float> %.92, i32 0
+  %.94 = extractelement <2 x float> %.92, i32 1
+  %.95 = fcmp ogt float %.93, %.94
+  %.96 = select i1 %.95, float %.93, float %.94
+  %.97 = fcmp uno float %.93, %.93
+  %.98 = select i1 %.97, float %.93, float %.96
+  %.99 = load float, ptr %max_1
+  %.100 = fcmp ogt float %.99, %.98
+  %.101 = select i1 %.100, float %.99, float %.98
+  %.102 = fcmp uno float %.99, %.99
+  %.103 = select i1 %.102, float %.99, float %.101
+  store float %.103, ptr %max_1
   br label %endif
 endif:
-  %.110 = load float, ptr %max_1
-  %.111 = add i64 %.16, %.20
-  %.112 = getelementptr float, ptr %max, i64 %.111
-  store float %.110, ptr %.112, align 4
-  %.113 = add nsw i64 %.20, 1
-  store i64 %.113, ptr %i0
+  %.104 = load float, ptr %max_1
+  %.105 = add i64 %.9, %.13
+  %.106 = getelementptr float, ptr %max, i64 %.105
+  store float %.104, ptr %.106, align 4
+  %.107 = add nsw i64 %.13, 1
+  store i64 %.107, ptr %i0
   br label %i0_test
 i0_end:
-  %.114 = add nsw i64 %.14, 1
-  store i64 %.114, ptr %task
+  %.108 = add nsw i64 %.7, 1
+  store i64 %.108, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -747,184 +728,166 @@ define internal void @"softmax_weights.body"(ptr noalias %x, ptr noalias %max, p
   %i1 = alloca i64
   %i1_1 = alloca i64
   %.0 = add i64 %H, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %B, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %H, -1
-  %.19 = icmp eq i64 %.4, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.4
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %B, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %H, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.5, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.5
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.31 = load i64, ptr %task
-  %.32 = icmp slt i64 %.31, %last
-  br i1 %.32, label %task_body, label %task_end
+  %.27 = load i64, ptr %task
+  %.28 = icmp slt i64 %.27, %last
+  br i1 %.28, label %task_body, label %task_end
 task_body:
-  %.33 = icmp eq i64 %.30, 0
-  %.34 = select i1 %.33, i64 0, i64 %.31
-  %.35 = select i1 %.33, i64 1, i64 %.30
-  %.36 = sdiv i64 %.34, %.35
-  %.37 = srem i64 %.34, %.35
-  %.38 = xor i64 %.37, %.35
-  %.39 = icmp slt i64 %.38, 0
-  %.40 = icmp ne i64 %.37, 0
-  %.41 = and i1 %.39, %.40
-  %.42 = add i64 %.37, %.35
-  %.43 = select i1 %.41, i64 %.42, i64 %.37
-  %.44 = mul i64 %.3, %.43
-  %.45 = mul i64 -32, %.44
-  %.46 = add i64 %H, %.45
-  %.47 = call i64 @llvm.smin.i64(i64 %.4, i64 %.46)
-  %.48 = icmp eq i64 %.30, 0
-  %.49 = select i1 %.48, i64 0, i64 %.31
-  %.50 = select i1 %.48, i64 1, i64 %.30
-  %.51 = sdiv i64 %.49, %.50
-  %.52 = srem i64 %.49, %.50
-  %.53 = xor i64 %.52, %.50
-  %.54 = icmp slt i64 %.53, 0
-  %.55 = icmp ne i64 %.52, 0
-  %.56 = and i1 %.54, %.55
-  %.57 = sub i64 %.51, 1
-  %.58 = select i1 %.56, i64 %.57, i64 %.51
-  %.59 = mul i64 %.17, %.58
-  %.60 = mul i64 -1, %.59
-  %.61 = add i64 %B, %.60
-  %.62 = call i64 @llvm.smin.i64(i64 %.17, i64 %.61)
+  %.29 = icmp eq i64 %.26, 0
+  %.30 = select i1 %.29, i64 0, i64 %.27
+  %.31 = select i1 %.29, i64 1, i64 %.26
+  %.32 = urem i64 %.30, %.31
+  %.33 = mul i64 %.4, %.32
+  %.34 = mul i64 -32, %.33
+  %.35 = add i64 %H, %.34
+  %.36 = call i64 @llvm.smin.i64(i64 %.5, i64 %.35)
+  %.37 = icmp eq i64 %.26, 0
+  %.38 = select i1 %.37, i64 0, i64 %.27
+  %.39 = select i1 %.37, i64 1, i64 %.26
+  %.40 = udiv i64 %.38, %.39
+  %.41 = mul i64 %.11, %.40
+  %.42 = mul i64 -1, %.41
+  %.43 = add i64 %B, %.42
+  %.44 = call i64 @llvm.smin.i64(i64 %.11, i64 %.43)
+  %.50 = and i64 %.36, 31
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.63 = load i64, ptr %i0
-  %.64 = icmp slt i64 %.63, %.62
-  br i1 %.64, label %i0_body, label %i0_end
+  %.45 = load i64, ptr %i0
+  %.46 = icmp slt i64 %.45, %.44
+  br i1 %.46, label %i0_body, label %i0_end
 i0_body:
-  %.65 = add i64 %.59, %.63
-  %.66 = getelementptr float, ptr %max, i64 %.65
-  %.67 = load float, ptr %.66, align 4
-  %.68 = urem i64 %.47, 32
-  %.69 = mul i64 -1, %.68
-  %.70 = add i64 %.47, %.69
+  %.47 = add i64 %.41, %.45
+  %.48 = getelementptr float, ptr %max, i64 %.47
+  %.49 = load float, ptr %.48, align 4
+  %.51 = mul i64 -1, %.50
+  %.52 = add i64 %.36, %.51
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.71 = load i64, ptr %i1
-  %.72 = icmp slt i64 %.71, %.70
-  br i1 %.72, label %i1_body, label %i1_end
+  %.53 = load i64, ptr %i1
+  %.54 = icmp slt i64 %.53, %.52
+  br i1 %.54, label %i1_body, label %i1_end
 i1_body:
-  %.73 = mul i64 32, %.44
-  %.74 = mul i64 %H, %.59
-  %.75 = mul i64 %H, %.63
-  %.76 = add i64 %.73, %.74
-  %.77 = add i64 %.76, %.75
-  %.78 = add i64 %.77, %.71
-  %.79 = getelementptr float, ptr %x, i64 %.78
-  %.80 = load <32 x float>, ptr %.79, align 4
-  %.81 = insertelement <32 x float> poison, float %.67, i32 0
-  %.82 = shufflevector <32 x float> %.81, <32 x float> poison, <32 x i32> zeroinitializer
-  %.83 = fsub <32 x float> %.80, %.82
-  %.84 = fcmp ogt <32 x float> splat (float 0xC06601E680000000), %.83
-  %.85 = select <32 x i1> %.84, <32 x float> splat (float 0xC06601E680000000), <32 x float> %.83
-  %.86 = fcmp olt <32 x float> splat (float 0x4056400000000000), %.85
-  %.87 = select <32 x i1> %.86, <32 x float> splat (float 0x4056400000000000), <32 x float> %.85
-  %.88 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.87, <32 x float> splat (float 0x3FE7154760000000), <32 x float> splat (float 0x4168000FE0000000))
-  %.89 = fsub <32 x float> %.88, splat (float 0x4168000FE0000000)
-  %.90 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.89, <32 x float> splat (float 0xBFF62E4000000000), <32 x float> %.87)
-  %.91 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.89, <32 x float> splat (float 0xBEC7F7D1C0000000), <32 x float> %.90)
-  %.92 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.91, <32 x float> splat (float 0x3EF6A50760000000), <32 x float> splat (float 0x3F31239740000000))
-  %.93 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.92, <32 x float> %.91, <32 x float> splat (float 0x3F65558AC0000000))
-  %.94 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.93, <32 x float> %.91, <32 x float> splat (float 0x3F95554920000000))
-  %.95 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.94, <32 x float> %.91, <32 x float> splat (float 0x3FBFFFFFC0000000))
-  %.96 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.95, <32 x float> %.91, <32 x float> splat (float 0x3FE0000000000000))
-  %.97 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.96, <32 x float> %.91, <32 x float> splat (float 0x3FF0000000000000))
-  %.98 = bitcast <32 x float> %.88 to <32 x i32>
-  %.99 = shl <32 x i32> %.98, splat (i32 23)
-  %.100 = bitcast <32 x i32> %.99 to <32 x float>
-  %.101 = fmul <32 x float> %.97, %.100
-  %.102 = fmul <32 x float> %.101, %.101
-  %.103 = getelementptr float, ptr %weights, i64 %.78
-  store <32 x float> %.102, ptr %.103, align 4
-  %.104 = add nsw i64 %.71, 32
-  store i64 %.104, ptr %i1
+  %.55 = mul i64 32, %.33
+  %.56 = mul i64 %H, %.41
+  %.57 = mul i64 %H, %.45
+  %.58 = add i64 %.55, %.56
+  %.59 = add i64 %.58, %.57
+  %.60 = add i64 %.59, %.53
+  %.61 = getelementptr float, ptr %x, i64 %.60
+  %.62 = load <32 x float>, ptr %.61, align 4
+  %.63 = insertelement <32 x float> poison, float %.49, i32 0
+  %.64 = shufflevector <32 x float> %.63, <32 x float> poison, <32 x i32> zeroinitializer
+  %.65 = fsub <32 x float> %.62, %.64
+  %.66 = fcmp ogt <32 x float> splat (float 0xC06601E680000000), %.65
+  %.67 = select <32 x i1> %.66, <32 x float> splat (float 0xC06601E680000000), <32 x float> %.65
+  %.68 = fcmp olt <32 x float> splat (float 0x4056400000000000), %.67
+  %.69 = select <32 x i1> %.68, <32 x float> splat (float 0x4056400000000000), <32 x float> %.67
+  %.70 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.69, <32 x float> splat (float 0x3FE7154760000000), <32 x float> splat (float 0x4168000FE0000000))
+  %.71 = fsub <32 x float> %.70, splat (float 0x4168000FE0000000)
+  %.72 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.71, <32 x float> splat (float 0xBFF62E4000000000), <32 x float> %.69)
+  %.73 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.71, <32 x float> splat (float 0xBEC7F7D1C0000000), <32 x float> %.72)
+  %.74 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.73, <32 x float> splat (float 0x3EF6A50760000000), <32 x float> splat (float 0x3F31239740000000))
+  %.75 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.74, <32 x float> %.73, <32 x float> splat (float 0x3F65558AC0000000))
+  %.76 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.75, <32 x float> %.73, <32 x float> splat (float 0x3F95554920000000))
+  %.77 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.76, <32 x float> %.73, <32 x float> splat (float 0x3FBFFFFFC0000000))
+  %.78 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.77, <32 x float> %.73, <32 x float> splat (float 0x3FE0000000000000))
+  %.79 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.78, <32 x float> %.73, <32 x float> splat (float 0x3FF0000000000000))
+  %.80 = bitcast <32 x float> %.70 to <32 x i32>
+  %.81 = shl <32 x i32> %.80, splat (i32 23)
+  %.82 = bitcast <32 x i32> %.81 to <32 x float>
+  %.83 = fmul <32 x float> %.79, %.82
+  %.84 = fmul <32 x float> %.83, %.83
+  %.85 = getelementptr float, ptr %weights, i64 %.60
+  store <32 x float> %.84, ptr %.85, align 4
+  %.86 = add nsw i64 %.53, 32
+  store i64 %.86, ptr %i1
   br label %i1_test
 i1_end:
-  store i64 %.70, ptr %i1_1
+  store i64 %.52, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.105 = load i64, ptr %i1_1
-  %.106 = icmp slt i64 %.105, %.47
-  br i1 %.106, label %i1_body_1, label %i1_end_1
+  %.87 = load i64, ptr %i1_1
+  %.88 = icmp slt i64 %.87, %.36
+  br i1 %.88, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.107 = mul i64 -1, %.105
-  %.108 = add i64 %.47, %.107
-  %.109 = trunc i64 %.108 to i32
-  %.110 = insertelement <8 x i32> poison, i32 %.109, i32 0
-  %.111 = shufflevector <8 x i32> %.110, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.112 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.111
-  %.113 = mul i64 32, %.44
-  %.114 = mul i64 %H, %.59
-  %.115 = mul i64 %H, %.63
-  %.116 = add i64 %.113, %.114
-  %.117 = add i64 %.116, %.115
-  %.118 = add i64 %.117, %.105
-  %.119 = getelementptr float, ptr %x, i64 %.118
-  %.120 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.119, <8 x i1> %.112, <8 x float> zeroinitializer)
-  %.121 = insertelement <8 x float> poison, float %.67, i32 0
-  %.122 = shufflevector <8 x float> %.121, <8 x float> poison, <8 x i32> zeroinitializer
-  %.123 = fsub <8 x float> %.120, %.122
-  %.124 = fcmp ogt <8 x float> splat (float 0xC06601E680000000), %.123
-  %.125 = select <8 x i1> %.124, <8 x float> splat (float 0xC06601E680000000), <8 x float> %.123
-  %.126 = fcmp olt <8 x float> splat (float 0x4056400000000000), %.125
-  %.127 = select <8 x i1> %.126, <8 x float> splat (float 0x4056400000000000), <8 x float> %.125
-  %.128 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.127, <8 x float> splat (float 0x3FE7154760000000), <8 x float> splat (float 0x4168000FE0000000))
-  %.129 = fsub <8 x float> %.128, splat (float 0x4168000FE0000000)
-  %.130 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.129, <8 x float> splat (float 0xBFF62E4000000000), <8 x float> %.127)
-  %.131 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.129, <8 x float> splat (float 0xBEC7F7D1C0000000), <8 x float> %.130)
-  %.132 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.131, <8 x float> splat (float 0x3EF6A50760000000), <8 x float> splat (float 0x3F31239740000000))
-  %.133 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.132, <8 x float> %.131, <8 x float> splat (float 0x3F65558AC0000000))
-  %.134 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.133, <8 x float> %.131, <8 x float> splat (float 0x3F95554920000000))
-  %.135 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.134, <8 x float> %.131, <8 x float> splat (float 0x3FBFFFFFC0000000))
-  %.136 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.135, <8 x float> %.131, <8 x float> splat (float 0x3FE0000000000000))
-  %.137 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.136, <8 x float> %.131, <8 x float> splat (float 0x3FF0000000000000))
-  %.138 = bitcast <8 x float> %.128 to <8 x i32>
-  %.139 = shl <8 x i32> %.138, splat (i32 23)
-  %.140 = bitcast <8 x i32> %.139 to <8 x float>
-  %.141 = fmul <8 x float> %.137, %.140
-  %.142 = fmul <8 x float> %.141, %.141
-  %.143 = getelementptr float, ptr %weights, i64 %.118
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.142, ptr align 4 %.143, <8 x i1> %.112)
-  %.144 = add nsw i64 %.105, 8
-  store i64 %.144, ptr %i1_1
+  %.89 = mul i64 -1, %.87
+  %.90 = add i64 %.36, %.89
+  %.91 = trunc i64 %.90 to i32
+  %.92 = insertelement <8 x i32> poison, i32 %.91, i32 0
+  %.93 = shufflevector <8 x i32> %.92, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.94 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.93
+  %.95 = mul i64 32, %.33
+  %.96 = mul i64 %H, %.41
+  %.97 = mul i64 %H, %.45
+  %.98 = add i64 %.95, %.96
+  %.99 = add i64 %.98, %.97
+  %.100 = add i64 %.99, %.87
+  %.101 = getelementptr float, ptr %x, i64 %.100
+  %.102 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.101, <8 x i1> %.94, <8 x float> zeroinitializer)
+  %.103 = insertelement <8 x float> poison, float %.49, i32 0
+  %.104 = shufflevector <8 x float> %.103, <8 x float> poison, <8 x i32> zeroinitializer
+  %.105 = fsub <8 x float> %.102, %.104
+  %.106 = fcmp ogt <8 x float> splat (float 0xC06601E680000000), %.105
+  %.107 = select <8 x i1> %.106, <8 x float> splat (float 0xC06601E680000000), <8 x float> %.105
+  %.108 = fcmp olt <8 x float> splat (float 0x4056400000000000), %.107
+  %.109 = select <8 x i1> %.108, <8 x float> splat (float 0x4056400000000000), <8 x float> %.107
+  %.110 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.109, <8 x float> splat (float 0x3FE7154760000000), <8 x float> splat (float 0x4168000FE0000000))
+  %.111 = fsub <8 x float> %.110, splat (float 0x4168000FE0000000)
+  %.112 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.111, <8 x float> splat (float 0xBFF62E4000000000), <8 x float> %.109)
+  %.113 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.111, <8 x float> splat (float 0xBEC7F7D1C0000000), <8 x float> %.112)
+  %.114 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.113, <8 x float> splat (float 0x3EF6A50760000000), <8 x float> splat (float 0x3F31239740000000))
+  %.115 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.114, <8 x float> %.113, <8 x float> splat (float 0x3F65558AC0000000))
+  %.116 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.115, <8 x float> %.113, <8 x float> splat (float 0x3F95554920000000))
+  %.117 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.116, <8 x float> %.113, <8 x float> splat (float 0x3FBFFFFFC0000000))
+  %.118 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.117, <8 x float> %.113, <8 x float> splat (float 0x3FE0000000000000))
+  %.119 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.118, <8 x float> %.113, <8 x float> splat (float 0x3FF0000000000000))
+  %.120 = bitcast <8 x float> %.110 to <8 x i32>
+  %.121 = shl <8 x i32> %.120, splat (i32 23)
+  %.122 = bitcast <8 x i32> %.121 to <8 x float>
+  %.123 = fmul <8 x float> %.119, %.122
+  %.124 = fmul <8 x float> %.123, %.123
+  %.125 = getelementptr float, ptr %weights, i64 %.100
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.124, ptr align 4 %.125, <8 x i1> %.94)
+  %.126 = add nsw i64 %.87, 8
+  store i64 %.126, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
-  %.145 = add nsw i64 %.63, 1
-  store i64 %.145, ptr %i0
+  %.127 = add nsw i64 %.45, 1
+  store i64 %.127, ptr %i0
   br label %i0_test
 i0_end:
-  %.146 = add nsw i64 %.31, 1
-  store i64 %.146, ptr %task
+  %.128 = add nsw i64 %.27, 1
+  store i64 %.128, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -967,167 +930,150 @@ define internal void @"softmax_sum.body"(ptr noalias %weights, ptr noalias %sum,
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.14 = load i64, ptr %task
-  %.15 = icmp slt i64 %.14, %last
-  br i1 %.15, label %task_body, label %task_end
+  %.7 = load i64, ptr %task
+  %.8 = icmp slt i64 %.7, %last
+  br i1 %.8, label %task_body, label %task_end
 task_body:
-  %.16 = mul i64 %.13, %.14
-  %.17 = mul i64 -1, %.16
-  %.18 = add i64 %B, %.17
-  %.19 = call i64 @llvm.smin.i64(i64 %.13, i64 %.18)
+  %.9 = mul i64 %.6, %.7
+  %.10 = mul i64 -1, %.9
+  %.11 = add i64 %B, %.10
+  %.12 = call i64 @llvm.smin.i64(i64 %.6, i64 %.11)
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.20 = load i64, ptr %i0
-  %.21 = icmp slt i64 %.20, %.19
-  br i1 %.21, label %i0_body, label %i0_end
+  %.13 = load i64, ptr %i0
+  %.14 = icmp slt i64 %.13, %.12
+  br i1 %.14, label %i0_body, label %i0_end
 i0_body:
   store float 0x0000000000000000, ptr %sum_1
   store double 0x0000000000000000, ptr %carry
-  %.22 = icmp slt i64 0, %H
-  br i1 %.22, label %then, label %endif
+  %.15 = icmp slt i64 0, %H
+  br i1 %.15, label %then, label %endif
 then:
   store i64 0, ptr %run
   br label %run_test
 run_test:
-  %.23 = load i64, ptr %run
-  %.24 = icmp slt i64 %.23, %H
-  br i1 %.24, label %run_body, label %run_end
+  %.16 = load i64, ptr %run
+  %.17 = icmp slt i64 %.16, %H
+  br i1 %.17, label %run_body, label %run_end
 run_body:
-  %.25 = mul i64 -1, %.23
-  %.26 = add i64 %H, %.25
-  %.27 = call i64 @llvm.smin.i64(i64 %.26, i64 4096)
+  %.18 = mul i64 -1, %.16
+  %.19 = add i64 %H, %.18
+  %.20 = call i64 @llvm.smin.i64(i64 %.19, i64 4096)
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_2
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_3
-  %.28 = icmp eq i64 32, 0
-  %.29 = select i1 %.28, i64 0, i64 %.27
-  %.30 = select i1 %.28, i64 1, i64 32
-  %.31 = sdiv i64 %.29, %.30
-  %.32 = srem i64 %.29, %.30
-  %.33 = xor i64 %.32, %.30
-  %.34 = icmp slt i64 %.33, 0
-  %.35 = icmp ne i64 %.32, 0
-  %.36 = and i1 %.34, %.35
-  %.37 = add i64 %.32, %.30
-  %.38 = select i1 %.36, i64 %.37, i64 %.32
-  %.39 = mul i64 -1, %.38
-  %.40 = add i64 %.23, %.27
-  %.41 = add i64 %.40, %.39
-  store i64 %.23, ptr %k
+  %.21 = and i64 %.20, 31
+  %.22 = mul i64 -1, %.21
+  %.23 = add i64 %.16, %.20
+  %.24 = add i64 %.23, %.22
+  store i64 %.16, ptr %k
   br label %k_test
 k_test:
-  %.42 = load i64, ptr %k
-  %.43 = icmp slt i64 %.42, %.41
-  br i1 %.43, label %k_body, label %k_end
+  %.25 = load i64, ptr %k
+  %.26 = icmp slt i64 %.25, %.24
+  br i1 %.26, label %k_body, label %k_end
 k_body:
-  %.44 = mul i64 %H, %.16
-  %.45 = mul i64 %H, %.20
-  %.46 = add i64 %.44, %.45
-  %.47 = add i64 %.46, %.42
-  %.48 = getelementptr float, ptr %weights, i64 %.47
-  %.49 = load <32 x float>, ptr %.48, align 4
-  %.50 = load <32 x float>, ptr %sum_2
-  %.51 = fadd <32 x float> %.50, %.49
-  store <32 x float> %.51, ptr %sum_2
-  %.52 = add nsw i64 %.42, 32
-  store i64 %.52, ptr %k
+  %.27 = mul i64 %H, %.9
+  %.28 = mul i64 %H, %.13
+  %.29 = add i64 %.27, %.28
+  %.30 = add i64 %.29, %.25
+  %.31 = getelementptr float, ptr %weights, i64 %.30
+  %.32 = load <32 x float>, ptr %.31, align 4
+  %.33 = load <32 x float>, ptr %sum_2
+  %.34 = fadd <32 x float> %.33, %.32
+  store <32 x float> %.34, ptr %sum_2
+  %.35 = add nsw i64 %.25, 32
+  store i64 %.35, ptr %k
   br label %k_test
 k_end:
-  %.53 = add i64 %.23, %.27
-  store i64 %.41, ptr %k_1
+  %.36 = add i64 %.16, %.20
+  store i64 %.24, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.54 = load i64, ptr %k_1
-  %.55 = icmp slt i64 %.54, %.53
-  br i1 %.55, label %k_body_1, label %k_end_1
+  %.37 = load i64, ptr %k_1
+  %.38 = icmp slt i64 %.37, %.36
+  br i1 %.38, label %k_body_1, label %k_end_1
 k_body_1:
-  %.56 = mul i64 -1, %.54
-  %.57 = add i64 %.56, %.23
-  %.58 = add i64 %.57, %.27
-  %.59 = trunc i64 %.58 to i32
-  %.60 = insertelement <8 x i32> poison, i32 %.59, i32 0
-  %.61 = shufflevector <8 x i32> %.60, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.62 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.61
-  %.63 = mul i64 %H, %.16
-  %.64 = mul i64 %H, %.20
-  %.65 = add i64 %.63, %.64
-  %.66 = add i64 %.65, %.54
-  %.67 = getelementptr float, ptr %weights, i64 %.66
-  %.68 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.67, <8 x i1> %.62, <8 x float> zeroinitializer)
-  %.69 = load <8 x float>, ptr %sum_3
-  %.70 = fadd <8 x float> %.69, %.68
-  %.71 = load <8 x float>, ptr %sum_3
-  %.72 = select <8 x i1> %.62, <8 x float> %.70, <8 x float> %.71
-  store <8 x float> %.72, ptr %sum_3
-  %.73 = add nsw i64 %.54, 8
-  store i64 %.73, ptr %k_1
+  %.39 = mul i64 -1, %.37
+  %.40 = add i64 %.39, %.16
+  %.41 = add i64 %.40, %.20
+  %.42 = trunc i64 %.41 to i32
+  %.43 = insertelement <8 x i32> poison, i32 %.42, i32 0
+  %.44 = shufflevector <8 x i32> %.43, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.45 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.44
+  %.46 = mul i64 %H, %.9
+  %.47 = mul i64 %H, %.13
+  %.48 = add i64 %.46, %.47
+  %.49 = add i64 %.48, %.37
+  %.50 = getelementptr float, ptr %weights, i64 %.49
+  %.51 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.50, <8 x i1> %.45, <8 x float> zeroinitializer)
+  %.52 = load <8 x float>, ptr %sum_3
+  %.53 = fadd <8 x float> %.52, %.51
+  %.54 = load <8 x float>, ptr %sum_3
+  %.55 = select <8 x i1> %.45, <8 x float> %.53, <8 x float> %.54
+  store <8 x float> %.55, ptr %sum_3
+  %.56 = add nsw i64 %.37, 8
+  store i64 %.56, ptr %k_1
   br label %k_test_1
 k_end_1:
-  %.74 = load <32 x float>, ptr %sum_2
-  %.75 = load <32 x float>, ptr %sum_2
-  %.76 = shufflevector <32 x float> %.74, <32 x float> %.75, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.77 = load <32 x float>, ptr %sum_2
-  %.78 = load <32 x float>, ptr %sum_2
-  %.79 = shufflevector <32 x float> %.77, <32 x float> %.78, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.80 = fadd <16 x float> %.76, %.79
-  %.81 = shufflevector <16 x float> %.80, <16 x float> %.80, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.82 = shufflevector <16 x float> %.80, <16 x float> %.80, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.83 = fadd <8 x float> %.81, %.82
-  %.84 = load <8 x float>, ptr %sum_3
-  %.85 = fadd <8 x float> %.83, %.84
-  store <8 x float> %.85, ptr %sum_3
-  %.86 = load <8 x float>, ptr %sum_3
-  %.87 = load <8 x float>, ptr %sum_3
-  %.88 = shufflevector <8 x float> %.86, <8 x float> %.87, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.89 = load <8 x float>, ptr %sum_3
-  %.90 = load <8 x float>, ptr %sum_3
-  %.91 = shufflevector <8 x float> %.89, <8 x float> %.90, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.92 = fadd <4 x float> %.88, %.91
-  %.93 = shufflevector <4 x float> %.92, <4 x float> %.92, <2 x i32> <i32 0, i32 1>
-  %.94 = shufflevector <4 x float> %.92, <4 x float> %.92, <2 x i32> <i32 2, i32 3>
-  %.95 = fadd <2 x float> %.93, %.94
-  %.96 = extractelement <2 x float> %.95, i32 0
-  %.97 = extractelement <2 x float> %.95, i32 1
-  %.98 = fadd float %.96, %.97
-  %.99 = load float, ptr %sum_1
-  %.100 = fadd float %.99, %.98
-  store float %.100, ptr %sum_1
-  %.101 = load float, ptr %sum_1
-  %.102 = fpext float %.101 to double
-  %.103 = load double, ptr %carry
-  %.104 = fadd double %.103, %.102
-  store double %.104, ptr %carry
+  %.57 = load <32 x float>, ptr %sum_2
+  %.58 = load <32 x float>, ptr %sum_2
+  %.59 = shufflevector <32 x float> %.57, <32 x float> %.58, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.60 = load <32 x float>, ptr %sum_2
+  %.61 = load <32 x float>, ptr %sum_2
+  %.62 = shufflevector <32 x float> %.60, <32 x float> %.61, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.63 = fadd <16 x float> %.59, %.62
+  %.64 = shufflevector <16 x float> %.63, <16 x float> %.63, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.65 = shufflevector <16 x float> %.63, <16 x float> %.63, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.66 = fadd <8 x float> %.64, %.65
+  %.67 = load <8 x float>, ptr %sum_3
+  %.68 = fadd <8 x float> %.66, %.67
+  store <8 x float> %.68, ptr %sum_3
+  %.69 = load <8 x float>, ptr %sum_3
+  %.70 = load <8 x float>, ptr %sum_3
+  %.71 = shufflevector <8 x float> %.69, <8 x float> %.70, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.72 = load <8 x float>, ptr %sum_3
+  %.73 = load <8 x float>, ptr %sum_3
+  %.74 = shufflevector <8 x float> %.72, <8 x float> %.73, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.75 = fadd <4 x float> %.71, %.74
+  %.76 = shufflevector <4 x float> %.75, <4 x float> %.75, <2 x i32> <i32 0, i32 1>
+  %.77 = shufflevector <4 x float> %.75, <4 x float> %.75, <2 x i32> <i32 2, i32 3>
+  %.78 = fadd <2 x float> %.76, %.77
+  %.79 = extractelement <2 x float> %.78, i32 0
+  %.80 = extractelement <2 x float> %.78, i32 1
+  %.81 = fadd float %.79, %.80
+  %.82 = load float, ptr %sum_1
+  %.83 = fadd float %.82, %.81
+  store float %.83, ptr %sum_1
+  %.84 = load float, ptr %sum_1
+  %.85 = fpext float %.84 to double
+  %.86 = load double, ptr %carry
+  %.87 = fadd double %.86, %.85
+  store double %.87, ptr %carry
   store float 0x0000000000000000, ptr %sum_1
-  %.105 = add nsw i64 %.23, 4096
-  store i64 %.105, ptr %run
+  %.88 = add nsw i64 %.16, 4096
+  store i64 %.88, ptr %run
   br label %run_test
 run_end:
   br label %endif
 endif:
-  %.106 = load double, ptr %carry
-  %.107 = fptrunc double %.106 to float
-  %.108 = add i64 %.16, %.20
-  %.109 = getelementptr float, ptr %sum, i64 %.108
-  store float %.107, ptr %.109, align 4
-  %.110 = add nsw i64 %.20, 1
-  store i64 %.110, ptr %i0
+  %.89 = load double, ptr %carry
+  %.90 = fptrunc double %.89 to float
+  %.91 = add i64 %.9, %.13
+  %.92 = getelementptr float, ptr %sum, i64 %.91
+  store float %.90, ptr %.92, align 4
+  %.93 = add nsw i64 %.13, 1
+  store i64 %.93, ptr %i0
   br label %i0_test
 i0_end:
-  %.111 = add nsw i64 %.14, 1
-  store i64 %.111, ptr %task
+  %.94 = add nsw i64 %.7, 1
+  store i64 %.94, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -1160,146 +1106,128 @@ define internal void @"softmax_div_1.body"(ptr noalias %weights, ptr noalias %su
   %i1 = alloca i64
   %i1_1 = alloca i64
   %.0 = add i64 %H, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %B, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %H, -1
-  %.19 = icmp eq i64 %.4, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.4
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %B, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %H, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.5, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.5
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.31 = load i64, ptr %task
-  %.32 = icmp slt i64 %.31, %last
-  br i1 %.32, label %task_body, label %task_end
+  %.27 = load i64, ptr %task
+  %.28 = icmp slt i64 %.27, %last
+  br i1 %.28, label %task_body, label %task_end
 task_body:
-  %.33 = icmp eq i64 %.30, 0
-  %.34 = select i1 %.33, i64 0, i64 %.31
-  %.35 = select i1 %.33, i64 1, i64 %.30
-  %.36 = sdiv i64 %.34, %.35
-  %.37 = srem i64 %.34, %.35
-  %.38 = xor i64 %.37, %.35
-  %.39 = icmp slt i64 %.38, 0
-  %.40 = icmp ne i64 %.37, 0
-  %.41 = and i1 %.39, %.40
-  %.42 = add i64 %.37, %.35
-  %.43 = select i1 %.41, i64 %.42, i64 %.37
-  %.44 = mul i64 %.3, %.43
-  %.45 = mul i64 -32, %.44
-  %.46 = add i64 %H, %.45
-  %.47 = call i64 @llvm.smin.i64(i64 %.4, i64 %.46)
-  %.48 = icmp eq i64 %.30, 0
-  %.49 = select i1 %.48, i64 0, i64 %.31
-  %.50 = select i1 %.48, i64 1, i64 %.30
-  %.51 = sdiv i64 %.49, %.50
-  %.52 = srem i64 %.49, %.50
-  %.53 = xor i64 %.52, %.50
-  %.54 = icmp slt i64 %.53, 0
-  %.55 = icmp ne i64 %.52, 0
-  %.56 = and i1 %.54, %.55
-  %.57 = sub i64 %.51, 1
-  %.58 = select i1 %.56, i64 %.57, i64 %.51
-  %.59 = mul i64 %.17, %.58
-  %.60 = mul i64 -1, %.59
-  %.61 = add i64 %B, %.60
-  %.62 = call i64 @llvm.smin.i64(i64 %.17, i64 %.61)
+  %.29 = icmp eq i64 %.26, 0
+  %.30 = select i1 %.29, i64 0, i64 %.27
+  %.31 = select i1 %.29, i64 1, i64 %.26
+  %.32 = urem i64 %.30, %.31
+  %.33 = mul i64 %.4, %.32
+  %.34 = mul i64 -32, %.33
+  %.35 = add i64 %H, %.34
+  %.36 = call i64 @llvm.smin.i64(i64 %.5, i64 %.35)
+  %.37 = icmp eq i64 %.26, 0
+  %.38 = select i1 %.37, i64 0, i64 %.27
+  %.39 = select i1 %.37, i64 1, i64 %.26
+  %.40 = udiv i64 %.38, %.39
+  %.41 = mul i64 %.11, %.40
+  %.42 = mul i64 -1, %.41
+  %.43 = add i64 %B, %.42
+  %.44 = call i64 @llvm.smin.i64(i64 %.11, i64 %.43)
+  %.50 = and i64 %.36, 15
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.63 = load i64, ptr %i0
-  %.64 = icmp slt i64 %.63, %.62
-  br i1 %.64, label %i0_body, label %i0_end
+  %.45 = load i64, ptr %i0
+  %.46 = icmp slt i64 %.45, %.44
+  br i1 %.46, label %i0_body, label %i0_end
 i0_body:
-  %.65 = add i64 %.59, %.63
-  %.66 = getelementptr float, ptr %sum, i64 %.65
-  %.67 = load float, ptr %.66, align 4
-  %.68 = urem i64 %.47, 16
-  %.69 = mul i64 -1, %.68
-  %.70 = add i64 %.47, %.69
+  %.47 = add i64 %.41, %.45
+  %.48 = getelementptr float, ptr %sum, i64 %.47
+  %.49 = load float, ptr %.48, align 4
+  %.51 = mul i64 -1, %.50
+  %.52 = add i64 %.36, %.51
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.71 = load i64, ptr %i1
-  %.72 = icmp slt i64 %.71, %.70
-  br i1 %.72, label %i1_body, label %i1_end
+  %.53 = load i64, ptr %i1
+  %.54 = icmp slt i64 %.53, %.52
+  br i1 %.54, label %i1_body, label %i1_end
 i1_body:
-  %.73 = mul i64 32, %.44
-  %.74 = mul i64 %H, %.59
-  %.75 = mul i64 %H, %.63
-  %.76 = add i64 %.73, %.74
-  %.77 = add i64 %.76, %.75
-  %.78 = add i64 %.77, %.71
-  %.79 = getelementptr float, ptr %weights, i64 %.78
-  %.80 = load <16 x float>, ptr %.79, align 4
-  %.81 = insertelement <16 x float> poison, float %.67, i32 0
-  %.82 = shufflevector <16 x float> %.81, <16 x float> poison, <16 x i32> zeroinitializer
-  %.83 = fdiv <16 x float> %.80, %.82
-  %.84 = getelementptr float, ptr %div, i64 %.78
-  store <16 x float> %.83, ptr %.84, align 4
-  %.85 = add nsw i64 %.71, 16
-  store i64 %.85, ptr %i1
+  %.55 = mul i64 32, %.33
+  %.56 = mul i64 %H, %.41
+  %.57 = mul i64 %H, %.45
+  %.58 = add i64 %.55, %.56
+  %.59 = add i64 %.58, %.57
+  %.60 = add i64 %.59, %.53
+  %.61 = getelementptr float, ptr %weights, i64 %.60
+  %.62 = load <16 x float>, ptr %.61, align 4
+  %.63 = insertelement <16 x float> poison, float %.49, i32 0
+  %.64 = shufflevector <16 x float> %.63, <16 x float> poison, <16 x i32> zeroinitializer
+  %.65 = fdiv <16 x float> %.62, %.64
+  %.66 = getelementptr float, ptr %div, i64 %.60
+  store <16 x float> %.65, ptr %.66, align 4
+  %.67 = add nsw i64 %.53, 16
+  store i64 %.67, ptr %i1
   br label %i1_test
 i1_end:
-  store i64 %.70, ptr %i1_1
+  store i64 %.52, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.86 = load i64, ptr %i1_1
-  %.87 = icmp slt i64 %.86, %.47
-  br i1 %.87, label %i1_body_1, label %i1_end_1
+  %.68 = load i64, ptr %i1_1
+  %.69 = icmp slt i64 %.68, %.36
+  br i1 %.69, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.88 = mul i64 -1, %.86
-  %.89 = add i64 %.47, %.88
-  %.90 = trunc i64 %.89 to i32
-  %.91 = insertelement <8 x i32> poison, i32 %.90, i32 0
-  %.92 = shufflevector <8 x i32> %.91, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.93 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.92
-  %.94 = mul i64 32, %.44
-  %.95 = mul i64 %H, %.59
-  %.96 = mul i64 %H, %.63
-  %.97 = add i64 %.94, %.95
-  %.98 = add i64 %.97, %.96
-  %.99 = add i64 %.98, %.86
-  %.100 = getelementptr float, ptr %weights, i64 %.99
-  %.101 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.100, <8 x i1> %.93, <8 x float> zeroinitializer)
-  %.102 = insertelement <8 x float> poison, float %.67, i32 0
-  %.103 = shufflevector <8 x float> %.102, <8 x float> poison, <8 x i32> zeroinitializer
-  %.104 = fdiv <8 x float> %.101, %.103
-  %.105 = getelementptr float, ptr %div, i64 %.99
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.104, ptr align 4 %.105, <8 x i1> %.93)
-  %.106 = add nsw i64 %.86, 8
-  store i64 %.106, ptr %i1_1
+  %.70 = mul i64 -1, %.68
+  %.71 = add i64 %.36, %.70
+  %.72 = trunc i64 %.71 to i32
+  %.73 = insertelement <8 x i32> poison, i32 %.72, i32 0
+  %.74 = shufflevector <8 x i32> %.73, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.75 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.74
+  %.76 = mul i64 32, %.33
+  %.77 = mul i64 %H, %.41
+  %.78 = mul i64 %H, %.45
+  %.79 = add i64 %.76, %.77
+  %.80 = add i64 %.79, %.78
+  %.81 = add i64 %.80, %.68
+  %.82 = getelementptr float, ptr %weights, i64 %.81
+  %.83 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.82, <8 x i1> %.75, <8 x float> zeroinitializer)
+  %.84 = insertelement <8 x float> poison, float %.49, i32 0
+  %.85 = shufflevector <8 x float> %.84, <8 x float> poison, <8 x i32> zeroinitializer
+  %.86 = fdiv <8 x float> %.83, %.85
+  %.87 = getelementptr float, ptr %div, i64 %.81
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.86, ptr align 4 %.87, <8 x i1> %.75)
+  %.88 = add nsw i64 %.68, 8
+  store i64 %.88, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
-  %.107 = add nsw i64 %.63, 1
-  store i64 %.107, ptr %i0
+  %.89 = add nsw i64 %.45, 1
+  store i64 %.89, ptr %i0
   br label %i0_test
 i0_end:
-  %.108 = add nsw i64 %.31, 1
-  store i64 %.108, ptr %task
+  %.90 = add nsw i64 %.27, 1
+  store i64 %.90, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -1336,116 +1264,116 @@ define internal void @"softmax_launch.body"(i64 %B, i64 %H, i64 %workers, ptr %x
   %.1 = icmp eq i64 %.0, 0
   %.2 = select i1 %.1, i64 0, i64 4096
   %.3 = select i1 %.1, i64 1, i64 %.0
-  %.4 = sdiv i64 %.2, %.3
-  %.5 = srem i64 %.2, %.3
-  %.6 = xor i64 %.5, %.3
-  %.7 = icmp slt i64 %.6, 0
-  %.8 = icmp ne i64 %.5, 0
-  %.9 = and i1 %.7, %.8
-  %.10 = sub i64 %.4, 1
-  %.11 = select i1 %.9, i64 %.10, i64 %.4
-  %.12 = call i64 @llvm.smin.i64(i64 %B, i64 %.11)
-  %.13 = call i64 @llvm.smax.i64(i64 %.12, i64 1)
-  %.14 = add i64 %B, -1
-  %.15 = icmp eq i64 %.13, 0
-  %.16 = select i1 %.15, i64 0, i64 %.14
-  %.17 = select i1 %.15, i64 1, i64 %.13
-  %.18 = sdiv i64 %.16, %.17
-  %.19 = srem i64 %.16, %.17
-  %.20 = xor i64 %.19, %.17
-  %.21 = icmp slt i64 %.20, 0
-  %.22 = icmp ne i64 %.19, 0
-  %.23 = and i1 %.21, %.22
-  %.24 = sub i64 %.18, 1
-  %.25 = select i1 %.23, i64 %.24, i64 %.18
-  %.26 = add i64 %.25, 1
-  %.27 = udiv i64 %H, 32
-  %.28 = mul i64 32, %.27
-  %.29 = add i64 %.28, 48
-  %.30 = icmp eq i64 %.0, 0
-  %.31 = select i1 %.30, i64 0, i64 4096
-  %.32 = select i1 %.30, i64 1, i64 %.0
-  %.33 = sdiv i64 %.31, %.32
-  %.34 = srem i64 %.31, %.32
-  %.35 = xor i64 %.34, %.32
-  %.36 = icmp slt i64 %.35, 0
-  %.37 = icmp ne i64 %.34, 0
-  %.38 = and i1 %.36, %.37
-  %.39 = sub i64 %.33, 1
-  %.40 = select i1 %.38, i64 %.39, i64 %.33
-  %.41 = call i64 @llvm.smin.i64(i64 %B, i64 %.40)
-  %.42 = call i64 @llvm.smax.i64(i64 %.41, i64 1)
-  %.43 = icmp eq i64 %.42, 0
-  %.44 = select i1 %.43, i64 0, i64 %.14
-  %.45 = select i1 %.43, i64 1, i64 %.42
-  %.46 = sdiv i64 %.44, %.45
-  %.47 = srem i64 %.44, %.45
-  %.48 = xor i64 %.47, %.45
-  %.49 = icmp slt i64 %.48, 0
-  %.50 = icmp ne i64 %.47, 0
-  %.51 = and i1 %.49, %.50
-  %.52 = sub i64 %.46, 1
-  %.53 = select i1 %.51, i64 %.52, i64 %.46
-  %.54 = add i64 %.53, 1
-  %.55 = add i64 %H, 31
-  %.56 = udiv i64 %.55, 32
-  %.57 = call i64 @llvm.smin.i64(i64 %.56, i64 128)
-  %.58 = call i64 @llvm.smax.i64(i64 %.57, i64 1)
-  %.59 = mul i64 32, %.58
-  %.60 = icmp eq i64 %.59, 0
-  %.61 = select i1 %.60, i64 0, i64 4096
-  %.62 = select i1 %.60, i64 1, i64 %.59
-  %.63 = sdiv i64 %.61, %.62
-  %.64 = srem i64 %.61, %.62
-  %.65 = xor i64 %.64, %.62
-  %.66 = icmp slt i64 %.65, 0
-  %.67 = icmp ne i64 %.64, 0
-  %.68 = and i1 %.66, %.67
-  %.69 = sub i64 %.63, 1
-  %.70 = select i1 %.68, i64 %.69, i64 %.63
-  %.71 = call i64 @llvm.smin.i64(i64 %B, i64 %.70)
-  %.72 = call i64 @llvm.smax.i64(i64 %.71, i64 1)
-  %.73 = icmp eq i64 %.72, 0
-  %.74 = select i1 %.73, i64 0, i64 %.14
-  %.75 = select i1 %.73, i64 1, i64 %.72
-  %.76 = sdiv i64 %.74, %.75
-  %.77 = srem i64 %.74, %.75
-  %.78 = xor i64 %.77, %.75
-  %.79 = icmp slt i64 %.78, 0
-  %.80 = icmp ne i64 %.77, 0
-  %.81 = and i1 %.79, %.80
-  %.82 = sub i64 %.76, 1
-  %.83 = select i1 %.81, i64 %.82, i64 %.76
-  %.84 = add i64 %.83, 1
-  %.85 = add i64 %H, -1
-  %.86 = icmp eq i64 %.59, 0
-  %.87 = select i1 %.86, i64 0, i64 %.85
-  %.88 = select i1 %.86, i64 1, i64 %.59
-  %.89 = sdiv i64 %.87, %.88
-  %.90 = srem i64 %.87, %.88
-  %.91 = xor i64 %.90, %.88
-  %.92 = icmp slt i64 %.91, 0
-  %.93 = icmp ne i64 %.90, 0
-  %.94 = and i1 %.92, %.93
-  %.95 = sub i64 %.89, 1
-  %.96 = select i1 %.94, i64 %.95, i64 %.89
-  %.97 = add i64 %.96, 1
-  %.98 = mul i64 %.84, %.97
-  %.99 = icmp eq i64 %.0, 0
-  %.100 = select i1 %.99, i64 0, i64 4096
-  %.101 = select i1 %.99, i64 1, i64 %.0
-  %.102 = sdiv i64 %.100, %.101
-  %.103 = srem i64 %.100, %.101
-  %.104 = xor i64 %.103, %.101
-  %.105 = icmp slt i64 %.104, 0
-  %.106 = icmp ne i64 %.103, 0
-  %.107 = and i1 %.105, %.106
-  %.108 = sub i64 %.102, 1
-  %.109 = select i1 %.107, i64 %.108, i64 %.102
+  %.4 = udiv i64 %.2, %.3
+  %.5 = call i64 @llvm.smin.i64(i64 %B, i64 %.4)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = add i64 %B, -1
+  %.8 = freeze i64 %.7
+  %.9 = icmp eq i64 %.6, 0
+  %.10 = select i1 %.9, i64 0, i64 %.8
+  %.11 = select i1 %.9, i64 1, i64 %.6
+  %.12 = sdiv i64 %.10, %.11
+  %.13 = srem i64 %.10, %.11
+  %.14 = xor i64 %.13, %.11
+  %.15 = icmp slt i64 %.14, 0
+  %.16 = icmp ne i64 %.13, 0
+  %.17 = and i1 %.15, %.16
+  %.18 = sub i64 %.12, 1
+  %.19 = select i1 %.17, i64 %.18, i64 %.12
+  %.20 = add i64 %.19, 1
+  %.21 = freeze i64 %.20
+  %.22 = ashr i64 %H, 5
+  %.23 = mul i64 32, %.22
+  %.24 = add i64 %.23, 48
+  %.25 = freeze i64 %.24
+  %.26 = icmp eq i64 %.0, 0
+  %.27 = select i1 %.26, i64 0, i64 4096
+  %.28 = select i1 %.26, i64 1, i64 %.0
+  %.29 = udiv i64 %.27, %.28
+  %.30 = call i64 @llvm.smin.i64(i64 %B, i64 %.29)
+  %.31 = call i64 @llvm.smax.i64(i64 %.30, i64 1)
+  %.32 = icmp eq i64 %.31, 0
+  %.33 = select i1 %.32, i64 0, i64 %.8
+  %.34 = select i1 %.32, i64 1, i64 %.31
+  %.35 = sdiv i64 %.33, %.34
+  %.36 = srem i64 %.33, %.34
+  %.37 = xor i64 %.36, %.34
+  %.38 = icmp slt i64 %.37, 0
+  %.39 = icmp ne i64 %.36, 0
+  %.40 = and i1 %.38, %.39
+  %.41 = sub i64 %.35, 1
+  %.42 = select i1 %.40, i64 %.41, i64 %.35
+  %.43 = add i64 %.42, 1
+  %.44 = freeze i64 %.43
+  %.45 = add i64 %H, 31
+  %.46 = freeze i64 %.45
+  %.47 = ashr i64 %.46, 5
+  %.48 = call i64 @llvm.smin.i64(i64 %.47, i64 128)
+  %.49 = call i64 @llvm.smax.i64(i64 %.48, i64 1)
+  %.50 = mul i64 32, %.49
+  %.51 = icmp eq i64 %.50, 0
+  %.52 = select i1 %.51, i64 0, i64 4096
+  %.53 = select i1 %.51, i64 1, i64 %.50
+  %.54 = udiv i64 %.52, %.53
+  %.55 = call i64 @llvm.smin.i64(i64 %B, i64 %.54)
+  %.56 = call i64 @llvm.smax.i64(i64 %.55, i64 1)
+  %.57 = icmp eq i64 %.56, 0
+  %.58 = select i1 %.57, i64 0, i64 %.8
+  %.59 = select i1 %.57, i64 1, i64 %.56
+  %.60 = sdiv i64 %.58, %.59
+  %.61 = srem i64 %.58, %.59
+  %.62 = xor i64 %.61, %.59
+  %.63 = icmp slt i64 %.62, 0
+  %.64 = icmp ne i64 %.61, 0
+  %.65 = and i1 %.63, %.64
+  %.66 = sub i64 %.60, 1
+  %.67 = select i1 %.65, i64 %.66, i64 %.60
+  %.68 = add i64 %.67, 1
+  %.69 = freeze i64 %.68
+  %.70 = add i64 %H, -1
+  %.71 = freeze i64 %.70
+  %.72 = icmp eq i64 %.50, 0
+  %.73 = select i1 %.72, i64 0, i64 %.71
+  %.74 = select i1 %.72, i64 1, i64 %.50
+  %.75 = sdiv i64 %.73, %.74
+  %.76 = srem i64 %.73, %.74
+  %.77 = xor i64 %.76, %.74
+  %.78 = icmp slt i64 %.77, 0
+  %.79 = icmp ne i64 %.76, 0
+  %.80 = and i1 %.78, %.79
+  %.81 = sub i64 %.75, 1
+  %.82 = select i1 %.80, i64 %.81, i64 %.75
+  %.83 = add i64 %.82, 1
+  %.84 = freeze i64 %.83
+  %.85 = mul i64 %.69, %.84
+  %.86 = icmp eq i64 %.0, 0
+  %.87 = select i1 %.86, i64 0, i64 4096
+  %.88 = select i1 %.86, i64 1, i64 %.0
+  %.89 = udiv i64 %.87, %.88
+  %.90 = call i64 @llvm.smin.i64(i64 %B, i64 %.89)
+  %.91 = call i64 @llvm.smax.i64(i64 %.90, i64 1)
+  %.92 = icmp eq i64 %.91, 0
+  %.93 = select i1 %.92, i64 0, i64 %.8
+  %.94 = select i1 %.92, i64 1, i64 %.91
+  %.95 = sdiv i64 %.93, %.94
+  %.96 = srem i64 %.93, %.94
+  %.97 = xor i64 %.96, %.94
+  %.98 = icmp slt i64 %.97, 0
+  %.99 = icmp ne i64 %.96, 0
+  %.100 = and i1 %.98, %.99
+  %.101 = sub i64 %.95, 1
+  %.102 = select i1 %.100, i64 %.101, i64 %.95
+  %.103 = add i64 %.102, 1
+  %.104 = freeze i64 %.103
+  %.105 = mul i64 32, %.49
+  %.106 = icmp eq i64 %.105, 0
+  %.107 = select i1 %.106, i64 0, i64 4096
+  %.108 = select i1 %.106, i64 1, i64 %.105
+  %.109 = udiv i64 %.107, %.108
   %.110 = call i64 @llvm.smin.i64(i64 %B, i64 %.109)
   %.111 = call i64 @llvm.smax.i64(i64 %.110, i64 1)
   %.112 = icmp eq i64 %.111, 0
-  %.113 = select i1 %.112, i64 0, i64 %.14
+  %.113 = select i1 %.112, i64 0, i64 %.8
   %.114 = select i1 %.112, i64 1, i64 %.111
   %.115 = sdiv i64 %.113, %.114
   %.116 = srem i64 %.113, %.114
@@ -1456,10 +1384,10 @@ define internal void @"softmax_launch.body"(i64 %B, i64 %H, i64 %workers, ptr %x
   %.121 = sub i64 %.115, 1
   %.122 = select i1 %.120, i64 %.121, i64 %.115
   %.123 = add i64 %.122, 1
-  %.124 = mul i64 32, %.58
-  %.125 = icmp eq i64 %.124, 0
-  %.126 = select i1 %.125, i64 0, i64 4096
-  %.127 = select i1 %.125, i64 1, i64 %.124
+  %.124 = freeze i64 %.123
+  %.125 = icmp eq i64 %.105, 0
+  %.126 = select i1 %.125, i64 0, i64 %.71
+  %.127 = select i1 %.125, i64 1, i64 %.105
   %.128 = sdiv i64 %.126, %.127
   %.129 = srem i64 %.126, %.127
   %.130 = xor i64 %.129, %.127
@@ -1468,159 +1396,147 @@ define internal void @"softmax_launch.body"(i64 %B, i64 %H, i64 %workers, ptr %x
   %.133 = and i1 %.131, %.132
   %.134 = sub i64 %.128, 1
   %.135 = select i1 %.133, i64 %.134, i64 %.128
-  %.136 = call i64 @llvm.smin.i64(i64 %B, i64 %.135)
-  %.137 = call i64 @llvm.smax.i64(i64 %.136, i64 1)
-  %.138 = icmp eq i64 %.137, 0
-  %.139 = select i1 %.138, i64 0, i64 %.14
-  %.140 = select i1 %.138, i64 1, i64 %.137
-  %.141 = sdiv i64 %.139, %.140
-  %.142 = srem i64 %.139, %.140
-  %.143 = xor i64 %.142, %.140
-  %.144 = icmp slt i64 %.143, 0
-  %.145 = icmp ne i64 %.142, 0
-  %.146 = and i1 %.144, %.145
-  %.147 = sub i64 %.141, 1
-  %.148 = select i1 %.146, i64 %.147, i64 %.141
-  %.149 = add i64 %.148, 1
-  %.150 = icmp eq i64 %.124, 0
-  %.151 = select i1 %.150, i64 0, i64 %.85
-  %.152 = select i1 %.150, i64 1, i64 %.124
-  %.153 = sdiv i64 %.151, %.152
-  %.154 = srem i64 %.151, %.152
-  %.155 = xor i64 %.154, %.152
-  %.156 = icmp slt i64 %.155, 0
-  %.157 = icmp ne i64 %.154, 0
-  %.158 = and i1 %.156, %.157
-  %.159 = sub i64 %.153, 1
-  %.160 = select i1 %.158, i64 %.159, i64 %.153
-  %.161 = add i64 %.160, 1
-  %.162 = mul i64 %.149, %.161
-  %.163 = mul i64 -128, %.27
-  %.164 = add i64 %.163, 33553848
-  %.165 = call i64 @llvm.smin.i64(i64 %.164, i64 0)
-  %.166 = mul i64 -1, %.0
-  %.167 = add i64 %.166, 65536
-  %.168 = mul i64 -1, %workers
-  %.169 = add i64 %B, %.168
-  %.170 = call i64 @llvm.smax.i64(i64 %.167, i64 %.169)
-  %.171 = call i64 @llvm.smin.i64(i64 %.165, i64 %.170)
-  %.172 = add i64 %.171, 1
-  %.173 = call i64 @llvm.smax.i64(i64 %.172, i64 0)
-  %.174 = mul i64 -1, %.173
-  %.175 = add i64 %.174, 1
-  %.176 = add i64 %.13, 31
-  %.177 = udiv i64 %.176, 32
-  %.178 = mul i64 256, %.177
-  %.179 = mul i64 %.178, %.173
-  %.180 = mul i64 %.13, %.29
-  %.181 = add i64 %.180, 31
-  %.182 = udiv i64 %.181, 32
+  %.136 = add i64 %.135, 1
+  %.137 = freeze i64 %.136
+  %.138 = mul i64 %.124, %.137
+  %.139 = mul i64 -128, %.22
+  %.140 = add i64 %.139, 33553848
+  %.141 = freeze i64 %.140
+  %.142 = call i64 @llvm.smin.i64(i64 %.141, i64 0)
+  %.143 = mul i64 -1, %.0
+  %.144 = add i64 %.143, 65536
+  %.145 = freeze i64 %.144
+  %.146 = mul i64 -1, %workers
+  %.147 = add i64 %.146, %B
+  %.148 = freeze i64 %.147
+  %.149 = call i64 @llvm.smax.i64(i64 %.145, i64 %.148)
+  %.150 = call i64 @llvm.smin.i64(i64 %.142, i64 %.149)
+  %.151 = add i64 %.150, 1
+  %.152 = freeze i64 %.151
+  %.153 = call i64 @llvm.smax.i64(i64 %.152, i64 0)
+  %.154 = mul i64 -1, %.153
+  %.155 = add i64 %.154, 1
+  %.156 = freeze i64 %.155
+  %.157 = add i64 %.6, 31
+  %.158 = freeze i64 %.157
+  %.159 = ashr i64 %.158, 5
+  %.160 = mul i64 %.6, %.25
+  %.161 = add i64 %.160, 31
+  %.162 = freeze i64 %.161
+  %.163 = ashr i64 %.162, 5
+  %.164 = mul i64 256, %.159
+  %.165 = mul i64 %.164, %.153
+  %.166 = mul i64 128, %.163
+  %.167 = mul i64 %.166, %.153
+  %.168 = add i64 %.165, %.167
+  %.169 = freeze i64 %.168
+  %.170 = mul i64 %B, %.156
+  %.171 = add i64 %.170, 31
+  %.172 = freeze i64 %.171
+  %.173 = ashr i64 %.172, 5
+  %.174 = mul i64 128, %.173
+  %.175 = mul i64 %workers, %.169
+  %.176 = add i64 %.174, %.175
+  %.177 = freeze i64 %.176
+  %.178 = mul i64 %B, %H
+  %.179 = mul i64 %.178, %.156
+  %.180 = add i64 %.179, 31
+  %.181 = freeze i64 %.180
+  %.182 = ashr i64 %.181, 5
   %.183 = mul i64 128, %.182
-  %.184 = mul i64 %.183, %.173
-  %.185 = add i64 %.179, %.184
-  %.186 = mul i64 %B, %.175
-  %.187 = add i64 %.186, 31
-  %.188 = udiv i64 %.187, 32
-  %.189 = mul i64 128, %.188
-  %.190 = mul i64 %workers, %.185
-  %.191 = add i64 %.189, %.190
-  %.192 = mul i64 %B, %H
-  %.193 = mul i64 %.192, %.175
-  %.194 = add i64 %.193, 31
-  %.195 = udiv i64 %.194, 32
-  %.196 = mul i64 128, %.195
-  %.197 = add i64 %.196, %.191
-  %.198 = mul i64 %workers, %.185
-  %.199 = getelementptr i8, ptr %arena, i64 %.198
-  %.200 = getelementptr i8, ptr %arena, i64 %.191
-  %.201 = getelementptr i8, ptr %arena, i64 %.197
-  %.202 = icmp slt i64 0, %.173
-  br i1 %.202, label %then, label %endif
+  %.184 = add i64 %.183, %.177
+  %.185 = freeze i64 %.184
+  %.186 = mul i64 %workers, %.169
+  %.187 = getelementptr i8, ptr %arena, i64 %.186
+  %.188 = getelementptr i8, ptr %arena, i64 %.177
+  %.189 = getelementptr i8, ptr %arena, i64 %.185
+  %.190 = icmp slt i64 0, %.153
+  br i1 %.190, label %then, label %endif
 then:
-  %.203 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %x, ptr %.203
-  %.204 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %div, ptr %.204
-  %.205 = getelementptr i64, ptr %arguments, i64 2
-  store i64 %B, ptr %.205
-  %.206 = getelementptr i64, ptr %arguments, i64 3
-  store i64 %H, ptr %.206
-  %.207 = getelementptr i64, ptr %arguments, i64 4
-  store ptr %arena, ptr %.207
-  %.208 = getelementptr i64, ptr %arguments, i64 5
-  store i64 %.185, ptr %.208
-  %.209 = getelementptr i64, ptr %arguments, i64 6
-  store i64 %workers, ptr %.209
-  call void @texpr.parallel(ptr @"kernel.softmax_div", ptr %arguments, i64 %.26, i64 %workers)
+  %.191 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %x, ptr %.191
+  %.192 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %div, ptr %.192
+  %.193 = getelementptr i64, ptr %arguments, i64 2
+  store i64 %B, ptr %.193
+  %.194 = getelementptr i64, ptr %arguments, i64 3
+  store i64 %H, ptr %.194
+  %.195 = getelementptr i64, ptr %arguments, i64 4
+  store ptr %arena, ptr %.195
+  %.196 = getelementptr i64, ptr %arguments, i64 5
+  store i64 %.169, ptr %.196
+  %.197 = getelementptr i64, ptr %arguments, i64 6
+  store i64 %workers, ptr %.197
+  call void @texpr.parallel(ptr @"kernel.softmax_div", ptr %arguments, i64 %.21, i64 %workers)
   br label %endif
 endif:
-  %.210 = icmp slt i64 0, %.175
-  br i1 %.210, label %then_1, label %endif_1
+  %.198 = icmp slt i64 0, %.156
+  br i1 %.198, label %then_1, label %endif_1
 then_1:
-  %.211 = getelementptr i64, ptr %arguments_1, i64 0
-  store ptr %x, ptr %.211
-  %.212 = getelementptr i64, ptr %arguments_1, i64 1
-  store ptr %.199, ptr %.212
-  %.213 = getelementptr i64, ptr %arguments_1, i64 2
-  store i64 %B, ptr %.213
-  %.214 = getelementptr i64, ptr %arguments_1, i64 3
-  store i64 %H, ptr %.214
-  %.215 = getelementptr i64, ptr %arguments_1, i64 4
-  store ptr %arena, ptr %.215
-  %.216 = getelementptr i64, ptr %arguments_1, i64 5
-  store i64 %.185, ptr %.216
-  %.217 = getelementptr i64, ptr %arguments_1, i64 6
-  store i64 %workers, ptr %.217
-  call void @texpr.parallel(ptr @"kernel.softmax_max", ptr %arguments_1, i64 %.54, i64 %workers)
-  %.218 = getelementptr i64, ptr %arguments_2, i64 0
-  store ptr %x, ptr %.218
-  %.219 = getelementptr i64, ptr %arguments_2, i64 1
-  store ptr %.199, ptr %.219
-  %.220 = getelementptr i64, ptr %arguments_2, i64 2
-  store ptr %.200, ptr %.220
-  %.221 = getelementptr i64, ptr %arguments_2, i64 3
-  store i64 %B, ptr %.221
-  %.222 = getelementptr i64, ptr %arguments_2, i64 4
-  store i64 %H, ptr %.222
-  %.223 = getelementptr i64, ptr %arguments_2, i64 5
-  store ptr %arena, ptr %.223
-  %.224 = getelementptr i64, ptr %arguments_2, i64 6
-  store i64 %.185, ptr %.224
-  %.225 = getelementptr i64, ptr %arguments_2, i64 7
-  store i64 %workers, ptr %.225
-  call void @texpr.parallel(ptr @"kernel.softmax_weights", ptr %arguments_2, i64 %.98, i64 %workers)
-  %.226 = getelementptr i64, ptr %arguments_3, i64 0
-  store ptr %.200, ptr %.226
-  %.227 = getelementptr i64, ptr %arguments_3, i64 1
-  store ptr %.201, ptr %.227
-  %.228 = getelementptr i64, ptr %arguments_3, i64 2
-  store i64 %B, ptr %.228
-  %.229 = getelementptr i64, ptr %arguments_3, i64 3
-  store i64 %H, ptr %.229
-  %.230 = getelementptr i64, ptr %arguments_3, i64 4
-  store ptr %arena, ptr %.230
-  %.231 = getelementptr i64, ptr %arguments_3, i64 5
-  store i64 %.185, ptr %.231
-  %.232 = getelementptr i64, ptr %arguments_3, i64 6
-  store i64 %workers, ptr %.232
-  call void @texpr.parallel(ptr @"kernel.softmax_sum", ptr %arguments_3, i64 %.123, i64 %workers)
-  %.233 = getelementptr i64, ptr %arguments_4, i64 0
-  store ptr %.200, ptr %.233
-  %.234 = getelementptr i64, ptr %arguments_4, i64 1
-  store ptr %.201, ptr %.234
-  %.235 = getelementptr i64, ptr %arguments_4, i64 2
-  store ptr %div, ptr %.235
-  %.236 = getelementptr i64, ptr %arguments_4, i64 3
-  store i64 %B, ptr %.236
-  %.237 = getelementptr i64, ptr %arguments_4, i64 4
-  store i64 %H, ptr %.237
-  %.238 = getelementptr i64, ptr %arguments_4, i64 5
-  store ptr %arena, ptr %.238
-  %.239 = getelementptr i64, ptr %arguments_4, i64 6
-  store i64 %.185, ptr %.239
-  %.240 = getelementptr i64, ptr %arguments_4, i64 7
-  store i64 %workers, ptr %.240
-  call void @texpr.parallel(ptr @"kernel.softmax_div_1", ptr %arguments_4, i64 %.162, i64 %workers)
+  %.199 = getelementptr i64, ptr %arguments_1, i64 0
+  store ptr %x, ptr %.199
+  %.200 = getelementptr i64, ptr %arguments_1, i64 1
+  store ptr %.187, ptr %.200
+  %.201 = getelementptr i64, ptr %arguments_1, i64 2
+  store i64 %B, ptr %.201
+  %.202 = getelementptr i64, ptr %arguments_1, i64 3
+  store i64 %H, ptr %.202
+  %.203 = getelementptr i64, ptr %arguments_1, i64 4
+  store ptr %arena, ptr %.203
+  %.204 = getelementptr i64, ptr %arguments_1, i64 5
+  store i64 %.169, ptr %.204
+  %.205 = getelementptr i64, ptr %arguments_1, i64 6
+  store i64 %workers, ptr %.205
+  call void @texpr.parallel(ptr @"kernel.softmax_max", ptr %arguments_1, i64 %.44, i64 %workers)
+  %.206 = getelementptr i64, ptr %arguments_2, i64 0
+  store ptr %x, ptr %.206
+  %.207 = getelementptr i64, ptr %arguments_2, i64 1
+  store ptr %.187, ptr %.207
+  %.208 = getelementptr i64, ptr %arguments_2, i64 2
+  store ptr %.188, ptr %.208
+  %.209 = getelementptr i64, ptr %arguments_2, i64 3
+  store i64 %B, ptr %.209
+  %.210 = getelementptr i64, ptr %arguments_2, i64 4
+  store i64 %H, ptr %.210
+  %.211 = getelementptr i64, ptr %arguments_2, i64 5
+  store ptr %arena, ptr %.211
+  %.212 = getelementptr i64, ptr %arguments_2, i64 6
+  store i64 %.169, ptr %.212
+  %.213 = getelementptr i64, ptr %arguments_2, i64 7
+  store i64 %workers, ptr %.213
+  call void @texpr.parallel(ptr @"kernel.softmax_weights", ptr %arguments_2, i64 %.85, i64 %workers)
+  %.214 = getelementptr i64, ptr %arguments_3, i64 0
+  store ptr %.188, ptr %.214
+  %.215 = getelementptr i64, ptr %arguments_3, i64 1
+  store ptr %.189, ptr %.215
+  %.216 = getelementptr i64, ptr %arguments_3, i64 2
+  store i64 %B, ptr %.216
+  %.217 = getelementptr i64, ptr %arguments_3, i64 3
+  store i64 %H, ptr %.217
+  %.218 = getelementptr i64, ptr %arguments_3, i64 4
+  store ptr %arena, ptr %.218
+  %.219 = getelementptr i64, ptr %arguments_3, i64 5
+  store i64 %.169, ptr %.219
+  %.220 = getelementptr i64, ptr %arguments_3, i64 6
+  store i64 %workers, ptr %.220
+  call void @texpr.parallel(ptr @"kernel.softmax_sum", ptr %arguments_3, i64 %.104, i64 %workers)
+  %.221 = getelementptr i64, ptr %arguments_4, i64 0
+  store ptr %.188, ptr %.221
+  %.222 = getelementptr i64, ptr %arguments_4, i64 1
+  store ptr %.189, ptr %.222
+  %.223 = getelementptr i64, ptr %arguments_4, i64 2
+  store ptr %div, ptr %.223
+  %.224 = getelementptr i64, ptr %arguments_4, i64 3
+  store i64 %B, ptr %.224
+  %.225 = getelementptr i64, ptr %arguments_4, i64 4
+  store i64 %H, ptr %.225
+  %.226 = getelementptr i64, ptr %arguments_4, i64 5
+  store ptr %arena, ptr %.226
+  %.227 = getelementptr i64, ptr %arguments_4, i64 6
+  store i64 %.169, ptr %.227
+  %.228 = getelementptr i64, ptr %arguments_4, i64 7
+  store i64 %workers, ptr %.228
+  call void @texpr.parallel(ptr @"kernel.softmax_div_1", ptr %arguments_4, i64 %.138, i64 %workers)
   br label %endif_1
 endif_1:
   ret void

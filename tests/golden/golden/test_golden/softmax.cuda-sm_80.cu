@@ -314,7 +314,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_max(const float* __
   const int64_t i00 = task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i00);
   // max = max[part < (H + 8191) // 8192](max.parts)
-  const int team = team_size(256, (((H + 8191) / 8192) + 3) / 4, i0_len, 8);
+  const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);
   for (int first_row = 0; first_row < i0_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
     float max_2[1];
@@ -442,7 +442,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_sum(const float* __
   const int64_t i00 = task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i00);
   // sum = sum[part < (H + 8191) // 8192](sum.parts)
-  const int team = team_size(256, (((H + 8191) / 8192) + 3) / 4, i0_len, 8);
+  const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);
   for (int first_row = 0; first_row < i0_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
     double sum_1[1];
@@ -539,7 +539,7 @@ extern "C" cudaError_t softmax_launch(cudaStream_t queue, const int64_t* dims, v
   const int64_t i0_tile_1 = host_maximum(host_minimum(B, grain_1 / (host_maximum(8192 * host_minimum((H + 8191) / 8192, grain_1 / 8192), 1))), 1);
   const int64_t i0_tiles_1 = host_floordiv(B - 1, i0_tile_1) + 1;
   const int64_t part_tile = host_maximum(host_minimum((H + 8191) / 8192, grain_1 / 8192), 1);
-  const int64_t part_tiles = host_floordiv(((H + 8191) / 8192) - 1, part_tile) + 1;
+  const int64_t part_tiles = host_floordiv(H - 1, 8192 * part_tile) + 1;
   const int64_t tasks = part_tiles * i0_tiles_1;
   const int64_t work_1 = host_maximum((H + 8191) / 8192, 1);
   const int64_t grain_2 = host_minimum(1024 * host_maximum((work_1 * B) / 110592, 1), 4096);
@@ -555,7 +555,7 @@ extern "C" cudaError_t softmax_launch(cudaStream_t queue, const int64_t* dims, v
   const int64_t i0_tile_4 = host_maximum(host_minimum(B, grain_4 / (host_maximum(8192 * host_minimum((H + 8191) / 8192, grain_4 / 8192), 1))), 1);
   const int64_t i0_tiles_4 = host_floordiv(B - 1, i0_tile_4) + 1;
   const int64_t part_tile_1 = host_maximum(host_minimum((H + 8191) / 8192, grain_4 / 8192), 1);
-  const int64_t part_tiles_1 = host_floordiv(((H + 8191) / 8192) - 1, part_tile_1) + 1;
+  const int64_t part_tiles_1 = host_floordiv(H - 1, 8192 * part_tile_1) + 1;
   const int64_t tasks_2 = part_tiles_1 * i0_tiles_4;
   const int64_t work_2 = host_maximum((H + 8191) / 8192, 1);
   const int64_t grain_5 = host_minimum(1024 * host_maximum((work_2 * B) / 110592, 1), 4096);

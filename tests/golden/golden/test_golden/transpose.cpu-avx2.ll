@@ -12,456 +12,426 @@ define internal void @"transpose_transpose.body"(ptr noalias %x, ptr noalias %tr
   %i1_2 = alloca i64
   %i1_3 = alloca i64
   %.0 = add i64 %M, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %N, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %M, -1
-  %.19 = icmp eq i64 %.4, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.4
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %N, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %M, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.5, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.5
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
+  %.55 = mul i64 32, %N
+  %.71 = mul i64 2, %N
+  %.80 = mul i64 3, %N
+  %.89 = mul i64 4, %N
+  %.98 = mul i64 5, %N
+  %.107 = mul i64 6, %N
+  %.116 = mul i64 7, %N
+  %.164 = mul i64 2, %M
+  %.173 = mul i64 3, %M
+  %.182 = mul i64 4, %M
+  %.191 = mul i64 5, %M
+  %.200 = mul i64 6, %M
+  %.209 = mul i64 7, %M
+  %.238 = mul i64 -1, %N
+  %.287 = mul i64 -1, %M
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.31 = load i64, ptr %task
-  %.32 = icmp slt i64 %.31, %last
-  br i1 %.32, label %task_body, label %task_end
+  %.27 = load i64, ptr %task
+  %.28 = icmp slt i64 %.27, %last
+  br i1 %.28, label %task_body, label %task_end
 task_body:
-  %.33 = icmp eq i64 %.30, 0
-  %.34 = select i1 %.33, i64 0, i64 %.31
-  %.35 = select i1 %.33, i64 1, i64 %.30
-  %.36 = sdiv i64 %.34, %.35
-  %.37 = srem i64 %.34, %.35
-  %.38 = xor i64 %.37, %.35
-  %.39 = icmp slt i64 %.38, 0
-  %.40 = icmp ne i64 %.37, 0
-  %.41 = and i1 %.39, %.40
-  %.42 = add i64 %.37, %.35
-  %.43 = select i1 %.41, i64 %.42, i64 %.37
-  %.44 = mul i64 %.3, %.43
-  %.45 = mul i64 -32, %.44
-  %.46 = add i64 %M, %.45
-  %.47 = call i64 @llvm.smin.i64(i64 %.4, i64 %.46)
-  %.48 = icmp eq i64 %.30, 0
-  %.49 = select i1 %.48, i64 0, i64 %.31
-  %.50 = select i1 %.48, i64 1, i64 %.30
-  %.51 = sdiv i64 %.49, %.50
-  %.52 = srem i64 %.49, %.50
-  %.53 = xor i64 %.52, %.50
-  %.54 = icmp slt i64 %.53, 0
-  %.55 = icmp ne i64 %.52, 0
-  %.56 = and i1 %.54, %.55
-  %.57 = sub i64 %.51, 1
-  %.58 = select i1 %.56, i64 %.57, i64 %.51
-  %.59 = mul i64 %.17, %.58
-  %.60 = mul i64 -1, %.59
-  %.61 = add i64 %N, %.60
-  %.62 = call i64 @llvm.smin.i64(i64 %.17, i64 %.61)
-  %.63 = urem i64 %.47, 8
-  %.64 = mul i64 -1, %.63
-  %.65 = add i64 %.47, %.64
+  %.29 = icmp eq i64 %.26, 0
+  %.30 = select i1 %.29, i64 0, i64 %.27
+  %.31 = select i1 %.29, i64 1, i64 %.26
+  %.32 = urem i64 %.30, %.31
+  %.33 = mul i64 %.4, %.32
+  %.34 = mul i64 -32, %.33
+  %.35 = add i64 %M, %.34
+  %.36 = call i64 @llvm.smin.i64(i64 %.5, i64 %.35)
+  %.37 = icmp eq i64 %.26, 0
+  %.38 = select i1 %.37, i64 0, i64 %.27
+  %.39 = select i1 %.37, i64 1, i64 %.26
+  %.40 = udiv i64 %.38, %.39
+  %.41 = mul i64 %.11, %.40
+  %.42 = mul i64 -1, %.41
+  %.43 = add i64 %N, %.42
+  %.44 = call i64 @llvm.smin.i64(i64 %.11, i64 %.43)
+  %.45 = and i64 %.36, 7
+  %.46 = mul i64 -1, %.45
+  %.47 = add i64 %.36, %.46
+  %.50 = and i64 %.44, 7
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.66 = load i64, ptr %i1
-  %.67 = icmp slt i64 %.66, %.65
-  br i1 %.67, label %i1_body, label %i1_end
+  %.48 = load i64, ptr %i1
+  %.49 = icmp slt i64 %.48, %.47
+  br i1 %.49, label %i1_body, label %i1_end
 i1_body:
-  %.68 = urem i64 %.62, 8
-  %.69 = mul i64 -1, %.68
-  %.70 = add i64 %.62, %.69
+  %.51 = mul i64 -1, %.50
+  %.52 = add i64 %.44, %.51
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.71 = load i64, ptr %i0
-  %.72 = icmp slt i64 %.71, %.70
-  br i1 %.72, label %i0_body, label %i0_end
+  %.53 = load i64, ptr %i0
+  %.54 = icmp slt i64 %.53, %.52
+  br i1 %.54, label %i0_body, label %i0_end
 i0_body:
-  %.73 = mul i64 32, %N
-  %.74 = mul i64 %.73, %.44
-  %.75 = mul i64 %N, %.66
-  %.76 = add i64 %.74, %.59
-  %.77 = add i64 %.76, %.71
-  %.78 = add i64 %.77, %.75
-  %.79 = getelementptr float, ptr %x, i64 %.78
-  %.80 = load <8 x float>, ptr %.79, align 4
-  %.81 = mul i64 32, %N
-  %.82 = mul i64 %.81, %.44
-  %.83 = mul i64 %N, %.66
-  %.84 = add i64 %N, %.82
-  %.85 = add i64 %.84, %.59
-  %.86 = add i64 %.85, %.71
-  %.87 = add i64 %.86, %.83
-  %.88 = getelementptr float, ptr %x, i64 %.87
-  %.89 = load <8 x float>, ptr %.88, align 4
-  %.90 = mul i64 2, %N
-  %.91 = mul i64 32, %N
-  %.92 = mul i64 %.91, %.44
-  %.93 = mul i64 %N, %.66
-  %.94 = add i64 %.90, %.92
-  %.95 = add i64 %.94, %.59
-  %.96 = add i64 %.95, %.71
-  %.97 = add i64 %.96, %.93
-  %.98 = getelementptr float, ptr %x, i64 %.97
-  %.99 = load <8 x float>, ptr %.98, align 4
-  %.100 = mul i64 3, %N
-  %.101 = mul i64 32, %N
-  %.102 = mul i64 %.101, %.44
-  %.103 = mul i64 %N, %.66
-  %.104 = add i64 %.100, %.102
-  %.105 = add i64 %.104, %.59
-  %.106 = add i64 %.105, %.71
-  %.107 = add i64 %.106, %.103
-  %.108 = getelementptr float, ptr %x, i64 %.107
-  %.109 = load <8 x float>, ptr %.108, align 4
-  %.110 = mul i64 4, %N
-  %.111 = mul i64 32, %N
-  %.112 = mul i64 %.111, %.44
-  %.113 = mul i64 %N, %.66
-  %.114 = add i64 %.110, %.112
-  %.115 = add i64 %.114, %.59
-  %.116 = add i64 %.115, %.71
-  %.117 = add i64 %.116, %.113
-  %.118 = getelementptr float, ptr %x, i64 %.117
-  %.119 = load <8 x float>, ptr %.118, align 4
-  %.120 = mul i64 5, %N
-  %.121 = mul i64 32, %N
-  %.122 = mul i64 %.121, %.44
-  %.123 = mul i64 %N, %.66
-  %.124 = add i64 %.120, %.122
-  %.125 = add i64 %.124, %.59
-  %.126 = add i64 %.125, %.71
-  %.127 = add i64 %.126, %.123
-  %.128 = getelementptr float, ptr %x, i64 %.127
-  %.129 = load <8 x float>, ptr %.128, align 4
-  %.130 = mul i64 6, %N
-  %.131 = mul i64 32, %N
-  %.132 = mul i64 %.131, %.44
-  %.133 = mul i64 %N, %.66
-  %.134 = add i64 %.130, %.132
-  %.135 = add i64 %.134, %.59
-  %.136 = add i64 %.135, %.71
-  %.137 = add i64 %.136, %.133
-  %.138 = getelementptr float, ptr %x, i64 %.137
-  %.139 = load <8 x float>, ptr %.138, align 4
-  %.140 = mul i64 7, %N
-  %.141 = mul i64 32, %N
-  %.142 = mul i64 %.141, %.44
-  %.143 = mul i64 %N, %.66
-  %.144 = add i64 %.140, %.142
-  %.145 = add i64 %.144, %.59
-  %.146 = add i64 %.145, %.71
-  %.147 = add i64 %.146, %.143
-  %.148 = getelementptr float, ptr %x, i64 %.147
-  %.149 = load <8 x float>, ptr %.148, align 4
-  %.150 = shufflevector <8 x float> %.80, <8 x float> %.89, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.151 = shufflevector <8 x float> %.80, <8 x float> %.89, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.152 = shufflevector <8 x float> %.99, <8 x float> %.109, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.153 = shufflevector <8 x float> %.99, <8 x float> %.109, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.154 = shufflevector <8 x float> %.119, <8 x float> %.129, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.155 = shufflevector <8 x float> %.119, <8 x float> %.129, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.156 = shufflevector <8 x float> %.139, <8 x float> %.149, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.157 = shufflevector <8 x float> %.139, <8 x float> %.149, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.158 = shufflevector <8 x float> %.150, <8 x float> %.152, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.159 = shufflevector <8 x float> %.150, <8 x float> %.152, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.160 = shufflevector <8 x float> %.151, <8 x float> %.153, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.161 = shufflevector <8 x float> %.151, <8 x float> %.153, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.162 = shufflevector <8 x float> %.154, <8 x float> %.156, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.163 = shufflevector <8 x float> %.154, <8 x float> %.156, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.164 = shufflevector <8 x float> %.155, <8 x float> %.157, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.165 = shufflevector <8 x float> %.155, <8 x float> %.157, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.166 = shufflevector <8 x float> %.158, <8 x float> %.162, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.167 = shufflevector <8 x float> %.158, <8 x float> %.162, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.168 = shufflevector <8 x float> %.160, <8 x float> %.164, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.169 = shufflevector <8 x float> %.160, <8 x float> %.164, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.170 = shufflevector <8 x float> %.159, <8 x float> %.163, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.171 = shufflevector <8 x float> %.159, <8 x float> %.163, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.172 = shufflevector <8 x float> %.161, <8 x float> %.165, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.173 = shufflevector <8 x float> %.161, <8 x float> %.165, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.174 = mul i64 32, %.44
-  %.175 = mul i64 %M, %.59
-  %.176 = mul i64 %M, %.71
-  %.177 = add i64 %.174, %.175
-  %.178 = add i64 %.177, %.176
-  %.179 = add i64 %.178, %.66
-  %.180 = getelementptr float, ptr %transpose, i64 %.179
-  store <8 x float> %.166, ptr %.180, align 4
-  %.181 = mul i64 32, %.44
-  %.182 = mul i64 %M, %.59
-  %.183 = mul i64 %M, %.71
-  %.184 = add i64 %M, %.181
-  %.185 = add i64 %.184, %.182
-  %.186 = add i64 %.185, %.183
-  %.187 = add i64 %.186, %.66
-  %.188 = getelementptr float, ptr %transpose, i64 %.187
-  store <8 x float> %.168, ptr %.188, align 4
-  %.189 = mul i64 2, %M
-  %.190 = mul i64 32, %.44
-  %.191 = mul i64 %M, %.59
-  %.192 = mul i64 %M, %.71
-  %.193 = add i64 %.189, %.190
-  %.194 = add i64 %.193, %.191
-  %.195 = add i64 %.194, %.192
-  %.196 = add i64 %.195, %.66
-  %.197 = getelementptr float, ptr %transpose, i64 %.196
-  store <8 x float> %.170, ptr %.197, align 4
-  %.198 = mul i64 3, %M
-  %.199 = mul i64 32, %.44
-  %.200 = mul i64 %M, %.59
-  %.201 = mul i64 %M, %.71
-  %.202 = add i64 %.198, %.199
-  %.203 = add i64 %.202, %.200
-  %.204 = add i64 %.203, %.201
-  %.205 = add i64 %.204, %.66
-  %.206 = getelementptr float, ptr %transpose, i64 %.205
-  store <8 x float> %.172, ptr %.206, align 4
-  %.207 = mul i64 4, %M
-  %.208 = mul i64 32, %.44
-  %.209 = mul i64 %M, %.59
-  %.210 = mul i64 %M, %.71
-  %.211 = add i64 %.207, %.208
-  %.212 = add i64 %.211, %.209
-  %.213 = add i64 %.212, %.210
-  %.214 = add i64 %.213, %.66
-  %.215 = getelementptr float, ptr %transpose, i64 %.214
-  store <8 x float> %.167, ptr %.215, align 4
-  %.216 = mul i64 5, %M
-  %.217 = mul i64 32, %.44
-  %.218 = mul i64 %M, %.59
-  %.219 = mul i64 %M, %.71
-  %.220 = add i64 %.216, %.217
-  %.221 = add i64 %.220, %.218
-  %.222 = add i64 %.221, %.219
-  %.223 = add i64 %.222, %.66
-  %.224 = getelementptr float, ptr %transpose, i64 %.223
-  store <8 x float> %.169, ptr %.224, align 4
-  %.225 = mul i64 6, %M
-  %.226 = mul i64 32, %.44
-  %.227 = mul i64 %M, %.59
-  %.228 = mul i64 %M, %.71
-  %.229 = add i64 %.225, %.226
-  %.230 = add i64 %.229, %.227
-  %.231 = add i64 %.230, %.228
-  %.232 = add i64 %.231, %.66
-  %.233 = getelementptr float, ptr %transpose, i64 %.232
-  store <8 x float> %.171, ptr %.233, align 4
-  %.234 = mul i64 7, %M
-  %.235 = mul i64 32, %.44
-  %.236 = mul i64 %M, %.59
-  %.237 = mul i64 %M, %.71
-  %.238 = add i64 %.234, %.235
-  %.239 = add i64 %.238, %.236
-  %.240 = add i64 %.239, %.237
-  %.241 = add i64 %.240, %.66
-  %.242 = getelementptr float, ptr %transpose, i64 %.241
-  store <8 x float> %.173, ptr %.242, align 4
-  %.243 = add nsw i64 %.71, 8
-  store i64 %.243, ptr %i0
+  %.56 = mul i64 %.55, %.33
+  %.57 = mul i64 %N, %.48
+  %.58 = add i64 %.56, %.41
+  %.59 = add i64 %.58, %.53
+  %.60 = add i64 %.59, %.57
+  %.61 = getelementptr float, ptr %x, i64 %.60
+  %.62 = load <8 x float>, ptr %.61, align 4
+  %.63 = mul i64 %.55, %.33
+  %.64 = mul i64 %N, %.48
+  %.65 = add i64 %N, %.63
+  %.66 = add i64 %.65, %.41
+  %.67 = add i64 %.66, %.53
+  %.68 = add i64 %.67, %.64
+  %.69 = getelementptr float, ptr %x, i64 %.68
+  %.70 = load <8 x float>, ptr %.69, align 4
+  %.72 = mul i64 %.55, %.33
+  %.73 = mul i64 %N, %.48
+  %.74 = add i64 %.71, %.72
+  %.75 = add i64 %.74, %.41
+  %.76 = add i64 %.75, %.53
+  %.77 = add i64 %.76, %.73
+  %.78 = getelementptr float, ptr %x, i64 %.77
+  %.79 = load <8 x float>, ptr %.78, align 4
+  %.81 = mul i64 %.55, %.33
+  %.82 = mul i64 %N, %.48
+  %.83 = add i64 %.80, %.81
+  %.84 = add i64 %.83, %.41
+  %.85 = add i64 %.84, %.53
+  %.86 = add i64 %.85, %.82
+  %.87 = getelementptr float, ptr %x, i64 %.86
+  %.88 = load <8 x float>, ptr %.87, align 4
+  %.90 = mul i64 %.55, %.33
+  %.91 = mul i64 %N, %.48
+  %.92 = add i64 %.89, %.90
+  %.93 = add i64 %.92, %.41
+  %.94 = add i64 %.93, %.53
+  %.95 = add i64 %.94, %.91
+  %.96 = getelementptr float, ptr %x, i64 %.95
+  %.97 = load <8 x float>, ptr %.96, align 4
+  %.99 = mul i64 %.55, %.33
+  %.100 = mul i64 %N, %.48
+  %.101 = add i64 %.98, %.99
+  %.102 = add i64 %.101, %.41
+  %.103 = add i64 %.102, %.53
+  %.104 = add i64 %.103, %.100
+  %.105 = getelementptr float, ptr %x, i64 %.104
+  %.106 = load <8 x float>, ptr %.105, align 4
+  %.108 = mul i64 %.55, %.33
+  %.109 = mul i64 %N, %.48
+  %.110 = add i64 %.107, %.108
+  %.111 = add i64 %.110, %.41
+  %.112 = add i64 %.111, %.53
+  %.113 = add i64 %.112, %.109
+  %.114 = getelementptr float, ptr %x, i64 %.113
+  %.115 = load <8 x float>, ptr %.114, align 4
+  %.117 = mul i64 %.55, %.33
+  %.118 = mul i64 %N, %.48
+  %.119 = add i64 %.116, %.117
+  %.120 = add i64 %.119, %.41
+  %.121 = add i64 %.120, %.53
+  %.122 = add i64 %.121, %.118
+  %.123 = getelementptr float, ptr %x, i64 %.122
+  %.124 = load <8 x float>, ptr %.123, align 4
+  %.125 = shufflevector <8 x float> %.62, <8 x float> %.70, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.126 = shufflevector <8 x float> %.62, <8 x float> %.70, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.127 = shufflevector <8 x float> %.79, <8 x float> %.88, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.128 = shufflevector <8 x float> %.79, <8 x float> %.88, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.129 = shufflevector <8 x float> %.97, <8 x float> %.106, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.130 = shufflevector <8 x float> %.97, <8 x float> %.106, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.131 = shufflevector <8 x float> %.115, <8 x float> %.124, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.132 = shufflevector <8 x float> %.115, <8 x float> %.124, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.133 = shufflevector <8 x float> %.125, <8 x float> %.127, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.134 = shufflevector <8 x float> %.125, <8 x float> %.127, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
+  %.135 = shufflevector <8 x float> %.126, <8 x float> %.128, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.136 = shufflevector <8 x float> %.126, <8 x float> %.128, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
+  %.137 = shufflevector <8 x float> %.129, <8 x float> %.131, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.138 = shufflevector <8 x float> %.129, <8 x float> %.131, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
+  %.139 = shufflevector <8 x float> %.130, <8 x float> %.132, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.140 = shufflevector <8 x float> %.130, <8 x float> %.132, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
+  %.141 = shufflevector <8 x float> %.133, <8 x float> %.137, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.142 = shufflevector <8 x float> %.133, <8 x float> %.137, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.143 = shufflevector <8 x float> %.135, <8 x float> %.139, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.144 = shufflevector <8 x float> %.135, <8 x float> %.139, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.145 = shufflevector <8 x float> %.134, <8 x float> %.138, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.146 = shufflevector <8 x float> %.134, <8 x float> %.138, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.147 = shufflevector <8 x float> %.136, <8 x float> %.140, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.148 = shufflevector <8 x float> %.136, <8 x float> %.140, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.149 = mul i64 32, %.33
+  %.150 = mul i64 %M, %.41
+  %.151 = mul i64 %M, %.53
+  %.152 = add i64 %.149, %.150
+  %.153 = add i64 %.152, %.151
+  %.154 = add i64 %.153, %.48
+  %.155 = getelementptr float, ptr %transpose, i64 %.154
+  store <8 x float> %.141, ptr %.155, align 4
+  %.156 = mul i64 32, %.33
+  %.157 = mul i64 %M, %.41
+  %.158 = mul i64 %M, %.53
+  %.159 = add i64 %M, %.156
+  %.160 = add i64 %.159, %.157
+  %.161 = add i64 %.160, %.158
+  %.162 = add i64 %.161, %.48
+  %.163 = getelementptr float, ptr %transpose, i64 %.162
+  store <8 x float> %.143, ptr %.163, align 4
+  %.165 = mul i64 32, %.33
+  %.166 = mul i64 %M, %.41
+  %.167 = mul i64 %M, %.53
+  %.168 = add i64 %.164, %.165
+  %.169 = add i64 %.168, %.166
+  %.170 = add i64 %.169, %.167
+  %.171 = add i64 %.170, %.48
+  %.172 = getelementptr float, ptr %transpose, i64 %.171
+  store <8 x float> %.145, ptr %.172, align 4
+  %.174 = mul i64 32, %.33
+  %.175 = mul i64 %M, %.41
+  %.176 = mul i64 %M, %.53
+  %.177 = add i64 %.173, %.174
+  %.178 = add i64 %.177, %.175
+  %.179 = add i64 %.178, %.176
+  %.180 = add i64 %.179, %.48
+  %.181 = getelementptr float, ptr %transpose, i64 %.180
+  store <8 x float> %.147, ptr %.181, align 4
+  %.183 = mul i64 32, %.33
+  %.184 = mul i64 %M, %.41
+  %.185 = mul i64 %M, %.53
+  %.186 = add i64 %.182, %.183
+  %.187 = add i64 %.186, %.184
+  %.188 = add i64 %.187, %.185
+  %.189 = add i64 %.188, %.48
+  %.190 = getelementptr float, ptr %transpose, i64 %.189
+  store <8 x float> %.142, ptr %.190, align 4
+  %.192 = mul i64 32, %.33
+  %.193 = mul i64 %M, %.41
+  %.194 = mul i64 %M, %.53
+  %.195 = add i64 %.191, %.192
+  %.196 = add i64 %.195, %.193
+  %.197 = add i64 %.196, %.194
+  %.198 = add i64 %.197, %.48
+  %.199 = getelementptr float, ptr %transpose, i64 %.198
+  store <8 x float> %.144, ptr %.199, align 4
+  %.201 = mul i64 32, %.33
+  %.202 = mul i64 %M, %.41
+  %.203 = mul i64 %M, %.53
+  %.204 = add i64 %.200, %.201
+  %.205 = add i64 %.204, %.202
+  %.206 = add i64 %.205, %.203
+  %.207 = add i64 %.206, %.48
+  %.208 = getelementptr float, ptr %transpose, i64 %.207
+  store <8 x float> %.146, ptr %.208, align 4
+  %.210 = mul i64 32, %.33
+  %.211 = mul i64 %M, %.41
+  %.212 = mul i64 %M, %.53
+  %.213 = add i64 %.209, %.210
+  %.214 = add i64 %.213, %.211
+  %.215 = add i64 %.214, %.212
+  %.216 = add i64 %.215, %.48
+  %.217 = getelementptr float, ptr %transpose, i64 %.216
+  store <8 x float> %.148, ptr %.217, align 4
+  %.218 = add nsw i64 %.53, 8
+  store i64 %.218, ptr %i0
   br label %i0_test
 i0_end:
-  %.244 = add nsw i64 %.66, 8
-  store i64 %.244, ptr %i1
+  %.219 = add nsw i64 %.48, 8
+  store i64 %.219, ptr %i1
   br label %i1_test
 i1_end:
   store i64 0, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.245 = load i64, ptr %i0_1
-  %.246 = icmp slt i64 %.245, %.62
-  br i1 %.246, label %i0_body_1, label %i0_end_1
+  %.220 = load i64, ptr %i0_1
+  %.221 = icmp slt i64 %.220, %.44
+  br i1 %.221, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.247 = icmp slt i64 0, %.63
-  br i1 %.247, label %then, label %endif
+  %.222 = icmp slt i64 0, %.45
+  br i1 %.222, label %then, label %endif
 then:
   store i64 0, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.248 = load i64, ptr %i1_1
-  %.249 = icmp slt i64 %.248, %.63
-  br i1 %.249, label %i1_body_1, label %i1_end_1
+  %.223 = load i64, ptr %i1_1
+  %.224 = icmp slt i64 %.223, %.45
+  br i1 %.224, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.250 = mul i64 -1, %.248
-  %.251 = add i64 %.63, %.250
-  %.252 = trunc i64 %.251 to i32
-  %.253 = insertelement <8 x i32> poison, i32 %.252, i32 0
-  %.254 = shufflevector <8 x i32> %.253, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.255 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.254
-  %.256 = insertelement <8 x i64> poison, i64 %N, i32 0
-  %.257 = shufflevector <8 x i64> %.256, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.258 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.257
-  %.259 = mul i64 %N, %.248
-  %.260 = insertelement <8 x i64> poison, i64 %.259, i32 0
-  %.261 = shufflevector <8 x i64> %.260, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.262 = add <8 x i64> %.258, %.261
-  %.263 = mul i64 32, %N
-  %.264 = mul i64 %.263, %.44
-  %.265 = mul i64 %N, %.47
-  %.266 = mul i64 -1, %N
-  %.267 = mul i64 %.266, %.63
-  %.268 = add i64 %.264, %.265
-  %.269 = add i64 %.268, %.267
-  %.270 = add i64 %.269, %.59
-  %.271 = add i64 %.270, %.245
-  %.272 = getelementptr float, ptr %x, i64 %.271
-  %.273 = getelementptr float, ptr %.272, <8 x i64> %.262
-  %.274 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.273, <8 x i1> %.255, <8 x float> zeroinitializer)
-  %.275 = mul i64 32, %.44
-  %.276 = mul i64 -1, %.63
-  %.277 = mul i64 %M, %.59
-  %.278 = mul i64 %M, %.245
-  %.279 = add i64 %.275, %.47
-  %.280 = add i64 %.279, %.276
-  %.281 = add i64 %.280, %.277
-  %.282 = add i64 %.281, %.278
-  %.283 = add i64 %.282, %.248
-  %.284 = getelementptr float, ptr %transpose, i64 %.283
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.274, ptr align 4 %.284, <8 x i1> %.255)
-  %.285 = add nsw i64 %.248, 8
-  store i64 %.285, ptr %i1_1
+  %.225 = mul i64 -1, %.223
+  %.226 = add i64 %.45, %.225
+  %.227 = trunc i64 %.226 to i32
+  %.228 = insertelement <8 x i32> poison, i32 %.227, i32 0
+  %.229 = shufflevector <8 x i32> %.228, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.230 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.229
+  %.231 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.232 = shufflevector <8 x i64> %.231, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.233 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.232
+  %.234 = mul i64 %N, %.223
+  %.235 = insertelement <8 x i64> poison, i64 %.234, i32 0
+  %.236 = shufflevector <8 x i64> %.235, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.237 = add <8 x i64> %.233, %.236
+  %.239 = mul i64 %.55, %.33
+  %.240 = mul i64 %N, %.36
+  %.241 = mul i64 %.238, %.45
+  %.242 = add i64 %.239, %.240
+  %.243 = add i64 %.242, %.241
+  %.244 = add i64 %.243, %.41
+  %.245 = add i64 %.244, %.220
+  %.246 = getelementptr float, ptr %x, i64 %.245
+  %.247 = getelementptr float, ptr %.246, <8 x i64> %.237
+  %.248 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.247, <8 x i1> %.230, <8 x float> zeroinitializer)
+  %.249 = mul i64 32, %.33
+  %.250 = mul i64 -1, %.45
+  %.251 = mul i64 %M, %.41
+  %.252 = mul i64 %M, %.220
+  %.253 = add i64 %.249, %.36
+  %.254 = add i64 %.253, %.250
+  %.255 = add i64 %.254, %.251
+  %.256 = add i64 %.255, %.252
+  %.257 = add i64 %.256, %.223
+  %.258 = getelementptr float, ptr %transpose, i64 %.257
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.248, ptr align 4 %.258, <8 x i1> %.230)
+  %.259 = add nsw i64 %.223, 8
+  store i64 %.259, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
   br label %endif
 endif:
-  %.286 = add nsw i64 %.245, 1
-  store i64 %.286, ptr %i0_1
+  %.260 = add nsw i64 %.220, 1
+  store i64 %.260, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
-  %.287 = urem i64 %.62, 8
+  %.264 = and i64 %.47, 7
   store i64 0, ptr %i0_2
   br label %i0_test_2
 i0_test_2:
-  %.288 = load i64, ptr %i0_2
-  %.289 = icmp slt i64 %.288, %.287
-  br i1 %.289, label %i0_body_2, label %i0_end_2
+  %.261 = load i64, ptr %i0_2
+  %.262 = icmp slt i64 %.261, %.50
+  br i1 %.262, label %i0_body_2, label %i0_end_2
 i0_body_2:
-  %.290 = icmp slt i64 0, %.65
-  br i1 %.290, label %then_1, label %endif_1
+  %.263 = icmp slt i64 0, %.47
+  br i1 %.263, label %then_1, label %endif_1
 then_1:
-  %.291 = mul i64 -1, %.63
-  %.292 = urem i64 %.65, 8
-  %.293 = mul i64 -1, %.292
-  %.294 = add i64 %.47, %.291
-  %.295 = add i64 %.294, %.293
+  %.265 = mul i64 -1, %.45
+  %.266 = mul i64 -1, %.264
+  %.267 = add i64 %.36, %.265
+  %.268 = add i64 %.267, %.266
   store i64 0, ptr %i1_2
   br label %i1_test_2
 i1_test_2:
-  %.296 = load i64, ptr %i1_2
-  %.297 = icmp slt i64 %.296, %.295
-  br i1 %.297, label %i1_body_2, label %i1_end_2
+  %.269 = load i64, ptr %i1_2
+  %.270 = icmp slt i64 %.269, %.268
+  br i1 %.270, label %i1_body_2, label %i1_end_2
 i1_body_2:
-  %.298 = insertelement <8 x i64> poison, i64 %N, i32 0
-  %.299 = shufflevector <8 x i64> %.298, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.300 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.299
-  %.301 = mul i64 %N, %.296
-  %.302 = insertelement <8 x i64> poison, i64 %.301, i32 0
-  %.303 = shufflevector <8 x i64> %.302, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.304 = add <8 x i64> %.300, %.303
-  %.305 = mul i64 32, %N
-  %.306 = mul i64 %.305, %.44
-  %.307 = mul i64 -1, %.287
-  %.308 = add i64 %.306, %.59
-  %.309 = add i64 %.308, %.62
-  %.310 = add i64 %.309, %.307
-  %.311 = add i64 %.310, %.288
-  %.312 = getelementptr float, ptr %x, i64 %.311
-  %.313 = getelementptr float, ptr %.312, <8 x i64> %.304
-  %.314 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.313, <8 x i1> splat (i1 true), <8 x float> zeroinitializer)
-  %.315 = mul i64 32, %.44
-  %.316 = mul i64 %M, %.59
-  %.317 = mul i64 %M, %.62
-  %.318 = mul i64 -1, %M
-  %.319 = mul i64 %.318, %.287
-  %.320 = mul i64 %M, %.288
-  %.321 = add i64 %.315, %.316
-  %.322 = add i64 %.321, %.317
-  %.323 = add i64 %.322, %.319
-  %.324 = add i64 %.323, %.296
-  %.325 = add i64 %.324, %.320
-  %.326 = getelementptr float, ptr %transpose, i64 %.325
-  store <8 x float> %.314, ptr %.326, align 4
-  %.327 = add nsw i64 %.296, 8
-  store i64 %.327, ptr %i1_2
+  %.271 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.272 = shufflevector <8 x i64> %.271, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.273 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.272
+  %.274 = mul i64 %N, %.269
+  %.275 = insertelement <8 x i64> poison, i64 %.274, i32 0
+  %.276 = shufflevector <8 x i64> %.275, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.277 = add <8 x i64> %.273, %.276
+  %.278 = mul i64 %.55, %.33
+  %.279 = mul i64 -1, %.50
+  %.280 = add i64 %.278, %.41
+  %.281 = add i64 %.280, %.44
+  %.282 = add i64 %.281, %.279
+  %.283 = add i64 %.282, %.261
+  %.284 = getelementptr float, ptr %x, i64 %.283
+  %.285 = getelementptr float, ptr %.284, <8 x i64> %.277
+  %.286 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.285, <8 x i1> splat (i1 true), <8 x float> zeroinitializer)
+  %.288 = mul i64 32, %.33
+  %.289 = mul i64 %M, %.41
+  %.290 = mul i64 %M, %.44
+  %.291 = mul i64 %.287, %.50
+  %.292 = mul i64 %M, %.261
+  %.293 = add i64 %.288, %.289
+  %.294 = add i64 %.293, %.290
+  %.295 = add i64 %.294, %.291
+  %.296 = add i64 %.295, %.269
+  %.297 = add i64 %.296, %.292
+  %.298 = getelementptr float, ptr %transpose, i64 %.297
+  store <8 x float> %.286, ptr %.298, align 4
+  %.299 = add nsw i64 %.269, 8
+  store i64 %.299, ptr %i1_2
   br label %i1_test_2
 i1_end_2:
-  store i64 %.295, ptr %i1_3
+  store i64 %.268, ptr %i1_3
   br label %i1_test_3
 i1_test_3:
-  %.328 = load i64, ptr %i1_3
-  %.329 = icmp slt i64 %.328, %.65
-  br i1 %.329, label %i1_body_3, label %i1_end_3
+  %.300 = load i64, ptr %i1_3
+  %.301 = icmp slt i64 %.300, %.47
+  br i1 %.301, label %i1_body_3, label %i1_end_3
 i1_body_3:
-  %.330 = mul i64 -1, %.63
-  %.331 = mul i64 -1, %.328
-  %.332 = add i64 %.47, %.330
-  %.333 = add i64 %.332, %.331
-  %.334 = trunc i64 %.333 to i32
-  %.335 = insertelement <8 x i32> poison, i32 %.334, i32 0
-  %.336 = shufflevector <8 x i32> %.335, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.337 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.336
-  %.338 = insertelement <8 x i64> poison, i64 %N, i32 0
-  %.339 = shufflevector <8 x i64> %.338, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.340 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.339
-  %.341 = mul i64 %N, %.328
-  %.342 = insertelement <8 x i64> poison, i64 %.341, i32 0
-  %.343 = shufflevector <8 x i64> %.342, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.344 = add <8 x i64> %.340, %.343
-  %.345 = mul i64 32, %N
-  %.346 = mul i64 %.345, %.44
-  %.347 = mul i64 -1, %.287
-  %.348 = add i64 %.346, %.59
-  %.349 = add i64 %.348, %.62
-  %.350 = add i64 %.349, %.347
-  %.351 = add i64 %.350, %.288
-  %.352 = getelementptr float, ptr %x, i64 %.351
-  %.353 = getelementptr float, ptr %.352, <8 x i64> %.344
-  %.354 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.353, <8 x i1> %.337, <8 x float> zeroinitializer)
-  %.355 = mul i64 32, %.44
-  %.356 = mul i64 %M, %.59
-  %.357 = mul i64 %M, %.62
-  %.358 = mul i64 -1, %M
-  %.359 = mul i64 %.358, %.287
-  %.360 = mul i64 %M, %.288
-  %.361 = add i64 %.355, %.356
-  %.362 = add i64 %.361, %.357
-  %.363 = add i64 %.362, %.359
-  %.364 = add i64 %.363, %.328
-  %.365 = add i64 %.364, %.360
-  %.366 = getelementptr float, ptr %transpose, i64 %.365
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.354, ptr align 4 %.366, <8 x i1> %.337)
-  %.367 = add nsw i64 %.328, 8
-  store i64 %.367, ptr %i1_3
+  %.302 = mul i64 -1, %.45
+  %.303 = mul i64 -1, %.300
+  %.304 = add i64 %.36, %.302
+  %.305 = add i64 %.304, %.303
+  %.306 = trunc i64 %.305 to i32
+  %.307 = insertelement <8 x i32> poison, i32 %.306, i32 0
+  %.308 = shufflevector <8 x i32> %.307, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.309 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.308
+  %.310 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.311 = shufflevector <8 x i64> %.310, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.312 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.311
+  %.313 = mul i64 %N, %.300
+  %.314 = insertelement <8 x i64> poison, i64 %.313, i32 0
+  %.315 = shufflevector <8 x i64> %.314, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.316 = add <8 x i64> %.312, %.315
+  %.317 = mul i64 %.55, %.33
+  %.318 = mul i64 -1, %.50
+  %.319 = add i64 %.317, %.41
+  %.320 = add i64 %.319, %.44
+  %.321 = add i64 %.320, %.318
+  %.322 = add i64 %.321, %.261
+  %.323 = getelementptr float, ptr %x, i64 %.322
+  %.324 = getelementptr float, ptr %.323, <8 x i64> %.316
+  %.325 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.324, <8 x i1> %.309, <8 x float> zeroinitializer)
+  %.326 = mul i64 32, %.33
+  %.327 = mul i64 %M, %.41
+  %.328 = mul i64 %M, %.44
+  %.329 = mul i64 %.287, %.50
+  %.330 = mul i64 %M, %.261
+  %.331 = add i64 %.326, %.327
+  %.332 = add i64 %.331, %.328
+  %.333 = add i64 %.332, %.329
+  %.334 = add i64 %.333, %.300
+  %.335 = add i64 %.334, %.330
+  %.336 = getelementptr float, ptr %transpose, i64 %.335
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.325, ptr align 4 %.336, <8 x i1> %.309)
+  %.337 = add nsw i64 %.300, 8
+  store i64 %.337, ptr %i1_3
   br label %i1_test_3
 i1_end_3:
   br label %endif_1
 endif_1:
-  %.368 = add nsw i64 %.288, 1
-  store i64 %.368, ptr %i0_2
+  %.338 = add nsw i64 %.261, 1
+  store i64 %.338, ptr %i0_2
   br label %i0_test_2
 i0_end_2:
-  %.369 = add nsw i64 %.31, 1
-  store i64 %.369, ptr %task
+  %.339 = add nsw i64 %.27, 1
+  store i64 %.339, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -489,65 +459,63 @@ define internal void @"kernel.transpose_transpose"(ptr %table, i64 %a7, i64 %a8,
 define internal void @"transpose_launch.body"(i64 %M, i64 %N, i64 %workers, ptr %x, ptr %transpose, ptr %arena, ptr %fault) noinline #0 {
   %arguments = alloca [7 x i64]
   %.0 = add i64 %M, 31
-  %.1 = udiv i64 %.0, 32
-  %.2 = call i64 @llvm.smin.i64(i64 %.1, i64 128)
-  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
-  %.4 = mul i64 32, %.3
-  %.5 = icmp eq i64 %.4, 0
-  %.6 = select i1 %.5, i64 0, i64 4096
-  %.7 = select i1 %.5, i64 1, i64 %.4
-  %.8 = sdiv i64 %.6, %.7
-  %.9 = srem i64 %.6, %.7
-  %.10 = xor i64 %.9, %.7
-  %.11 = icmp slt i64 %.10, 0
-  %.12 = icmp ne i64 %.9, 0
-  %.13 = and i1 %.11, %.12
-  %.14 = sub i64 %.8, 1
-  %.15 = select i1 %.13, i64 %.14, i64 %.8
-  %.16 = call i64 @llvm.smin.i64(i64 %N, i64 %.15)
-  %.17 = call i64 @llvm.smax.i64(i64 %.16, i64 1)
-  %.18 = add i64 %N, -1
-  %.19 = icmp eq i64 %.17, 0
-  %.20 = select i1 %.19, i64 0, i64 %.18
-  %.21 = select i1 %.19, i64 1, i64 %.17
-  %.22 = sdiv i64 %.20, %.21
-  %.23 = srem i64 %.20, %.21
-  %.24 = xor i64 %.23, %.21
-  %.25 = icmp slt i64 %.24, 0
-  %.26 = icmp ne i64 %.23, 0
-  %.27 = and i1 %.25, %.26
-  %.28 = sub i64 %.22, 1
-  %.29 = select i1 %.27, i64 %.28, i64 %.22
-  %.30 = add i64 %.29, 1
-  %.31 = add i64 %M, -1
-  %.32 = icmp eq i64 %.4, 0
-  %.33 = select i1 %.32, i64 0, i64 %.31
-  %.34 = select i1 %.32, i64 1, i64 %.4
-  %.35 = sdiv i64 %.33, %.34
-  %.36 = srem i64 %.33, %.34
-  %.37 = xor i64 %.36, %.34
-  %.38 = icmp slt i64 %.37, 0
-  %.39 = icmp ne i64 %.36, 0
-  %.40 = and i1 %.38, %.39
-  %.41 = sub i64 %.35, 1
-  %.42 = select i1 %.40, i64 %.41, i64 %.35
-  %.43 = add i64 %.42, 1
-  %.44 = mul i64 %.30, %.43
-  %.45 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %x, ptr %.45
-  %.46 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %transpose, ptr %.46
-  %.47 = getelementptr i64, ptr %arguments, i64 2
-  store i64 %M, ptr %.47
-  %.48 = getelementptr i64, ptr %arguments, i64 3
-  store i64 %N, ptr %.48
-  %.49 = getelementptr i64, ptr %arguments, i64 4
-  store ptr %arena, ptr %.49
-  %.50 = getelementptr i64, ptr %arguments, i64 5
-  store i64 0, ptr %.50
-  %.51 = getelementptr i64, ptr %arguments, i64 6
-  store i64 %workers, ptr %.51
-  call void @texpr.parallel(ptr @"kernel.transpose_transpose", ptr %arguments, i64 %.44, i64 %workers)
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 5
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
+  %.5 = mul i64 32, %.4
+  %.6 = icmp eq i64 %.5, 0
+  %.7 = select i1 %.6, i64 0, i64 4096
+  %.8 = select i1 %.6, i64 1, i64 %.5
+  %.9 = udiv i64 %.7, %.8
+  %.10 = call i64 @llvm.smin.i64(i64 %N, i64 %.9)
+  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
+  %.12 = add i64 %N, -1
+  %.13 = freeze i64 %.12
+  %.14 = icmp eq i64 %.11, 0
+  %.15 = select i1 %.14, i64 0, i64 %.13
+  %.16 = select i1 %.14, i64 1, i64 %.11
+  %.17 = sdiv i64 %.15, %.16
+  %.18 = srem i64 %.15, %.16
+  %.19 = xor i64 %.18, %.16
+  %.20 = icmp slt i64 %.19, 0
+  %.21 = icmp ne i64 %.18, 0
+  %.22 = and i1 %.20, %.21
+  %.23 = sub i64 %.17, 1
+  %.24 = select i1 %.22, i64 %.23, i64 %.17
+  %.25 = add i64 %.24, 1
+  %.26 = freeze i64 %.25
+  %.27 = add i64 %M, -1
+  %.28 = freeze i64 %.27
+  %.29 = icmp eq i64 %.5, 0
+  %.30 = select i1 %.29, i64 0, i64 %.28
+  %.31 = select i1 %.29, i64 1, i64 %.5
+  %.32 = sdiv i64 %.30, %.31
+  %.33 = srem i64 %.30, %.31
+  %.34 = xor i64 %.33, %.31
+  %.35 = icmp slt i64 %.34, 0
+  %.36 = icmp ne i64 %.33, 0
+  %.37 = and i1 %.35, %.36
+  %.38 = sub i64 %.32, 1
+  %.39 = select i1 %.37, i64 %.38, i64 %.32
+  %.40 = add i64 %.39, 1
+  %.41 = freeze i64 %.40
+  %.42 = mul i64 %.26, %.41
+  %.43 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %x, ptr %.43
+  %.44 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %transpose, ptr %.44
+  %.45 = getelementptr i64, ptr %arguments, i64 2
+  store i64 %M, ptr %.45
+  %.46 = getelementptr i64, ptr %arguments, i64 3
+  store i64 %N, ptr %.46
+  %.47 = getelementptr i64, ptr %arguments, i64 4
+  store ptr %arena, ptr %.47
+  %.48 = getelementptr i64, ptr %arguments, i64 5
+  store i64 0, ptr %.48
+  %.49 = getelementptr i64, ptr %arguments, i64 6
+  store i64 %workers, ptr %.49
+  call void @texpr.parallel(ptr @"kernel.transpose_transpose", ptr %arguments, i64 %.42, i64 %workers)
   ret void
 }
 
