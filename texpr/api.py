@@ -128,16 +128,18 @@ def compile(
     params: Mapping[str, Any] | None = None,
     precision: str | Mapping[str, str] | None = None,
     threads: int | None = None,
+    shard: bool = False,
 ) -> Module:
     """Compiles an op, a path or an `onnx.ModelProto` once, for every size that its dims allow.
 
     `simulate` runs an accelerator's source on this host. `types` gives or replaces input types,
     `dims` fixes some dims, and `params` sets compile-time parameters. `precision` lets contractions use
     "bf16", "f16" or "i8" operands: all of them, or by patterns of stage names, of which the last to match wins.
+    With `shard`, each process that `mpiexec` started takes a share of the weights.
     """
     for name, value in (("types", types), ("dims", dims), ("params", params)):
         if value is not None and not isinstance(value, Mapping):
             raise InvalidType(f"{name}= takes a dict by name, not {value!r}")
     return as_op(program)._compile(
-        target, Options(simulate, threads, precision=rules_of(precision)), types, dims, params
+        target, Options(simulate, threads, precision=rules_of(precision), shard=shard), types, dims, params
     )

@@ -2,6 +2,7 @@
 
 import functools
 
+from texpr import ranks
 from texpr.graph.inline import fold_constants, inline
 from texpr.graph.integers import fold_quantisation
 from texpr.graph.layout import choose_layouts
@@ -9,6 +10,7 @@ from texpr.graph.narrow import store_operands_narrow
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
 from texpr.graph.precision import lower_precision
 from texpr.graph.reciprocals import multiply_by_reciprocals
+from texpr.graph.shard import shard
 from texpr.graph.storage import Graph, assign_storage
 from texpr.ir.dtypes import I32
 from texpr.ir.program import Program
@@ -46,4 +48,7 @@ def backend_for(program: Program, target: str, options: Options, planner: Planne
 
 def build(program: Program, target: str, options: Options, planner: Planner = default_plan) -> Module:
     rebuild = functools.partial(build, program, target, options, planner)
+    if options.shard and ranks.count() > 1:
+        copies = target == "reference" or not registry.find(target).machine.matrix.prepacks
+        program = shard(program, ranks.rank(), ranks.count(), copies)
     return Module(program, backend_for(program, target, options, planner), rebuild)

@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 
+from texpr import ranks
 from texpr.cli.commands import app
 from texpr.errors import TexprError
 
@@ -19,12 +20,22 @@ def _in_users_file(error: Exception) -> str | None:
 
 def main() -> None:
     try:
+        _run()
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            ranks.fail()
+        raise
+
+
+def _run() -> None:
+    try:
         app(prog_name="texpr")
     except TexprError as error:
         sys.exit(f"texpr: {error}")
     except MemoryError as error:
         sys.exit(f"texpr: out of memory: {error}")
     except BrokenPipeError:  # the reader, such as `head`, has had enough
+        ranks.fail()
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         if (place := _in_users_file(error)) is None:

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 from texpr.codegen.tile import Buffer
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BOOL, I64, DType
+from texpr.ir.dtypes import BOOL, F32, F64, I32, I64, U8, DType
 from texpr.ir.expr import Const, Load
 from texpr.ir.index import Facts, Index, IndexLike, Var
 from texpr.ir.primitives import COMPARISONS
@@ -124,12 +124,28 @@ class Launch:
     local_bytes: Index = ix.ZERO  # where each task's local memory is sized at its launch
 
 
+EXCHANGED = (U8, I32, I64, F32, F64)  # what is only moved goes as bytes
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A collective of `count` elements, through `communicator`. A send has no target, and a recv no source."""
+
+    kind: str
+    peer: int
+    source: Buffer | None
+    target: Buffer | None
+    count: Index
+    dtype: DType
+    communicator: Buffer
+
+
 @dataclass(frozen=True)
 class Comment:
     text: str
 
 
-Statement: TypeAlias = Let | Compute | Read | Write | Loop | If | Declare | Place | Call | Launch | Comment
+Statement: TypeAlias = Let | Compute | Read | Write | Loop | If | Declare | Place | Call | Launch | Exchange | Comment
 
 
 @dataclass(frozen=True)
@@ -268,6 +284,8 @@ def inputs_of(statement: Statement) -> list[Argument]:
             return [within, offset]
         case Launch(_, tasks, passed, local_bytes):
             return [tasks, *passed, local_bytes]
+        case Exchange(_, _, source, target, count, _, communicator):
+            return [part for part in (source, target, count, communicator) if part is not None]
     return []
 
 

@@ -33,7 +33,7 @@ class Lowering:
         builder = self.builder
         for step in body:
             if isinstance(step, tile.Let):
-                builder.emit(loop.Let(step.var, step.value))
+                builder.emit(loop.Let(step.var, Emitter(self.context).index(step.value)))
             elif isinstance(step, tile.For):
                 with builder.loop(step.var, 0, step.var.size):
                     self.block(step.body)

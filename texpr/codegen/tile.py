@@ -87,10 +87,20 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Scales:
+    """The factors of a second operand's terms. They lie in panels as it does, a row for each `run` terms."""
+
+    values: Matrix
+    run: int
+    first: Index  # the number of the slab's first term
+
+
+@dataclass(frozen=True)
 class Contract:
     """One slab of `c = a @ b`, which is `m` by `n` with `k` terms.
 
-    `b` is in panels of `block[1]` columns, which are `b.stride` apart and padded with zeros.
+    `b` is in panels of `block[1]` columns, which are `b.stride` apart and padded with zeros. It may be of a
+    narrower type than `c`.
     The first slab overwrites `c`, and the others add to it. The `epilogue` runs after the
     last: its two axes are those of `c`, and it reads the sum as `result`.
     """
@@ -107,6 +117,7 @@ class Contract:
     epilogue: Map
     upcoming: Load | None  # the part of a global `b` that is likely to be needed next
     dot: str | None  # the instruction that takes several narrow terms at once; then `k` counts those groups
+    scales: Scales | None = None
 
     @property
     def result(self) -> Load:

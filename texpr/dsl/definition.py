@@ -102,7 +102,7 @@ class Definition:
             result = self.build(values)
             with trace.at(self.place, None):
                 outputs = self._outputs(result, inputs)
-                program = Program(self.name, tuple(inputs), outputs, tuple(state.guards.values()))
+                program = Program(self.name, tuple(inputs), outputs, tuple(state.guards.values()), (), state.collective)
                 _check_closed(program)
         # Earlier stages gain from later guards, so a program does not depend on where those were stated.
         facts = program.facts

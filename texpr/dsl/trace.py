@@ -15,7 +15,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Const, Expr
 from texpr.ir.index import Call, Facts, Index, Var
-from texpr.ir.program import Guard
+from texpr.ir.program import Collective, Guard
 from texpr.ir.text import show
 
 _DSL = str(Path(__file__).parent)
@@ -37,6 +37,7 @@ class Trace:
     guards: dict[Expr, Guard] = field(default_factory=dict)
     facts: Facts = ()
     may_be_one: set[Var] = field(default_factory=set)  # declared dims, which broadcast at run time
+    collective: Collective | None = None  # the last so far
     place: str | None = None  # set by front ends whose source is not Python
     stage_name: str | None = None  # what those front ends call the stages being made
 

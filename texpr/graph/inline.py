@@ -9,23 +9,28 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from texpr.graph.axes import estimate, split_axes
 from texpr.ir import expr as ex
 from texpr.ir import reference
 from texpr.ir.expr import Const, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.program import (
+    Collective,
     Compute,
     Constant,
     Input,
     Program,
-    Scan,
     Scatter,
     StageRewriter,
     constant,
     formulas,
     producers,
+    release,
+    taken_whole,
     transform,
+    weights_of,
 )
 
 _LONGEST_CHAIN = 48  # bounds both recursion and the size of a kernel
@@ -66,6 +71,7 @@ class _Planner:
         self.chain: dict[Stage, int] = defaultdict(int)
         self.reducing: set[Stage] = set()  # roots that have their one reduction
         self.inlined: set[Stage] = set()
+        self.weights = weights_of(program)
         for stage in reversed(program.stages):
             self._place(stage)
 
@@ -78,8 +84,7 @@ class _Planner:
             for source in producers(stage):
                 self.chain[source] = max(self.chain[source], self.chain[stage] + 1)
             return
-        if isinstance(stage, Scan | Scatter):
-            self.stored.add(stage.source if isinstance(stage, Scan) else stage.target)
+        self.stored.update(taken_whole(stage))
         for formula in formulas(stage):
             assert isinstance(stage, Compute | Scatter)
             self._record(formula, stage, stage.axes, False)
@@ -103,6 +108,12 @@ class _Planner:
             return once and len(uses) == 1 and self._is_epilogue(uses[0])
         if once or (self.pads_on_reading and _pads_long_runs(stage)):
             return True
+        if stage in self.weights and (widths := {read.dtype.size for read in self._large_reads(stage)}):
+            # Weights stay as narrow as they come, and are widened where they are used.
+            if max(widths) < stage.dtype.size and ex.cost(stage.body) <= 4:
+                return True
+            if min(widths) > stage.dtype.size and not self.pads_on_reading:
+                return False
         # An operand of a contraction is read in place if it is stored; only a conversion is worth a copy.
         if any(use.nested and count > 1.1 * size for use, count in zip(uses, evaluations)):
             if any(isinstance(node, Op) and node.op != "cast" for node in ex.walk(stage.body)):
@@ -112,6 +123,19 @@ class _Planner:
         stored_anyway = all(isinstance(s, Input | Constant) or len(self.readers[s]) > 1 for s in large)
         gathers = any(x.data for read in ex.loads(stage.body) for x in read.subscripts[-1:])
         return ex.cost(stage.body) <= _CHEAP and len(large) <= 1 and stored_anyway and not gathers
+
+    def _large_reads(self, stage: Compute) -> list[Load]:
+        """Of whole weights, through what only moves or repeats elements."""
+        found, pending = [], ex.loads(stage.body)
+        while pending:
+            source = (read := pending.pop()).stage
+            if isinstance(source, Compute) and (
+                isinstance(source.body, Load) or (ex.cost(source.body) == 1 and source.dtype.size > 2)
+            ):
+                pending += ex.loads(source.body)
+            elif 2 * _elements(source.shape) > _elements(stage.shape):
+                found.append(read)
+        return found
 
     def _is_epilogue(self, use: _Use) -> bool:
         if use.nested or use.root in self.reducing or not isinstance(use.root, Compute):
@@ -160,13 +184,15 @@ def fold_constants(program: Program) -> Program:
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
         result = StageRewriter(new).stage(stage)
         sources = producers(result)
-        if not sources or not all(isinstance(source, Constant) for source in sources):
+        if not sources or isinstance(stage, Collective) or not all(isinstance(source, Constant) for source in sources):
             return result
         parts: list[Index | Expr] = [*result.shape, *formulas(result)]
         if isinstance(result, Scatter):
             parts += [*result.subscripts, *(axis.size for axis in result.axes)]
         if any(var.is_dim for part in parts for var in part.free):
             return result
-        return constant(stage.name, reference.evaluate_stage(result, {}, {}).copy())
+        folded = constant(stage.name, np.require(reference.evaluate_stage(result, {}, {}), requirements=["C", "O"]))
+        release(source.array for source in sources if isinstance(source, Constant))
+        return folded
 
     return transform(program, rebuild)

@@ -16,12 +16,11 @@ from texpr.ir.program import (
     Compute,
     Constant,
     Program,
-    Scan,
-    Scatter,
     StageRewriter,
     axes_for,
     compute,
     constant,
+    taken_whole,
     transform,
 )
 from texpr.ir.text import Names
@@ -85,8 +84,7 @@ def _weighted(stage: Compute) -> _Weighted | None:
 class _Chooser:
     def __init__(self, program: Program) -> None:
         self.fixed: set[Stage] = set(program.outputs.values())
-        self.fixed |= {stage.source for stage in program.stages if isinstance(stage, Scan)}
-        self.fixed |= {stage.target for stage in program.stages if isinstance(stage, Scatter)}
+        self.fixed |= {source for stage in program.stages for source in taken_whole(stage)}
         self.last: dict[Stage, int] = {}  # a fixed stage that is here is computed that way, and then copied
         self.sums: dict[Stage, _Weighted] = {}
         for stage in program.stages:

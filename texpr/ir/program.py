@@ -1,7 +1,10 @@
 """Programs: a DAG of pure stages, with named inputs and outputs and guards on the dims."""
 
+import mmap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from texpr.errors import InvalidValue, TexprError
 from texpr.ir import expr as ex
@@ -56,6 +59,26 @@ class Scatter(Stage):
     combine: str | None
 
 
+@dataclass(eq=False, repr=False)
+class Collective(Stage):
+    """An exchange between ranks. It follows `after`, since every rank must take them in one order."""
+
+    kind: str  # one of `ranks.KINDS`
+    source: Stage | None
+    peer: int  # the root, or the other end
+    after: "Collective | None"
+
+
+def release(arrays: Iterable[Array]) -> None:
+    """Lets go of the pages of weights that are mapped from a file. They would be read again if needed."""
+    for array in arrays:
+        base: object = array
+        while isinstance(base, np.ndarray | memoryview) and not isinstance(base, np.memmap):
+            base = base.obj if isinstance(base, memoryview) else base.base
+        if isinstance(base, np.memmap) and base.mode == "r" and isinstance(base.base, mmap.mmap):
+            base.base.madvise(mmap.MADV_DONTNEED)
+
+
 def constant(name: str, array: Array, source: tuple[str, str] | None = None) -> Constant:
     return Constant(name, dtype_of(array.dtype), tuple(map(ix.index, array.shape)), array, source)
 
@@ -79,8 +102,16 @@ def formulas(stage: Stage) -> list[Expr]:
     return [stage.body] if isinstance(stage, Compute) else []
 
 
+def taken_whole(stage: Stage) -> list[Stage]:
+    """What it reads other than through a formula. Those must be stored as they are."""
+    source = (
+        stage.source if isinstance(stage, Scan | Collective) else stage.target if isinstance(stage, Scatter) else None
+    )
+    return [source] if source else []
+
+
 def producers(stage: Stage) -> list[Stage]:
-    whole = [stage.source] if isinstance(stage, Scan) else [stage.target] if isinstance(stage, Scatter) else []
+    whole = ([stage.after] if isinstance(stage, Collective) and stage.after else []) + taken_whole(stage)
     return list(dict.fromkeys(whole + [read.stage for e in formulas(stage) for read in ex.loads(e)]))
 
 
@@ -114,10 +145,11 @@ class Program:
     outputs: dict[str, Stage]
     guards: tuple[Guard, ...] = ()
     dims: tuple[Var, ...] = ()  # those of the inputs as they were declared, which passes keep
+    collective: Collective | None = None  # the last; it runs even if no output needs it
     stages: list[Stage] = field(init=False)  # all that the outputs need, producers first
 
     def __post_init__(self) -> None:
-        self.stages = toposort(self.outputs.values())
+        self.stages = toposort([*([self.collective] if self.collective else []), *self.outputs.values()])
         sizes = (sorted(x.free, key=lambda var: var.name) for stage in self.inputs for x in stage.shape)
         self.dims = self.dims or tuple(dict.fromkeys(var for free in sizes for var in free))
 
@@ -134,6 +166,15 @@ class Program:
             for source in producers(stage):
                 found[source].append(stage)
         return found
+
+
+def weights_of(program: Program) -> set[Stage]:
+    """The stages that follow from constants and dims alone."""
+    found: set[Stage] = set()
+    for stage in program.stages:
+        if not isinstance(stage, Input | Collective) and all(source in found for source in producers(stage)):
+            found.add(stage)
+    return found
 
 
 class StageRewriter(Rewriter):
@@ -165,6 +206,9 @@ class StageRewriter(Rewriter):
             at = tuple(map(self.index, old.subscripts))
             return Scatter(old.name, old.dtype, target.shape, target, axes, at, self.expr(old.value), old.combine)
         shape = tuple(map(self.index, old.shape))
+        if isinstance(old, Collective):
+            moved, after = (part and self.new.get(part, part) for part in (old.source, old.after))
+            return replace(old, shape=shape, source=moved, after=after if isinstance(after, Collective) else None)
         return old if shape == old.shape else replace(old, shape=shape)
 
 
@@ -176,4 +220,5 @@ def transform(program: Program, rebuild: Callable[[Stage, dict[Stage, Stage]], S
             new[stage] = rebuild(stage, new)
     inputs = tuple(stage for stage in map(new.get, program.inputs) if isinstance(stage, Input))
     outputs = {name: new[stage] for name, stage in program.outputs.items()}
-    return replace(program, inputs=inputs, outputs=outputs)
+    last = new[program.collective] if program.collective else None
+    return replace(program, inputs=inputs, outputs=outputs, collective=last if isinstance(last, Collective) else None)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from texpr import ranks
 from texpr.errors import OutOfRange
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -17,9 +18,10 @@ from texpr.ir import primitives
 from texpr.ir.dtypes import I64, Array, DType
 from texpr.ir.expr import Check, Const, Expr, IndexValue, Load, Op, Reduce, Stage
 from texpr.ir.index import Call, Data, Index, Var
-from texpr.ir.program import Compute, Constant, Program, Scan, Scatter, producers
+from texpr.ir.program import Collective, Compute, Constant, Program, Scan, Scatter, producers
 
 _CHUNK = 1 << 22  # elements of a reduction's body that are held at once
+_PART = 1 << 16
 _CALLS = {"//": "floordiv", "%": "mod", "min": "min", "max": "max"}
 
 
@@ -46,10 +48,19 @@ def evaluate_stage(stage: Stage, arrays: Mapping[Stage, Array], dims: Mapping[Va
         with np.errstate(all="ignore"):
             running = _ufunc(stage.combine).accumulate(source, stage.axis, _accumulator(stage.dtype))
             return np.asarray(running).astype(stage.dtype.numpy)
+    if isinstance(stage, Collective):
+        result = np.zeros([ix.evaluate(extent, dims) for extent in stage.shape], stage.dtype.numpy)
+        given = np.array(_array_of(stage.source, arrays), order="C") if stage.source else result
+        if result.size or given.size:
+            ranks.exchange(stage.kind, stage.peer, given.reshape(-1), result.reshape(-1))
+        return result
     assert isinstance(stage, Compute | Scatter)
     shape = tuple(ix.evaluate(axis.size, dims) for axis in stage.axes)
     scope = _Scope(arrays, {var: np.array(size) for var, size in dims.items()}, (), None)
-    scope = scope.enter(stage.axes, [range(size) for size in shape])
+    ranges = [range(size) for size in shape]
+    if isinstance(stage, Compute) and math.prod(shape) > _PART and not dims and not isinstance(stage.body, Load):
+        return _in_parts(stage, scope, ranges)
+    scope = scope.enter(stage.axes, ranges)
     if isinstance(stage, Compute):
         return np.broadcast_to(scope.value(stage.body) if all(shape) else np.zeros((), stage.dtype.numpy), shape)
     result = np.array(_array_of(stage.target, arrays), order="C")
@@ -62,6 +73,17 @@ def evaluate_stage(stage: Stage, arrays: Mapping[Stage, Array], dims: Mapping[Va
         else:
             with np.errstate(all="ignore"):
                 _ufunc(stage.combine).at(result.reshape(-1), where, values)
+    return result
+
+
+def _in_parts(stage: Compute, scope: "_Scope", ranges: list[range]) -> Array:
+    """A large weight, whose intermediates would otherwise take many times its memory."""
+    result = np.empty([*map(len, ranges)], stage.dtype.numpy)
+    axis = int(np.argmax(result.shape))
+    step = max(_PART * result.shape[axis] // result.size, 1)
+    for first in ranges[axis][::step]:
+        part = [*ranges[:axis], ranges[axis][first : first + step], *ranges[axis + 1 :]]
+        result[(*[slice(None)] * axis, slice(first, first + step))] = scope.enter(stage.axes, part).value(stage.body)
     return result
 
 

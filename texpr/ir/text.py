@@ -17,7 +17,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F32, I64
 from texpr.ir.expr import Check, Const, Expr, IndexValue, Load, Op, Reduce, Stage
 from texpr.ir.index import Atom, Data, Index, Var
-from texpr.ir.program import Compute, Constant, Input, Program, Scan, Scatter, TensorType
+from texpr.ir.program import Collective, Compute, Constant, Input, Program, Scan, Scatter, TensorType
 
 # Python's precedence; a higher number binds tighter.
 INFIX = {
@@ -148,8 +148,18 @@ class Printer:
                 f"{self.name(stage)} = scatter[{', '.join(map(self.bind, stage.axes))}]"
                 f"({self.name(stage.target)}, {self.formula(stage.value)}, [{self.indices(stage.subscripts)}]{combine})"
             )
+        if isinstance(stage, Collective):
+            return f"{self.name(stage)} = ops.{self._exchange(stage)}"
         assert isinstance(stage, Constant)
         return f"{self.name(stage)} = constant({self._contents(stage)}, {self.type(stage)})"
+
+    def _exchange(self, stage: Collective) -> str:
+        if stage.source is None:
+            return f'recv([{self.indices(stage.shape)}], "{stage.dtype}", {stage.peer})'
+        if stage.kind in ("send", "broadcast"):
+            return f"{stage.kind}({self.name(stage.source)}, {stage.peer})"
+        source = self.name(stage.source)
+        return f"all_gather({source})" if stage.kind == "gather" else f'all_reduce({source}, "{stage.kind}")'
 
     def formula(self, root: Expr) -> str:
         """An expression, with large parts that it uses twice named by `let`, so that text stays linear."""

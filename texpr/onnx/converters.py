@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 
+import texpr.onnx.distributed
 import texpr.onnx.elementwise
 import texpr.onnx.indexing
 import texpr.onnx.layers

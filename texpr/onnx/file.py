@@ -97,19 +97,20 @@ class ModelFile(Model):
     def _check(self) -> None:
         if cache.read(f"imports {self._key}") is None:
             super()._check()
-            if self._importer.self_contained:
+            if self._importer.self_contained and not self._importer.exchanges:
                 cache.write(f"imports {self._key}", b"")
 
     def _compile(self, target: str, options: Options, *settings: Settings) -> Module:
         identity = "" if target == "reference" else registry.find(target).identity
         types, dims, params = settings
         key = f"snapshot {self._key} {identity} {options} {types} {dims}"
-        if identity and not params and (snapshot := cache.read(key)) is not None:
+        is_plain = not params and not options.shard
+        if identity and is_plain and (snapshot := cache.read(key)) is not None:
             signature, runner = pickle.loads(snapshot)
             return Module(signature, runner, functools.partial(Op._compile, self, target, options, *settings))
         module = super()._compile(target, options, *settings)
-        is_kept = self._importer.self_contained and not params and not isinstance(module, Cases)
-        if is_kept and (runner := module._backend.snapshot()) is not None:
+        is_kept = self._importer.self_contained and is_plain and not isinstance(module, Cases)
+        if is_kept and not self._importer.exchanges and (runner := module._backend.snapshot()) is not None:
             program = module._program
             outputs = {name: Stage(name, stage.dtype, stage.shape) for name, stage in program.outputs.items()}
             cache.write(key, pickle.dumps((replace(program, outputs=outputs), runner), protocol=5))

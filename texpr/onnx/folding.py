@@ -20,7 +20,7 @@ from texpr.ir import primitives, reference
 from texpr.ir.dtypes import BOOL, I32, I64, Array
 from texpr.ir.expr import Check, Const, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Compute, Constant, Input, Scan, Scatter, formulas, producers, toposort
+from texpr.ir.program import Collective, Compute, Constant, Input, Scan, Scatter, formulas, producers, toposort
 from texpr.onnx.values import Known, known
 
 SMALL = 64  # elements
@@ -166,6 +166,8 @@ def evaluated(x: Tensor, inputs: Mapping[str, Array]) -> Known | None:
     arrays: dict[Stage, Array] = {}
     try:
         for stage in toposort([rounded]):
+            if isinstance(stage, Collective):
+                raise _Unknown
             if isinstance(stage, Input | Constant):
                 arrays[stage] = stage.array if isinstance(stage, Constant) else inputs[stage.name]
             elif _uses_dims(stage) or any(arrays[source].dtype == object for source in producers(stage)):

@@ -19,6 +19,7 @@ from texpr.ir.program import TensorType
 from texpr.ir.text import Names, show
 from texpr.onnx import converters, folding, functions
 from texpr.onnx.cases import Answers, Undecided
+from texpr.onnx.distributed import STATE, is_collective
 from texpr.onnx.graphs import Call, Graph, Reader, Reference, opsets_of
 from texpr.onnx.node import Node, Outputs
 from texpr.onnx.values import Known, Value, as_tensor, element_type, known
@@ -60,7 +61,15 @@ class Importer:
         self.functions = {(f.domain, f.name, f.overload): reader.function(f, opsets) for f in model.functions}
         self.self_contained = reader.self_contained
         self._refuse_unknown()
-        self.parameters = _parameters(model.graph, self.graph.weights)
+        calls = [call for graph in (self.graph, *self.functions.values()) for call in graph.all_calls()]
+        self.exchanges = any(is_collective(call.op_type, call.attributes) for call in calls)
+        self.states = [name for call in self.graph.calls for name in call.inputs[: STATE.get(call.op_type, 0)]]
+        self.parameters = [
+            replace(p, type=replace(p.type, inout=True)) if p.type and p.name in self.states else p
+            for p in _parameters(model.graph, self.graph.weights)
+        ]
+        if len(self.states) != sum(p.name in self.states for p in self.parameters):
+            raise Unsupported(f"each KV cache of {origin} must be an input of its own, which is updated in place")
 
     def _refusal(self, call: Call, graph: Graph) -> str | None:
         if (call.domain, call.op_type, call.overload) in self.functions:
@@ -94,14 +103,15 @@ class Importer:
     def definition(self, answers: Answers, fixed: Mapping[str, Any]) -> Definition:
         """`fixed` turns inputs into constants."""
         constants = {p.name: self._constant(p, fixed[p.name]) for p in self.parameters if p.name in fixed}
+        graph = replace(self.graph, outputs=tuple(dict.fromkeys((*self.graph.outputs, *self.states))))
 
         def build(arguments: dict[str, Any]) -> Any:
             given = {name: value if isinstance(value, Tensor) else known(value) for name, value in arguments.items()}
-            results = tuple(map(as_tensor, _Tracer(self, answers).run(self.graph, given | constants, _Frame())))
+            results = tuple(map(as_tensor, _Tracer(self, answers).run(graph, given | constants, _Frame())))
             return results[0] if len(results) == 1 else results
 
         parameters = tuple(p for p in self.parameters if p.name not in fixed)
-        return Definition(self.name, parameters, build, self.origin, self.graph.outputs)
+        return Definition(self.name, parameters, build, self.origin, graph.outputs)
 
     def _constant(self, parameter: Parameter, value: Any) -> Known:
         try:
@@ -140,7 +150,11 @@ class _Tracer:
                 made = self._call(call, inputs, graph, values, replace(frame, depth=frame.depth + 1), label)
                 if any(name and number >= len(made) for number, name in enumerate(call.outputs)):
                     raise ParseError(f"it has {len(call.outputs)} outputs, but {call.op_type} gives {len(made)}")
-                is_known = all(isinstance(x, Known | None) for x in inputs) and not _branches(call)
+                is_known = (
+                    all(isinstance(x, Known | None) for x in inputs) and not _branches(call) and not _has_effect(call)
+                )
+                if count := STATE.get(call.op_type):
+                    values.update(zip(call.inputs, made[-count:]))
                 values.update((name, _folded(x) if is_known else x) for name, x in zip(call.outputs, made) if name)
         return [values.get(name) if frame.is_standard else find(name) for name in graph.outputs]  # type: ignore[misc]
 
@@ -207,11 +221,15 @@ def _branches(call: Call) -> list[Graph]:
     return [value for value in call.attributes.values() if isinstance(value, Graph)]
 
 
+def _has_effect(call: Call) -> bool:
+    return call.op_type in STATE or is_collective(call.op_type, call.attributes)
+
+
 def _needed(graph: Graph) -> list[Call]:
     """A node that no output needs must not add its guards."""
     names, kept = set(graph.outputs), []
     for call in reversed(graph.calls):
-        if not names.isdisjoint(filter(None, call.outputs)):
+        if _has_effect(call) or not names.isdisjoint(filter(None, call.outputs)):
             kept.append(call)
             names.update(call.inputs)
             for branch in _branches(call):

@@ -39,6 +39,9 @@ def in_type(y: Tensor, like: Tensor) -> Tensor:
 
 @converts(*_REDUCTIONS)
 def _reduce(node: Node) -> Any:
+    if node.op_type == "ReduceSum" and "communicator" in node.attributes:  # InfiniTensor's spelling
+        node.attribute("noop_with_empty_axes", None)
+        return ops.all_reduce(node.tensor(0))
     x, none = node.tensor(0), () if node.attribute("noop_with_empty_axes", 0) else None
     return in_type(_REDUCTIONS[node.op_type](x, node.axes() or none, bool(node.attribute("keepdims", 1))), x)
 

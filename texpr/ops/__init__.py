@@ -18,6 +18,7 @@ from texpr.ops.activations import (
     softmax,
     softplus,
 )
+from texpr.ops.collectives import all_gather, all_reduce, broadcast, recv, send
 from texpr.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from texpr.ops.elementwise import (
     abs,
@@ -85,9 +86,9 @@ from texpr.ops.pooling import (
     max_pool3d,
 )
 from texpr.ops.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear
-from texpr.ops.reductions import argmax, argmin, cumprod, cumsum, logsumexp, max, mean, min, prod, sum, var
+from texpr.ops.reductions import argmax, argmin, cumprod, cumsum, logsumexp, max, mean, min, prod, sampling_id, sum, var
 from texpr.ops.resize import interpolate
-from texpr.ops.transformer import attention, rope
+from texpr.ops.transformer import attention, cached_attention, rope
 
 __all__ = [
     "abs",
@@ -99,6 +100,8 @@ __all__ = [
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
     "add",
+    "all_gather",
+    "all_reduce",
     "argmax",
     "argmin",
     "attention",
@@ -106,7 +109,9 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "broadcast",
     "broadcast_to",
+    "cached_attention",
     "ceil",
     "clip",
     "concatenate",
@@ -162,12 +167,15 @@ __all__ = [
     "prelu",
     "prod",
     "quantize_linear",
+    "recv",
     "relu",
     "rms_norm",
     "rope",
     "round",
     "rsqrt",
+    "sampling_id",
     "scatter",
+    "send",
     "sigmoid",
     "sign",
     "silu",

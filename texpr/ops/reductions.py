@@ -58,5 +58,15 @@ def cumsum(x: Tensor, axis: int | None = None) -> Any:
 
 
 @op
+def sampling_id(probabilities: Tensor, uniform: Tensor) -> Any:
+    """For each row, the first position whose running sum exceeds that row's `uniform`, or else the last.
+
+    With `uniform` drawn from [0, 1), this draws from rows that add up to 1.
+    """
+    passed = build.scan(probabilities, -1) <= tensor(uniform)[..., None]
+    return fn.minimum(build.sum(passed, -1), tensor(probabilities).dims[-1] - 1)
+
+
+@op
 def cumprod(x: Tensor, axis: int | None = None) -> Any:
     return build.scan(tensor(x).reshape(-1) if axis is None else x, axis or 0, "prod")

@@ -1,11 +1,12 @@
 """Attention and rotary position embedding, on `[..., heads, length, head size]`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from texpr.dsl import build, shapes, trace
 from texpr.dsl import functions as fn
-from texpr.dsl.scalar import Scalar, apply, scalar
+from texpr.dsl.scalar import Scalar, apply, scalar, size
 from texpr.dsl.shapes import Point
 from texpr.dsl.tensor import Tensor, define, tensor
 from texpr.errors import InvalidValue
@@ -14,7 +15,8 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F32, F64
 from texpr.operator import op
 from texpr.ops.indexing import take
-from texpr.ops.movement import window
+from texpr.ops.movement import broadcast_to, window
+from texpr.ops.windows import over
 
 
 def _for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
@@ -52,6 +54,61 @@ def attention(
     return Tensor(y.stage, v.dtype) if v.dtype.computed is y.dtype else y
 
 
+def _appended(cache: Tensor, new: Tensor, position: Callable[[Any], Any]) -> Tensor:
+    for axis in (0, 1, 3):
+        trace.require_equal(cache.dims[axis], new.dims[axis], f"{new!r} does not fit the cache {cache!r}")
+    with trace.at(f"{trace.location()}: the KV cache is full, or a position is negative", trace.current().stage_name):
+        return build.scatter(
+            cache, new, lambda b, h, s, d: (b, h, apply("select", position(b) < 0, cache.dims[2], position(b) + s), d)
+        )
+
+
+@op
+def cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, position: Tensor, scale: float | None = None
+) -> Any:
+    """Appends `k` and `v` to the caches at `position`, and attends causally.
+
+    `position` is one number, or one for each batch entry. Returns the result and the two caches.
+    Rows beyond the new ones are never read.
+    """
+    q, k, v, keys, values, position = map(tensor, (q, k, v, keys, values, position))
+    if any(x.ndim != 4 for x in (q, k, v, keys, values)) or position.ndim > 1:
+        raise InvalidValue("q, k, v and the caches must be [batch, heads, length, head size], and position [batch]")
+    for a, b in [(q.dims[0], k.dims[0]), (q.dims[2], k.dims[2]), (q.dims[3], k.dims[3]), (k.dims[2], v.dims[2])]:
+        trace.require_equal(a, b, f"{q!r}, {k!r} and {v!r} do not fit each other")
+    capacity = trace.require_equal(keys.dims[2], values.dims[2], f"{keys!r} and {values!r} differ in capacity")
+    starts = tensor(broadcast_to(position, q.dims[:1]))
+    keys, values = (_appended(cache, new, lambda b: starts[b]) for cache, new in ((keys, k), (values, v)))
+    all_keys, all_values = (_for_each_query_head(cache, q) for cache in (keys, values))
+    factor = fn.rsqrt(q.dims[3]) if scale is None else scale
+
+    def seen(p: Point) -> ix.Index:
+        return ix.minimum(size(starts.at(p[:1]), "a position") + p[2] + 1, capacity)
+
+    def row(name: str, formula: Callable[[Point], Any]) -> Tensor:
+        return define(
+            name, [*q.dims[:3], capacity], lambda p: apply("branch", apply("lt", p[3], seen(p)), formula(p), 0)
+        )
+
+    def along(combine: str, p: Point, term: Callable[[ix.Index], Scalar]) -> Scalar:
+        return over(combine, [seen(p)], lambda t: term(t[0]))
+
+    def score(p: Point) -> Any:
+        return over("sum", q.dims[3:], lambda d: q.at([*p[:3], *d]) * all_keys.at([*p[:2], p[3], *d])) * factor
+
+    scores = row("scores", score)
+    top = define("top", q.dims[:3], lambda p: along("max", p, lambda t: scores.at([*p, t])))
+    weights = row("weights", lambda p: fn.exp(scores.at(p) - top.at(p[:3])))
+    total = define("total", q.dims[:3], lambda p: along("sum", p, lambda t: weights.at([*p, t])))
+
+    def element(p: Point) -> Any:
+        y = along("sum", p, lambda t: weights.at([*p[:3], t]) * all_values.at([*p[:2], t, p[3]])) / total.at(p[:3])
+        return Scalar(y.expr, q.dtype) if q.dtype.computed is y.expr.dtype else y
+
+    return define("attention", [*q.dims[:3], values.dims[3]], element), keys, values
+
+
 @op
 def rope(
     x: Tensor,
@@ -69,15 +126,15 @@ def rope(
     x = tensor(x)
     if x.ndim < 2 or (cos is None) != (sin is None):
         raise InvalidValue(f"rope takes both cos and sin or neither, and {x!r} must end in a length and a head size")
-    (length, size), half = x.dims[-2:], x.dims[-1] // 2
-    trace.require_equal(size % 2, ix.ZERO, f"the head size of {x!r} must be even")
+    (length, width), half = x.dims[-2:], x.dims[-1] // 2
+    trace.require_equal(width % 2, ix.ZERO, f"the head size of {x!r} must be even")
     if positions is not None and (positions := tensor(positions)).ndim == 2 and x.ndim > 3:
         positions = positions[(slice(None), *[None] * (x.ndim - 3), ...)]
     tables = [] if cos is None else [_rows(tensor(table), positions, length) for table in (cos, sin)]
     places = define("positions", [length], lambda p: p[0]) if positions is None else tensor(positions)
     outer = shapes.broadcast([x.dims[:-1], *([t.dims[:-1] for t in tables] or [places.dims])])
-    for width in (table.dims[-1] for table in tables):
-        fits = ex.op("or", ex.compare("eq", width, half), ex.compare("eq", width, size))
+    for columns in (table.dims[-1] for table in tables):
+        fits = ex.op("or", ex.compare("eq", columns, half), ex.compare("eq", columns, width))
         trace.require(fits, f"cos and sin need a column for each pair or each element of {x!r}")
 
     def read(t: Tensor, point: Point, pair: ix.Index, side: ix.Index) -> Scalar:

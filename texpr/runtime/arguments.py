@@ -17,6 +17,7 @@ from texpr.ir.index import Var
 from texpr.ir.program import Input, Program
 from texpr.ir.solve import solution_steps, solve
 from texpr.ir.text import Printer
+from texpr.runtime.buffers import address
 
 Shape = tuple[int, ...]
 _CUDA, _CUDA_MANAGED = 2, 13  # DLPack's kinds of device
@@ -58,10 +59,16 @@ def share_memory(a: DeviceArray | Array, b: DeviceArray | Array) -> bool:
     return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b)
 
 
+def _bounds(array: Array) -> tuple[int, int]:
+    if array.flags.c_contiguous:  # much quicker
+        return (start := address(array)), start + array.nbytes
+    return np.lib.array_utils.byte_bounds(array)
+
+
 def overlaps(arrays: Sequence[DeviceArray | Array | None]) -> Iterator[tuple[int, int]]:
     """The positions of each two arrays whose bounds overlap, the lesser first."""
     bounds = sorted(
-        (*(array.bounds() if isinstance(array, DeviceArray) else np.lib.array_utils.byte_bounds(array)), number)
+        (*(array.bounds() if isinstance(array, DeviceArray) else _bounds(array)), number)
         for number, array in enumerate(arrays)
         if array is not None and 0 not in array.shape
     )

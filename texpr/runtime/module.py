@@ -169,16 +169,19 @@ class Module:
         """A call that writes to the caller's arrays."""
         given = self._to_write(values, out)
         written = {key: self._writable(key, value) for key, value in given.items()}
-        for key, array in written.items():
-            if twins := [other for other in written if other != key and np.shares_memory(array, written[other])]:
-                raise self._shared(key, twins[0])
-        arrays = [self._array(number, value) for number, value in enumerate(values)]
-        shapes = tuple(array.shape for array in arrays)
+        arrays = list(values)
+        for number, (value, dtype) in enumerate(zip(values, self._dtypes)):
+            if type(value) is not np.ndarray or value.dtype is not dtype or not value.flags.carray:
+                arrays[number] = self._array(number, value)
+        shapes = tuple([array.shape for array in arrays])
         prepared = self._prepared.get(shapes) or self._prepare(shapes)
         # Kernels take it that what they write overlaps nothing that they read.
-        for number, array in enumerate(arrays):
-            if number not in self._state.values() and any(np.may_share_memory(array, w) for w in written.values()):
-                arrays[number] = array.copy()
+        keys, read = list(written), [number for number, name in enumerate(self._names) if name not in self._state]
+        for a, b in overlaps([*written.values(), *(arrays[number] for number in read)]):
+            if b < len(keys) and np.shares_memory(written[keys[a]], written[keys[b]]):
+                raise self._shared(keys[a], keys[b])
+            if a < len(keys) <= b:
+                arrays[read[b - len(keys)]] = arrays[read[b - len(keys)]].copy()
         results = {key: arrays[number] for key, number in self._state.items()}
         for (key, stage), (shape, dtype, size) in zip(self._results.items(), prepared.results):
             if key in written and written[key].shape != shape:
@@ -186,7 +189,7 @@ class Module:
             results[key] = plain(written[key], stage.dtype) if key in written else empty(shape, dtype, size)
         self._execute(prepared, arrays + [results[key] for key in self._results], check)
         for key, array in written.items():
-            if not np.may_share_memory(array, results[key]):
+            if array is not results[key] and not np.may_share_memory(array, results[key]):
                 array[...] = results[key]
         return [given.get(key, results[key]) for key in self._program.outputs]
 
@@ -253,6 +256,8 @@ class Module:
 
     def _writable(self, key: str, value: Any) -> Array:
         name = self._program.name
+        if type(value) is np.ndarray and value.dtype is self._program.outputs[key].dtype.numpy and value.flags.carray:
+            return value
         if not is_array(value):
             raise InvalidType(f"{name}: {key} is written in place, so it must be an array, not {type(value).__name__}")
         array = checked(value, key, self._program.outputs[key].dtype, name)

@@ -41,6 +41,7 @@ def explain(program: Program, backend: Backend) -> str:
     lines += [f"requires {guard.reason}" for guard in program.guards]
     for number, step in enumerate(schedule.steps, 1):
         lines.append("")
+        lines += [f"{number}. {text.definition(step.collective)}"] if step.collective else []
         for variant in step.variants:
             indent = "   "
             if len(step.variants) > 1:

@@ -3,14 +3,14 @@
 import functools
 from dataclasses import dataclass
 
-from texpr.codegen.tile import Buffer, Contract, Map, Matrix, buffer_of, shifted
+from texpr.codegen.tile import Buffer, Contract, Map, Matrix, Scales, buffer_of, shifted
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import F64, U32, dtype_of
 from texpr.ir.expr import Expr, Load
 from texpr.ir.index import Index, Var
 from texpr.schedule.machine import unwidened
-from texpr.schedule.nodes import Node
+from texpr.schedule.nodes import Node, scaled_terms
 from texpr.schedule.plan import Plan
 from texpr.schedule.tiles import Box, Point, Span, TileBuilder
 
@@ -103,6 +103,7 @@ class ContractionTiler:
                     epilogue=Map((i, j), out, point.expr(self.node.value)),
                     upcoming=upcoming,
                     dot=self.dot.name if self.dot else None,
+                    scales=self._scales(box, slab),
                 )
             )
 
@@ -145,16 +146,26 @@ class ContractionTiler:
         builder.map([i, run, k], a.at(start + k), value)
         return Matrix(a.at(0), slab.length * group)
 
+    def _packed(self, box: Box) -> list[Load]:
+        """Where the tile's first panel starts; and that of its scales, if it has any."""
+        n, origin = self.form.n, Span(ix.ZERO, ix.ONE)
+        corner = {**box, n: box.get(n, Span(ix.ZERO, n.size)), self.run: origin, self.k: origin}
+        return ex.loads(self.builder.point(corner, []).expr(self.form.b))
+
+    def _scales(self, box: Box, slab: _Slab) -> Scales | None:
+        if self.node not in self.builder.nest.packed or (found := scaled_terms(self.form.b, self.k)) is None:
+            return None
+        panel = ix.ceildiv(self.k.size, found[2]) * self.columns
+        return Scales(Matrix(self._packed(box)[1], panel), found[2], slab.terms.start)
+
     def _right(self, box: Box, slab: _Slab, number: Index) -> tuple[Matrix, Load | None]:
         n, panel = self.form.n, self._whole().length * self.columns
         if self.held is not None:
             return Matrix(self.held.at(self._first_step(slab) * self.columns), panel), None
         if self.node not in self.builder.nest.packed:
             return Matrix(self._pack(box, slab).at(0), slab.length * self.columns), None
-        span, origin = box.get(n, Span(ix.ZERO, n.size)), Span(ix.ZERO, ix.ONE)
-        top = unwidened(self.builder.point({**box, n: span, self.run: origin, self.k: origin}, []).expr(self.form.b))
-        assert isinstance(top, Load)
-        start = shifted(top, self._first_step(slab) * self.columns * self.group)
+        span = box.get(n, Span(ix.ZERO, n.size))
+        start = shifted(self._packed(box)[0], self._first_step(slab) * self.columns * self.group)
         # After the last slab comes the first of the next tile.
         wraps = ix.maximum(number + 2 - self.slabs, 0) * (ix.ceildiv(span.length, self.columns) - 1) * panel
         return Matrix(start, panel * self.group), shifted(start, (slab.length * self.columns + wraps) * self.group)

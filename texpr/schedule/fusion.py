@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from texpr.graph.storage import Graph
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Load, Stage
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Compute, Constant, Input, producers
+from texpr.ir.program import Collective, Compute, Constant, Input, producers
 from texpr.schedule.machine import Machine
 from texpr.schedule.nodes import Contraction, Node, contraction_of, node_of
 
@@ -24,6 +25,7 @@ class Group:
     closed: bool = False
     reasons: list[str] = field(default_factory=list)
     online: bool = False  # whether its rows stream past, and are never held whole
+    collective: Collective | None = None  # in place of any nodes
 
     @property
     def has_rows(self) -> bool:
@@ -144,6 +146,9 @@ def fuse(graph: Graph, machine: Machine, formed: Iterable[Group] = ()) -> list[G
             if (last := list(group_of[stage].shared)[-1]).stage is stage:
                 fuser.made_by[stage] = len(fuser.groups), last
                 fuser.groups.append(group_of[stage])
+        elif isinstance(stage, Collective):
+            fuser.made_by[stage] = len(fuser.groups), Node((), ex.load(stage, [0] * len(stage.shape)), ex.TRUE)
+            fuser.groups.append(Group({}, closed=True, collective=stage))
         elif not isinstance(stage, Input | Constant) and ix.ZERO not in stage.shape:
             node = node_of(stage)
             fuser.add(node, sources[stage], closed=bool(node.ordered) or not isinstance(stage, Compute))

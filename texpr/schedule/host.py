@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from texpr import ranks
 from texpr.codegen import loop
 from texpr.codegen.loop import Builder, Function
 from texpr.codegen.tile import FAULT, WORKERS, Buffer, Let, buffer
@@ -12,11 +13,13 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import U8
 from texpr.ir.expr import Check, Stage
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Constant
+from texpr.ir.program import Collective, Constant
 from texpr.ir.reference import out_of_range
 from texpr.ir.text import identifier
 from texpr.schedule.nest import Packed
 from texpr.schedule.scheduler import Schedule, Variant
+
+COMMUNICATOR = buffer("communicator", U8, 0, local=False)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Interface:
     arena_bytes: Index
     faults: tuple[tuple[str, Index], ...]  # for each Check, what it reads and that axis's size
     workers: Var = WORKERS
+    exchanges: bool = False  # whether it has collectives
 
     def arena_size(self, dims: Sequence[int], workers: int) -> int:
         values = {**dict(zip(self.dims, dims)), self.workers: workers}
@@ -46,7 +50,7 @@ class Interface:
 
 @dataclass(frozen=True)
 class Host:
-    """`function` takes the dims, then inputs, results, weights, the arena and the fault word."""
+    """`function` takes the dims, then inputs, results, weights, the arena, the fault word, and any communicator."""
 
     function: Function
     interface: Interface
@@ -83,11 +87,23 @@ def _choices(schedule: Schedule, sizes: _Sizes) -> list[list[tuple[Variant, Inde
     return choices
 
 
-def _lives(graph: Graph, choices: list[list[tuple[Variant, Index]]], outside: set[Stage]) -> dict[Stage, Life]:
+def _exchanged(graph: Graph, stage: Collective) -> list[Stage | None]:
+    return [stage.source and graph.home(stage.source), None if stage.kind == "send" else graph.home(stage)]
+
+
+def _exchange(graph: Graph, stage: Collective, buffers: dict[Stage, Buffer]) -> loop.Exchange:
+    source, target = (buffers[part] if part else None for part in _exchanged(graph, stage))
+    dtype = stage.dtype if stage.kind in ranks.REDUCTIONS else U8
+    count = ix.product((stage.source or stage).shape) * (stage.dtype.size // dtype.size)
+    return loop.Exchange(stage.kind, stage.peer, source, target, count, dtype, COMMUNICATOR)
+
+
+def _lives(schedule: Schedule, choices: list[list[tuple[Variant, Index]]], outside: set[Stage]) -> dict[Stage, Life]:
     """The tensors that pass between kernels. One that only some variants use takes room only if they run."""
     lives: dict[Stage, Life] = {}
-    for number, choice in enumerate(choices):
-        users: dict[Stage, list[Index]] = {}
+    graph = schedule.graph
+    for number, (step, choice) in enumerate(zip(schedule.steps, choices)):
+        users = {stage: [ix.ONE] for stage in (_exchanged(graph, step.collective) if step.collective else ()) if stage}
         for variant, flag in choice:
             for stage in dict.fromkeys(stage for launch in variant.launches for stage in launch.arguments):
                 users.setdefault(stage, []).append(flag)
@@ -110,8 +126,11 @@ def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
     launches = [(launch, flag) for choice in choices for variant, flag in choice for launch in variant.launches]
     given = [*program.inputs, *graph.results.values()]
     passed = dict.fromkeys(stage for launch, _ in launches for stage in launch.arguments)
+    passed |= {
+        part: None for step in schedule.steps if step.collective for part in _exchanged(graph, step.collective) if part
+    }
     weights = tuple(stage for stage in passed if isinstance(stage, Constant | Packed))
-    lives = _lives(graph, choices, {*given, *weights, FAULT})
+    lives = _lives(schedule, choices, {*given, *weights, FAULT})
 
     local_bytes = ix.ZERO
     for need in dict.fromkeys(launch.kernel.layout()[1] * flag for launch, flag in launches if pooled):
@@ -126,13 +145,18 @@ def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
         stage: buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False) for stage in (*given, *weights)
     }
     parameters: tuple[Buffer | Var, ...] = (*program.dims, WORKERS, *buffers.values(), arena, FAULT)
+    parameters += (COMMUNICATOR,) if program.collective else ()
     builder = Builder()
     builder.body += [loop.Let(let.var, let.value) for let in sizes]
     for stage, slot in slots.items():
         buffers[stage] = buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False)
         builder.emit(loop.Place(buffers[stage], arena, offsets[slot]))
     buffers[FAULT] = FAULT
-    for variant, flag in (pair for choice in choices for pair in choice):
+    for step, (variant, flag) in ((step, pair) for step, choice in zip(schedule.steps, choices) for pair in choice):
+        if step.collective is not None:
+            exchange = _exchange(graph, step.collective, buffers)
+            with builder.when(builder.compare("lt", 0, exchange.count)):
+                builder.emit(exchange)
         with builder.when(builder.compare("lt", 0, flag)):
             for launch in variant.launches:
                 kernel, tensors = launch.kernel, [buffers[stage] for stage in launch.arguments]
@@ -147,5 +171,5 @@ def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
                         builder.emit(loop.Launch(kernel.name, tasks, (*tensors, *numbers), kernel.layout()[1]))
     function = Function(f"{identifier(program.name)}_launch", parameters, loop.prune(builder.body), "host")
     faults = {(check.site, check.extent): None for kernel in schedule.kernels for check in kernel.checks()}
-    interface = Interface(program.dims, tuple(sizes), offsets[-1], tuple(faults))
+    interface = Interface(program.dims, tuple(sizes), offsets[-1], tuple(faults), exchanges=bool(program.collective))
     return Host(function, interface, weights, len(lives), tuple(slot_sizes))

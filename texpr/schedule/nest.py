@@ -12,14 +12,14 @@ from texpr.graph.storage import Graph
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import reference
-from texpr.ir.dtypes import Array
+from texpr.ir.dtypes import F32, Array
 from texpr.ir.expr import Check, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Data, Facts, Index, IndexLike, Var
-from texpr.ir.program import Compute, Constant, compute
+from texpr.ir.program import Compute, Constant, compute, release
 from texpr.ir.text import Names, Printer
 from texpr.schedule.fusion import Group
 from texpr.schedule.machine import Engine, Machine, unwidened
-from texpr.schedule.nodes import Contraction, Node, contraction_of, is_constant
+from texpr.schedule.nodes import Contraction, Node, contraction_of, is_constant, scaled_terms
 
 _SHORTEST_RUN = 8  # terms that are worth a product of their own on an engine
 
@@ -41,6 +41,7 @@ class Packed(Stage):
             zeros[..., :whole, :, : terms.shape[-2], :, place] = np.moveaxis(panels, -2, -4)
             if rest:
                 zeros[..., whole, :, : terms.shape[-2], :rest, place] = terms[..., whole * columns :]
+        release(self.arrays.values())
 
 
 @dataclass
@@ -250,7 +251,7 @@ class Nester:
             axes, a, b = _in_runs(found, self.machine)
             packs = found.depth.const is not None and is_constant(b, set(arrays)) and self._prepacks(b, axes[-1])
             if packs:
-                b = ex.cast(self._pack(nest, replace(found, a=a, b=b), axes, arrays), b.dtype)
+                b = self._prepacked(nest, replace(found, a=a, b=b), axes, arrays)
             total = ex.reduce("sum", axes, ex.op("mul", a, b), found.total.narrow)
             assert isinstance(total, Reduce)
             node = nest.nodes[position] = replace(node, value=ex.replace(node.value, {found.total: total}))
@@ -261,6 +262,17 @@ class Nester:
     def _prepacks(self, b: Expr, k: Var) -> bool:
         lies_right = isinstance(b, Load) and b.subscripts[0].stride(k) is ix.ONE
         return self.machine.matrix.prepacks or (self.machine.staged and not lies_right)
+
+    def _prepacked(self, nest: Nest, form: Contraction, axes: list[Var], arrays: dict[Stage, Array]) -> Expr:
+        """Weights stay as narrow as they are, and so does each scale that a run of terms shares."""
+        k, dtype = axes[-1], form.b.dtype
+        if not self.machine.staged and len(axes) == 1 and (found := scaled_terms(form.b, k)) is not None:
+            values, scale, run = found
+            runs = Var(k.name, ix.ceildiv(k.size, run))
+            first = self._pack(nest, replace(form, b=values), axes, arrays)
+            second = self._pack(nest, replace(form, b=ex.substitute(scale, {k: runs * run})), [runs], arrays)
+            return ex.op("mul", ex.cast(first, dtype), ex.substitute(second, {runs: k // run}))
+        return ex.cast(self._pack(nest, form, axes, arrays), dtype)
 
     def _pack(self, nest: Nest, form: Contraction, axes: list[Var], arrays: dict[Stage, Array]) -> Expr:
         b, n, (*outer, k) = form.b, form.n, axes
@@ -273,6 +285,8 @@ class Nester:
             columns = self.machine.matrix.block(n.size, b.dtype)[1]
             if dot := self.machine.matrix.dot(form.a, b):
                 b, group = ex.cast(unwidened(b), dot.b), dot.group
+            elif b.dtype is F32:
+                b = unwidened(b)
         run = outer[0] if outer else Var("run", 1)
         sources = [nest.arguments[buffer_of(read)] for read in ex.loads(b)]
         text = _Anonymous()

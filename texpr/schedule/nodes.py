@@ -8,11 +8,12 @@ from texpr.codegen.tile import Buffer
 from texpr.graph.axes import points, split_axes
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Expr, Load, Reduce, Stage
+from texpr.ir.dtypes import F32
+from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Call, Index, Var
 from texpr.ir.primitives import COMBINERS
 from texpr.ir.program import Compute, Scan, Scatter, axes_for
-from texpr.schedule.machine import Machine
+from texpr.schedule.machine import Machine, unwidened
 
 _LIKELY_TERMS = 256
 _NARROWEST = 4  # with fewer columns than this, dot products beat a padded block
@@ -124,6 +125,25 @@ def contraction_of(
             found.append((not fixed, Contraction(total, left, right, rows[-1] if rows else None, n)))
     # Columns run along the output, unless only the other operand can be packed ahead of time.
     return min(found, key=lambda item: item[0])[1] if found else None
+
+
+def scaled_terms(e: Expr, k: Var) -> tuple[Expr, Expr, int] | None:
+    """`e` as bytes in f32, times a scale that changes only every so many terms."""
+    if e.dtype is not F32 or not isinstance(e, Op) or e.op != "mul":
+        return None
+    for values, scale in (e.args, e.args[::-1]):
+        reads = [x for read in ex.loads(scale) for x in read.subscripts]
+        runs = {call.b.const for x in reads for call in x.calls() if call.op == "//" and k in call.a.free}
+        if (
+            unwidened(values).dtype.size == 1
+            and unwidened(values).dtype.is_int
+            and len(runs) == 1
+            and (run := runs.pop())
+        ):
+            within = Var("within", run)
+            if within not in ex.substitute(scale, {k: Var("run") * run + within}).free:
+                return values, scale, run
+    return None
 
 
 def is_constant(e: Expr, constants: set[Stage]) -> bool:

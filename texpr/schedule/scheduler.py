@@ -13,7 +13,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Stage
 from texpr.ir.index import Index
-from texpr.ir.program import formulas
+from texpr.ir.program import Collective, formulas
 from texpr.ir.text import Names, Printer, identifier
 from texpr.schedule.fusion import Group, alone, fuse, worth_holding
 from texpr.schedule.machine import Machine
@@ -48,6 +48,7 @@ class Step:
     """One fused group. The first variant that applies runs, and the last applies to every size."""
 
     variants: tuple[Variant, ...]
+    collective: Collective | None = None  # then its one variant launches nothing
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class _Scheduler:
         self.names = Names()
 
     def step(self, group: Group) -> Step:
+        if group.collective is not None:
+            return Step((Variant(ix.ZERO, "always", ()),), group.collective)
         variants: list[Variant] = []
         for needs, launches in self._options(group):
             open_needs = {need: why for need, why in needs if not ix.nonneg(need, self.nester.facts)}

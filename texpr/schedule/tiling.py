@@ -18,6 +18,7 @@ from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
 from texpr.schedule.online import OnlineTiler
 from texpr.schedule.plan import UNLIMITED, Plan, roles_of
+from texpr.schedule.prefix import prefix_of, tile_prefix
 from texpr.schedule.product import ProductTiler
 from texpr.schedule.tiles import Box, Span, TileBuilder
 
@@ -279,6 +280,9 @@ class _Tiler:
 
     def _map(self, node: Node, box: Box) -> None:
         builder, total = self.builder, node.reduction
+        if self.machine.cache_bytes and (prefix := prefix_of(node)) is not None:
+            tile_prefix(builder, node, prefix, box)
+            return
         point = builder.point(box, node.axes)
         if total is not None and self._streams(node):
             point.done[total] = ordered.tile_slabs(builder, node, total, box).at(point.axes)

@@ -17,6 +17,7 @@ class Options:
     threads: int | None = None
     reuse_memory: bool = True
     precision: Rules = ()
+    shard: bool = False
 
     def __post_init__(self) -> None:
         if self.threads is not None and (not isinstance(self.threads, Integral) or self.threads < 1):

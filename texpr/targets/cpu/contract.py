@@ -6,9 +6,9 @@ sums in the first-level cache, where the epilogue finds them.
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from texpr.codegen.loop import Builder, Function, Reg
+from texpr.codegen.loop import Builder, Function, Operand, Reg
 from texpr.codegen.maps import Lowering, restricted
 from texpr.codegen.tile import Contract, Map, buffer, buffer_of, shifted
 from texpr.codegen.vectorize import Emitter
@@ -21,8 +21,8 @@ from texpr.schedule.machine import CACHE_LINE
 Sums = dict[tuple[int, int], Reg]  # a register for each row and each first column
 
 _TURN = 8  # steps between prefetches
-_A_STRIDE, _C_STRIDE, _PACE, _HEIGHT, _STEPS, _ADDS = map(
-    Var, ("a_stride", "c_stride", "pace", "height", "steps", "adds")
+_A_STRIDE, _C_STRIDE, _PACE, _HEIGHT, _STEPS, _ADDS, _FIRST = map(
+    Var, ("a_stride", "c_stride", "pace", "height", "steps", "adds", "first")
 )
 
 
@@ -37,20 +37,37 @@ class _Block:
     prefetches: bool
     vector: int
     fuses: bool
+    stored: DType  # the type of `b`, which may be narrower
+    run: int  # terms of `b` that share a scale; 0 if it has none
 
     @property
     def name(self) -> str:
         rows = str(self.heights[0]) if len(self.heights) == 1 else f"1-{self.heights[-1]}"
-        return f"texpr.block.{self.dot or self.dtype}.{rows}x{self.columns}" + ".ahead" * self.prefetches
+        kind = self.dot or f"{self.dtype}" + f".{self.stored}" * (self.stored is not self.dtype) + f".{self.run}" * (
+            self.run > 0
+        )
+        return f"texpr.block.{kind}.{rows}x{self.columns}" + ".ahead" * self.prefetches
 
-    def function(self) -> Function:
-        a, b = (buffer(word, U32 if self.dot else self.dtype, 0, local=False) for word in "ab")
+    def function(self, lowering: Lowering) -> Function:
+        a, b = buffer("a", U32 if self.dot else self.dtype, 0, local=False), buffer("b", self.stored, 0, local=False)
+        scales = buffer("scales", self.dtype, 0, local=False)
         ahead = Var("ahead", signed=True)
         c, builder = buffer("c", self.dtype, 0, local=False), Builder()
         lanes = 4 * self.vector // self.dtype.size
 
+        def terms(k: Index, column: int) -> Operand:
+            value: Operand = builder.read(place := b.at(k * self.columns + column), lanes)
+            if not self.dot:
+                emitter = Emitter(replace(lowering.context, builder=builder), done={place: value})
+                value = emitter.value(lowering.expanded(ex.cast(place, self.dtype)))
+            if not self.run:
+                return value
+            return builder.op(
+                "mul", value, builder.read(scales.at((_FIRST + k) // self.run * self.columns + column), lanes)
+            )
+
         def add_step(k: Index, into: Sums) -> None:
-            parts = {j: builder.read(b.at(k * self.columns + j), lanes) for j in range(0, self.columns, lanes)}
+            parts = {j: terms(k, j) for j in range(0, self.columns, lanes)}
             for row in dict.fromkeys(row for row, _ in into):
                 left = builder.splat(builder.read(a.at(_A_STRIDE * row + k)), lanes)
                 for column, right in parts.items():
@@ -91,8 +108,8 @@ class _Block:
                     for other in others:
                         builder.assign(total, builder.op("add", total, other[row, column]))
                     builder.write(c.at(_C_STRIDE * row + column), total, lanes)
-        parameters = (a, _A_STRIDE, b, c, _C_STRIDE, ahead, _PACE, _HEIGHT, _STEPS, _ADDS)
-        return Function(self.name, parameters, builder.body, "helper")
+        parameters = (a, _A_STRIDE, b, c, _C_STRIDE, ahead, _PACE, _HEIGHT, _STEPS, _ADDS, scales, _FIRST)
+        return Function(self.name, parameters[: None if self.run else -2], builder.body, "helper")
 
 
 def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Callable[[], Function]], None]) -> None:
@@ -100,10 +117,15 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
     emitter, dtype = Emitter(context), op.c.start.dtype
     adds, last = builder.op("cast", emitter.value(ex.op("not", op.first)), dtype=I64), emitter.value(op.last)
     a_start = buffer_of(op.a.start).at(emitter.index(op.a.start.subscripts[0]))
-    a_stride, (a_group, b_group) = emitter.index(op.a.stride), (dtype.size // x.start.dtype.size for x in (op.a, op.b))
+    stored = U32 if op.dot else op.b.start.dtype
+    a_stride, a_group, b_group = (
+        emitter.index(op.a.stride),
+        dtype.size // op.a.start.dtype.size,
+        stored.size // op.b.start.dtype.size,
+    )
     panels, blocks = ix.ceildiv(op.n, columns), builder.let("blocks", ix.ceildiv(op.m, rows))
     # A lone block streams `b` as fast as memory gives it, and a second stream would only slow that.
-    line = CACHE_LINE // dtype.size
+    line = CACHE_LINE // stored.size
     lines = _TURN * columns // line  # that are read in one turn of a block's loop
     pace = builder.let("pace", ix.minimum(ix.ceildiv(lines, blocks), ix.minimum(blocks - 1, 1) * (lines // 2)))
     panel, block, (i, j) = Var("panel"), Var("block"), op.epilogue.axes
@@ -117,6 +139,9 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
         if op.upcoming is not None:
             is_last, beyond = ix.maximum(panel + 2 - panels, 0), op.upcoming.subscripts[0] - b.subscripts[0]
             following = builder.let("following", (op.b.stride + is_last * (beyond - op.b.stride)) // b_group)
+        scales = (
+            (shifted(op.scales.values.start, panel * op.scales.values.stride), op.scales.first) if op.scales else ()
+        )
         with builder.loop(block, 0, blocks):
             height = builder.let("height", ix.minimum(op.m - block * rows, rows))
             part = restricted(op.epilogue, {i: (block * rows, height), j: (panel * columns, width)})
@@ -133,13 +158,25 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
                 if not heights or (heights[0] == rows and ix.nonneg(rows - 1 - op.m)):
                     continue
                 fetches = op.upcoming is not None or heights[0] < rows
-                code = _Block(dtype, heights, columns, op.dot, fetches, context.vector, context.fused_multiply_add)
-                helper(code.name, code.function)
+                code = _Block(
+                    dtype,
+                    heights,
+                    columns,
+                    op.dot,
+                    fetches,
+                    context.vector,
+                    context.fused_multiply_add,
+                    stored,
+                    op.scales.run if op.scales else 0,
+                )
+                helper(code.name, lambda: code.function(lowering))
                 with builder.when(builder.compare("eq" if heights[0] == rows else "lt", height, rows)):
                     moves = (
                         ix.ZERO if op.upcoming is None else pace * ix.minimum(ix.maximum(lines - block * pace, 0), 1)
                     )
-                    builder.call(code.name, a, a_stride // a_group, b, c, c_stride, ahead, moves, height, op.k, adds)
+                    builder.call(
+                        code.name, a, a_stride // a_group, b, c, c_stride, ahead, moves, height, op.k, adds, *scales
+                    )
             with builder.when(last):
                 lowering.map(part)
 

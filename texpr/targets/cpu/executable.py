@@ -6,18 +6,24 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from texpr import ranks
 from texpr.errors import InvalidValue
 from texpr.ir.dtypes import Array
 from texpr.runtime.backend import Run, Runner
 from texpr.runtime.buffers import address, allocate, allocate_together
+from texpr.runtime.communicator import Communicator
 from texpr.schedule.host import Interface
 from texpr.targets.cpu import jit
 
 _HEADER = 128  # bytes before the arena, which hold the fault word
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _usable_cores(shared: bool) -> int:
+    """With `shared`, the ranks on this host divide its cores."""
+    total = os.cpu_count() or 1
+    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    sharing = -(-ranks.on_this_host()[1] * own // total) if shared else 1
+    return max(own // sharing, 1)
 
 
 class Executable(Runner):
@@ -28,7 +34,8 @@ class Executable(Runner):
             raise InvalidValue(f"threads is {threads}, but at most {jit.MOST_WORKERS} can be used")
         self.made_from = (code, entry, interface, weights, threads)
         self.library, self.interface, self.weights = jit.Library(code, entry), interface, weights
-        self.threads = threads or min(_usable_cores(), jit.MOST_WORKERS)
+        self.communicator = Communicator() if interface.exchanges else None
+        self.threads = threads or min(_usable_cores(shared=interface.exchanges), jit.MOST_WORKERS)
         self.can_fault = bool(interface.faults)
         self.arenas: list[Array] = []  # one for each call that has been in flight at once
 
@@ -39,6 +46,7 @@ class Executable(Runner):
         size = _HEADER + self.interface.arena_size(dims, self.threads)
         head = struct.pack(f"{len(dims) + 1}q", *dims, self.threads)
         weights = struct.pack(f"{len(self.weights)}P", *map(address, self.weights))
+        communicator, table = self.communicator, self.communicator.address if self.communicator else 0
 
         def run(arrays: Sequence[Array]) -> int:
             # Holding `self` keeps the code and the weights in memory.
@@ -52,8 +60,10 @@ class Executable(Runner):
                 arena = allocate(size + size // 4)
             start = address(arena)
             try:
-                layout = f"{len(head)}s{len(arrays)}P{len(weights)}s2P"
-                entry(struct.pack(layout, head, *map(address, arrays), weights, start + _HEADER, start))
+                layout = f"{len(head)}s{len(arrays)}P{len(weights)}s3P"
+                entry(struct.pack(layout, head, *map(address, arrays), weights, start + _HEADER, start, table))
+                if communicator:
+                    communicator.check()
                 return ctypes.c_int32.from_address(start).value if can_fault else 0
             finally:
                 if can_fault:

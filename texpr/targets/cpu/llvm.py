@@ -15,6 +15,7 @@ from texpr.ir.dtypes import BOOL, F16, F64, I64, U8, DType
 from texpr.ir.expr import Const, Load
 from texpr.ir.index import Call, Index, Var
 from texpr.ir.text import Names, identifier
+from texpr.ranks import KINDS
 from texpr.targets.cpu.instructions import (
     BINARY,
     INTRINSICS,
@@ -222,6 +223,8 @@ class _FunctionPrinter:
                     self.lines.append(f'  call void @"{name}.body"({passed})')
                 case loop.Launch():
                     self.launch(step)
+                case loop.Exchange():
+                    self.exchange(step)
 
     def counted(self, step: loop.Loop) -> None:
         start, stop, stride = map(self.index, (step.start, step.stop, step.step))
@@ -244,6 +247,12 @@ class _FunctionPrinter:
             self.lines.append(f"  store {kind} {value}, ptr {entry}")
         tasks, workers = ("i64", self.index(step.tasks)), ("i64", self.known[WORKERS])
         self.call("texpr.parallel", "void", ("ptr", f'@"kernel.{step.kernel}"'), ("ptr", table), tasks, workers)
+
+    def exchange(self, step: loop.Exchange) -> None:
+        function = self.put(f"load ptr, ptr {self.known[step.communicator]}")
+        source, target = (self.known[part] if part else "null" for part in (step.source, step.target))
+        head, tail = f"i64 {KINDS.index(step.kind)}, i64 {step.peer}", f"i64 {loop.EXCHANGED.index(step.dtype)}"
+        self.put(f"call i64 {function}({head}, ptr {source}, ptr {target}, i64 {self.index(step.count)}, {tail})")
 
     def access(self, step: loop.Read | loop.Write, lanes: int) -> tuple[str, str, tuple[str, str], tuple[str, str]]:
         """For a masked or scattered access: the data's type, the intrinsic's suffix, the pointers, the mask."""

@@ -1,0 +1,106 @@
+"""What the decoders share: their weights' types, their caches, and the op that takes one step."""
+
+import abc
+from typing import Any
+
+from texpr import ops
+from texpr.dsl import build, trace
+from texpr.dsl import functions as fn
+from texpr.dsl.definition import Definition, Parameter
+from texpr.dsl.scalar import scalar
+from texpr.dsl.syntax import parse_type
+from texpr.dsl.tensor import Tensor, define
+from texpr.errors import InvalidValue
+from texpr.ir import index as ix
+from texpr.ir.dtypes import BF16, F32, I8
+from texpr.models.checkpoint import Checkpoint
+from texpr.operator import Op
+from texpr.ops.windows import over
+
+WEIGHT_TYPES = ("f32", "bf16", "i8")
+_RUN = 32  # 8-bit weights that share a scale
+
+
+class Decoder(abc.ABC):
+    """`weights` is the type of the matrices. All arithmetic is in f32."""
+
+    layers: int
+    heads: int
+    cached_heads: int
+    head_size: int
+    positions: int  # the most that it was made for
+
+    def __init__(self, checkpoint: Checkpoint, weights: str) -> None:
+        if weights not in WEIGHT_TYPES:
+            raise InvalidValue(f"weights must be one of {', '.join(WEIGHT_TYPES)}, not {weights!r}")
+        checkpoint.require(quantization_config=(), pruned_heads=({},), is_encoder_decoder=(False,))
+        self.checkpoint, self.weights = checkpoint, weights
+        self.vocabulary: int = checkpoint.setting("vocab_size")
+
+    @abc.abstractmethod
+    def embed(self, tokens: Tensor, positions: Tensor) -> Any:
+        """The first layer's input, and the rotations that every layer gets."""
+
+    @abc.abstractmethod
+    def layer(self, number: int, x: Tensor, turns: Any, attend: Any) -> Any:
+        """`attend(q, k, v)` takes and gives `[batch, heads, length, head size]`."""
+
+    @abc.abstractmethod
+    def logits(self, x: Tensor) -> Any: ...
+
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.checkpoint.weight(name, size).astype(F32)
+
+    def project(self, x: Tensor, matrix: Tensor) -> Any:
+        """`matrix` is `[outputs, inputs]`. One that is stored narrower than f32 loses nothing by staying so."""
+        with trace.at(matrix.stage.name, matrix.stage.name.removesuffix(".weight")):
+            lowered = (
+                _in_bytes(matrix) if self.weights == "i8" else matrix.astype(BF16) if self.weights == "bf16" else matrix
+            )
+            return ops.linear(x, lowered)
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.dims[:2], x.dims[2] // self.head_size, self.head_size).transpose(0, 2, 1, 3)
+
+    def join_heads(self, x: Tensor) -> Tensor:
+        return x.transpose(0, 2, 1, 3).reshape(x.dims[0], x.dims[2], self.heads * self.head_size)
+
+    def op(self, every_token: bool = False) -> Op:
+        """Appends `tokens` to the caches at `position`, and gives the logits of the last token, or of every one."""
+        caches = [f"{kind}{number}" for number in range(self.layers) for kind in ("keys", "values")]
+        types = {"tokens": "i64[B, S]", "position": "i64[B]"}
+        types |= dict.fromkeys(caches, f"inout f32[B, {self.cached_heads}, T, {self.head_size}]")
+
+        def step(arguments: dict[str, Any]) -> Any:
+            tokens, position = arguments["tokens"], arguments["position"]
+            build.require(scalar(tokens.dims[1]) >= 1)
+            positions = define("positions", tokens.dims, lambda p: position.at(p[:1]) + p[1])
+            (x, turns), updated = self.embed(tokens, positions), dict[str, Tensor]()
+            for number in range(self.layers):
+
+                def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
+                    names = caches[2 * number : 2 * number + 2]
+                    y, *new = ops.cached_attention(q, k, v, *map(arguments.get, names), position)
+                    updated.update(zip(names, new))
+                    return y
+
+                x = self.layer(number, x, turns, attend)
+            return {"logits": self.logits(x if every_token else x[:, -1]), **updated}
+
+        parameters = tuple(Parameter(name, parse_type(text, name)) for name, text in types.items())
+        definition = Definition(type(self).__name__.lower(), parameters, step, self.checkpoint.name)
+        return Op(definition.name, lambda: definition)
+
+
+def _in_bytes(matrix: Tensor) -> Any:
+    rows, columns = matrix.dims
+
+    def largest(p: Any) -> Any:
+        def term(k: Any) -> Any:
+            return fn.abs(matrix.at([p[0], ix.minimum(p[1] * _RUN + k[0], columns - 1)]))
+
+        return over("max", [ix.index(_RUN)], term).astype(F32) / I8.highest
+
+    scales = define("scales", [rows, ix.ceildiv(columns, _RUN)], largest)
+    each = define("scale", matrix.dims, lambda p: scales.at([p[0], p[1] // _RUN]))
+    return fn.round(matrix / each).astype(I8) * each

@@ -1,0 +1,136 @@
+"""Generates tokens and text with a compiled decoder."""
+
+import functools
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from texpr import ranks
+from texpr.api import compile
+from texpr.errors import InvalidValue, Unsupported
+from texpr.ir import index as ix
+from texpr.ir.dtypes import Array
+from texpr.models.checkpoint import Checkpoint
+from texpr.models.decoder import Decoder
+from texpr.models.gpt2 import GPT2
+from texpr.models.llama import Llama
+from texpr.models.sampling import Sampling
+from texpr.models.text import Text
+
+_ARCHITECTURES: dict[str, type[Decoder]] = {"gpt2": GPT2, "llama": Llama}
+_USUAL_CAPACITY = 4096
+_PROMPT_STEP = 256  # tokens that are read at once, which bounds the memory for a long prompt
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+
+
+def decoder_of(checkpoint: Checkpoint, weights: str) -> Decoder:
+    if (kind := checkpoint.config.get("model_type")) not in _ARCHITECTURES:
+        raise Unsupported(f"{checkpoint.name} is a {kind} model, but texpr has only {' and '.join(_ARCHITECTURES)}")
+    return _ARCHITECTURES[kind](checkpoint, weights)
+
+
+class Generator:
+    """A language model from a Hugging Face name or a folder, compiled once.
+
+    `weights` is "f32", "bf16" or "i8". `capacity` is the most tokens in a prompt and its continuation together.
+    Under `mpiexec` each process takes a share of the model, and all must make the same calls.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        target: str = "cpu",
+        *,
+        weights: str = "f32",
+        capacity: int | None = None,
+        simulate: bool = False,
+        threads: int | None = None,
+    ) -> None:
+        self._checkpoint = Checkpoint(model)
+        decoder = decoder_of(self._checkpoint, weights)
+        self.capacity = min(decoder.positions, _USUAL_CAPACITY) if capacity is None else capacity
+        if not isinstance(self.capacity, int) or not 0 < self.capacity <= decoder.positions:
+            raise InvalidValue(f"the capacity must be from 1 to the model's {decoder.positions} tokens, not {capacity}")
+        self._vocabulary = decoder.vocabulary
+        self.module = compile(decoder.op(), target, simulate=simulate, threads=threads, shard=True)
+
+    @functools.cached_property
+    def _text(self) -> Text:
+        return Text(self._checkpoint)
+
+    @functools.cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """Those with which the model ends an answer."""
+        given = self._checkpoint.json("generation_config.json").get(
+            "eos_token_id", self._checkpoint.config.get("eos_token_id")
+        )
+        return frozenset(given if isinstance(given, list) else [] if given is None else [given])
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """The tokens of text, or of chat messages such as `[{"role": "user", "content": "Hello"}]`."""
+        given: Any = prompt
+        if isinstance(given, str):
+            tokens = self._text.encode(given)
+        else:
+            tokens = self._text.chat(given) if len(given) and isinstance(given[0], Mapping) else [*map(int, given)]
+        if not tokens:
+            raise InvalidValue("the prompt is empty")
+        if wrong := [token for token in tokens if not 0 <= token < self._vocabulary]:
+            raise InvalidValue(f"the token {wrong[0]} is not among the model's {self._vocabulary}")
+        return tokens
+
+    def tokens(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 128,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: Collection[int] | None = None,
+    ) -> Iterator[int]:
+        """Each new token as it is chosen. One of `stop`, by default `stop_tokens`, is the last."""
+        given, sampling = self.encode(prompt), Sampling(temperature, top_k, top_p)
+        if max_tokens < 0 or (seed or 0) < 0:
+            raise InvalidValue(f"max_tokens and seed must be 0 or more, not {max_tokens} and {seed}")
+        self._require_room(len(given))
+        return self._continue(given, max_tokens, sampling, seed, self.stop_tokens if stop is None else stop)
+
+    def stream(self, prompt: Prompt, max_tokens: int = 128, **options: Any) -> Iterator[str]:
+        """The same as pieces of text."""
+        given = self.encode(prompt)
+        return self._text.stream(given, self.tokens(given, max_tokens, **options))
+
+    def _require_room(self, count: int) -> None:
+        if count > self.capacity:
+            raise InvalidValue(f"the KV cache is full: it holds {self.capacity} tokens, and {count} are needed")
+
+    def _continue(
+        self, given: list[int], count: int, sampling: Sampling, seed: int | None, stop: Collection[int]
+    ) -> Iterator[int]:
+        random, caches, position = np.random.default_rng(seed), self._caches(), 0
+        for _ in range(count):
+            self._require_room(position + len(given))
+            for first in range(0, len(given), _PROMPT_STEP):
+                part = np.array([given[first : first + _PROMPT_STEP]], np.int64)
+                logits = self.module(part, np.array([position], np.int64), *caches)[0]
+                position += part.size
+            on_host: Array = logits if isinstance(logits, np.ndarray) else logits.get()
+            token = ranks.agreed(sampling.draw(on_host[0], random))
+            yield token
+            if token in stop:
+                return
+            given = [token]
+
+    def _caches(self) -> list[Any]:
+        """Their pages are not touched until they are used."""
+        library: Any = np
+        if self.module._launcher is not None:
+            import cupy as library  # type: ignore[no-redef]
+        sizes = {ix.dim("B"): 1, ix.dim("T"): self.capacity}
+        stages = [stage for stage in self.module._program.inputs if stage.inout]
+        return [library.zeros([ix.evaluate(n, sizes) for n in stage.shape], np.float32) for stage in stages]

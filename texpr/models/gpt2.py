@@ -1,0 +1,54 @@
+"""GPT-2."""
+
+from typing import Any
+
+from texpr import ops
+from texpr.dsl.tensor import Tensor
+from texpr.models.checkpoint import Checkpoint
+from texpr.models.decoder import Decoder
+
+_GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "none"}
+
+
+class GPT2(Decoder):
+    def __init__(self, checkpoint: Checkpoint, weights: str) -> None:
+        super().__init__(checkpoint, weights)
+        checkpoint.require(
+            activation_function=tuple(_GELUS),
+            scale_attn_weights=(True,),
+            scale_attn_by_inverse_layer_idx=(False,),
+            add_cross_attention=(False,),
+        )
+        setting = checkpoint.setting
+        self.layers, self.width, self.positions = setting("n_layer"), setting("n_embd"), setting("n_positions")
+        self.heads = self.cached_heads = setting("n_head")
+        self.head_size, self.inner = self.width // self.heads, setting("n_inner", 4 * self.width)
+
+    def _table(self, name: str, rows: int) -> Tensor:
+        return self.checkpoint.weight(f"{name}.weight", rows, self.width)
+
+    def _norm(self, x: Tensor, name: str) -> Any:
+        weight, bias = (self.vector(f"{name}.{part}", self.width) for part in ("weight", "bias"))
+        return ops.layer_norm(x, weight, bias, self.checkpoint.setting("layer_norm_epsilon", 1e-5))
+
+    def _dense(self, x: Tensor, name: str, inputs: int, outputs: int) -> Any:
+        matrix = self.checkpoint.weight(f"{name}.weight", inputs, outputs).T
+        matrix.stage.name = name
+        return self.project(x, matrix) + self.vector(f"{name}.bias", outputs)
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Any:
+        words = ops.embedding(tokens, self._table("wte", self.vocabulary)).astype("f32")
+        return words + ops.embedding(positions, self._table("wpe", self.positions)), None
+
+    def layer(self, number: int, x: Tensor, turns: Any, attend: Any) -> Any:
+        name, width = f"h.{number}", self.width
+        packed = self._dense(self._norm(x, f"{name}.ln_1"), f"{name}.attn.c_attn", width, 3 * width)
+        mixed = self.join_heads(attend(*map(self.split_heads, ops.split(packed, 3, -1))))
+        x = x + self._dense(mixed, f"{name}.attn.c_proj", width, width)
+        wide = self._dense(self._norm(x, f"{name}.ln_2"), f"{name}.mlp.c_fc", width, self.inner)
+        active = ops.gelu(wide, _GELUS[self.checkpoint.setting("activation_function", "gelu_new")])
+        return x + self._dense(active, f"{name}.mlp.c_proj", self.inner, width)
+
+    def logits(self, x: Tensor) -> Any:
+        name = "wte" if self.checkpoint.setting("tie_word_embeddings", True) else "lm_head"
+        return self.project(self._norm(x, "ln_f"), self._table(name, self.vocabulary))
