@@ -32,7 +32,8 @@ def test_against_torch(case):
 
 
 def test_every_operator_has_a_case():
-    assert {case.name for case in CASES} == set(tx.ops.__all__)
+    elsewhere = {"all_reduce", "all_gather", "broadcast", "send", "recv", "cached_attention", "sampling_id"}
+    assert {case.name for case in CASES} == set(tx.ops.__all__) - elsewhere
 
 
 @each([case for case in CASES if case not in FUSED])

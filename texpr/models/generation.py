@@ -1,5 +1,6 @@
 """Generates tokens and text with a compiled decoder."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from texpr.models.gpt2 import GPT2
 from texpr.models.llama import Llama
 from texpr.models.sampling import Sampling
 from texpr.models.text import Text
+from texpr.runtime.buffers import allocate_together
 
 _ARCHITECTURES: dict[str, type[Decoder]] = {"gpt2": GPT2, "llama": Llama}
 _USUAL_CAPACITY = 4096
@@ -55,6 +57,7 @@ class Generator:
         if not isinstance(self.capacity, int) or not 0 < self.capacity <= decoder.positions:
             raise InvalidValue(f"the capacity must be from 1 to the model's {decoder.positions} tokens, not {capacity}")
         self._vocabulary = decoder.vocabulary
+        self._spare_caches: list[list[Any]] = []
         self.module = compile(decoder.op(), target, simulate=simulate, threads=threads, shard=True)
 
     @functools.cached_property
@@ -112,25 +115,42 @@ class Generator:
     def _continue(
         self, given: list[int], count: int, sampling: Sampling, seed: int | None, stop: Collection[int]
     ) -> Iterator[int]:
-        random, caches, position = np.random.default_rng(seed), self._caches(), 0
-        for _ in range(count):
-            self._require_room(position + len(given))
-            for first in range(0, len(given), _PROMPT_STEP):
-                part = np.array([given[first : first + _PROMPT_STEP]], np.int64)
-                logits = self.module(part, np.array([position], np.int64), *caches)[0]
-                position += part.size
-            on_host: Array = logits if isinstance(logits, np.ndarray) else logits.get()
-            token = ranks.agreed(sampling.draw(on_host[0], random))
-            yield token
-            if token in stop:
-                return
-            given = [token]
+        random, position = np.random.default_rng(seed), 0
+        with self._caches() as caches:
+            for _ in range(count):
+                self._require_room(position + len(given))
+                for first in range(0, len(given), _PROMPT_STEP):
+                    part = np.array([given[first : first + _PROMPT_STEP]], np.int64)
+                    logits = self.module(part, np.array([position], np.int64), *caches)[0]
+                    position += part.size
+                on_host: Array = logits if isinstance(logits, np.ndarray) else logits.get()
+                token = ranks.agreed(sampling.draw(on_host[0], random))
+                yield token
+                if token in stop:
+                    return
+                given = [token]
 
-    def _caches(self) -> list[Any]:
-        """Their pages are not touched until they are used."""
-        library: Any = np
-        if self.module._launcher is not None:
-            import cupy as library  # type: ignore[no-redef]
+    @contextlib.contextmanager
+    def _caches(self) -> Iterator[list[Any]]:
+        """A used set needs no clearing, since rows beyond the position are never read."""
+        try:
+            caches = self._spare_caches.pop()
+        except IndexError:
+            caches = self._new_caches()
+        try:
+            yield caches
+        finally:
+            self._spare_caches[:] = [caches]
+
+    def _new_caches(self) -> list[Any]:
         sizes = {ix.dim("B"): 1, ix.dim("T"): self.capacity}
         stages = [stage for stage in self.module._program.inputs if stage.inout]
-        return [library.zeros([ix.evaluate(n, sizes) for n in stage.shape], np.float32) for stage in stages]
+        types = [(tuple(ix.evaluate(n, sizes) for n in stage.shape), stage.dtype.numpy) for stage in stages]
+        if self.module._launcher is not None:
+            import cupy
+
+            return [cupy.zeros(*each) for each in types]
+        caches = allocate_together(types)
+        for cache in caches:  # so that memory runs out now or never
+            cache.fill(0)
+        return caches
