@@ -1,5 +1,6 @@
 """Tensor parallelism. The functions that are not tests run on every rank."""
 
+import numpy as np
 import pytest
 from onnx import helper
 
@@ -28,6 +29,19 @@ def decodes(folder, tokens):
 @pytest.mark.parametrize("count", [2, 3])
 def test_a_decoder_with_three_kv_heads(count, tmp_path):
     passes_on_ranks(count, decodes, llama(tmp_path), list(Generator(tmp_path).tokens([5, 17, 3], 20)))
+
+
+def holds_half_of_a_large_vocabulary(folder, tokens):
+    generator = Generator(folder, weights="i8")
+    assert str(list(generator.tokens([5, 17, 3], 20))) == tokens
+    assert all_reduces(generator.module) == 3
+    assert sum(array.size for array in generator.module._backend.load_weights() if array.dtype == np.int8) < 660_000
+
+
+def test_the_last_projection_is_shared_out_if_it_is_large(tmp_path):
+    folder = llama(tmp_path, 1, heads=4, cached_heads=2, size=32, inner=128, vocabulary=9000)
+    tokens = list(Generator(folder, weights="i8").tokens([5, 17, 3], 20))
+    passes_on_ranks(2, holds_half_of_a_large_vocabulary, folder, tokens)
 
 
 def encoder(layers=2, width=256, heads=4):

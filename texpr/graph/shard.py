@@ -5,7 +5,7 @@ the heads and the FFN's width. Cutting is exact whatever it reaches; the share's
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from texpr.ir import expr as ex
@@ -29,6 +29,7 @@ from texpr.ir.program import (
 
 Box = tuple[range | None, ...]  # None for a whole axis
 _PANEL = 64  # columns that a share is best a multiple of
+_FEW_WEIGHTS = 1 << 20
 
 
 def _bounds(x: Index, known: Mapping[Var, range]) -> tuple[int, int] | None:
@@ -85,7 +86,7 @@ class _Planner:
     def __init__(self, program: Program) -> None:
         self.program, self.readers = program, program.consumers()
         self.order = {stage: number for number, stage in enumerate(program.stages)}
-        self.fixed = weights_of(program)
+        self.fixed, self.all_weights = weights_of(program), _weights(program.stages)
         self.states = {stage: program.outputs[stage.name] for stage in program.inputs if stage.inout}
         self.results = [stage for stage in program.outputs.values() if stage not in self.states.values()]
 
@@ -131,14 +132,23 @@ class _Planner:
     def unit(self, root: Compute, length: int, likely: int) -> int | None:
         """The fewest terms whose needs do not overlap those of the next so many."""
         sizes = [size for size in range(1, length // 2 + 1) if not length % size]
-        if not sizes or not any(map(self.weighs, self.region(root, range(sizes[-1])).boxes)):
+
+        def pays(boxes: Mapping[Stage, list[Box]]) -> bool:
+            """One exchange must serve two layers of weights, or a layer that is a large part of them all."""
+            return any(map(self.weighs, boxes)) or _weights(boxes) > max(self.all_weights // 8, _FEW_WEIGHTS)
+
+        if not sizes or not pays(self.region(root, range(sizes[-1])).boxes):
             return None
         for size in sorted(sizes, key=lambda size: size != likely):
             first, second = (self.region(root, range(start, start + size)).boxes for start in (0, size))
             pairs = (pair for stage in first for pair in itertools.product(first[stage], second.get(stage, ())))
-            if any(map(self.weighs, first)) and all(_apart(*pair) for pair in pairs):
+            if pays(first) and all(_apart(*pair) for pair in pairs):
                 return size
         return None
+
+
+def _weights(stages: Iterable[Stage]) -> int:
+    return sum(stage.array.size for stage in stages if isinstance(stage, Constant))
 
 
 def _apart(a: Box, b: Box) -> bool:
