@@ -64,6 +64,10 @@ def make_sim(folder, target):
 _OWN_FILE = """
 #include <dlfcn.h>
 #include <link.h>
+#include <stdlib.h>
+namespace sim { extern void* transport; }
+static const char* given = getenv("FAKE_TRANSPORT");
+static void* unused = sim::transport = given ? (void*)atoll(given) : nullptr;
 extern "C" int __real_open(const char*, int);
 static Dl_info self() { Dl_info info; dladdr((void*)self, &info); return info; }
 extern "C" int __wrap_open(const char*, int flags) { return __real_open(self().dli_fname, flags); }
@@ -117,6 +121,7 @@ def fake_sdk(root, target):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
     subprocess.run(["g++", "-fPIC", "-c", "-xc++", "-", "-o", root / "own.o"], input=_OWN_FILE.encode(), check=True)
     subprocess.run(["gcc", "-fPIC", "-shared", "-xc", "-", "-o", root / library], input=_DRIVER.encode(), check=True)
+    shutil.copyfile(root / library, (root / library).with_name({"bang": "libcncl.so", "xpu": "libbkcl.so"}[target]))
     for name in simulator.folders:
         shutil.copytree(source / name, root / "include", dirs_exist_ok=True)
     real = (root / header).rename((root / header).with_name("real.h"))
@@ -127,4 +132,4 @@ def fake_sdk(root, target):
     script = _COMPILER.format(root=shlex.quote(str(root)), sed=sed, flags=shlex.join(flags), objects=objects)
     (root / compiler).write_text(script)
     (root / compiler).chmod(0o755)
-    return {part.variable: str(root) for part in platform.parts}
+    return {part.variable: str(root) for part in platform.with_collectives().parts}

@@ -11,6 +11,7 @@ import sys
 import pytest
 
 import texpr as tx
+from tests.targets import ranked
 from tests.targets.exported import WEIGHT, fake_sdk, make, step, step_inputs
 
 TARGETS = ["bang", "xpu"]
@@ -70,6 +71,11 @@ def test_a_module_runs_on_the_card_and_keeps_its_memory(sdk):
     assert (root / "commands").read_text() == commands  # the library came from the cache
 
 
+def test_two_ranks_exchange_through_the_vendors_library(sdk):
+    target, _, variables = sdk
+    ranked.on_two_ranks(ranked.on_card, target, **variables)
+
+
 def test_verify_uses_the_card_and_says_so(sdk):
     target, _, variables = sdk
     verify = ["-m", "texpr", "verify", "examples/rms_norm.py", "--target", target]
@@ -100,7 +106,7 @@ def test_what_is_missing_is_named(sdk, monkeypatch, tmp_path):
             tx.compile(step, target)(*step_inputs(2))
         return str(caught.value)
 
-    for name in variables:
+    for name in variables.keys() - {"XCCL_PATH"}:
         assert f"{name} is {tmp_path}, which has no " in complaint(**{name: str(tmp_path)})
     assert "finds none); " in complaint(FAKE_NO_CARD="1")
     assert "needs make and a C++ compiler" in complaint(PATH=str(tmp_path))

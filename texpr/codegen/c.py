@@ -47,12 +47,24 @@ _HELPERS = {
 
 
 @dataclass(frozen=True)
+class Collectives:
+    """How a vendor's library spells them. Each call gives 0 on success."""
+
+    header: str
+    communicator: str  # the type of its handle
+    calls: Mapping[str, str]  # for "reduce", and for each kind of `loop.Exchange` that is no reduction
+    reductions: Mapping[str, str]
+    dtypes: Mapping[DType, str]
+
+
+@dataclass(frozen=True)
 class Dialect:
     narrow_floats: Mapping[DType, tuple[str, str, str]]  # the type, and the functions from and to float
     math: Mapping[str, str]
     reserved: tuple[str, ...]
     device_function: str  # qualifiers of a helper that kernels call
     launch: str  # with {kernel} and {arguments}, and maybe {tasks} and {local_bytes}
+    collectives: Collectives
     double_math: Mapping[str, str] = field(default_factory=dict)
     short_indices: bool = False  # whether an index is an `int` where it is known to fit one
 
@@ -85,6 +97,7 @@ class Unit:
     ) -> None:
         self.dialect, self.printer = dialect, printer or FunctionPrinter
         self.helpers: dict[str, str] = {}
+        self.exchanges = False
         self.reserved = {*_KEYWORDS.split(), *dialect.reserved, *(f.name for f in functions)}
         self.reserved |= {*dialect.math.values(), *dialect.double_math.values()}
         self.reserved |= {*_HELPERS, *(f"host_{name}" for name in _HELPERS)}
@@ -99,6 +112,10 @@ class Unit:
         if dtype in self.dialect.narrow_floats:
             return self.dialect.narrow_floats[dtype][0]
         return {F32: "float", F64: "double", BOOL: "bool"}.get(dtype, f"{dtype.numpy.name}_t")
+
+    def library_headers(self) -> list[str]:
+        """What the launchers that have been printed need."""
+        return [f"#include <{self.dialect.collectives.header}>"] * self.exchanges
 
     def kernel(self, function: Function, qualifiers: str, given: Given) -> str:
         printer = self.printer(self, function, given)
@@ -115,14 +132,18 @@ class Unit:
         dims = [p for p in function.parameters if isinstance(p, Var) and p.is_dim]
         buffers = [p for p in function.parameters if isinstance(p, Buffer)]
         used = loop.references(function.body)
+        handles = {step.communicator for step in loop.statements(function.body) if isinstance(step, loop.Exchange)}
         lines = comment(f"dims: {', '.join(map(printer.name, dims)) or 'none'}")
-        lines += comment(f"buffers, all in device memory: {', '.join(map(printer.name, buffers))}")
+        place = "all in device memory" + " but the last" * bool(handles)
+        lines += comment(f"buffers, {place}: {', '.join(map(printer.name, buffers))}")
         parameters = f"{words.queue} queue, const int64_t* dims, void* const* buffers"
         lines += [f'extern "C" {words.status} {function.name}({parameters}) {{', *words.setup.splitlines()]
         lines += [f"  const {printer.declaration(dim)} = dims[{n}];" for n, dim in enumerate(dims) if dim in used]
         for number, buffer in enumerate(buffers):
             if buffer in used:
-                lines.append(f"  {printer.declaration(buffer)} = ({self.type(buffer.dtype)}*)buffers[{number}];")
+                kind = self.dialect.collectives.communicator if buffer in handles else f"{self.type(buffer.dtype)}*"
+                lines.append(f"  {kind} {printer.name(buffer)} = ({kind})buffers[{number}];")
+        printer.status = words.status
         return "\n".join([*lines, *printer.lines(function.body), f"  return {words.result};", "}"])
 
 
@@ -134,6 +155,7 @@ class FunctionPrinter:
         self.names = Names(unit.reserved)
         self.known: dict[object, str] = dict(given.items())
         self.inlined: dict[Reg, str] = {}
+        self.status = "int"  # the type of a launcher's result
         self.declared: set[object] = set()
         self.bounds = Bounds()  # of the variables that are `int`
         for var in given:
@@ -148,7 +170,9 @@ class FunctionPrinter:
     def name(self, thing: Reg | Var | Buffer) -> str:
         if thing not in self.known:
             word = identifier(thing.name)
-            might_be_taken = re.fullmatch(r"[A-Z][A-Z0-9_]{2,}|.*_t|(M_|FP_|cnrt|mlu|xpu|cuda).*", word)
+            might_be_taken = re.fullmatch(
+                r"[A-Z][A-Z0-9_]{2,}|.*_t|(M_|FP_|cnrt|cncl|mlu|xpu|bkcl|BKCL|cuda|nccl).*", word
+            )
             self.known[thing] = self.names.fresh(f"{word}_" if might_be_taken else word)
         return self.known[thing]
 
@@ -317,8 +341,24 @@ class FunctionPrinter:
                     sizes = {"tasks": self.index(tasks), "local_bytes": self.index(local_bytes)}
                     text = self.unit.dialect.launch.format(kernel=kernel, arguments=passed, **sizes)
                     yield from (indent + line for line in text.split("\n"))
+                case loop.Exchange():
+                    yield from (indent + line for line in self._exchange(step))
                 case _:
                     yield from (indent + line for line in self._assignment(step, body[position + 1 :]))
+
+    def _exchange(self, step: loop.Exchange) -> list[str]:
+        words, self.unit.exchanges = self.unit.dialect.collectives, True
+        call = words.calls["reduce" if step.kind in words.reductions else step.kind].format(
+            source=step.source and self.name(step.source),
+            target=step.target and self.name(step.target),
+            count=self.index(step.count),
+            dtype=words.dtypes[step.dtype],
+            combine=words.reductions.get(step.kind),
+            peer=step.peer,
+            communicator=self.name(step.communicator),
+        )
+        self.names.release(error := self.names.fresh("error"))
+        return [f"if (const int {error} = {call})", f"  return ({self.status}){error};"]
 
     def _assignment(self, step: Compute | loop.Read | loop.Call, following: Sequence[loop.Statement]) -> Iterator[str]:
         if isinstance(step, loop.Call):

@@ -12,7 +12,7 @@ from texpr.errors import DeviceError
 from texpr.ir.dtypes import Array
 from texpr.runtime.buffers import address
 
-# The kind, the peer, the source, the target, the count and the dtype. It is mirrored in targets/sim/sim.h.
+# The kind, the peer, the source, the target, the count and the dtype. It is mirrored in targets/sim/collectives.h.
 _Exchange = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 2, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)
 
 
@@ -23,11 +23,12 @@ def _at(pointer: int | None, count: int, dtype: np.dtype[Any]) -> Array:
 
 
 class Communicator:
-    """`table` holds the address of the function, and the number of ranks."""
+    """`table` holds the address of the function, the number of ranks, and this one's."""
 
     def __init__(self) -> None:
         self._function, self._failure = _Exchange(self._exchange), threading.local()
-        self.table = np.array([ctypes.cast(self._function, ctypes.c_void_p).value, ranks.count()], np.uint64)
+        function = ctypes.cast(self._function, ctypes.c_void_p).value
+        self.table = np.array([function, ranks.count(), ranks.rank()], np.uint64)
         self.address = address(self.table)
 
     def _exchange(self, number: int, peer: int, source: int | None, target: int | None, count: int, dtype: int) -> int:

@@ -13,6 +13,7 @@ from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
 from texpr.runtime.backend import Generated, Run
 from texpr.runtime.buffers import allocate
+from texpr.runtime.communicator import Communicator
 from texpr.runtime.folders import Files
 from texpr.schedule.host import Host
 from texpr.schedule.scheduler import Schedule
@@ -23,7 +24,9 @@ from texpr.targets.simulation import Counters
 
 
 class Simulator(Protocol):
-    def run(self, entry: str, dims: Sequence[int], buffers: Sequence[Array], scratch: Sequence[int]) -> Counters: ...
+    def run(
+        self, entry: str, dims: Sequence[int], buffers: Sequence[Array], scratch: Sequence[int], handles: Sequence[int]
+    ) -> Counters: ...
 
 
 class DeviceBackend(Generated):
@@ -31,7 +34,7 @@ class DeviceBackend(Generated):
 
     def __init__(self, schedule: Schedule, host: Host, platform: Platform, simulate: bool) -> None:
         super().__init__(schedule, host)
-        self.platform = platform
+        self.platform = platform.with_collectives() if host.interface.exchanges else platform
         self.simulator = self.make_simulator() if simulate else None
         self.counters: Counters | None = None  # of the last simulated run
         self._card: Card | None = None
@@ -75,12 +78,18 @@ class DeviceBackend(Generated):
 
     def _simulated(self, simulator: Simulator, dims: Sequence[int], arena_size: int) -> Run:
         inputs = len(self.schedule.graph.program.inputs)
+        communicator = Communicator() if self.host.interface.exchanges else None
+        handles = [communicator.address] if communicator else []
 
         def run(arrays: Sequence[Array]) -> int:
             fault = np.zeros(1, np.int32)
             buffers = [*arrays, *self.weights, allocate(arena_size), fault]
             scratch = [*range(inputs, len(arrays)), len(buffers) - 2]
-            self.counters = simulator.run(self.host.function.name, dims, buffers, scratch)
+            try:
+                self.counters = simulator.run(self.host.function.name, dims, buffers, scratch, handles)
+            finally:
+                if communicator:
+                    communicator.check()
             return int(fault[0])
 
         return run

@@ -4,7 +4,7 @@ import ctypes
 import os
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from texpr.errors import Unavailable
@@ -63,6 +63,32 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Group:
+    """The library of collectives in C++, over the parameters in export/templates/platform.h."""
+
+    header: str
+    communicator: str
+    id: str  # the type of what rank 0 makes and all join with
+    count_devices: str
+    use_device: str
+    new_id: str
+    join: str
+    leave: str
+    rank: str
+    ranks: str
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """What only a program with collectives needs."""
+
+    group: Group
+    parts: tuple[Part, ...]
+    includes: str
+    libraries: str
+
+
+@dataclass(frozen=True)
 class Platform:
     card: str  # such as "a Cambricon MLU"
     suffix: str  # of a file of kernels
@@ -71,8 +97,15 @@ class Platform:
     runtime: Runtime
     parts: tuple[Part, ...]
     build: Build
+    collectives: Collectives
     missing_card: Callable[[Mapping[str, Path]], str | None]  # asks the runtime, given each part's folder
     standalone: Callable[[], Standalone]
+
+    def with_collectives(self) -> "Platform":
+        old, more = self.build, self.collectives
+        kernels, host = (f"{recipe} {more.includes}".strip() for recipe in (old.kernels, old.host))
+        build = Build(kernels, host, old.link, f"{old.libraries} {more.libraries}")
+        return replace(self, parts=(*self.parts, *more.parts), build=build)
 
     def folders(self) -> dict[str, Path]:
         """The parts that are here, by variable."""

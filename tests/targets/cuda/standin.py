@@ -19,10 +19,11 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
+from texpr import ranks
 from texpr.targets.cuda import arrays, loaded, nvrtc, simulator
 
 ARCH, SHARED_BYTES, STATIC_BYTES, DEVICES, CAPACITY = 90, 227 << 10, 8 << 10, 2, 1 << 30
-counts = collections.Counter()  # of allocations, uploads, copies, launches, captures, replays and waits
+counts = collections.Counter()  # of allocations, uploads, copies, launches, captures, replays, exchanges and waits
 graphs = weakref.WeakSet()
 _lock = threading.RLock()
 _blocks = {}  # all device memory, by address
@@ -312,6 +313,10 @@ def asarray(a):
     return array
 
 
+def zeros(shape, dtype=float):
+    return asarray(np.zeros(shape, dtype))
+
+
 def broadcast_to(array, shape):
     return array._viewed(np.broadcast_to(array._host, shape))
 
@@ -388,6 +393,63 @@ class Device:
         _thread.device = self._outer
 
 
+class NcclError(RuntimeError):
+    pass
+
+
+_NCCL_TYPES = {1: "uint8", 2: "int32", 4: "int64", 7: "float32", 8: "float64"}
+_NCCL_OPS = ("sum", "prod", "max", "min")
+
+
+def _of_every_rank(*numbers):
+    found = np.empty((ranks.count(), len(numbers)), np.int64)
+    ranks.exchange("gather", 0, np.array(numbers, np.int64), found.reshape(-1))
+    return found
+
+
+class NcclCommunicator:
+    """Over MPI. As in NCCL, each rank needs its own GPU, and all ranks of a collective capture it or none does."""
+
+    def __init__(self, ndev, commId, rank):
+        assert (ndev, commId, rank) == (ranks.count(), get_unique_id(), ranks.rank())
+        self._device = _thread.device
+        if len(np.unique(_of_every_rank(self._device))) < ndev:
+            raise NcclError("NCCL_ERROR_INVALID_USAGE")
+
+    def _put(self, kind, peer, source, target, count, datatype, stream):
+        assert self._device == _thread.device
+        dtype, captured = np.dtype(_NCCL_TYPES[datatype]), _stream(stream).is_capturing()
+        sizes = count, count * (ranks.count() if kind == "gather" else 1)
+        ends = [at and _bytes(at, size * dtype.itemsize).view(dtype) for at, size in zip((source, target), sizes)]
+
+        def run():
+            counts["exchanges"] += 1
+            if source and target:
+                assert len(np.unique(_of_every_rank(captured))) == 1
+            ranks.exchange(kind, peer, *ends)
+
+        _stream(stream)._put(run)
+
+    def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
+        self._put(_NCCL_OPS[op], 0, sendbuf, recvbuf, count, datatype, stream)
+
+    def allGather(self, sendbuf, recvbuf, count, datatype, stream):
+        self._put("gather", 0, sendbuf, recvbuf, count, datatype, stream)
+
+    def broadcast(self, sendbuff, recvbuff, count, datatype, root, stream):
+        self._put("broadcast", root, sendbuff, recvbuff, count, datatype, stream)
+
+    def send(self, sendbuf, count, datatype, peer, stream):
+        self._put("send", peer, sendbuf, None, count, datatype, stream)
+
+    def recv(self, recvbuf, count, datatype, peer, stream):
+        self._put("recv", peer, None, recvbuf, count, datatype, stream)
+
+
+def get_unique_id():
+    return bytes(128)
+
+
 def _namespace(*members, **others):
     return SimpleNamespace(**{member.__name__: member for member in members}, **others)
 
@@ -399,6 +461,11 @@ cuda = _namespace(
         *(CUDARuntimeError, deviceGetAttribute, deviceSynchronize, getDevice, getDeviceCount, setDevice),
         *(memcpyAsync, memsetAsync),
     ),
+)
+nccl = _namespace(
+    *(NcclCommunicator, NcclError, get_unique_id),
+    available=True,
+    **{f"NCCL_{name.upper()}": number for number, name in (*_NCCL_TYPES.items(), *enumerate(_NCCL_OPS))},
 )
 
 
@@ -431,6 +498,7 @@ def installed():
     """Inside it, `import cupy` gives this module, and modules for cuda that are first run there run on it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", sys.modules[__name__])
+        patch.setitem(sys.modules, "cupy.cuda.nccl", nccl)
         patch.setattr(nvrtc, "image", lambda source, arch: source.encode())
         patch.setattr(loaded, "cores", lambda: 1)
         patch.setattr(arrays, "_libraries", {})

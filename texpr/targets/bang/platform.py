@@ -6,7 +6,7 @@ from pathlib import Path
 
 from texpr.targets.bang.machine import CHIPS
 from texpr.targets.bang.simulator import Simulator
-from texpr.targets.platform import Build, Part, Platform, Runtime, ask
+from texpr.targets.platform import Build, Collectives, Group, Part, Platform, Runtime, ask
 
 _CARD = "a Cambricon MLU"
 _ISA_VERSION = 0x20A  # cnrtAttrISAVersion
@@ -23,6 +23,19 @@ _RUNTIME = Runtime(
     upload="cnrtMemcpy(to, const_cast<void*>(from), bytes, cnrtMemcpyHostToDev)",
     download="cnrtMemcpy(to, const_cast<void*>(from), bytes, cnrtMemcpyDevToHost)",
     clear="cnrtMemsetAsync(to, 0, bytes, queue)",
+)
+
+_CNCL = Group(
+    header="cncl.h",
+    communicator="cnclComm_t",
+    id="cnclCliqueId",
+    count_devices="cnrtGetDeviceCount(reinterpret_cast<unsigned*>(count))",
+    use_device="cnrtSetDevice(device)",
+    new_id="cnclGetCliqueId(id)",
+    join="cnclInitComms(communicator, 1, &device, &rank, ranks, id)",
+    leave="cnclFreeComm(communicator)",
+    rank="cnclGetCommRank(rank, communicator)",
+    ranks="cnclGetCommCount(ranks, communicator)",
 )
 
 
@@ -49,6 +62,7 @@ def platform(arch: int) -> Platform:
             link="$(CXX)",
             libraries='-L"$(NEUWARE_HOME)/lib64" -Wl,-rpath,"$(NEUWARE_HOME)/lib64" -lcnrt -pthread',
         ),
+        collectives=Collectives(_CNCL, (), "", "-lcncl"),  # it is installed into Neuware
         missing_card=missing_card,
         standalone=lambda: Simulator.standalone(arch),
     )

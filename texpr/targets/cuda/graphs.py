@@ -1,11 +1,17 @@
 """Which runs of launches are kept as CUDA graphs."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 MOST_GRAPHS = 16
 _MOST_CANDIDATES = 1024
+
+# A key's mark is one of these, or else the number of its capture. `Agree` gives the one that all ranks act on.
+NEW, DUE = -2, -1
+Agree = Callable[[int], int]
+_shared_captures = itertools.count()
 
 
 class Graphs:
@@ -17,22 +23,28 @@ class Graphs:
         self._sightings: OrderedDict[Hashable, int] = OrderedDict()
         self._patience = 2  # calls with a key before it is captured
 
-    def run(self, key: Hashable, launch: Callable[[Any], None], stream: Any) -> None:
+    def run(self, key: Hashable, launch: Callable[[Any], None], stream: Any, agree: Agree | None = None) -> None:
         """Does on `stream`, exactly once, what `launch` does on the stream that it is given."""
-        graph = self._graphs.get(key)
-        if graph is None:
-            sightings = self._sightings.pop(key, 0) + 1
-            if sightings < self._patience:
-                self._sightings[key] = sightings
-                if len(self._sightings) > _MOST_CANDIDATES:
-                    self._sightings.popitem(last=False)
-                return launch(stream)
-            graph = self._graphs[key] = self._capture(launch)
+        graph, mark = self._graphs.get(key) or (None, self._sight(key))
+        if agree:
+            mark = agree(mark)
+        if mark == NEW:
+            return launch(stream)
+        if mark == DUE:
+            graph = self._capture(launch)
+            self._graphs[key] = graph, next(_shared_captures) if agree else 0
+            self._sightings.pop(key, None)
             if len(self._graphs) > MOST_GRAPHS:
                 self._graphs.popitem(last=False)
                 self._patience += 1  # more keys are in use than fit, so captures must become rare
         self._graphs.move_to_end(key)
         graph.launch(stream)
+
+    def _sight(self, key: Hashable) -> int:
+        sightings = self._sightings[key] = self._sightings.pop(key, 0) + 1
+        if len(self._sightings) > _MOST_CANDIDATES:
+            self._sightings.popitem(last=False)
+        return NEW if sightings < self._patience else DUE
 
     def _capture(self, launch: Callable[[Any], None]) -> Any:
         """On a stream of its own: the default one cannot capture, and other threads may be using the caller's."""

@@ -23,9 +23,9 @@ from texpr.runtime import backend
 from texpr.runtime.arguments import DeviceArray, Shape
 from texpr.schedule.host import Host
 from texpr.schedule.scheduler import Schedule
-from texpr.targets.cuda import arrays, driver, loaded
-from texpr.targets.cuda.graphs import Graphs
-from texpr.targets.cuda.launches import Address, Launch, launches
+from texpr.targets.cuda import arrays, driver, loaded, nccl
+from texpr.targets.cuda.graphs import Agree, Graphs
+from texpr.targets.cuda.launches import Address, Exchange, Launch, launches
 from texpr.targets.cuda.machine import VECTOR_BYTES, Gpu
 
 FEWEST_FOR_A_GRAPH = 3  # launches
@@ -52,7 +52,8 @@ if hasattr(os, "register_at_fork"):
 class _Plan:
     """All that depends on the dims alone. A set of inputs and results is a mask, with a bit for each."""
 
-    launches: list[Launch]
+    launches: list[Launch | Exchange]
+    agree: Agree | None  # if there are collectives
     arena_bytes: int
     types: list[tuple[Shape, np.dtype[Any], int]]
     room: list[int]  # the bytes of each one's slot
@@ -63,7 +64,7 @@ class _Plan:
 class _Bound:
     """A plan's launches in one arena. Each picks its arguments from the call's pointers, followed by `fixed`."""
 
-    def __init__(self, plan: _Plan, slots: list[tuple[int, int]], bases: list[int], kernels: dict[str, Any]) -> None:
+    def __init__(self, plan: _Plan, slots: list[tuple[int, int]], bases: list[int], kernels: list[Any]) -> None:
         self.slots = slots
         self.fixed: list[int] = []
         count = len(plan.types)
@@ -76,10 +77,10 @@ class _Bound:
             self.fixed.append(argument)  # CuPy passes a Python int in 64 bits
             return count + len(self.fixed) - 1
 
-        self.steps = [
-            (kernels[step.kernel], (step.blocks,), _picker([*map(position, step.arguments)]), step.shared_bytes)
-            for step in plan.launches
-        ]
+        self.steps = []
+        for kernel, step in zip(kernels, plan.launches):
+            blocks, shared_bytes = (step.blocks, step.shared_bytes) if isinstance(step, Launch) else (0, 0)
+            self.steps.append((kernel, (blocks,), _picker([*map(position, step.arguments)]), shared_bytes))
 
 
 def _picker(positions: list[int]) -> Callable[[list[int]], tuple[int, ...]]:
@@ -142,6 +143,8 @@ class Launcher(backend.Launcher):
                         raise InvalidValue(f"{self._program.name}: the arrays are on GPUs {device} and {array.device}")
                     elif array.library is not first.library:
                         others.append(array.library)
+            if first is None and self._host.interface.exchanges:
+                device = nccl.own_device(cupy)
             library = first.library if first else arrays.library(arrays.CuPy, cupy)
             if device != current:
                 runtime.setDevice(device)
@@ -187,7 +190,8 @@ class Launcher(backend.Launcher):
         empty = sum(1 << number for number, (*_, size) in enumerate(types) if not size)
         small = sum(1 << number for number, (*_, size) in enumerate(types) if 0 < size <= SMALL_BYTES) & ~self._state
         worth_it = small.bit_count() * LAUNCHES_PER_COPY <= len(steps)
-        plan = _Plan(steps, self._host.interface.arena_size(dims, 1), types, room, empty, small if worth_it else 0)
+        arena_bytes = self._host.interface.arena_size(dims, 1)
+        plan = _Plan(steps, nccl.agreement(steps), arena_bytes, types, room, empty, small if worth_it else 0)
         if len(self._plans) >= _MOST_SHAPES:
             self._plans.clear()
         self._plans[dims] = plan
@@ -236,10 +240,10 @@ class Launcher(backend.Launcher):
                 if not space.clear:
                     cupy.cuda.runtime.memsetAsync(word, 0, 4, handle)
                 space.clear = False
-            if capturing or space.graphs is None or len(bound.steps) < FEWEST_FOR_A_GRAPH:
+            if capturing or space.graphs is None or (len(bound.steps) < FEWEST_FOR_A_GRAPH and not plan.agree):
                 self._launch(bound, pointers, stream)
             else:
-                space.graphs.run((dims, *pointers), lambda on: self._launch(bound, pointers, on), stream)
+                space.graphs.run((dims, *pointers), lambda on: self._launch(bound, pointers, on), stream, plan.agree)
             for number, slot in bound.slots:
                 if (number >= self._inputs or self._state >> number & 1) and not plan.empty >> number & 1:
                     arrays.copy_out(cupy, given[number], slot, stream)
@@ -305,7 +309,11 @@ class Launcher(backend.Launcher):
             space.bound.clear()
         start = space.memory.pointer
         bases = [*weights.pointers, start + arena, start + word]
-        bound = _Bound(plan, [(number, start + slot) for number, slot in zip(numbers, slots)], bases, kernels)
+        calls = [
+            kernels[step.kernel] if isinstance(step, Launch) else nccl.as_kernel(self._cupy, device, step)
+            for step in plan.launches
+        ]
+        bound = _Bound(plan, [(number, start + slot) for number, slot in zip(numbers, slots)], bases, calls)
         space.bound[dims, staged] = bound
         return bound
 

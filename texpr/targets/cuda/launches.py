@@ -1,4 +1,4 @@
-"""The host program at one set of dims: a flat list of launches."""
+"""The host program at one set of dims: a flat list of launches and collectives."""
 
 import operator
 from collections.abc import Sequence
@@ -30,12 +30,19 @@ class Launch:
     arguments: tuple[Address | int, ...]
 
 
-def launches(host: Host, dims: Sequence[int]) -> list[Launch]:
+@dataclass(frozen=True)
+class Exchange:
+    step: loop.Exchange
+    count: int
+    arguments: tuple[Address, ...]  # the source, the target, or both
+
+
+def launches(host: Host, dims: Sequence[int]) -> list[Launch | Exchange]:
     parameters = host.function.parameters
     numbers = dict(zip((p for p in parameters if isinstance(p, Var)), (*dims, 1), strict=True))
     addresses = {p: Address(n, 0) for n, p in enumerate(p for p in parameters if isinstance(p, Buffer))}
     registers: dict[loop.Reg, int] = {}
-    found: list[Launch] = []
+    found: list[Launch | Exchange] = []
 
     def value(operand: loop.Operand) -> int:
         if isinstance(operand, Index):
@@ -58,6 +65,9 @@ def launches(host: Host, dims: Sequence[int]) -> list[Launch]:
                         raise Unsupported(f"{kernel} would need {blocks:,} blocks, and a GPU starts {_MOST_BLOCKS:,}")
                     arguments = tuple(addresses[part] if isinstance(part, Buffer) else value(part) for part in passed)
                     found.append(Launch(kernel, blocks, value(local_bytes), arguments))
+                case loop.Exchange(_, _, source, target, count):
+                    ends = tuple(addresses[part] for part in (source, target) if part)
+                    found.append(Exchange(statement, value(count), ends))
                 case _:
                     assert isinstance(statement, loop.Comment), statement
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from texpr.targets.cuda.machine import architecture_flag
 from texpr.targets.cuda.simulator import Simulator
-from texpr.targets.platform import Build, Part, Platform, Runtime, ask
+from texpr.targets.platform import Build, Collectives, Group, Part, Platform, Runtime, ask
 
 _CARD = "an NVIDIA GPU"
 _NVCC = '"$(CUDA_HOME)/bin/nvcc"'
@@ -24,6 +24,24 @@ _RUNTIME = Runtime(
     upload="cudaMemcpy(to, from, bytes, cudaMemcpyHostToDevice) ? cudaGetLastError() : cudaStreamSynchronize(0)",
     download="cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToHost)",
     clear="cudaMemsetAsync(to, 0, bytes, queue)",
+)
+
+_NCCL = Collectives(
+    Group(
+        header="nccl.h",
+        communicator="ncclComm_t",
+        id="ncclUniqueId",
+        count_devices="cudaGetDeviceCount(count)",
+        use_device="cudaSetDevice(device)",
+        new_id="ncclGetUniqueId(id)",
+        join="ncclCommInitRank(communicator, ranks, *id, rank)",
+        leave="ncclCommDestroy(communicator)",
+        rank="ncclCommUserRank(communicator, rank)",
+        ranks="ncclCommCount(communicator, ranks)",
+    ),
+    parts=(Part("NCCL_HOME", "the NCCL library", "include/nccl.h", ("$CUDA_HOME", "/usr/local/cuda", "/usr")),),
+    includes='-I"$(NCCL_HOME)/include"',
+    libraries='-L"$(NCCL_HOME)/lib" -Xlinker -rpath="$(NCCL_HOME)/lib" -l:libnccl.so.2',  # pip's has no other name
 )
 
 
@@ -46,6 +64,7 @@ def platform(arch: int) -> Platform:
             link=f"{_NVCC} -arch=sm_{arch}",
             libraries='-L"$(CUDA_HOME)/lib"',  # where pip's nvcc keeps the runtime
         ),
+        collectives=_NCCL,
         missing_card=_missing_card,
         standalone=lambda: Simulator.standalone(arch),
     )

@@ -92,7 +92,12 @@ class Simulator(BaseSimulator):
         return "\n".join([rewrite(source), *entries, ""])
 
     def run(
-        self, entry: str, dims: Sequence[int], buffers: Sequence[NDArray[Any]], scratch: Sequence[int] = ()
+        self,
+        entry: str,
+        dims: Sequence[int],
+        buffers: Sequence[NDArray[Any]],
+        scratch: Sequence[int] = (),
+        handles: Sequence[int] = (),
     ) -> Counters:
         """Call `extern "C" cudaError_t entry(cudaStream_t, const int64_t* dims, void* const* buffers)`.
 
@@ -101,7 +106,7 @@ class Simulator(BaseSimulator):
         """
         placed = _aligned(buffers)
         try:
-            totals = super().run(entry, dims, placed, scratch)
+            totals = super().run(entry, dims, placed, scratch, handles)
         finally:
             for array, copy in zip(buffers, placed):
                 if copy is not array and array.flags.writeable:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from texpr.codegen import c, loop
 from texpr.codegen.loop import Function
 from texpr.codegen.tile import FAULT, Accumulator, Buffer
-from texpr.ir.dtypes import BF16, F16, F32
+from texpr.ir.dtypes import BF16, F16, F32, F64, I32, I64, U8
 from texpr.ir.index import Var
 from texpr.targets.cuda.library import FUNCTION, library
 from texpr.targets.cuda.lower import BLOCK_ID, SHARED, THREAD_ID
@@ -23,6 +23,20 @@ _MATH = {
 _RESERVED = """half half2 shared mailbox queue dims buffers min max uint2 uint4 threadIdx blockIdx blockDim gridDim
 warpSize"""
 
+_NCCL = c.Collectives(
+    header="nccl.h",
+    communicator="ncclComm_t",
+    calls={
+        "reduce": "ncclAllReduce({source}, {target}, {count}, {dtype}, {combine}, {communicator}, queue)",
+        "gather": "ncclAllGather({source}, {target}, {count}, {dtype}, {communicator}, queue)",
+        "broadcast": "ncclBroadcast({source}, {target}, {count}, {dtype}, {peer}, {communicator}, queue)",
+        "send": "ncclSend({source}, {count}, {dtype}, {peer}, {communicator}, queue)",
+        "recv": "ncclRecv({target}, {count}, {dtype}, {peer}, {communicator}, queue)",
+    },
+    reductions={"sum": "ncclSum", "prod": "ncclProd", "min": "ncclMin", "max": "ncclMax"},
+    dtypes={U8: "ncclUint8", I32: "ncclInt32", I64: "ncclInt64", F32: "ncclFloat32", F64: "ncclFloat64"},
+)
+
 _DIALECT = c.Dialect(
     narrow_floats={
         F16: ("__half", "__float2half_rn", "__half2float"),
@@ -33,6 +47,7 @@ _DIALECT = c.Dialect(
     reserved=(*_RESERVED.split(), *library(80)),
     device_function=FUNCTION,
     launch=f"{{kernel}}<<<{{tasks}}, {THREADS}, {{local_bytes}}, queue>>>({{arguments}});",
+    collectives=_NCCL,
     short_indices=True,
 )
 
@@ -124,5 +139,7 @@ def print_source(name: str, functions: Sequence[Function], gpu: Gpu) -> str:
     parts += [*_needed(library(gpu.arch), code), *kernels]
     if launchers:
         host_helpers = [unit.helpers[key] for key in sorted(unit.helpers) if key not in device_helpers]
-        parts.append("\n".join(["#ifndef __CUDACC_RTC__", *host_helpers, *launchers, "#endif"]))
+        parts.append(
+            "\n".join(["#ifndef __CUDACC_RTC__", *unit.library_headers(), *host_helpers, *launchers, "#endif"])
+        )
     return "\n\n".join(part for part in parts if part) + "\n"

@@ -10,13 +10,14 @@ from collections.abc import Mapping, Sequence
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 
+from texpr import ranks
 from texpr.errors import DeviceError, OutOfMemory, Unavailable, Unsupported
 from texpr.ir.dtypes import Array
 from texpr.runtime.cache import cached
 from texpr.targets.export.folder import Export
-from texpr.targets.export.text import fill
 
 _TOO_LARGE, _FAULT = 3, 6  # of texpr_status
+_communicators: dict[str, c_void_p] = {}  # by kind of card; ranks would have to free one together, so none does
 
 
 def _make(export: Export, texts: Mapping[str, str], sdk: Mapping[str, Path]) -> bytes:
@@ -38,7 +39,7 @@ def _make(export: Export, texts: Mapping[str, str], sdk: Mapping[str, Path]) -> 
 
 def _build(export: Export) -> bytes:
     texts, sdk = export.library(), export.platform.folders()
-    texts["interface.cc"] += fill("python.cc")
+    texts["interface.cc"] += export.fill("python.cc")
     # A new release of the SDK in the same place builds it again.
     markers = [(sdk[part.variable] / part.marker).stat() for part in export.platform.parts]
     tools = (sdk, [(marker.st_mtime_ns, marker.st_size) for marker in markers], os.environ.get("CXX"))
@@ -73,7 +74,10 @@ class _Resources:
 
 
 class Card:
-    """A program on device 0, with its weights uploaded. Runs take turns, because they share its buffers."""
+    """A program on a card, with its weights uploaded. Runs take turns, because they share its buffers.
+
+    The ranks of a host take its cards in order for a program with collectives. Any other uses the current one.
+    """
 
     def __init__(self, export: Export) -> None:
         program = export.program
@@ -88,18 +92,41 @@ class Card:
                 self._library = ctypes.CDLL(str(library))
             except OSError as error:
                 raise Unavailable(f"cannot load the library that was built for {self._machine}: {error}") from None
+            self._device = self._own_device() if export.exchanges else None
+            self._select()
             with weights.open("wb") as file:
                 file.writelines(export.weights_file())
             self._held = _Resources(self._library, self._name)
             weakref.finalize(self, self._held.release).atexit = False
             self._call("create", byref(self._held.model), os.fsencode(weights))
         self._succeed(self._library.texprCreateQueue(byref(self._held.queue)), "creating a queue")
+        if export.exchanges:
+            if export.platform.card not in _communicators:
+                _communicators[export.platform.card] = self._join()
+            self._call("set_communicator", self._held.model, _communicators[export.platform.card])
+
+    def _own_device(self) -> int:
+        count = ctypes.c_int()
+        self._succeed(self._library.texprCountDevices(byref(count)), "counting the cards")
+        return ranks.on_this_host()[0] % count.value
+
+    def _select(self) -> None:
+        """Each thread has its own current card."""
+        if self._device is not None:
+            self._succeed(self._library.texprUseDevice(self._device), "choosing a card")
+
+    def _join(self) -> c_void_p:
+        name, communicator = ctypes.create_string_buffer(self._library.texprIdBytes()), c_void_p()
+        error, name.raw = ranks.agreed((0 if ranks.rank() else self._library.texprNewId(name), name.raw))
+        self._succeed(error or self._library.texprJoin(byref(communicator), name, self._device), "joining the ranks")
+        return communicator
 
     def run(self, dims: Sequence[int], arrays: Sequence[Array]) -> int:
         """Takes the inputs and then the results. Returns the fault word."""
         library, held = self._library, self._held
         sizes, needed = (ctypes.c_int64 * len(dims))(*dims), c_size_t()
         with self._lock:
+            self._select()
             self._call("workspace_size", sizes, byref(needed))
             workspace = held.buffer(-1, needed.value)
             pointers = [held.buffer(slot, array.nbytes) for slot, array in enumerate(arrays)]

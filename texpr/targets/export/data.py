@@ -67,8 +67,11 @@ def _samples(program: Program) -> Iterator[list[Array]]:
         yield arrays + [array for value in outputs.values() for array in (np.array(value.shape, np.int64), value)]
 
 
-def samples_file(program_id: int, program: Program) -> Pieces:
-    samples = list(itertools.islice(_samples(program), _MOST_SAMPLES))
+def samples(program: Program) -> list[list[Array]]:
+    return list(itertools.islice(_samples(program), _MOST_SAMPLES))
+
+
+def samples_file(program_id: int, samples: Sequence[Sequence[Array]]) -> Pieces:
     pieces: Pieces = [_header(SAMPLES_MAGIC, program_id, len(samples))]
     for array in itertools.chain(*samples):
         pieces += [struct.pack("<Q", array.nbytes), _raw(array)]

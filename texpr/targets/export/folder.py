@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Iterable, Sequence
 
+from texpr import ranks
 from texpr.codegen.c import comment
 from texpr.errors import Unsupported
 from texpr.ir import index as ix
@@ -17,10 +18,14 @@ from texpr.targets.export import data
 from texpr.targets.export.makefile import makefile, simulator_files
 from texpr.targets.export.sizes import Sizes
 from texpr.targets.export.text import fill, string, table
-from texpr.targets.platform import Platform
+from texpr.targets.platform import Group, Platform, Runtime
 
 # The C library has a NAME_create, a NAME_destroy or a NAME_error for each of these.
 _TAKEN_NAMES = "argp cnd epoll memfd mtx pthread sem thrd timer timerfd tss"
+
+
+def _words(spelling: Runtime | Group, prefix: str = "") -> dict[str, str]:
+    return {prefix + key.upper(): value for key, value in dataclasses.asdict(spelling).items()}
 
 
 class Export:
@@ -30,6 +35,7 @@ class Export:
         self.program, self.backend, self.platform, self.weights = program, backend, platform, weights
         self.name = Names(_TAKEN_NAMES.split()).fresh(identifier(program.name))
         self.machine = backend.schedule.machine.name
+        self.exchanges = backend.host.interface.exchanges
         self.states = {stage.name: number for number, stage in enumerate(program.inputs) if stage.inout}
         self.tensors = [*((stage.name, stage) for stage in program.inputs), *program.outputs.items()]
         layout = repr([(weight.dtype.name, weight.shape) for weight in weights]) + backend.source
@@ -37,12 +43,11 @@ class Export:
 
     def library(self) -> dict[str, str]:
         """The text that the shared library is built from."""
-        runtime = {key.upper(): value for key, value in dataclasses.asdict(self.platform.runtime).items()}
         return {
             self.name + self.platform.suffix: self.backend.source,
             f"{self.name}.h": self._header(),
             "interface.cc": self._interface(),
-            "platform.hpp": fill("platform.h", **runtime),
+            "platform.hpp": self.fill("platform.h", **_words(self.platform.runtime)),
             "Makefile": makefile(self.name, self.machine, self.platform),
         }
 
@@ -56,12 +61,16 @@ class Export:
                 raise Unsupported(f"{self.machine} cannot address {name}, which has {size:,} bytes")
         texts = self.library() | {"main.cc": self._main(), "README.md": self._readme()}
         small = {name: text.encode() for name, text in texts.items()} | simulator_files(self.platform)
-        binary = {"weights.bin": self.weights_file(), "samples.bin": data.samples_file(self.id, self.program)}
+        alone = not self.exchanges or ranks.count() == 1  # otherwise the reference would wait for the other ranks
+        samples = data.samples_file(self.id, data.samples(self.program) if alone else [])
+        binary = {"weights.bin": self.weights_file(), "samples.bin": samples}
         return {**{name: [content] for name, content in small.items()}, **binary}
 
-    def _fill(self, template: str, **values: object) -> str:
+    def fill(self, template: str, **values: object) -> str:
         formats = {"VERSION": data.VERSION, "WEIGHTS_MAGIC": data.WEIGHTS_MAGIC, "SAMPLES_MAGIC": data.SAMPLES_MAGIC}
-        return fill(template, NAME=self.name, MACHINE=self.machine, PROGRAM_ID=hex(self.id), **formats, **values)
+        values |= {"EXCHANGES": self.exchanges, "RANK": ranks.rank(), "RANKS": ranks.count(), **formats}
+        values |= _words(self.platform.collectives.group, "GROUP_")
+        return fill(template, NAME=self.name, MACHINE=self.machine, PROGRAM_ID=hex(self.id), **values)
 
     def _signature(self) -> list[str]:
         program, text = self.program, Printer()
@@ -83,7 +92,7 @@ class Export:
             self._positions("in", "inputs", (stage.name for stage in program.inputs)),
             self._positions("out", "outputs", program.outputs),
         ]
-        return self._fill(
+        return self.fill(
             "api.h",
             SIGNATURE="\n".join(line for text in self._signature() for line in comment(text)),
             ALIGNMENT=f"{alignment} bytes" if alignment > 1 else "their elements",
@@ -110,9 +119,10 @@ class Export:
             table("const char*", "kFaults", faults),
         ]
         sizes = Sizes(host.interface)
-        return self._fill(
+        return self.fill(
             "interface.cc",
             ENTRY=host.function.name,
+            LAUNCH="a launch or a collective" if self.exchanges else "a launch",
             MOST_AXES_ANYWHERE=max(1, *(len(stage.shape) for _, stage in self.tensors)),
             TABLES="\n".join(tables),
             REQUIREMENTS="\n".join(sizes.requirements(program.guards)) or "  // It has none.",
@@ -126,10 +136,10 @@ class Export:
             for name, stage in self.program.outputs.items()
         ]
         tables = [self._dim_names(), table("Output", "kOutputs", outputs)]
-        return self._fill("main.cc", TABLES="\n".join(tables), CARD=self.platform.card)
+        return self.fill("main.cc", TABLES="\n".join(tables), CARD=self.platform.card)
 
     def _readme(self) -> str:
-        return self._fill(
+        return self.fill(
             "readme.md",
             SIGNATURE="\n".join(self._signature()).encode(errors="backslashreplace").decode(),
             KERNELS=self.name + self.platform.suffix,

@@ -5,11 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_SECTION = re.compile(r"^@(IF|UNLESS) ([A-Z_]+)@\n(.*?)^@END@\n", re.MULTILINE | re.DOTALL)
 
 
 def fill(template: str, /, **values: object) -> str:
-    """A template with each @KEY@ replaced. What is put in is not searched again."""
+    """A template with each @KEY@ replaced. What is put in is not searched again.
+
+    The lines from `@IF KEY@`, or `@UNLESS KEY@`, to `@END@` are kept or dropped first. These do not nest.
+    """
     text = (_TEMPLATES / template).read_text(encoding="utf-8")
+    text = _SECTION.sub(lambda match: match[3] * (bool(values[match[2]]) == (match[1] == "IF")), text)
     return re.sub(r"@([A-Z_]+)@", lambda match: str(values[match[1]]), text)
 
 

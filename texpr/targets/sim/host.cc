@@ -73,6 +73,10 @@ void host_fill(void* dst, int byte, uint64_t size, Queue* queue) {
   memset(dst, byte, size);
 }
 
+void device_operand(const char* role, const void* pointer, uint64_t size, Access access, Queue* queue) {
+  host_operand(role, pointer, true, size, access, queue);
+}
+
 Queue* default_queue() { return queues; }
 
 Queue* create_queue() {

@@ -143,6 +143,8 @@ bool is_device_pointer(const void* pointer);
 // With a null queue these block and wait for nothing, so unfinished work on the memory is a fault.
 void host_copy(void* dst, bool dst_on_device, const void* src, bool src_on_device, uint64_t size, Queue* queue);
 void host_fill(void* dst, int byte, uint64_t size, Queue* queue);
+// Checks that a host call may use this device memory, and notes that the queue does.
+void device_operand(const char* role, const void* pointer, uint64_t size, Access access, Queue* queue);
 Queue* default_queue();  // The one that a launcher called from Python gets.
 Queue* create_queue();
 bool is_queue(const void* queue);

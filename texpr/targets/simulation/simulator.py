@@ -134,12 +134,17 @@ class BaseSimulator:
         return rewrite_launches(source, self.launcher)
 
     def run(
-        self, entry: str, dims: Sequence[int], buffers: Sequence[NDArray[Any]], scratch: Sequence[int] = ()
+        self,
+        entry: str,
+        dims: Sequence[int],
+        buffers: Sequence[NDArray[Any]],
+        scratch: Sequence[int] = (),
+        handles: Sequence[int] = (),
     ) -> Counters:
         """Call `extern "C" status entry(queue, const int64_t* dims, void* const* buffers)`, which must return 0.
 
         Each buffer is an allocation of global memory, used in place. Those at the positions in `scratch` count as
-        uninitialised, and are first overwritten with a NaN pattern.
+        uninitialised, and are first overwritten with a NaN pattern. `handles` are host addresses that follow them.
         """
         address = self._program.symbol(entry)
         if address is None:
@@ -152,7 +157,7 @@ class BaseSimulator:
         run = _Run(
             address,
             (ctypes.c_int64 * len(dims))(*dims),
-            (ctypes.c_void_p * len(buffers))(*(buffer.begin for buffer in described)),
+            (ctypes.c_void_p * (len(buffers) + len(handles)))(*(buffer.begin for buffer in described), *handles),
             (_Buffer * len(buffers))(*described),
             self._program.image,
             counter,

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Mapping
 from pathlib import Path
 
-from texpr.targets.platform import Build, Part, Platform, Runtime, ask
+from texpr.targets.platform import Build, Collectives, Group, Part, Platform, Runtime, ask
 from texpr.targets.xpu.simulator import Simulator
 
 _CARD = "a Kunlunxin XPU"
@@ -36,6 +36,24 @@ _PARTS = (
     ),
 )
 
+_BKCL = Group(
+    header="bkcl.h",
+    communicator="BKCLContext_t",
+    id="BKCLUniqueId",
+    count_devices="xpu_device_count(count)",
+    use_device="xpu_set_device(device)",
+    new_id="bkcl_get_unique_id(id)",
+    join="bkcl_init_rank(communicator, rank, ranks, id)",
+    leave="bkcl_destroy_context(communicator)",
+    rank="bkcl_comm_user_rank(communicator, rank)",
+    ranks="bkcl_comm_count(communicator, ranks)",
+)
+_XCCL = Part("XCCL_PATH", "the BKCL library", "include/bkcl.h", ("$KUNLUN_HOME/xccl", "$KUNLUN_HOME", "/usr/local/xpu"))
+
+
+def _search(variable: str) -> str:
+    return " ".join(f'-L"$({variable})/{name}" -Wl,-rpath,"$({variable})/{name}"' for name in _LIBRARY_FOLDERS)
+
 
 def _missing_card(folders: Mapping[str, Path]) -> str | None:
     paths = [folders["XRE_PATH"] / folder / "libxpurt.so" for folder in _LIBRARY_FOLDERS]
@@ -46,7 +64,6 @@ def _missing_card(folders: Mapping[str, Path]) -> str | None:
 def platform(arch: int) -> Platform:
     # The compilers for XPU2 write the device's code to an object of its own.
     basename, device_object = (" --basename $(basename $@)", "build/kernels.device.bin.o ") if arch == 2 else ("", "")
-    folders = " ".join(f'-L"$(XRE_PATH)/{name}" -Wl,-rpath,"$(XRE_PATH)/{name}"' for name in _LIBRARY_FOLDERS)
     return Platform(
         card=_CARD,
         suffix=".xpu",
@@ -60,8 +77,9 @@ def platform(arch: int) -> Platform:
             ' -I"$(XRE_PATH)/include" -I"$(XTDK_PATH)/include" -c $< -o $@',
             host='$(CXX) -std=c++17 -O2 -fPIC -I"$(XRE_PATH)/include" -c $< -o $@',
             link="$(CXX)",
-            libraries=f"{device_object}{folders} -lxpurt -pthread",
+            libraries=f"{device_object}{_search('XRE_PATH')} -lxpurt -pthread",
         ),
+        collectives=Collectives(_BKCL, (_XCCL,), '-I"$(XCCL_PATH)/include"', f"{_search('XCCL_PATH')} -lbkcl"),
         missing_card=_missing_card,
         standalone=lambda: Simulator.standalone(arch),
     )

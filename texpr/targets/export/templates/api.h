@@ -42,6 +42,12 @@ typedef struct {
 // Uploads weights.bin to the current device. The path may be null if the program has no weights.
 texpr_status @NAME@_create(@NAME@_model** model, const char* weights_path);
 
+@IF EXCHANGES@
+// Gives the model a @GROUP_COMMUNICATOR@ in which this process is rank @RANK@ of @RANKS@. It must come before a run.
+// The communicator stays the caller's. All ranks must make their runs in one order, one at a time.
+texpr_status @NAME@_set_communicator(@NAME@_model* model, void* communicator);
+
+@END@
 // Fills one shape for each output.
 texpr_status @NAME@_output_shapes(const int64_t* dims, @NAME@_shape* shapes);
 

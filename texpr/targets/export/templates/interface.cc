@@ -210,6 +210,9 @@ thread_local int32_t last_fault;
 struct @NAME@_model {
   std::array<void*, kWeightBytes.size()> weights;
   void* fault;
+@IF EXCHANGES@
+  void* communicator;
+@END@
 };
 
 texpr_status @NAME@_create(@NAME@_model** model, const char* weights_path) {
@@ -227,6 +230,20 @@ texpr_status @NAME@_create(@NAME@_model** model, const char* weights_path) {
   return status;
 }
 
+@IF EXCHANGES@
+texpr_status @NAME@_set_communicator(@NAME@_model* model, void* communicator) {
+  if (!model || !communicator) return fail(TEXPR_BAD_ARGUMENT, "model or communicator is null");
+  const auto handle = platform::Communicator(communicator);
+  int rank = 0, ranks = 0;
+  if (auto status = on_device(platform::rank_in(handle, &rank), "asking for the rank")) return status;
+  if (auto status = on_device(platform::ranks_in(handle, &ranks), "counting the ranks")) return status;
+  if (rank != @RANK@ || ranks != @RANKS@)
+    return fail(TEXPR_BAD_ARGUMENT, "this is rank %d of %d, but the code is for rank @RANK@ of @RANKS@", rank, ranks);
+  model->communicator = communicator;
+  return TEXPR_OK;
+}
+
+@END@
 texpr_status @NAME@_output_shapes(const int64_t* dims, @NAME@_shape* shapes) {
   if (!shapes) return fail(TEXPR_BAD_ARGUMENT, "shapes is null");
   Plan plan;
@@ -250,6 +267,9 @@ texpr_status @NAME@_workspace_size(const int64_t* dims, size_t* bytes) {
 texpr_status @NAME@_run(@NAME@_model* model, void* queue, const int64_t* dims,
     const void* const* inputs, void* const* outputs, void* workspace, size_t workspace_bytes) {
   if (!model || (kInputs && !inputs) || !outputs) return fail(TEXPR_BAD_ARGUMENT, "model, inputs or outputs is null");
+@IF EXCHANGES@
+  if (!model->communicator) return fail(TEXPR_BAD_ARGUMENT, "@NAME@_set_communicator must come before a run");
+@END@
   Plan plan;
   if (auto status = make_plan(dims, plan)) return status;
   if ((workspace ? workspace_bytes : 0) < size_t(plan.workspace_bytes))
@@ -259,7 +279,7 @@ texpr_status @NAME@_run(@NAME@_model* model, void* queue, const int64_t* dims,
   if (auto status = check_pointers(plan, pointers, workspace)) return status;
 
   char* arena = static_cast<char*>(workspace) + -uintptr_t(workspace) % kWorkspaceAlignment;
-  void* buffers[kTensors + kWeightBytes.size() + 2];
+  void* buffers[kTensors + kWeightBytes.size() + 3];
   void** next = buffers;
   for (int t = 0; t < kTensors; ++t) {
     const Shape& shape = plan.shapes[t];
@@ -273,7 +293,10 @@ texpr_status @NAME@_run(@NAME@_model* model, void* queue, const int64_t* dims,
   for (void* weight : model->weights) *next++ = weight;
   *next++ = arena;
   *next++ = model->fault;
-  return on_device(@ENTRY@(platform::Queue(queue), dims, buffers), "a launch");
+@IF EXCHANGES@
+  *next++ = model->communicator;
+@END@
+  return on_device(@ENTRY@(platform::Queue(queue), dims, buffers), "@LAUNCH@");
 }
 
 texpr_status @NAME@_check(@NAME@_model* model, void* queue) {

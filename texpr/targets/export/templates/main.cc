@@ -226,18 +226,31 @@ int main(int count, char** arguments) {
   if (count > 2) stop("the one argument is the folder that holds weights.bin and samples.bin");
   const std::string folder = count > 1 ? arguments[1] : ".";
   const std::vector<Sample> samples = read_samples(folder + "/samples.bin");
+@IF EXCHANGES@
+  if (@RANKS@ > 1) stop("this is rank @RANK@ of @RANKS@, which cannot be checked alone");
+@END@
   if (samples.empty()) stop("texpr found no random inputs that this program accepts, so there is nothing to check");
   platform::Queue queue;
   if (int error = platform::create_queue(&queue))
     stop("this needs @CARD@ and its driver: creating a queue gave the runtime's error " + std::to_string(error));
   @NAME@_model* model;
   call(@NAME@_create(&model, (folder + "/weights.bin").c_str()));
+@IF EXCHANGES@
+  platform::Id id;
+  platform::Communicator communicator;
+  on_device(platform::new_id(&id));
+  on_device(platform::join(&communicator, &id, 0, 1, 0));
+  call(@NAME@_set_communicator(model, communicator));
+@END@
   for (const Sample& sample : samples) {
     const double error = Trial(model, queue, sample).run(1).error;
     printf("at %s: ok, relative error %.1e\n", sizes(sample).c_str(), error);
   }
   if (!kSimulated) measure(Trial(model, queue, samples[0]), samples[0]);
   call(@NAME@_destroy(model));
+@IF EXCHANGES@
+  on_device(platform::leave(communicator));
+@END@
   on_device(platform::destroy_queue(queue));
   printf("PASSED: @NAME@ for @MACHINE@ %s\n",
          kSimulated ? "matches the reference under the simulator, which says nothing of a device's speed"

@@ -6,6 +6,9 @@
 #include <vector>
 
 #include <@HEADER@>
+@IF EXCHANGES@
+#include <@GROUP_HEADER@>
+@END@
 
 namespace platform {
 namespace {
@@ -31,6 +34,23 @@ inline int download(void* to, const void* from, size_t bytes) {
 inline int clear(Queue queue, void* to, size_t bytes) {
   return @CLEAR@;
 }
+@IF EXCHANGES@
+
+using Communicator = @GROUP_COMMUNICATOR@;
+using Id = @GROUP_ID@;
+
+inline int count_devices(int* count) { return @GROUP_COUNT_DEVICES@; }
+inline int use_device(int device) { return @GROUP_USE_DEVICE@; }
+
+// Rank 0 makes an id and passes it to the others. Then all join, each on its current device.
+inline int new_id(Id* id) { return @GROUP_NEW_ID@; }
+inline int join(Communicator* communicator, Id* id, int rank, int ranks, [[maybe_unused]] int device) {
+  return @GROUP_JOIN@;
+}
+inline int leave(Communicator communicator) { return @GROUP_LEAVE@; }
+inline int rank_in(Communicator communicator, int* rank) { return @GROUP_RANK@; }
+inline int ranks_in(Communicator communicator, int* ranks) { return @GROUP_RANKS@; }
+@END@
 
 }  // namespace
 }  // namespace platform

@@ -8,4 +8,13 @@ int texprRelease(void* pointer) { return platform::release(pointer); }
 int texprUpload(void* to, const void* from, size_t bytes) { return platform::upload(to, from, bytes); }
 int texprDownload(void* to, const void* from, size_t bytes) { return platform::download(to, from, bytes); }
 int texprLastFault() { return last_fault; }
+@IF EXCHANGES@
+int texprCountDevices(int* count) { return platform::count_devices(count); }
+int texprUseDevice(int device) { return platform::use_device(device); }
+int texprIdBytes() { return sizeof(platform::Id); }
+int texprNewId(platform::Id* id) { return platform::new_id(id); }
+int texprJoin(platform::Communicator* communicator, platform::Id* id, int device) {
+  return platform::join(communicator, id, @RANK@, @RANKS@, device);
+}
+@END@
 }

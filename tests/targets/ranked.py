@@ -1,0 +1,129 @@
+"""What each rank does in the tests of collectives: `python -m tests.targets.ranked FUNCTION ARGUMENT...`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+import texpr as tx
+from tests.support import assert_close, normal
+from tests.targets.cuda import standin
+from texpr import ranks
+from texpr.models import Generator
+
+SIMULATED = ("cuda:sm_80", "bang", "xpu")
+PROMPT, NEW_TOKENS = [3, 41, 17, 8, 29], 7
+
+
+def on_two_ranks(function, *arguments, **variables):
+    mpiexec = shutil.which("mpiexec", path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]))
+    command = [mpiexec, "-n", "2", sys.executable, "-m", __name__, function.__name__, *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0 and result.stdout.count("done") == 2, result.stdout + result.stderr
+
+
+@tx.op(x="f32[N]", whole="i32[3]", long="i64[3]", half="bf16[N]")
+def in_groups(x, whole, long, half):
+    results = {name: tx.ops.all_reduce(x, name) for name in ("sum", "prod", "min", "max", "avg")}
+    results |= {"wholes": tx.ops.all_reduce(whole, "prod"), "longs": tx.ops.all_reduce(long)}
+    return results | {"all": tx.ops.all_gather(half), "last": tx.ops.broadcast(x + 1, ranks.count() - 1)}
+
+
+def in_pairs(x):
+    tx.ops.send(x * 2, 0, source=1)
+    return tx.ops.all_reduce(tx.ops.recv(x.shape, "f32", 1, destination=0) + x)
+
+
+def _inputs(rank, size):
+    x, whole = normal(size, seed=rank), np.array([2, -3, 7], np.int32) + rank
+    return x, whole, whole.astype(np.int64) << 40, x.astype(ml_dtypes.bfloat16)
+
+
+def check_collectives(target, simulate, sizes=(37, 0)):
+    groups = tx.compile(in_groups, target, simulate=simulate)
+    pairs = tx.compile(tx.op(in_pairs, x="f32[N]"), target, simulate=simulate) if ranks.count() == 2 else None
+    for size in sizes:
+        x, whole, long, half = map(np.stack, zip(*(_inputs(rank, size) for rank in range(ranks.count()))))
+        reduced = (x.sum(0), x.prod(0), x.min(0), x.max(0), x.mean(0), whole.prod(0), long.sum(0))
+        assert_close(groups(*_inputs(ranks.rank(), size)), (*reduced, half, x[-1] + 1))
+        if pairs:
+            assert_close(pairs(x[ranks.rank()]), x[0] + 3 * x[1])
+
+
+def every_collective():
+    for target in SIMULATED:
+        check_collectives(target, True)
+    with standin.installed() as cupy:
+        check_collectives("cuda:sm_90", False, (37, 37, 37, 0))
+        assert cupy.counts["exchanges"] == 3 * (9 + 2 * (ranks.count() - 1)) + 2
+        assert (cupy.counts["captures"], cupy.counts["replays"]) == (1, 2)
+
+        # Rank 1 changes its addresses when rank 0 does not.
+        module = tx.compile(tx.op(x="f32[N]")(lambda x: tx.ops.all_reduce(x)), "cuda:sm_90")
+        with cupy.Device(ranks.rank()):
+            x, y, out = (cupy.asarray(np.full(5, value, np.float32)) for value in (1, 10, 0))
+            for turn in (0, 0, 0, 1, 1, 0, 1, 1):
+                module.run({"x": y if turn and ranks.rank() else x}, out=dict.fromkeys(module.outputs, out))
+                assert_close(out.get(), np.full(5, 1 + (10 if turn else 1) * (ranks.count() - 1), np.float32))
+
+
+def write_llama(folder):
+    """Three cached heads do not divide between two ranks."""
+    width, inner, heads, cached, size, vocabulary = 48, 80, 6, 3, 8, 64
+    config = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": width, "intermediate_size": inner}
+    config |= {"num_attention_heads": heads, "num_key_value_heads": cached, "vocab_size": vocabulary}
+    shapes = {"model.embed_tokens": (vocabulary, width), "lm_head": (vocabulary, width), "model.norm": (width,)}
+    layer = {"input_layernorm": (width,), "post_attention_layernorm": (width,), "mlp.down_proj": (width, inner)}
+    layer |= {
+        f"self_attn.{part}_proj": (count * size, width) for part, count in zip("qkvo", (heads, cached, cached, heads))
+    }
+    layer |= {f"mlp.{part}_proj": (inner, width) for part in ("gate", "up")}
+    shapes |= {f"model.layers.{number}.{name}": shape for number in range(2) for name, shape in layer.items()}
+    weights = {
+        f"{name}.weight": normal(*shape, seed=seed) / 3 + (len(shape) == 1)
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+    Path(folder, "config.json").write_text(json.dumps(config))
+    save_file(weights, Path(folder, "model.safetensors"))
+
+
+def tokens(folder, target, simulate=False):
+    return list(Generator(folder, target, simulate=simulate, capacity=16).tokens(PROMPT, NEW_TOKENS))
+
+
+def check_llama(folder, expected, target):
+    if target != "standin":
+        assert tokens(folder, target, simulate=True) == expected, target
+        return
+    with standin.installed() as cupy, cupy.Device(ranks.rank()):
+        assert tokens(folder, "cuda:sm_90") == expected
+        # The prompt and the first step are launched directly.
+        assert (cupy.counts["captures"], cupy.counts["replays"]) == (1, NEW_TOKENS - 2)
+        assert cupy.counts["exchanges"] >= 4 * NEW_TOKENS * (ranks.count() - 1)
+
+
+def llama(folder, expected):
+    for target in (*SIMULATED, "standin"):
+        check_llama(folder, json.loads(expected), target)
+
+
+def on_card(target):
+    """The stand-in SDK finds the transport of its simulator in the environment."""
+    from texpr.runtime.communicator import Communicator
+
+    communicator = Communicator()
+    os.environ["FAKE_TRANSPORT"] = str(communicator.table[0])
+    check_collectives(target, False)
+
+
+if __name__ == "__main__":
+    ranks.count()  # from here, a failure ends every rank
+    globals()[sys.argv[1]](*sys.argv[2:])
+    print("done")
