@@ -1,32 +1,20 @@
-"""What each rank does in the tests of collectives: `python -m tests.targets.ranked FUNCTION ARGUMENT...`."""
+"""What each rank does in the tests of collectives."""
 
 import json
 import os
-import shutil
-import subprocess
-import sys
-import sysconfig
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
 
 import texpr as tx
 from tests.support import assert_close, normal
 from tests.targets.cuda import standin
 from texpr import ranks
 from texpr.models import Generator
+from texpr.runtime.communicator import Communicator
 
 SIMULATED = ("cuda:sm_80", "bang", "xpu")
 PROMPT, NEW_TOKENS = [3, 41, 17, 8, 29], 7
-
-
-def on_two_ranks(function, *arguments, **variables):
-    mpiexec = shutil.which("mpiexec", path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]))
-    command = [mpiexec, "-n", "2", sys.executable, "-m", __name__, function.__name__, *map(str, arguments)]
-    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0 and result.stdout.count("done") == 2, result.stdout + result.stderr
 
 
 @tx.op(x="f32[N]", whole="i32[3]", long="i64[3]", half="bf16[N]")
@@ -74,26 +62,6 @@ def every_collective():
                 assert_close(out.get(), np.full(5, 1 + (10 if turn else 1) * (ranks.count() - 1), np.float32))
 
 
-def write_llama(folder):
-    """Three cached heads do not divide between two ranks."""
-    width, inner, heads, cached, size, vocabulary = 48, 80, 6, 3, 8, 64
-    config = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": width, "intermediate_size": inner}
-    config |= {"num_attention_heads": heads, "num_key_value_heads": cached, "vocab_size": vocabulary}
-    shapes = {"model.embed_tokens": (vocabulary, width), "lm_head": (vocabulary, width), "model.norm": (width,)}
-    layer = {"input_layernorm": (width,), "post_attention_layernorm": (width,), "mlp.down_proj": (width, inner)}
-    layer |= {
-        f"self_attn.{part}_proj": (count * size, width) for part, count in zip("qkvo", (heads, cached, cached, heads))
-    }
-    layer |= {f"mlp.{part}_proj": (inner, width) for part in ("gate", "up")}
-    shapes |= {f"model.layers.{number}.{name}": shape for number in range(2) for name, shape in layer.items()}
-    weights = {
-        f"{name}.weight": normal(*shape, seed=seed) / 3 + (len(shape) == 1)
-        for seed, (name, shape) in enumerate(shapes.items())
-    }
-    Path(folder, "config.json").write_text(json.dumps(config))
-    save_file(weights, Path(folder, "model.safetensors"))
-
-
 def tokens(folder, target, simulate=False):
     return list(Generator(folder, target, simulate=simulate, capacity=16).tokens(PROMPT, NEW_TOKENS))
 
@@ -116,14 +84,6 @@ def llama(folder, expected):
 
 def on_card(target):
     """The stand-in SDK finds the transport of its simulator in the environment."""
-    from texpr.runtime.communicator import Communicator
-
     communicator = Communicator()
     os.environ["FAKE_TRANSPORT"] = str(communicator.table[0])
     check_collectives(target, False)
-
-
-if __name__ == "__main__":
-    ranks.count()  # from here, a failure ends every rank
-    globals()[sys.argv[1]](*sys.argv[2:])
-    print("done")

@@ -11,6 +11,7 @@ import sys
 import pytest
 
 import texpr as tx
+from tests.distributed.launch import passes_on_ranks
 from tests.targets import ranked
 from tests.targets.exported import WEIGHT, fake_sdk, make, step, step_inputs
 
@@ -71,9 +72,11 @@ def test_a_module_runs_on_the_card_and_keeps_its_memory(sdk):
     assert (root / "commands").read_text() == commands  # the library came from the cache
 
 
-def test_two_ranks_exchange_through_the_vendors_library(sdk):
+def test_two_ranks_exchange_through_the_vendors_library(sdk, monkeypatch):
     target, _, variables = sdk
-    ranked.on_two_ranks(ranked.on_card, target, **variables)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    passes_on_ranks(2, ranked.on_card, target)
 
 
 def test_verify_uses_the_card_and_says_so(sdk):

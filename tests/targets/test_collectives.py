@@ -6,6 +6,8 @@ import re
 import pytest
 
 import texpr as tx
+from tests.distributed.launch import passes_on_ranks
+from tests.models import checkpoints
 from tests.support import normal
 from tests.targets import ranked
 from tests.targets.cuda import standin
@@ -18,15 +20,14 @@ TOTAL = tx.op(x="f32[N]")(lambda x: tx.ops.all_reduce(x))
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    ranked.write_llama(folder)
+    folder = checkpoints.llama(tmp_path_factory.mktemp("llama"))
     expected = ranked.tokens(folder, "cpu")
     assert len(set(expected)) > 4
     return folder, expected
 
 
 def test_every_collective_on_two_ranks():
-    ranked.on_two_ranks(ranked.every_collective)
+    passes_on_ranks(2, ranked.every_collective)
 
 
 @pytest.mark.parametrize("target", [*ranked.SIMULATED, "standin"])
@@ -35,7 +36,7 @@ def test_a_llama_decodes_as_on_the_cpu(llama, target):
 
 
 def test_a_llama_decodes_the_same_on_two_ranks(llama):
-    ranked.on_two_ranks(ranked.llama, *llama)
+    passes_on_ranks(2, ranked.llama, *llama)
 
 
 @pytest.mark.parametrize("target", ranked.SIMULATED)

@@ -25,20 +25,19 @@ class Graphs:
 
     def run(self, key: Hashable, launch: Callable[[Any], None], stream: Any, agree: Agree | None = None) -> None:
         """Does on `stream`, exactly once, what `launch` does on the stream that it is given."""
-        graph, mark = self._graphs.get(key) or (None, self._sight(key))
+        mark = self._graphs[key][1] if key in self._graphs else self._sight(key)
         if agree:
             mark = agree(mark)
         if mark == NEW:
             return launch(stream)
         if mark == DUE:
-            graph = self._capture(launch)
-            self._graphs[key] = graph, next(_shared_captures) if agree else 0
+            self._graphs[key] = self._capture(launch), next(_shared_captures) if agree else 0
             self._sightings.pop(key, None)
             if len(self._graphs) > MOST_GRAPHS:
                 self._graphs.popitem(last=False)
                 self._patience += 1  # more keys are in use than fit, so captures must become rare
         self._graphs.move_to_end(key)
-        graph.launch(stream)
+        self._graphs[key][0].launch(stream)
 
     def _sight(self, key: Hashable) -> int:
         sightings = self._sightings[key] = self._sightings.pop(key, 0) + 1
