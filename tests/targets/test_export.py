@@ -183,9 +183,8 @@ def test_a_failure_leaves_things_as_they_were(earlier, tmp_path, monkeypatch):
 
 
 def test_what_cannot_be_exported_is_refused(tmp_path):
-    for target in ("cpu", "reference"):
-        with pytest.raises(NotImplementedError, match="only the accelerator targets"):
-            tx.compile(SCALE, target).export(tmp_path / "out")
+    with pytest.raises(NotImplementedError, match="the reference cannot be exported"):
+        tx.compile(SCALE, "reference").export(tmp_path / "out")
     with pytest.raises(NotImplementedError, match="cannot address x"):
         tx.compile(SCALE, "bang", dims={"N": 1 << 29}).export(tmp_path / "out")
     for path in (None, ""):

@@ -63,7 +63,7 @@ class Backend(Runner):
 
     def exported(self, program: Program) -> Files:
         """A folder that builds and runs without Python. `program` is the one that was compiled."""
-        raise Unsupported("only the accelerator targets (bang, xpu, cuda) can be exported so far")
+        raise Unsupported("the reference cannot be exported; choose cpu, cuda, bang or xpu")
 
     def snapshot(self) -> Runner | None:
         """All that runs the program, if it can be pickled and started again without the compiler."""

@@ -89,6 +89,17 @@ class Collectives:
 
 
 @dataclass(frozen=True)
+class Native:
+    """Code for a processor, which texpr compiles itself."""
+
+    architecture: str
+    features: tuple[str, ...]  # that it needs, as `__builtin_cpu_supports` names them
+    objects: Mapping[str, bytes]
+    threads: int | None
+    most_threads: int
+
+
+@dataclass(frozen=True)
 class Platform:
     card: str  # such as "a Cambricon MLU"
     suffix: str  # of a file of kernels
@@ -99,7 +110,8 @@ class Platform:
     build: Build
     collectives: Collectives
     missing_card: Callable[[Mapping[str, Path]], str | None]  # asks the runtime, given each part's folder
-    standalone: Callable[[], Standalone]
+    standalone: Callable[[], Standalone] | None  # the simulator
+    native: Native | None = None
 
     def with_collectives(self) -> "Platform":
         old, more = self.build, self.collectives

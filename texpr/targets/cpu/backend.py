@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from texpr.codegen.loop import Function
 from texpr.errors import Unavailable
+from texpr.ir.program import Program
 from texpr.runtime.backend import Generated, Run, Runner
+from texpr.runtime.folders import Files
 from texpr.schedule.host import host_program
 from texpr.schedule.scheduler import Schedule
 from texpr.targets.cpu import jit
@@ -18,7 +20,7 @@ from texpr.targets.cpu.machine import Processor, missing
 class CpuBackend(Generated):
     def __init__(self, schedule: Schedule, processor: Processor, threads: int | None, reuse_memory: bool) -> None:
         super().__init__(schedule, host_program(schedule, pooled=True, reuse=reuse_memory))
-        self.processor = processor
+        self.processor, self.threads = processor, threads
         self.executable = None
         if missing(processor) is None:
             code, host = jit.object_code(self.source, processor), self.host
@@ -39,6 +41,14 @@ class CpuBackend(Generated):
             name, lacks = self.schedule.machine.name, missing(self.processor)
             raise Unavailable(f"running {name} code needs {lacks}; the target cpu suits this host")
         return self.executable.prepare(dims)
+
+    def exported(self, program: Program) -> Files:
+        # Only an export needs these, and every start of the cpu target would pay for importing them.
+        from texpr.targets.cpu.platform import platform
+        from texpr.targets.export.folder import Export
+
+        weights = self.executable.weights if self.executable else self.load_weights()
+        return Export(program, self, platform(self.processor, self.source, self.threads), weights).files()
 
     def snapshot(self) -> Runner | None:
         return self.executable

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,13 @@ def assembly(source: str, processor: Processor) -> str:
     return str(machine.emit_assembly(module))
 
 
+def file_code(file: str, architecture: str) -> bytes:
+    """One of the files beside this one, for any processor of an architecture."""
+    pause = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.isb(i32 15)"}
+    source = Path(__file__).with_name(file).read_text().replace("$PAUSE", pause.get(architecture, ""))
+    return object_code(source, replace(PROCESSORS["baseline"], architecture=architecture))
+
+
 def identity(processor: Processor) -> str:
     """All that machine code depends on, beside its source."""
     return f"{llvm.llvm_version_info} {_describe(processor)} {processor}"
@@ -85,9 +93,7 @@ def _link(code: bytes, exports: list[str], imports: dict[str, int]) -> Any:
 
 @functools.cache
 def _pool() -> Any:
-    pause = {"x86_64": "pause", "aarch64": "isb"}.get(host_architecture(), "")
-    source = Path(__file__).with_name("pool.ll").read_text().replace("$PAUSE", pause)
-    library = _link(object_code(source, PROCESSORS["baseline"]), ["texpr.parallel", "texpr.reset"], {})
+    library = _link(file_code("pool.ll", host_architecture()), ["texpr.parallel", "texpr.reset"], {})
     # Its threads run this code until the process ends, so it must never be unloaded.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, _engine())))
     reset = ctypes.CFUNCTYPE(None)(library["texpr.reset"])

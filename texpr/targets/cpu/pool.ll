@@ -125,7 +125,7 @@ rise:
 
 ; One turn of a spin. Now and then it yields, in case the awaited thread needs this core.
 define internal void @relax(i64 %spins) {
-  call void asm sideeffect "$PAUSE", ""()
+  $PAUSE
   %phase = and i64 %spins, 1023
   %due = icmp eq i64 %phase, 1023
   br i1 %due, label %yield, label %done
@@ -237,3 +237,5 @@ declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @sched_yield()
+declare void @llvm.x86.sse2.pause()
+declare void @llvm.aarch64.isb(i32)

@@ -15,7 +15,7 @@ from texpr.runtime.backend import Generated
 from texpr.runtime.folders import Files
 from texpr.runtime.samples import TOLERANCES
 from texpr.targets.export import data
-from texpr.targets.export.makefile import makefile, simulator_files
+from texpr.targets.export.makefile import makefile_words, simulator_files
 from texpr.targets.export.sizes import Sizes
 from texpr.targets.export.text import fill, string, table
 from texpr.targets.platform import Group, Platform, Runtime
@@ -43,12 +43,15 @@ class Export:
 
     def library(self) -> dict[str, str]:
         """The text that the shared library is built from."""
-        return {
+        native = (
+            {"native.hpp": self.fill("native.h", ENTRY=self.backend.host.function.name)} if self.platform.native else {}
+        )
+        return native | {
             self.name + self.platform.suffix: self.backend.source,
             f"{self.name}.h": self._header(),
             "interface.cc": self._interface(),
             "platform.hpp": self.fill("platform.h", **_words(self.platform.runtime)),
-            "Makefile": makefile(self.name, self.machine, self.platform),
+            "Makefile": self.fill("build.mk", **makefile_words(self.platform)),
         }
 
     def weights_file(self) -> data.Pieces:
@@ -61,6 +64,7 @@ class Export:
                 raise Unsupported(f"{self.machine} cannot address {name}, which has {size:,} bytes")
         texts = self.library() | {"main.cc": self._main(), "README.md": self._readme()}
         small = {name: text.encode() for name, text in texts.items()} | simulator_files(self.platform)
+        small |= self.platform.native.objects if self.platform.native else {}
         alone = not self.exchanges or ranks.count() == 1  # otherwise the reference would wait for the other ranks
         samples = data.samples_file(self.id, data.samples(self.program) if alone else [])
         binary = {"weights.bin": self.weights_file(), "samples.bin": samples}
@@ -70,6 +74,14 @@ class Export:
         formats = {"VERSION": data.VERSION, "WEIGHTS_MAGIC": data.WEIGHTS_MAGIC, "SAMPLES_MAGIC": data.SAMPLES_MAGIC}
         values |= {"EXCHANGES": self.exchanges, "RANK": ranks.rank(), "RANKS": ranks.count(), **formats}
         values |= _words(self.platform.collectives.group, "GROUP_")
+        native = self.platform.native
+        values |= {"NATIVE": native, "MPI": native and self.exchanges, "KERNELS": self.name + self.platform.suffix}
+        if native:
+            values |= {"OBJECTS": " ".join(native.objects)}
+            values |= {"THREADS": native.threads or 0, "MOST_THREADS": native.most_threads}
+            cross = f"$(if $(filter {native.architecture},$(shell uname -m)),g++,{native.architecture}-linux-gnu-g++)"
+            values["COMPILER"] = "mpicxx" if self.exchanges else cross
+            values["FEATURES"] = " ".join(f'REQUIRE("{name}");' for name in native.features) or "// It needs none."
         return fill(template, NAME=self.name, MACHINE=self.machine, PROGRAM_ID=hex(self.id), **values)
 
     def _signature(self) -> list[str]:
@@ -98,6 +110,7 @@ class Export:
             ALIGNMENT=f"{alignment} bytes" if alignment > 1 else "their elements",
             POSITIONS="\n".join(positions),
             MOST_AXES=max(1, *(len(stage.shape) for stage in program.outputs.values())),
+            MEMORY="host" if self.platform.native else "device",
             QUEUE=self.platform.runtime.queue,
         )
 
@@ -118,7 +131,7 @@ class Export:
             table("size_t", "kWeightBytes", (weight.nbytes for weight in self.weights)),
             table("const char*", "kFaults", faults),
         ]
-        sizes = Sizes(host.interface)
+        sizes = Sizes(host.interface, "native::workers()" if self.platform.native else "1")
         return self.fill(
             "interface.cc",
             ENTRY=host.function.name,
@@ -142,7 +155,6 @@ class Export:
         return self.fill(
             "readme.md",
             SIGNATURE="\n".join(self._signature()).encode(errors="backslashreplace").decode(),
-            KERNELS=self.name + self.platform.suffix,
             NEEDS=" and ".join(f"{part.what} (`{part.variable}`)" for part in self.platform.parts),
             CARD=self.platform.card,
         )

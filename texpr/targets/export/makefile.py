@@ -1,9 +1,8 @@
-"""An exported folder's Makefile, and its copy of the simulator."""
+"""What goes into an exported folder's Makefile, and its copy of the simulator."""
 
 import shlex
 from pathlib import Path
 
-from texpr.targets.export.text import fill
 from texpr.targets.platform import Part, Platform
 
 
@@ -24,31 +23,33 @@ def _check(part: Part) -> str:
     return f"\t@{found} || \\\n\t  {{ echo {shlex.quote(advice)} >&2; exit 1; }}"
 
 
-def makefile(name: str, machine: str, platform: Platform) -> str:
-    build, simulator = platform.build, platform.standalone()
-    return fill(
-        "build.mk",
-        NAME=name,
-        MACHINE=machine,
-        KERNELS=name + platform.suffix,
-        PARTS="\n".join(map(_setting, platform.parts)),
-        CHECKS="\n".join(map(_check, platform.parts)),
-        COMPILE_KERNELS=build.kernels,
-        COMPILE_HOST=build.host,
-        LINK=build.link,
-        LIBRARIES=build.libraries,
-        SIM_SED=shlex.quote(simulator.sed),
-        SIM_KERNEL_FLAGS=shlex.join(simulator.kernel_flags),
-        SIM_HOST_FLAGS=shlex.join(simulator.host_flags),
-        SIM_RUNTIME_FLAGS=shlex.join(simulator.runtime_flags),
-        SIM_LINK_FLAGS=shlex.join(simulator.link_flags),
-    )
+def makefile_words(platform: Platform) -> dict[str, str]:
+    build = platform.build
+    words = {
+        "PARTS": "\n".join(map(_setting, platform.parts)),
+        "CHECKS": "\n".join(map(_check, platform.parts)),
+        "COMPILE_KERNELS": build.kernels,
+        "COMPILE_HOST": build.host,
+        "LINK": build.link,
+        "LIBRARIES": build.libraries,
+    }
+    if platform.standalone is None:
+        return words
+    simulator = platform.standalone()
+    return words | {
+        "SIM_SED": shlex.quote(simulator.sed),
+        "SIM_KERNEL_FLAGS": shlex.join(simulator.kernel_flags),
+        "SIM_HOST_FLAGS": shlex.join(simulator.host_flags),
+        "SIM_RUNTIME_FLAGS": shlex.join(simulator.runtime_flags),
+        "SIM_LINK_FLAGS": shlex.join(simulator.link_flags),
+    }
 
 
 def simulator_files(platform: Platform) -> dict[str, bytes]:
+    folders = platform.standalone().folders if platform.standalone else {}
     return {
         f"{name}/{path.relative_to(folder).as_posix()}": path.read_bytes()
-        for name, folder in platform.standalone().folders.items()
+        for name, folder in folders.items()
         for path in sorted(folder.rglob("*"))
         if path.suffix in (".h", ".cc")
     }

@@ -38,10 +38,10 @@ def _type(dtype: DType) -> str | None:
 
 
 class Sizes:
-    def __init__(self, interface: Interface) -> None:
+    def __init__(self, interface: Interface, workers: str) -> None:
         self.interface = interface
         self.names = {var: f"Size(dims[{number}])" for number, var in enumerate(interface.dims)}
-        self.names[interface.workers] = "Size(1)"
+        self.names[interface.workers] = f"Size({workers})"
 
     def index(self, x: Index) -> str:
         def spell(atom: ix.Atom) -> str:

@@ -2,7 +2,7 @@
 //
 @SIGNATURE@
 //
-// Tensors are dense, row-major, in device memory, and aligned to @ALIGNMENT@.
+// Tensors are dense, row-major, in @MEMORY@ memory, and aligned to @ALIGNMENT@.
 // The pointer to an empty one may be null.
 #ifndef TEXPR_@NAME@_INCLUDED
 #define TEXPR_@NAME@_INCLUDED
@@ -22,7 +22,7 @@ typedef enum {
   TEXPR_BAD_DIMS = 2,      // a size is negative, or breaks one of the program's requirements
   TEXPR_TOO_LARGE = 3,     // a size is beyond what the device addresses
   TEXPR_BAD_WEIGHTS = 4,   // the weights cannot be read, or belong to another program
-  TEXPR_DEVICE_ERROR = 5,  // the vendor's runtime failed
+  TEXPR_DEVICE_ERROR = 5,  // the runtime failed, or the processor is of the wrong kind
   TEXPR_FAULT = 6          // the data held a bad index
 } texpr_status;
 #endif
@@ -39,7 +39,7 @@ typedef struct {
   size_t bytes;
 } @NAME@_shape;
 
-// Uploads weights.bin to the current device. The path may be null if the program has no weights.
+// Reads weights.bin into @MEMORY@ memory. The path may be null if the program has no weights.
 texpr_status @NAME@_create(@NAME@_model** model, const char* weights_path);
 
 @IF EXCHANGES@
@@ -51,10 +51,15 @@ texpr_status @NAME@_set_communicator(@NAME@_model* model, void* communicator);
 // Fills one shape for each output.
 texpr_status @NAME@_output_shapes(const int64_t* dims, @NAME@_shape* shapes);
 
-// The device memory that a run needs. It needs no alignment or clearing, and holds nothing between runs.
+// The @MEMORY@ memory that a run needs. It needs no alignment or clearing, and holds nothing between runs.
 texpr_status @NAME@_workspace_size(const int64_t* dims, size_t* bytes);
 
+@IF NATIVE@
+// Runs the kernels, and returns when they are done. `queue` is ignored, here and below.
+@END@
+@UNLESS NATIVE@
 // Puts the kernels on `queue`, a @QUEUE@, and returns without waiting for them.
+@END@
 // An inout tensor is updated in place: pass the same pointer as an input and as an output.
 // Otherwise, what is written must overlap nothing.
 texpr_status @NAME@_run(@NAME@_model* model, void* queue, const int64_t* dims,

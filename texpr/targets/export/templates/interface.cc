@@ -13,8 +13,13 @@
 #include <vector>
 
 #include "platform.hpp"
+@IF NATIVE@
+#include "native.hpp"
+@END@
+@UNLESS NATIVE@
 
 extern "C" platform::Status @ENTRY@(platform::Queue queue, const int64_t* dims, void* const* buffers);
+@END@
 
 namespace {
 
@@ -218,6 +223,10 @@ struct @NAME@_model {
 texpr_status @NAME@_create(@NAME@_model** model, const char* weights_path) {
   if (!model) return fail(TEXPR_BAD_ARGUMENT, "model is null");
   *model = nullptr;
+@IF NATIVE@
+  if (const char* feature = native::missing_feature())
+    return fail(TEXPR_DEVICE_ERROR, "this is code for @MACHINE@, but the processor lacks %s", feature);
+@END@
   auto* made = new @NAME@_model();
   texpr_status status = load_weights(weights_path, made->weights.data());
   if (!status) status = on_device(platform::allocate(&made->fault, sizeof(int32_t)), "allocating the fault flag");
@@ -296,7 +305,12 @@ texpr_status @NAME@_run(@NAME@_model* model, void* queue, const int64_t* dims,
 @IF EXCHANGES@
   *next++ = model->communicator;
 @END@
+@IF NATIVE@
+  return on_device(native::launch<kDims>(dims, buffers, next - buffers), "a collective");
+@END@
+@UNLESS NATIVE@
   return on_device(@ENTRY@(platform::Queue(queue), dims, buffers), "@LAUNCH@");
+@END@
 }
 
 texpr_status @NAME@_check(@NAME@_model* model, void* queue) {
