@@ -13,10 +13,10 @@ test: .venv/installed-dev
 test-models: .venv/installed-peers
 	$(PYTEST) -n auto -m "models and not long"
 
-test-long: .venv/installed-peers
+test-long: .venv/installed-peers .venv/installed-nccl
 	$(PYTEST) -n auto -m long
 
-test-gpu: .venv/installed-gpu
+test-gpu: .venv/installed-gpu .venv/installed-nccl
 	TEXPR_TEST_GPU=1 $(PYTEST) -n auto -m "not long" -k cuda
 
 lint: .venv/installed-dev
@@ -54,6 +54,10 @@ $(BIN)/python:
 .venv/installed-peers: .venv/installed-dev-llm
 	$(BIN)/pip install -q -e ".[peers]"
 	$(BIN)/pip install -q --no-deps rapidocr
+	touch $@
+
+.venv/installed-nccl: | $(BIN)/python
+	$(BIN)/pip install -q nvidia-nccl-cu13
 	touch $@
 
 .venv/installed-gpu: .venv/installed-dev-llm

@@ -8,7 +8,7 @@ import pytest
 import texpr as tx
 from tests.distributed.launch import passes_on_ranks
 from tests.models import checkpoints
-from tests.support import normal
+from tests.support import ON_GPU, normal
 from tests.targets import ranked
 from tests.targets.cuda import standin
 from tests.targets.exported import make, make_sim
@@ -73,6 +73,11 @@ def test_a_missing_nccl_is_named(monkeypatch):
     monkeypatch.setattr(standin.nccl, "available", False)
     with standin.installed(), pytest.raises(tx.TexprError, match="need NCCL"):
         tx.compile(TOTAL, "cuda:sm_90")(normal(4))
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_one_rank_on_cuda_itself():
+    ranked.check_collectives("cuda", False, (37, 37, 37, 0))
 
 
 @pytest.mark.long

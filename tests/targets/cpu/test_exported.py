@@ -16,6 +16,7 @@ from tests.ops.cases import CASES
 from tests.support import assert_close, normal
 from tests.targets.exported import make, step
 from texpr import ranks
+from texpr.targets.export import data
 
 HERE = Path(__file__).parent
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
@@ -38,8 +39,8 @@ def link(folder, compiler, source, *libraries):
 
 def call(folder, dims, arrays, emulator=(), **variables):
     given = [np.array(dims, np.int64), *(part for array in arrays for part in (np.int64(array.nbytes), array))]
-    data, environment = b"".join(part.tobytes() for part in given), os.environ | variables
-    return subprocess.run([*emulator, "./caller"], input=data, cwd=folder, env=environment, capture_output=True)
+    text, environment = b"".join(part.tobytes() for part in given), os.environ | variables
+    return subprocess.run([*emulator, "./caller"], input=text, cwd=folder, env=environment, capture_output=True)
 
 
 def unpacked(result, likes):
@@ -87,7 +88,7 @@ def test_a_processor_of_the_wrong_kind_is_an_error(tmp_path):
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_the_operators_on_aarch64(batch, tmp_path):
+def test_the_operators_on_aarch64(batch, tmp_path, monkeypatch):
     """The cases are the outputs of one program, so that it is built and started once."""
     cases = [(case.name, *case.op()) for case in CASES[batch::BATCHES]]
     arrays = [array for _, _, own in cases for array in own]
@@ -106,6 +107,7 @@ def test_the_operators_on_aarch64(batch, tmp_path):
     whole.__name__ = "f"
     op = tx.op(whole, **dict(zip(names.split(", "), types)))
     expected = dict(zip(op._program().outputs, tx.compile(op, "reference")(*arrays)))
+    monkeypatch.setattr(data, "samples", lambda program: [])  # they are slow to make, and the cases replace them
     tx.compile(op, "cpu:neon").export(tmp_path)
     built(tmp_path, "build/libf.a")
     link(tmp_path, ARM, "pipe.c", *STATIC)

@@ -84,6 +84,10 @@ const char* broken_requirement([[maybe_unused]] const int64_t* dims) {
   return nullptr;
 }
 
+// For a large model, GCC would take far longer to optimise this than to build all the rest.
+#ifndef __clang__
+__attribute__((optimize("O0")))
+#endif
 void find_sizes([[maybe_unused]] const int64_t* dims, Plan& plan) {
 @SIZES@
 }
