@@ -14,9 +14,10 @@ from texpr.graph.precision import rules_of
 from texpr.onnx.file import ModelFile, from_proto
 from texpr.operator import Op
 from texpr.runtime.module import Module
+from texpr.saved import SavedOp
 from texpr.targets.registry import Options
 
-_SUFFIXES = (".tx", ".py", ".onnx")
+_SUFFIXES = (".tx", ".py", ".onnx", ".txm")
 
 
 def _from_text(text: str, origin: str, folder: Path) -> dict[str, Op]:
@@ -54,7 +55,7 @@ def _from_python(path: Path) -> dict[str, Op]:
     return {name: value for name, value in found.items() if value.__module__ == spec.name} or found
 
 
-def load_all(source: str | os.PathLike[str]) -> dict[str, Op]:
+def load_all(source: str | os.PathLike[str], native: bool = True) -> dict[str, Op]:
     """The ops of a file by name; just one if the path ends in `:name`."""
     text, name = os.fspath(source), None
     head, _, tail = text.rpartition(":")
@@ -68,8 +69,9 @@ def load_all(source: str | os.PathLike[str]) -> dict[str, Op]:
         raise InvalidValue(f"cannot tell what {path} holds: its name must end in {', '.join(_SUFFIXES)}")
     if not os.access(path, os.R_OK):
         raise InvalidValue(f"no permission to read {path}")
-    if suffix == ".onnx":
-        found: dict[str, Op] = {path.stem: ModelFile(path)}
+    if suffix in (".onnx", ".txm"):
+        model: Op = ModelFile(path) if suffix == ".onnx" else SavedOp(path, native)
+        found = {model.__name__: model}
     else:
         found = _from_python(path) if suffix == ".py" else _from_text(_decoded(path), str(path), path.parent)
     return _narrowed(found, name, str(path))
@@ -91,11 +93,14 @@ def _only(found: dict[str, Op], origin: str, how: str) -> Op:
     return chosen
 
 
-def load(source: str | os.PathLike[str]) -> Op:
-    """Reads "model.onnx", "ops.tx:name" or "ops.py:name". The name is optional if there is one op."""
+def load(source: str | os.PathLike[str], *, native: bool = True) -> Op:
+    """Reads "model.onnx", "model.txm", "ops.tx:name" or "ops.py:name". The name is optional if there is one op.
+
+    Without `native`, the machine code in a .txm file is left unread.
+    """
     if not isinstance(source, str | os.PathLike):
         raise InvalidType(f"tx.load takes a path, not {type(source).__name__}")
-    found = load_all(source)
+    found = load_all(source, native)
     return _only(found, os.fspath(source), f"as in {os.fspath(source)}:{next(iter(found))}")
 
 

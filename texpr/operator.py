@@ -20,9 +20,12 @@ from texpr.ir.index import Var
 from texpr.ir.program import Program, TensorType
 from texpr.ir.text import Names, program_text
 from texpr.pipeline import build
-from texpr.runtime.arguments import DeviceArray, element_type, is_array, on_gpu, view
+from texpr.runtime.arguments import DeviceArray, element_type, form_of, is_array, on_gpu, view
 from texpr.runtime.module import Module
 from texpr.targets.registry import Options
+
+_PLAIN = (type(None), bool, int, float, str)  # which their repr tells apart, and which cannot change
+_MOST_CALLS = 512
 
 
 def _parse_types(types: Mapping[str, Any]) -> dict[str, TensorType]:
@@ -74,12 +77,21 @@ def _fingerprint(name: str, value: Any) -> Hashable:
     return type(value), repr(value) if isinstance(value, float | np.floating) else value
 
 
+def _is_fixed(value: Any) -> bool:
+    return type(value) in _PLAIN or (type(value) is tuple and all(map(_is_fixed, value)))
+
+
+class _Place(int):
+    """Stands for the argument at this place in a call."""
+
+
 class Op:
     """An operator. Call it on arrays to run it where they lie, or on symbolic tensors inside another op."""
 
     def __init__(self, name: str, define: Callable[[], Definition]) -> None:
         self._define = define
         self._modules: dict[Hashable, Module] = {}
+        self._calls: dict[Hashable, tuple[Module, list[int]]] = {}  # and where each input is among the arguments
         self._default: Program | None = None
         self.__name__ = name
 
@@ -134,6 +146,19 @@ class Op:
         return program
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A call like an earlier one, with NumPy arrays and plain values, goes straight to its module."""
+        values = (*args, *kwargs.values())
+        try:
+            call = (tuple(kwargs), *[repr(value) if type(value) in _PLAIN else form_of(value) for value in values])
+            known = self._calls.get(call)
+        except (AttributeError, TypeError):
+            return self._call(args, kwargs, None)
+        if known is None:
+            return self._call(args, kwargs, call)
+        results = known[0]._run(tuple(map(values.__getitem__, known[1])), {}, True)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], call: Hashable) -> Any:
         definition = self._definition
         arguments = definition.bind(args, kwargs)
         # Outside any op, a tx.constant beside arrays is a weight of this call.
@@ -151,7 +176,7 @@ class Op:
                 items = [value] if is_array(value) else value
                 arrays = [_view(item, name) for item in items]
                 key.append((is_array(value), *((a.dtype, *(size == 1 for size in a.shape)) for a in arrays)))
-                inputs += [array if type(array) is np.ndarray else item for array, item in zip(arrays, items)]
+                inputs += items
             else:
                 key.append(_fingerprint(name, value))
         if not inputs and trace.active():
@@ -164,7 +189,27 @@ class Op:
         module = self._modules.get(tuple(key))
         if module is None:
             module = self._modules[tuple(key)] = build(self._specialised(arguments), target, Options())
+        if call is not None and inputs:
+            self._remember(call, module, args, kwargs)
         return module(*inputs)
+
+    def _remember(self, call: Hashable, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        values, definition = (*args, *kwargs.values()), self._definition
+        if any(type(value) not in (np.ndarray, *_PLAIN) for value in values):
+            return
+        numbers = [_Place(number) for number in range(len(values))]
+        places = definition.bind(numbers[: len(args)], dict(zip(kwargs, numbers[len(args) :])))
+        inputs: list[int] = []
+        for parameter in definition.parameters:
+            place = places[parameter.name]
+            if isinstance(place, _Place) or parameter.name == definition.rest:
+                given = place if isinstance(place, list) else [place]
+                inputs += [n for n in given if parameter.type is not None or type(values[n]) is np.ndarray]
+            elif parameter.type is not None or not _is_fixed(place):  # a default that is an input, or may change
+                return
+        if len(self._calls) >= _MOST_CALLS:
+            self._calls.clear()
+        self._calls[call] = module, inputs
 
     def _specialised(self, arguments: dict[str, Any]) -> Program:
         """The program for a call. An untyped array gives its rank, its dtype and its axes of size 1."""

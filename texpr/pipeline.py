@@ -2,7 +2,7 @@
 
 import functools
 
-from texpr import ranks
+from texpr import ranks, txm
 from texpr.graph.inline import fold_constants, inline
 from texpr.graph.integers import fold_quantisation
 from texpr.graph.layout import choose_layouts
@@ -12,14 +12,18 @@ from texpr.graph.precision import lower_precision
 from texpr.graph.reciprocals import multiply_by_reciprocals
 from texpr.graph.shard import shard
 from texpr.graph.storage import Graph, assign_storage
+from texpr.ir import index as ix
 from texpr.ir.dtypes import I32
-from texpr.ir.program import Program
+from texpr.ir.program import Constant, Program
+from texpr.runtime import cache
 from texpr.runtime.backend import Backend, Reference
+from texpr.runtime.buffers import is_mapped
+from texpr.runtime.encoding import encode
 from texpr.runtime.module import Module
 from texpr.schedule.machine import Machine
 from texpr.schedule.plan import default_plan
 from texpr.schedule.scheduler import Planner, schedule
-from texpr.targets import registry
+from texpr.targets import registry, snapshot
 from texpr.targets.registry import Options
 
 
@@ -46,9 +50,35 @@ def backend_for(program: Program, target: str, options: Options, planner: Planne
     return chosen.backend(schedule(optimise(program, chosen.machine), chosen.machine, planner), options)
 
 
-def build(program: Program, target: str, options: Options, planner: Planner = default_plan) -> Module:
-    rebuild = functools.partial(build, program, target, options, planner)
+def compile_whole(program: Program, target: str, options: Options, planner: Planner = default_plan) -> Module:
+    rebuild = functools.partial(compile_whole, program, target, options, planner)
+    save = functools.partial(txm.write, program, target, options)
     if options.shard and ranks.count() > 1:
         copies = target == "reference" or not registry.find(target).machine.matrix.prepacks
         program = shard(program, ranks.rank(), ranks.count(), copies)
-    return Module(program, backend_for(program, target, options, planner), rebuild)
+    backend = backend_for(program, target, options, planner)
+    ix._remembered.cache_clear()  # its proofs are about this program's variables, and would only hold memory
+    return Module(program, backend, rebuild, save)
+
+
+def build(program: Program, target: str, options: Options, planner: Planner = default_plan) -> Module:
+    """Starts from a snapshot if there is one that fits: in the program's own file, or in the cache."""
+    shortcut = program.shortcut if isinstance(program, txm.SavedProgram) else None
+    program, options = txm.without_file(program, options)
+    whole = functools.partial(compile_whole, program, target, options, planner)
+    # Only a model is worth caching whole, and one whose weights lie in files needs no second copy of them.
+    is_model = any(isinstance(stage, Constant) and is_mapped(stage.array) for stage in program.stages)
+    if planner is not default_plan or not (shortcut or is_model) or (key := snapshot.key(target, options)) is None:
+        return whole()
+    if shortcut is not None:
+        if shortcut.key != key:
+            return whole()
+        return Module(program, snapshot.restore(shortcut.snapshot, target, options, shortcut.lent)[1], whole)
+    portable = encode(program)
+    key = f"snapshot {portable.digest()} {key}"
+    if (found := cache.load(key)) is not None:
+        return Module(program, snapshot.restore(found, target, options, portable.arrays)[1], whole)
+    module = whole()
+    if (taken := snapshot.take(program, module._backend, portable.arrays)) is not None:
+        cache.store(key, taken)
+    return module

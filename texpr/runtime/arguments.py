@@ -1,7 +1,7 @@
 """Turns a call's arguments into arrays, and their shapes into dims."""
 
 import math
-import sys
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -17,9 +17,12 @@ from texpr.ir.index import Var
 from texpr.ir.program import Input, Program
 from texpr.ir.solve import solution_steps, solve
 from texpr.ir.text import Printer
-from texpr.runtime.buffers import address
+from texpr.runtime import tensors
+from texpr.runtime.buffers import address, addresses
 
 Shape = tuple[int, ...]
+# All that decides whether kernels can take an array as it lies. It raises AttributeError for most other things.
+form_of = operator.attrgetter("__class__", "dtype", "shape", "flags.num")
 _CUDA, _CUDA_MANAGED = 2, 13  # DLPack's kinds of device
 
 
@@ -80,6 +83,13 @@ def overlaps(arrays: Sequence[DeviceArray | Array | None]) -> Iterator[tuple[int
             yield min(number, other), max(number, other)
 
 
+def lie_apart(arrays: Sequence[Array]) -> bool:
+    """Whether no two of these contiguous arrays overlap. It takes no step in Python for each."""
+    starts = list(addresses(arrays))
+    ends = sorted(map(operator.add, starts, map(operator.attrgetter("nbytes"), arrays)))
+    return all(map(operator.le, ends, sorted(starts)[1:]))
+
+
 def on_gpu(value: Any) -> bool:
     known = getattr(value, "is_cuda", None)  # torch's, which is much quicker
     if type(known) is bool:
@@ -99,12 +109,7 @@ def view(value: Any, name: str) -> Array:
     if isinstance(value, np.ndarray):
         return np.asarray(value)
     try:
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(value, torch.Tensor):
-            value = value.detach().resolve_conj().resolve_neg()
-            if value.dtype == torch.bfloat16:  # NumPy's DLPack has no such type
-                return np.from_dlpack(value.view(torch.int16)).view(BF16.numpy)
-        return np.from_dlpack(value)
+        return tensors.as_array(value) if tensors.is_tensor(value) else np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         if on_gpu(value):
             raise InvalidType(
@@ -130,10 +135,12 @@ def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
     """`value` as an array of `dtype`. Python numbers and lists are converted; arrays never are."""
     if is_array(value):
         array = view(value, name)
-        if array.dtype.name != dtype.long_name:
+        if array.dtype is not dtype.numpy and array.dtype.name != dtype.long_name:
             raise wrong_dtype(array.dtype, name, dtype, op)
         return array
     try:
+        if type(value) is float and dtype.is_float:  # much quicker
+            return np.array(value, dtype.numpy)
         natural = np.array(value)
         kind = "f" if natural.dtype.name == BF16.long_name else natural.dtype.kind
         if kind in {"f": "biuf", "b": "b"}.get(dtype.kind, "biu") or (not natural.size and kind == "f"):

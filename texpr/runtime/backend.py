@@ -17,7 +17,7 @@ from texpr.ir.text import program_text
 from texpr.runtime.arguments import DeviceArray
 from texpr.runtime.buffers import allocate_together
 from texpr.runtime.folders import Files
-from texpr.schedule.host import Host
+from texpr.schedule.host import Host, Interface
 from texpr.schedule.nest import Packed
 from texpr.schedule.scheduler import Schedule
 
@@ -56,6 +56,17 @@ class Runner(abc.ABC):
         raise NotImplementedError
 
 
+class Loaded(Runner):
+    """Machine code in this process, with the arrays for `Host.weights`."""
+
+    def __init__(self, code: bytes, entry: str, interface: Interface, weights: list[Array]) -> None:
+        self.code, self.entry, self.interface, self.weights = code, entry, interface, weights
+        self.can_fault = bool(interface.faults)
+
+    def fault(self, number: int, dims: Sequence[int]) -> Exception:
+        return self.interface.fault(number, dims)
+
+
 class Backend(Runner):
     @property
     @abc.abstractmethod
@@ -66,7 +77,7 @@ class Backend(Runner):
         raise Unsupported("the reference cannot be exported; choose cpu, cuda, bang or xpu")
 
     def snapshot(self) -> Runner | None:
-        """All that runs the program, if it can be pickled and started again without the compiler."""
+        """All that runs the program, if it is `Loaded` and so can be started again without the compiler."""
         return None
 
 
@@ -93,15 +104,19 @@ class Generated(Backend):
 
 
 def load_weights(host: Host) -> list[Array]:
-    """The arrays for `host.weights`. Packed ones lie in the order that they are used."""
-    packed = [weight for weight in host.weights if isinstance(weight, Packed)]
+    return arrays_of(host.weights)
+
+
+def arrays_of(weights: Sequence[Constant | Packed]) -> list[Array]:
+    """Packed ones lie in the order that they are used."""
+    packed = [weight for weight in weights if isinstance(weight, Packed)]
     types = [(tuple(ix.evaluate(n, {}) for n in weight.shape), weight.dtype.numpy) for weight in packed]
     arrays = dict(zip(packed, allocate_together(types)))
     for weight, array in arrays.items():
         weight.fill(array)
     return [
         readable(np.require(weight.array, requirements=["C", "A"])) if isinstance(weight, Constant) else arrays[weight]
-        for weight in host.weights
+        for weight in weights
     ]
 
 

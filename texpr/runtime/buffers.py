@@ -4,23 +4,40 @@ import contextlib
 import ctypes
 import math
 import mmap
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from texpr.errors import OutOfMemory
 from texpr.ir.dtypes import Array
+from texpr.runtime import limits
 
 _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 128
+_SMALL = 1 << 15  # bytes, below which an output is not worth aligning
 _pointer_at = ctypes.c_size_t.from_address
 _HEAD = object.__basicsize__
+_value, _past_head = operator.attrgetter("value"), _HEAD.__add__
 
 
 def address(array: Array) -> int:
     """`array.ctypes.data`, five times faster: in NumPy's ABI the pointer follows the object's head."""
     return _pointer_at(id(array) + _HEAD).value
+
+
+def addresses(arrays: Iterable[Array]) -> Iterator[int]:
+    """The `address` of each, without running any Python code."""
+    return map(_value, map(_pointer_at, map(_past_head, map(id, arrays))))
+
+
+def is_mapped(array: Array) -> bool:
+    """Whether it lies in a file."""
+    base: object = array
+    while isinstance(base, np.ndarray | memoryview) and not isinstance(base, np.memmap):
+        base = base.obj if isinstance(base, memoryview) else base.base
+    return isinstance(base, np.memmap)
 
 
 def _aligned(raw: Array, size: int, alignment: int) -> Array:
@@ -33,6 +50,8 @@ def allocate(size: int) -> Array:
     try:
         if size < _HUGE_PAGE // 2:
             return _aligned(np.zeros(size + _ALIGNMENT, np.uint8), size, _ALIGNMENT)
+        if size > limits.memory():
+            raise MemoryError
         memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (MemoryError, OSError, OverflowError):
         raise OutOfMemory(f"cannot allocate {size:,} bytes") from None
@@ -55,8 +74,10 @@ def allocate_together(types: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) ->
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Array:
     """An output of `size` bytes. A large one is aligned, so that no vector straddles a cache line."""
     try:
-        if size < 1 << 15:
+        if size < _SMALL:
             return np.empty(shape, dtype)
+        if size > limits.memory():
+            raise MemoryError
         raw = np.empty(size + _ALIGNMENT, np.uint8)
         return np.ndarray(shape, dtype, raw, -address(raw) % _ALIGNMENT)
     except (MemoryError, ValueError):

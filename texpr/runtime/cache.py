@@ -1,21 +1,32 @@
-"""The compile cache on disk. It only ever saves time: a missing or damaged entry is built again."""
+"""The compile cache on disk. It only ever saves time: an entry that is missing or damaged is built again.
+
+There are no locks. An entry appears whole or not at all, and two processes that build one both write the same thing.
+"""
 
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
-import tempfile
+import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import platformdirs
 
-_DIGEST_SIZE = hashlib.sha256().digest_size
-_LARGE_ENTRY = 1 << 20
+from texpr.errors import OutOfMemory
+from texpr.runtime.sections import Damaged, Section, read_section, write_atomically
+
 MOST_BYTES = 2 << 30
+_LEAST_CHARGE = 128 << 10  # what even a small entry counts as, which bounds their number too
+_OLDEST_DRAFT = 3600  # seconds, after which its writer must have been killed
+_OURS = re.compile(r"[0-9a-f]{64}\.bin|\.texpr-[0-9a-f]{16}\.tmp")
 
 Sources = tuple[Path, ...]  # the files and folders of texpr that an entry depends on
 _ALL_OF_TEXPR = (Path(__file__).parents[1],)
+_allowances: dict[Path, int] = {}  # what this process may write to a folder before it measures it again
 
 
 def directory() -> Path:
@@ -23,34 +34,50 @@ def directory() -> Path:
 
 
 @functools.cache
-def _digest(sources: Sources) -> bytes:
+def code_digest(sources: Sources = _ALL_OF_TEXPR) -> str:
     """A hash of the code that makes an entry, so that another version never reads this one's."""
     digest = hashlib.sha256()
     for path in (path for source in sources for path in (source, *sorted(source.rglob("*.*")))):
-        if path.suffix in (".py", ".ll", ".h", ".cc"):
-            digest.update(path.read_bytes())
-    return digest.digest()
+        if path.suffix in (".py", ".pyc", ".lark", ".ll", ".h", ".cc", ".mk") and path.parent.name != "__pycache__":
+            digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest()
 
 
 def _path(key: str, sources: Sources = _ALL_OF_TEXPR) -> Path:
-    return directory() / f"{hashlib.sha256(_digest(sources) + key.encode(errors='surrogatepass')).hexdigest()}.bin"
+    name = hashlib.sha256((code_digest(sources) + key).encode(errors="surrogatepass")).hexdigest()
+    return directory() / f"{name}.bin"
+
+
+def load(key: str, sources: Sources = _ALL_OF_TEXPR) -> Section | None:
+    with contextlib.suppress(OSError, Damaged, OutOfMemory), (path := _path(key, sources)).open("rb") as file:
+        if file.read(len(path.stem)) == path.stem.encode():  # else it was stored under another key
+            section = read_section(file)
+            with contextlib.suppress(OSError):
+                os.utime(path)  # the entries that were used longest ago go first
+            return section
+    return None
+
+
+def store(key: str, section: Section, sources: Sources = _ALL_OF_TEXPR) -> None:
+    if section.size > MOST_BYTES // 2:  # it would push out too much else
+        return
+    with contextlib.suppress(OSError):
+        path = _path(key, sources)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        write_atomically(path, itertools.chain([path.stem.encode()], section.pieces()))
+        _allowances[path.parent] = _allowances.get(path.parent, 0) - max(section.size, _LEAST_CHARGE)
+        if _allowances[path.parent] < 0:
+            _allowances[path.parent] = MOST_BYTES // 64
+            _trim()
 
 
 def read(key: str, sources: Sources = _ALL_OF_TEXPR) -> memoryview | None:
-    try:
-        entry = memoryview(_path(key, sources).read_bytes())
-    except OSError:
-        return None
-    with contextlib.suppress(OSError):
-        os.utime(_path(key, sources))  # the entries that were used longest ago go first
-    return entry[_DIGEST_SIZE:] if hashlib.sha256(entry[_DIGEST_SIZE:]).digest() == entry[:_DIGEST_SIZE] else None
+    found = load(key, sources)
+    return None if found is None else found.arrays[0][: found.document].data
 
 
 def write(key: str, data: bytes, sources: Sources = _ALL_OF_TEXPR) -> None:
-    with contextlib.suppress(OSError):
-        _write_atomically(_path(key, sources), hashlib.sha256(data).digest(), data)
-        if len(data) > _LARGE_ENTRY:
-            _trim()
+    store(key, Section(len(data), [np.frombuffer(data, np.uint8)]), sources)
 
 
 def cached(key: str, build: Callable[[], bytes], sources: Sources = _ALL_OF_TEXPR) -> bytes:
@@ -61,21 +88,21 @@ def cached(key: str, build: Callable[[], bytes], sources: Sources = _ALL_OF_TEXP
     return data
 
 
+def entries() -> dict[Path, os.stat_result]:
+    """With unfinished ones, and the most recently used first. Any other file in the folder is not texpr's."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for path in directory().iterdir():
+            with contextlib.suppress(OSError):  # another process has just removed it
+                if _OURS.fullmatch(path.name):
+                    found[path] = path.stat()
+    return dict(sorted(found.items(), key=lambda entry: -entry[1].st_mtime))
+
+
 def _trim() -> None:
-    entries = [(path.stat(), path) for path in directory().glob("?" * 2 * _DIGEST_SIZE + ".bin")]
     kept = 0
-    for number, (status, path) in enumerate(sorted(entries, key=lambda entry: -entry[0].st_mtime)):
-        kept += status.st_size
-        if number and kept > MOST_BYTES:
-            path.unlink(missing_ok=True)
-
-
-def _write_atomically(path: Path, *parts: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.writelines(parts)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    for path, status in entries().items():
+        kept += max(status.st_size, _LEAST_CHARGE)
+        if kept > MOST_BYTES or (path.suffix == ".tmp" and status.st_mtime < time.time() - _OLDEST_DRAFT):
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -1,9 +1,10 @@
 """A compiled program."""
 
 import functools
+import itertools
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,15 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
 from texpr.ir.text import Printer
-from texpr.runtime import report
+from texpr.runtime import report, tensors
 from texpr.runtime.arguments import (
     Binder,
     DeviceArray,
     Shape,
     checked,
+    form_of,
     is_array,
+    lie_apart,
     overlaps,
     plain,
     share_memory,
@@ -32,7 +35,8 @@ from texpr.runtime.buffers import empty
 from texpr.runtime.folders import write_folders
 from texpr.runtime.report import KernelInfo
 
-_MOST_SHAPES = 256  # sets of shapes whose preparation is remembered
+_MOST_PREPARED = 512
+Save = Callable[[Backend, Path, bool], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,18 +47,33 @@ class _Prepared:
     stand_ins: bool  # whether some empty array needs one
 
 
+def _path(given: Any, wanted: str) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise InvalidType(f"{wanted}, not {type(given).__name__}")
+    if not os.fspath(given):
+        raise InvalidValue(f"{wanted}, not an empty string")
+    return Path(given)
+
+
 class Module:
     """Runs a program at any sizes. It holds no state, so threads may share it."""
 
-    def __init__(self, program: Program, runner: Runner, rebuild: Callable[[], "Module"]) -> None:
-        self._program, self._runner, self._rebuild = program, runner, rebuild
+    _save: Save | None = None
+
+    def __init__(
+        self, program: Program, runner: Runner, rebuild: Callable[[], "Module"], save: Save | None = None
+    ) -> None:
+        self._program, self._runner, self._rebuild, self._save = program, runner, rebuild, save
         self._launcher = runner.launcher
         self._binder = Binder(program)
         self._names = [stage.name for stage in program.inputs]
         self._dtypes = [stage.dtype.numpy for stage in program.inputs]
         self._state = {stage.name: number for number, stage in enumerate(program.inputs) if stage.inout}
         self._results = {name: stage for name, stage in program.outputs.items() if name not in self._state}
-        self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
+        places = self._state | {name: number for number, name in enumerate(self._results, len(self._names))}
+        self._places = [places[name] for name in program.outputs]  # among the inputs and then the results
+        # By the inputs' shapes; and by their forms, for those that have been seen to need no conversion.
+        self._prepared: dict[Hashable, _Prepared] = {}
 
     @functools.cached_property
     def _whole(self) -> "Module":
@@ -62,7 +81,7 @@ class Module:
 
     @property
     def _backend(self) -> Backend:
-        """A module that started from a snapshot can only run. To describe itself it compiles again."""
+        """A module that started from a snapshot can only run. To describe or save itself it compiles again."""
         return self._runner if isinstance(self._runner, Backend) else self._whole._backend
 
     @property
@@ -91,18 +110,21 @@ class Module:
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that builds and runs without Python: kernels, a C interface, weights and a test."""
-        if not isinstance(folder, str | os.PathLike):
-            raise InvalidType(f"export takes the path of a folder, not {type(folder).__name__}")
-        if not os.fspath(folder):
-            raise InvalidValue("export takes the path of a folder, not an empty string")
-        write_folders({Path(folder): self._backend.exported(self._program)})
+        write_folders({_path(folder, "export takes the path of a folder"): self._backend.exported(self._program)})
+
+    def save(self, path: str | os.PathLike[str], *, native: bool = True) -> None:
+        """Writes a .txm file: the program and its weights, and with `native` the cpu's machine code too."""
+        place, backend = _path(path, "save takes the path of a .txm file"), self._backend
+        if self._save is None:
+            self._whole.save(place, native=native)
+        else:
+            self._save(backend, place, native)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the inputs by position or by name. Returns the one output, or a tuple of them."""
         if kwargs or len(args) != len(self._names):
             args = self._positional(args, kwargs)
-        if self._launcher is None or (results := self._run_on_device(self._launcher, args, {}, True)) is None:
-            results = self._run_general(args, {}, True) if self._state else self._run_pure(args, True)
+        results = self._run(args, {}, True)
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(
@@ -111,10 +133,7 @@ class Module:
         """The outputs by name. `out` supplies buffers for some; `check=False` ignores bad indices."""
         if not isinstance(inputs, Mapping) or not isinstance(out, Mapping | None):
             raise InvalidType("run takes its inputs, and out=, as dicts by name")
-        values, out = self._in_order(inputs), out or {}
-        if self._launcher is None or (results := self._run_on_device(self._launcher, values, out, check)) is None:
-            results = self._run_general(values, out, check) if out or self._state else self._run_pure(values, check)
-        return dict(zip(self._program.outputs, results))
+        return dict(zip(self._program.outputs, self._run(self._in_order(inputs), out or {}, check)))
 
     def _positional(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         if len(args) > len(self._names):
@@ -128,7 +147,7 @@ class Module:
             problems = [f"is missing the input {name}" for name in self._names if name not in given]
             problems += [f"has no input {name!r}" for name in given if name not in self._names]
             raise InvalidType(f"{self._program.name} {' and '.join(problems)}; its inputs are {', '.join(self._names)}")
-        return tuple(given[name] for name in self._names)
+        return tuple(map(given.__getitem__, self._names))
 
     def _array(self, number: int, value: Any) -> Array:
         stage = self._program.inputs[number]
@@ -143,55 +162,73 @@ class Module:
         values = tuple(dims[var] for var in self._program.dims)
         has_empty = any(0 in shape for shape in (*shapes, *(shape for shape, *_ in results)))
         prepared = _Prepared(self._runner.prepare(values), values, results, has_empty and self._runner.can_fault)
-        if len(self._prepared) >= _MOST_SHAPES:
+        return self._remember(shapes, prepared)
+
+    def _remember(self, key: Hashable, prepared: _Prepared) -> _Prepared:
+        if len(self._prepared) >= _MOST_PREPARED:
             self._prepared.clear()
-        self._prepared[shapes] = prepared
+        self._prepared[key] = prepared
         return prepared
 
-    def _execute(self, prepared: _Prepared, arrays: list[Array], check: bool) -> None:
+    def _run(self, values: Sequence[Any], out: Mapping[str, Any], check: bool) -> list[Any]:
+        """Its time is added to every call, so for inputs like earlier ones it takes no step in Python for each."""
+        if self._launcher and (results := self._run_on_device(self._launcher, values, out, check)) is not None:
+            return results
+        try:
+            forms: Hashable = tuple(map(form_of, values))
+            prepared = self._prepared.get(forms)
+        except (AttributeError, TypeError):
+            forms = prepared = None
+        if prepared is None or out or (self._state and not lie_apart(values)):
+            return self._run_general(values, out, check, forms)
+        arrays = [*values, *itertools.starmap(empty, prepared.results)]
         fault = prepared.run(list(map(readable, arrays)) if prepared.stand_ins else arrays)
         if fault and check:
             raise self._runner.fault(fault, prepared.dims)
+        return list(map(arrays.__getitem__, self._places))
 
-    def _run_pure(self, values: Sequence[Any], check: bool) -> list[Array]:
-        """The common case, kept short: its time is added to every call."""
-        arrays = list(values)
+    def _run_general(self, values: Sequence[Any], out: Mapping[str, Any], check: bool, forms: Hashable) -> list[Any]:
+        """Checks and converts each argument."""
+        given = self._to_write(values, out) if out or self._state else {}
+        written = {key: self._writable(key, value) for key, value in given.items()}
+        arrays, is_converted = list(values), False
         for number, (value, dtype) in enumerate(zip(values, self._dtypes)):
             if type(value) is not np.ndarray or value.dtype is not dtype or not value.flags.carray:
                 arrays[number] = self._array(number, value)
+                is_converted |= arrays[number] is not value
         shapes = tuple([array.shape for array in arrays])
         prepared = self._prepared.get(shapes) or self._prepare(shapes)
-        results = [empty(*result) for result in prepared.results]
-        self._execute(prepared, arrays + results, check)
+        if not is_converted:
+            self._remember(forms, prepared)
+        if written:
+            self._copy_overlapped(arrays, written)
+        for (key, stage), (shape, dtype, size) in zip(self._results.items(), prepared.results):
+            if key in written and written[key].shape != shape:
+                raise self._misshapen(key, shape, written[key].shape)
+            arrays.append(plain(written[key], stage.dtype) if key in written else empty(shape, dtype, size))
+        fault = prepared.run(list(map(readable, arrays)) if prepared.stand_ins else arrays)
+        if fault and check:
+            raise self._runner.fault(fault, prepared.dims)
+        results, gives_tensors = [], is_converted and any(map(tensors.is_tensor, values))
+        for key, result in zip(self._program.outputs, map(arrays.__getitem__, self._places)):
+            if key not in given:
+                results.append(tensors.as_tensor(result) if gives_tensors else result)
+                continue
+            if written[key] is not result and not np.may_share_memory(written[key], result):
+                written[key][...] = result
+            if written[key] is not given[key] and tensors.is_tensor(given[key]):
+                tensors.note_change(given[key])
+            results.append(given[key])
         return results
 
-    def _run_general(self, values: Sequence[Any], out: Mapping[str, Any], check: bool) -> list[Any]:
-        """A call that writes to the caller's arrays."""
-        given = self._to_write(values, out)
-        written = {key: self._writable(key, value) for key, value in given.items()}
-        arrays = list(values)
-        for number, (value, dtype) in enumerate(zip(values, self._dtypes)):
-            if type(value) is not np.ndarray or value.dtype is not dtype or not value.flags.carray:
-                arrays[number] = self._array(number, value)
-        shapes = tuple([array.shape for array in arrays])
-        prepared = self._prepared.get(shapes) or self._prepare(shapes)
-        # Kernels take it that what they write overlaps nothing that they read.
+    def _copy_overlapped(self, arrays: list[Array], written: Mapping[str, Array]) -> None:
+        """Kernels take it that what they write overlaps nothing that they read."""
         keys, read = list(written), [number for number, name in enumerate(self._names) if name not in self._state]
         for a, b in overlaps([*written.values(), *(arrays[number] for number in read)]):
             if b < len(keys) and np.shares_memory(written[keys[a]], written[keys[b]]):
                 raise self._shared(keys[a], keys[b])
             if a < len(keys) <= b:
                 arrays[read[b - len(keys)]] = arrays[read[b - len(keys)]].copy()
-        results = {key: arrays[number] for key, number in self._state.items()}
-        for (key, stage), (shape, dtype, size) in zip(self._results.items(), prepared.results):
-            if key in written and written[key].shape != shape:
-                raise self._misshapen(key, shape, written[key].shape)
-            results[key] = plain(written[key], stage.dtype) if key in written else empty(shape, dtype, size)
-        self._execute(prepared, arrays + [results[key] for key in self._results], check)
-        for key, array in written.items():
-            if array is not results[key] and not np.may_share_memory(array, results[key]):
-                array[...] = results[key]
-        return [given.get(key, results[key]) for key in self._program.outputs]
 
     def _run_on_device(
         self, launcher: Launcher, values: Sequence[Any], out: Mapping[str, Any], check: bool

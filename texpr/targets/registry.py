@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from texpr.errors import InvalidValue
-from texpr.graph.precision import Rules
-from texpr.runtime.backend import Generated
+from texpr.graph.precision import Rules, rules_of
+from texpr.runtime.backend import Generated, Loaded
 from texpr.schedule.machine import Machine
 from texpr.schedule.scheduler import Schedule
 
@@ -22,6 +22,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.threads is not None and (not isinstance(self.threads, Integral) or self.threads < 1):
             raise InvalidValue(f"threads must be a positive integer, not {self.threads!r}")
+        if any(rules_of({pattern: dtype})[0][1] is not dtype for pattern, dtype in self.precision):
+            raise InvalidValue(f"precision must be pairs of a pattern and a dtype, not {self.precision!r}")
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,12 @@ class Target:
     missing: Callable[[], str | None]  # what this host lacks to run it for real
     missing_to_simulate: Callable[[], str | None] | None = None  # None if it has no simulator
     identity: str = ""  # what a snapshot of its machine code depends on
+    load: Callable[..., Loaded] | None = None  # starts such a snapshot
 
 
 def _cpu() -> tuple[dict[str, Target], str]:
     from texpr.targets.cpu.backend import CpuBackend
+    from texpr.targets.cpu.executable import Executable
     from texpr.targets.cpu.jit import identity
     from texpr.targets.cpu.machine import PROCESSORS, Processor, host_name, missing
 
@@ -42,7 +46,7 @@ def _cpu() -> tuple[dict[str, Target], str]:
         def backend(schedule: Schedule, options: Options) -> Generated:
             return CpuBackend(schedule, processor, options.threads, options.reuse_memory)
 
-        return Target(processor.machine, backend, lambda: missing(processor), identity=identity(processor))
+        return Target(processor.machine, backend, lambda: missing(processor), None, identity(processor), Executable)
 
     return {name: target(processor) for name, processor in PROCESSORS.items()}, host_name()
 

@@ -3,14 +3,15 @@
 import ctypes
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from texpr import ranks
-from texpr.errors import InvalidValue
+from texpr.errors import InvalidValue, OutOfMemory
 from texpr.ir.dtypes import Array
-from texpr.runtime.backend import Run, Runner
-from texpr.runtime.buffers import address, allocate, allocate_together
+from texpr.runtime import limits
+from texpr.runtime.backend import Loaded, Run
+from texpr.runtime.buffers import address, addresses, allocate, allocate_together
 from texpr.runtime.communicator import Communicator
 from texpr.schedule.host import Interface
 from texpr.targets.cpu import jit
@@ -20,60 +21,71 @@ _HEADER = 128  # bytes before the arena, which hold the fault word
 
 def _usable_cores(shared: bool) -> int:
     """With `shared`, the ranks on this host divide its cores."""
-    total = os.cpu_count() or 1
-    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
-    sharing = -(-ranks.on_this_host()[1] * own // total) if shared else 1
-    return max(own // sharing, 1)
+    total, own = os.cpu_count() or 1, limits.affinity()
+    here = ranks.on_this_host()[1] if shared else 1
+    # A thread beyond the quota would get every thread throttled, so a part of a core does not count.
+    return max(int(min(own // -(-here * own // total), limits.cpu_quota() / here)), 1)
 
 
-class Executable(Runner):
+class _Arena:
+    __slots__ = ("fault", "memory", "pointers", "size")
+
+    def __init__(self, size: int, communicator: Communicator | None) -> None:
+        self.size, self.memory = size, allocate(_HEADER + size)
+        start = address(self.memory)
+        self.fault = ctypes.c_int32.from_address(start)
+        self.pointers = struct.pack("3P", start + _HEADER, start, communicator.address if communicator else 0)
+
+
+class Executable(Loaded):
     def __init__(
         self, code: bytes, entry: str, interface: Interface, weights: list[Array], threads: int | None
     ) -> None:
         if threads is not None and threads > jit.MOST_WORKERS:
             raise InvalidValue(f"threads is {threads}, but at most {jit.MOST_WORKERS} can be used")
-        self.made_from = (code, entry, interface, weights, threads)
-        self.library, self.interface, self.weights = jit.Library(code, entry), interface, weights
+        super().__init__(code, entry, interface, weights)
+        self.library, self.asked_threads = jit.Library(code, entry), threads
+        self.weight_pointers = struct.pack(f"{len(weights)}P", *addresses(weights))
         self.communicator = Communicator() if interface.exchanges else None
         self.threads = threads or min(_usable_cores(shared=interface.exchanges), jit.MOST_WORKERS)
-        self.can_fault = bool(interface.faults)
-        self.arenas: list[Array] = []  # one for each call that has been in flight at once
-
-    def fault(self, number: int, dims: Sequence[int]) -> Exception:
-        return self.interface.fault(number, dims)
+        self.arenas: list[_Arena] = []  # one for each call that has been in flight at once
 
     def prepare(self, dims: Sequence[int]) -> Run:
-        size = _HEADER + self.interface.arena_size(dims, self.threads)
+        size, library, communicator = self.interface.arena_size(dims, self.threads), self.library, self.communicator
         head = struct.pack(f"{len(dims) + 1}q", *dims, self.threads)
-        weights = struct.pack(f"{len(self.weights)}P", *map(address, self.weights))
-        communicator, table = self.communicator, self.communicator.address if self.communicator else 0
+        call: Callable[[bytes], None] = library.entry
+        if communicator is None:  # else the other ranks would be sent what was never computed
+            head, call = struct.pack("P", library.address) + head, library.interruptible
+        weights, arenas = self.weight_pointers, self.arenas
 
         def run(arrays: Sequence[Array]) -> int:
-            # Holding `self` keeps the code and the weights in memory.
-            entry, arenas, can_fault = self.library.entry, self.arenas, self.can_fault
             try:
                 arena = arenas.pop()
             except IndexError:
-                arena = allocate(size)
+                arena = _Arena(size, communicator)
             if arena.size < size:
                 del arena
-                arena = allocate(size + size // 4)
-            start = address(arena)
+                arena = self._larger_arena(size)  # holding `self` also keeps the code and the weights in memory
             try:
-                layout = f"{len(head)}s{len(arrays)}P{len(weights)}s3P"
-                entry(struct.pack(layout, head, *map(address, arrays), weights, start + _HEADER, start, table))
+                arena.fault.value = 0
+                call(b"".join((head, struct.pack("P" * len(arrays), *addresses(arrays)), weights, arena.pointers)))
                 if communicator:
                     communicator.check()
-                return ctypes.c_int32.from_address(start).value if can_fault else 0
+                return arena.fault.value
             finally:
-                if can_fault:
-                    ctypes.memset(start, 0, 4)
                 arenas.append(arena)
 
         return run
 
+    def _larger_arena(self, size: int) -> _Arena:
+        """With room to spare if there is any, because sizes that have grown once tend to grow again."""
+        try:
+            return _Arena(size + size // 4, self.communicator)
+        except OutOfMemory:
+            return _Arena(size, self.communicator)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, self.made_from
+        return _restored, (self.code, self.entry, self.interface, self.weights, self.asked_threads)
 
 
 def _restored(code: bytes, entry: str, interface: Interface, weights: list[Array], threads: int | None) -> Executable:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from texpr.runtime.cache import cached
 from texpr.targets.cpu.machine import PROCESSORS, Processor, host_architecture
 
 MOST_WORKERS = 256  # the pool has this many tickets
+_LIBRARIES_PER_ENGINE = 32
 _libraries = itertools.count()
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -45,7 +47,10 @@ def _optimised(source: str, processor: Processor) -> tuple[Any, Any]:
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    if type(manager)._dispose is llvm.ffi.ObjectRef._dispose:  # llvmlite 0.50 inherits the one that frees nothing
+        llvm.NewPassManager._dispose(manager)
     return machine, module
 
 
@@ -75,8 +80,9 @@ def object_code(source: str, processor: Processor) -> bytes:
     return cached(f"{identity(processor)}\n{source}", build)
 
 
-@functools.cache
-def _engine() -> Any:
+@functools.lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
+    """An engine keeps some memory for each library that it ever linked. It is freed with the last of them."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler()
@@ -88,24 +94,43 @@ def _link(code: bytes, exports: list[str], imports: dict[str, int]) -> Any:
         builder.export_symbol(name)
     for name, address in imports.items():
         builder.import_symbol(name, address)
-    return builder.link(_engine(), f"texpr{next(_libraries)}")
+    number = next(_libraries)
+    return builder.link(_engine(number // _LIBRARIES_PER_ENGINE), f"texpr{number}")
 
 
-@functools.cache
-def _pool() -> Any:
-    library = _link(file_code("pool.ll", host_architecture()), ["texpr.parallel", "texpr.reset"], {})
-    # Its threads run this code until the process ends, so it must never be unloaded.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, _engine())))
-    reset = ctypes.CFUNCTYPE(None)(library["texpr.reset"])
-    reset()
-    os.register_at_fork(after_in_child=reset)
+def _resident(file: str, *exports: str) -> Any:
+    """Code that threads may run until the process ends, and that is therefore never unloaded."""
+    library = _link(file_code(file, host_architecture()), list(exports), {})
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
     return library
 
 
+@functools.cache
+def _runtime() -> tuple[int, Callable[[bytes], None]]:
+    """The address of the pool's entry, and the function that runs a host program."""
+    pool = _resident("pool.ll", "texpr.parallel", "texpr.reset", "texpr.watch")
+    python = _resident("python.ll", "texpr.run", "texpr.set_main", "texpr.interrupted")
+
+    def reset(main: int | None) -> None:
+        ctypes.CFUNCTYPE(None)(pool["texpr.reset"])()
+        ctypes.CFUNCTYPE(None, ctypes.c_size_t)(python["texpr.set_main"])(main)
+
+    reset(threading.main_thread().ident)
+    os.register_at_fork(after_in_child=lambda: reset(threading.get_ident()))
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pool["texpr.watch"])(python["texpr.interrupted"])
+    return pool["texpr.parallel"], ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(python["texpr.run"])
+
+
 class Library:
-    """Loaded machine code, which is unloaded with this object."""
+    """Loaded machine code, which is unloaded with this object.
+
+    `entry` takes the table of arguments. `interruptible` takes `address` and then that table, and ends early if a
+    signal's handler raises. Both release the GIL.
+    """
 
     def __init__(self, code: bytes, entry: str) -> None:
         with _lock:
-            self._linked = _link(code, [entry], {"texpr.parallel": _pool()["texpr.parallel"]})
-        self.entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._linked[entry])
+            parallel, self.interruptible = _runtime()
+            self._linked = _link(code, [entry], {"texpr.parallel": parallel})
+        self.address: int = self._linked[entry]
+        self.entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)

@@ -16,6 +16,32 @@
 @sleepers = internal global i64 0, align 128
 @mutex = internal global [128 x i8] zeroinitializer, align 16
 @wake = internal global [128 x i8] zeroinitializer, align 16
+@interrupted = internal global ptr null, align 8
+
+; Gives the pool an `i32 ()` that says whether the calling thread's run is to end early.
+define void @texpr.watch(ptr %interrupted) {
+  store ptr %interrupted, ptr @interrupted
+  ret void
+}
+
+; Runs one chunk, unless the run is ending. Only worker 0, which is the caller's thread, can know that.
+define internal void @run_chunk(ptr %kernel, ptr %table, i64 %first, i64 %last, i64 %worker) {
+entry:
+  %interrupted = load ptr, ptr @interrupted
+  %watched = icmp ne ptr %interrupted, null
+  %caller = icmp eq i64 %worker, 0
+  %asks = and i1 %watched, %caller
+  br i1 %asks, label %ask, label %run
+ask:
+  %answer = call i32 %interrupted()
+  %ending = icmp ne i32 %answer, 0
+  br i1 %ending, label %done, label %run
+run:
+  call void %kernel(ptr %table, i64 %first, i64 %last, i64 %worker)
+  br label %done
+done:
+  ret void
+}
 
 ; Also called in the child of a fork, which has none of the parent's threads.
 define void @texpr.reset() {
@@ -62,7 +88,7 @@ run: ; the job cannot change while a claimed chunk is unfinished
   %first = mul i64 %number, %chunk
   %stop = add i64 %first, %chunk
   %last = call i64 @llvm.umin.i64(i64 %stop, i64 %tasks)
-  call void %kernel(ptr %table, i64 %first, i64 %last, i64 %worker)
+  call void @run_chunk(ptr %kernel, ptr %table, i64 %first, i64 %last, i64 %worker)
   %more = add i64 %count, 1
   br label %look
 done:
@@ -169,12 +195,21 @@ lock:
   %locked = extractvalue { i64, i1 } %swap, 1
   br i1 %locked, label %publish, label %alone
 alone:
-  call void %kernel(ptr %table, i64 0, i64 %tasks, i64 0)
+  %first = phi i64 [ 0, %entry ], [ 0, %lock ], [ %last, %alone ]
+  %stop = add i64 %first, 64
+  %last = call i64 @llvm.smin.i64(i64 %stop, i64 %tasks)
+  call void @run_chunk(ptr %kernel, ptr %table, i64 %first, i64 %last, i64 0)
+  %unrun = icmp slt i64 %last, %tasks
+  br i1 %unrun, label %alone, label %finish
+finish:
   ret void
-publish:
+publish: ; 64 chunks for each worker; more if they would be long, as far as a ticket can count
   %most = mul i64 %useful, 64
   %tasks.less = sub i64 %tasks, 1
-  %chunk.less = udiv i64 %tasks.less, %most
+  %even = udiv i64 %tasks.less, %most
+  %short = call i64 @llvm.umin.i64(i64 %even, i64 63)
+  %countable = lshr i64 %tasks, 23
+  %chunk.less = call i64 @llvm.umax.i64(i64 %short, i64 %countable)
   %chunk = add i64 %chunk.less, 1
   %chunks.less = udiv i64 %tasks.less, %chunk
   %chunks = add i64 %chunks.less, 1

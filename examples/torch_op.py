@@ -1,0 +1,56 @@
+"""Registers a texpr op with torch, and swaps it into a Hugging Face Llama model in place of every RMSNorm.
+
+Needs torch and transformers. Run: python examples/torch_op.py [MODEL]
+"""
+
+import sys
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import texpr as tx
+
+
+@tx.op
+def rms_norm(x: tx.Tensor, weight: tx.Tensor, eps: float) -> tx.Tensor:
+    """It has no types, so one formula serves f32, f16 and bf16, and any rank."""
+    wide = x.astype("f32")
+    scaled = wide * tx.rsqrt(tx.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return (scaled.astype(x.dtype) * weight).astype(x.dtype)
+
+
+@torch.library.custom_op("example::rms_norm", mutates_args=())
+def registered(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    return rms_norm(x, weight, eps)
+
+
+@registered.register_fake
+def _(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """The result's shape and type, for torch.compile and torch.export."""
+    return x.new_empty(x.shape)
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(self, original: LlamaRMSNorm) -> None:
+        super().__init__()
+        self.weight, self.eps = original.weight, original.variance_epsilon
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.ops.example.rms_norm(x, self.weight, self.eps)
+
+
+def swap(model: torch.nn.Module) -> int:
+    """Returns how many layers it replaced."""
+    names = [name for name, layer in model.named_modules() if isinstance(layer, LlamaRMSNorm)]
+    for name in names:
+        model.set_submodule(name, RMSNorm(model.get_submodule(name)))
+    return len(names)
+
+
+if __name__ == "__main__":
+    source = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
+    llama, tokenizer = AutoModelForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
+    print(f"{swap(llama)} norms now run in texpr, in {llama.dtype}")
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    print(tokenizer.decode(llama.generate(**prompt, max_new_tokens=12, do_sample=False)[0]))

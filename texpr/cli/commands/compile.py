@@ -1,0 +1,53 @@
+"""`texpr compile`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from texpr.cli import options as opt
+from texpr.cli import shared
+from texpr.errors import InvalidValue
+from texpr.ir.text import Names, identifier
+from texpr.pipeline import build
+from texpr.runtime.folders import write_folders
+
+
+def compile(
+    file: opt.OptionalFile = None,
+    output: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="PATH", help="Save a .txm file, or export a folder for C."),
+    ] = None,
+    target: opt.Target = "cpu",
+    simulate: opt.Simulate = False,
+    types: opt.Types = None,
+    dims: opt.Dims = None,
+    params: opt.Params = None,
+    precision: opt.Precision = None,
+    threads: opt.Threads = None,
+    no_native: shared.NoNative = False,
+) -> None:
+    """Print the source, save the module, or export it. Of several ops, each is exported to its own subfolder."""
+    if output == "":
+        raise InvalidValue("-o takes the path of a .txm file or of a folder")
+    saves = output is not None and shared.is_saved(output)
+    if saves and not file:
+        raise InvalidValue("a .txm file holds one op, so name a FILE")
+    programs = shared.programs(file, types, dims, params, every=output is not None and not saves)
+    modules = [build(program, target, opt.settings(simulate, threads, precision)) for program in programs]
+    if output is None:
+        print("\n".join(module.source for module in modules), end="")
+        return
+    if saves:
+        modules[0].save(output, native=not no_native)
+        print(output)
+        return
+    names, folders = Names(), {}
+    for program, module in zip(programs, modules):
+        folder = Path(output, names.fresh(identifier(program.name)) if len(programs) > 1 else "")
+        folders[folder] = module._backend.exported(program)
+    write_folders(folders)
+    print("\n".join(map(str, folders)))
+    print("In each folder: `make sim` checks it here, and `make check` on a card.", file=sys.stderr)

@@ -1,0 +1,36 @@
+"""`texpr explain`."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from texpr.cli import options as opt
+from texpr.cli import shared
+from texpr.pipeline import build
+from texpr.runtime import report
+
+
+def explain(
+    file: opt.File,
+    ir: Annotated[str | None, typer.Option("--ir", metavar="LEVEL", help=f"One of {', '.join(report.LEVELS)}.")] = None,
+    target: opt.Target = "cpu",
+    simulate: opt.Simulate = False,
+    types: opt.Types = None,
+    dims: opt.Dims = None,
+    params: opt.Params = None,
+    precision: opt.Precision = None,
+    threads: opt.Threads = None,
+    as_json: opt.Json = False,
+) -> None:
+    """Show the kernels, tiles and memory; or the program at one level of the compiler."""
+    (program,) = shared.programs(file, types, dims, params)
+    module = build(program, target, opt.settings(simulate, threads, precision))
+    text = module.explain() if ir is None else report.level(program, module._backend, ir)
+    if as_json:
+        kernels = [dataclasses.asdict(kernel) for kernel in module.kernels]
+        shared.print_json(
+            {"op": program.name, "inputs": module.inputs, "outputs": module.outputs, "kernels": kernels, "text": text}
+        )
+    else:
+        print(text.rstrip("\n"))

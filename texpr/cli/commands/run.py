@@ -1,0 +1,55 @@
+"""`texpr run`."""
+
+import random
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from texpr.cli import options as opt
+from texpr.cli import shared
+from texpr.ir.dtypes import dtype_of
+from texpr.pipeline import build
+from texpr.runtime import samples
+
+_DEFAULT_SIZE = 8
+
+
+def run(
+    file: opt.File,
+    inputs: opt.Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", help="Write the outputs to this .npz or .npy file.")
+    ] = None,
+    target: opt.Target = "cpu",
+    simulate: opt.Simulate = False,
+    types: opt.Types = None,
+    dims: opt.Dims = None,
+    params: opt.Params = None,
+    precision: opt.Precision = None,
+    threads: opt.Threads = None,
+    no_native: shared.NoNative = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Run an op or a model. Inputs that are left out are random, and sized by --dim."""
+    (program,) = shared.programs(file, types, dims, params, native=not no_native)
+    given, known = opt.read_inputs(program, inputs)
+    module = build(program, target, opt.settings(simulate, threads, precision))
+    sizes = samples.complete_dims(program, known, dict.fromkeys(program.dims, _DEFAULT_SIZE), random.Random(0))
+    values, results = samples.random_inputs(program, sizes, given, module.run)
+    if drawn := [f"{name}{list(values[name].shape)}" for name in values if name not in given]:
+        print(f"random inputs: {', '.join(drawn)}", file=sys.stderr)
+    if output is not None:
+        opt.write_outputs(output, results)
+    summary = {
+        name: {"dtype": str(dtype_of(array.dtype)), "shape": list(array.shape)} for name, array in results.items()
+    }
+    if as_json:
+        shared.print_json({"outputs": summary})
+        return
+    for name, array in results.items():
+        print(f"{name}: {summary[name]['dtype']}{summary[name]['shape']}")
+        if output is None:
+            print(np.array2string(array, threshold=100, precision=6))

@@ -1,0 +1,85 @@
+"""`texpr verify`."""
+
+import math
+import sys
+from typing import Annotated
+
+import typer
+
+from texpr import txm
+from texpr.cli import options as opt
+from texpr.cli import shared
+from texpr.errors import InvalidValue, Unavailable, Unsupported
+from texpr.targets import registry
+from texpr.testing.verify import verify as verify_program
+
+
+def _number(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)  # JSON has no infinity
+
+
+def _for_this_host(name: str) -> str:
+    """A bare target means the machine of the card that is here, if its default one does not run on that."""
+    if name not in registry.FAMILIES or not registry.find(name).missing():
+        return name
+    machines = registry.FAMILIES[name]()[0]
+    return next((f"{name}:{machine}" for machine, target in machines.items() if not target.missing()), name)
+
+
+def verify(
+    file: opt.OptionalFile = None,
+    inputs: opt.Inputs = None,
+    target: Annotated[str, typer.Option("--target", help="A target, or all of them.")] = "all",
+    simulate: opt.Simulate = False,
+    types: opt.Types = None,
+    dims: opt.Dims = None,
+    params: opt.Params = None,
+    precision: opt.Precision = None,
+    threads: opt.Threads = None,
+    no_native: shared.NoNative = False,
+    as_json: opt.Json = False,
+) -> None:
+    """Compare targets with the NumPy reference, simulating where there is no device."""
+    rows, skipped, explained = [], [], set()
+    names = list(registry.FAMILIES) if target == "all" else [target]
+    names = names if simulate else list(map(_for_this_host, names))
+    for program in shared.programs(file, types, dims, params, every=not inputs, native=not no_native):
+        given, known = opt.read_inputs(program, inputs)
+        for name in names:
+            chosen = None if name == "reference" else registry.find(name)
+            simulated = bool(chosen and chosen.missing_to_simulate and (simulate or chosen.missing()))
+            print(f"checking {program.name} on {name}", file=sys.stderr)
+            if chosen and simulated and not simulate and name not in explained:
+                explained.add(name)
+                print(f"simulating {name}, because running on it needs {chosen.missing()}", file=sys.stderr)
+            # The tolerance follows the precision, which a saved module may bring with it.
+            options = txm.without_file(program, opt.settings(simulated, threads, precision))[1]
+            try:
+                trials = list(verify_program(program, name, options, given, known))
+            except (Unsupported, Unavailable) as refusal:
+                if target != "all":
+                    raise
+                skipped.append({"op": program.name, "target": name, "reason": str(refusal)})
+                if not as_json:
+                    print(f"{program.name} on {name}: skipped: {refusal}")
+                continue
+            if not trials:
+                raise InvalidValue(f"found no inputs that {program.name} accepts; give some with --input")
+            failures = [{"dims": trial.dims, "reason": trial.failure} for trial in trials if trial.failure]
+            error = max(trial.error for trial in trials)
+            rows.append(
+                {"op": program.name, "target": name, "simulated": simulated, "ok": not failures}
+                | {"sizes": [trial.dims for trial in trials], "error": _number(error), "failures": failures}
+            )
+            if not as_json:
+                verdict = "FAILED" if failures else "ok"
+                on_card = chosen and chosen.missing_to_simulate
+                where = f"{name} (simulated)" if simulated else f"{name} (on the device)" if on_card else name
+                print(f"{program.name} on {where}: {verdict}, {len(trials)} sets of sizes, relative error {error:.1e}")
+                for trial in (trial for trial in trials if trial.failure):
+                    sizes = ", ".join(f"{dim} = {size}" for dim, size in trial.dims.items())
+                    print(f"  at {sizes or 'its fixed sizes'}: {trial.failure}")
+    passed = all(row["ok"] for row in rows)
+    if as_json:
+        shared.print_json({"ok": passed, "results": rows, "skipped": skipped})
+    raise typer.Exit(0 if passed else 1)
