@@ -77,9 +77,8 @@ def check_llama(folder, expected, target):
         assert cupy.counts["exchanges"] >= 4 * NEW_TOKENS * (ranks.count() - 1)
 
 
-def llama(folder, expected):
-    for target in (*SIMULATED, "standin"):
-        check_llama(folder, json.loads(expected), target)
+def llama(folder, expected, target):
+    check_llama(folder, json.loads(expected), target)
 
 
 def on_card(target):

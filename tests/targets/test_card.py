@@ -72,6 +72,7 @@ def test_a_module_runs_on_the_card_and_keeps_its_memory(sdk):
     assert (root / "commands").read_text() == commands  # the library came from the cache
 
 
+@pytest.mark.long
 def test_two_ranks_exchange_through_the_vendors_library(sdk, monkeypatch):
     target, _, variables = sdk
     for name, value in variables.items():

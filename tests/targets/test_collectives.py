@@ -18,6 +18,13 @@ from texpr.targets.cuda import nccl
 TOTAL = tx.op(x="f32[N]")(lambda x: tx.ops.all_reduce(x))
 
 
+def each(targets, quick):
+    """All but one are left to the long run."""
+    return pytest.mark.parametrize(
+        "target", [pytest.param(t, marks=[pytest.mark.long] * (t != quick)) for t in targets]
+    )
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     folder = checkpoints.llama(tmp_path_factory.mktemp("llama"))
@@ -30,16 +37,17 @@ def test_every_collective_on_two_ranks():
     passes_on_ranks(2, ranked.every_collective)
 
 
-@pytest.mark.parametrize("target", [*ranked.SIMULATED, "standin"])
+@each([*ranked.SIMULATED, "standin"], quick="bang")
 def test_a_llama_decodes_as_on_the_cpu(llama, target):
     ranked.check_llama(*llama, target)
 
 
-def test_a_llama_decodes_the_same_on_two_ranks(llama):
-    passes_on_ranks(2, ranked.llama, *llama)
+@each([*ranked.SIMULATED, "standin"], quick="standin")
+def test_a_llama_decodes_the_same_on_two_ranks(llama, target):
+    passes_on_ranks(2, ranked.llama, *llama, target)
 
 
-@pytest.mark.parametrize("target", ranked.SIMULATED)
+@each(ranked.SIMULATED, quick="bang")
 def test_an_export_for_one_rank_checks_itself(target, tmp_path):
     tx.compile(ranked.in_groups, target).export(tmp_path)
     result = make_sim(tmp_path, target)
@@ -48,7 +56,7 @@ def test_an_export_for_one_rank_checks_itself(target, tmp_path):
     for old, new, complaint in [
         ("call(in_groups_set_communicator(model, communicator));", "", "must come before a run"),
         ("call(in_groups_set_", "communicator->ranks = 2; call(in_groups_set_", "is for rank 0 of 1"),
-    ][: 2 * (target == "bang")]:
+    ]:
         (tmp_path / "main.cc").write_text(main.replace(old, new))
         assert complaint in make(tmp_path, "sim").stderr
 
