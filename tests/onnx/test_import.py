@@ -104,6 +104,9 @@ def test_against_onnxruntime(nodes):
             r"(?s)NonZero \(the shape.*Loop \(it loops",
         ),
         ([node("y = Pad x keep", mode="mean")], "mode must be"),
+        ([node("y = Constant", value=3)], "attribute value must be of type TENSOR"),
+        ([node("y = SoftmaxCrossEntropyLoss w two", ignore_index=[1, 2])], "ignore_index must be of type INT"),
+        ([node("a = Unsqueeze x one"), node("y = DeformConv a a half")], "DeformConv node y"),
         ([node("y = Cast x", to=TensorProto.STRING)], "STRING is not supported"),
     ],
 )
@@ -133,6 +136,37 @@ def peer(model, **feed):
 
 def branch(*nodes):
     return make_graph(nodes, "branch", [], [onnx.helper.make_empty_tensor_value_info(nodes[-1].output[0])])
+
+
+@pytest.mark.parametrize("name", [b"Relu", b"rows", b"label", b"result"])
+def test_a_name_that_is_not_text(tmp_path, name):
+    content = onnx_model([node("result = Relu x", name="label")], {"x": ["rows"]}, ["result"]).SerializeToString()
+    (tmp_path / "m.onnx").write_bytes(content.replace(name, b"\xff" + name[1:]))
+    with pytest.raises(tx.TexprError, match="is not UTF-8 text"):
+        tx.load(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("name", ["m", "mm", "mmm", "mmmm"])  # moves the weights to each alignment
+def test_large_weights_are_read_where_they_lie(tmp_path, name):
+    weights = {"table": normal(300, 64), "small": normal(64), "w": normal(64, 300)}
+    nodes = [node("a = Gather table ids"), node("b = Add a small"), node("y = MatMul b w")]
+    model = onnx_model(nodes, {"ids": (TensorProto.INT64, ["n"])}, **weights)
+    model.producer_name = name
+    onnx.save(model, path := tmp_path / "m.onnx")
+    op, ids = tx.load(path), np.array([299, 0, 7])
+    assert np.shares_memory(op._importer.graph.weights["w"].array, op._content)
+    for target in ("cpu", "reference"):
+        assert_close(tx.compile(op, target)(ids), (weights["table"][ids] + weights["small"]) @ weights["w"])
+    model.graph.initializer[0].dims[0] = 301
+    onnx.save(model, path)
+    with pytest.raises(tx.TexprError, match="damaged weight, table"):
+        tx.load(path)
+
+
+def test_a_constant_that_no_memory_holds():
+    nodes = [node("c = ConstantOfShape size"), node("d = Add c half"), node("y = CumSum d first")]
+    with pytest.raises(tx.TexprError, match=r"not enough memory|cannot allocate"):
+        tx.compile(onnx_model(nodes, {}, size=[2**50], half=np.float32(0.5), first=0), "reference")()
 
 
 def test_a_branch_on_the_dims_compiles_each_side_once():

@@ -113,7 +113,7 @@ def _read_array(name: str, text: str) -> Any:
             if name not in loaded.files and len(loaded.files) != 1:
                 raise InvalidValue(f"it has no array called {name}, only {', '.join(loaded.files)}")
             return loaded[name if name in loaded.files else loaded.files[0]]
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # NumPy passes on whatever zipfile, zlib or the parser of a header raises
         cause = "it is not a .npy or .npz file of numbers" if "pickle" in str(error) else error
         raise ParseError(f"cannot read {text}: {cause}") from None
 

@@ -18,7 +18,7 @@ from texpr.dsl.scalar import Scalar, Value, scalar
 from texpr.dsl.syntax import Node, name_of, symbol_of
 from texpr.dsl.tensor import Tensor, bitcast, tensor
 from texpr.errors import InvalidType, InvalidValue, ParseError
-from texpr.ir import dtypes
+from texpr.ir import dtypes, limits
 from texpr.ir.solve import solution_steps, solve
 
 Library = Mapping[str, Callable[..., Any]]
@@ -35,9 +35,10 @@ class Source:
 
     def __init__(self, text: str, origin: str, folder: Path, library: Library) -> None:
         self.origin, self.folder, self.library = origin, folder, library
+        tree = syntax.parse(text, "file", origin)
         self.lines = re.split(r"\r\n?|\n", text)
         self.ops: dict[str, Definition] = {}
-        for node in syntax.parse(text, "file", origin).children:
+        for node in tree.children:
             name = name_of(node.children[0])
             with trace.tracing(name), trace.at(self.place(node), None):
                 if name in self.ops:
@@ -86,6 +87,8 @@ class Source:
     def call(self, name: str, callers: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
         if name in callers:
             raise InvalidValue(f"ops cannot be recursive: {' calls '.join((*callers, name))}")
+        if len(callers) > limits.CALLS:
+            raise InvalidValue(f"ops call each other more than {limits.CALLS} deep")
         op = self.ops[name]
         assert isinstance(op.build, functools.partial)
         nested = Definition(name, op.parameters, functools.partial(op.build, callers=callers), op.place)
@@ -190,16 +193,13 @@ class _Scope:
         return _UNARY[symbol_of(symbol)](scalar(value) if isinstance(value, bool) else value)
 
     def _binary(self, left: Node, symbol: Node, right: Node) -> Any:
-        chain = [(symbol, right)]
-        while left.data == "binary":  # a long sum is a deep tree
-            left, symbol, right = left.children
-            chain.append((symbol, right))
-        result = self.value(left)
-        for symbol, right in reversed(chain):
-            other = self.value(right)
-            if symbol_of(symbol) in ("**", "<<") and isinstance(other, int) and other > 64:
+        first, later = syntax.terms_of(left)
+        result = self.value(first)
+        for sign, term in [*later, (symbol_of(symbol), right)]:
+            other = self.value(term)
+            if sign in ("**", "<<") and isinstance(other, int) and other > 64:
                 result = result if isinstance(result, Value) else scalar(result)  # not a huge Python integer
-            result = syntax.OPERATORS[symbol_of(symbol)](result, other)
+            result = syntax.OPERATORS[sign](result, other)
         return result
 
     def _compare(self, *parts: Node) -> Any:

@@ -114,11 +114,15 @@ class _ToF32(ex.Rewriter):
     def expr(self, root: Expr) -> Expr:
         if root.dtype is not F64:
             return root
-        if root not in self.done:
-            if isinstance(root, Op) and root.op != "cast":
-                self.done[root] = ex.op(root.op, *map(self.expr, root.args))
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if not isinstance(node, Op) or node.op == "cast":
+                self.done[node] = ex.cast(node.args[0] if isinstance(node, Op) else node, F32)
+            elif waiting := [arg for arg in node.args if arg.dtype is F64 and arg not in self.done]:
+                pending += [node, *waiting]
             else:
-                self.done[root] = ex.cast(root.args[0] if isinstance(root, Op) else root, F32)
+                self.done[node] = ex.op(node.op, *(self.done.get(arg, arg) for arg in node.args))
         return self.done[root]
 
 

@@ -1,5 +1,6 @@
 """NumPy's shape rules (broadcasting, slicing, reshaping) on symbolic sizes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,10 +8,11 @@ import numpy as np
 
 from texpr.dsl import trace
 from texpr.dsl.scalar import size
-from texpr.errors import InvalidType, InvalidValue
+from texpr.errors import InvalidType, InvalidValue, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.index import Index
+from texpr.ir import limits
+from texpr.ir.index import Call, Index
 
 Shape = tuple[Index, ...]
 Point = Sequence[Index]
@@ -19,6 +21,13 @@ Reindex = Callable[[Point], Point]
 
 def show(shape: Point) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def check_limits(name: str, shape: Point) -> None:
+    if len(shape) > limits.AXES:
+        raise Unsupported(f"{name} has {len(shape)} axes, but a tensor has at most {limits.AXES}")
+    if math.prod(extent.const or 1 for extent in shape) > limits.ELEMENTS:
+        raise Unsupported(f"{name} has the shape {show(shape)}, which is too large for any machine")
 
 
 def extent_of(value: Any, what: str) -> Index:
@@ -90,6 +99,14 @@ def broadcast_point(point: Point, full: Shape, shape: Shape) -> Point:
     ]
 
 
+def _clamped(x: Index) -> Index:
+    """`max(x, 0)`. Along a chain of slices, the clamps become one."""
+    for atom in x.atoms():
+        if isinstance(atom, Call) and atom.op == "max" and atom.b is ix.ZERO and ((x - atom).const or 0) < 0:
+            return _clamped(x - atom + atom.a)
+    return ix.maximum(x, 0, trace.current().facts)
+
+
 def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
     """The start, step and length of a slice, clamped as in Python."""
     facts = trace.current().facts
@@ -112,9 +129,9 @@ def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
 
     if step > 0:
         start, stop = bound(part.start, ix.ZERO)[0], bound(part.stop, extent)[1]
-        return start, step, ix.maximum(ix.ceildiv(stop - start, step), 0, facts)
+        return start, step, _clamped(ix.ceildiv(stop - start, step))
     start, stop = bound(part.start, extent - 1)[1], bound(part.stop, ix.index(-1))[0]
-    return start, step, ix.maximum(ix.ceildiv(start - stop, -step), 0, facts)
+    return start, step, _clamped(ix.ceildiv(start - stop, -step))
 
 
 def reshaped(old: Shape, wanted: Sequence[Any]) -> tuple[Shape, Reindex]:

@@ -12,6 +12,7 @@ from lark.lark import PostLex
 
 from texpr.errors import InvalidType, InvalidValue, ParseError
 from texpr.ir import index as ix
+from texpr.ir import limits
 from texpr.ir.dtypes import dtype_of
 from texpr.ir.index import Index
 from texpr.ir.program import TensorType
@@ -46,11 +47,31 @@ def _parser() -> Lark:
 
 
 def parse(text: str, start: str, origin: str) -> Node:
+    if len(text) > limits.SOURCE:
+        raise ParseError(f"{origin} has {len(text):,} characters, but text has at most {limits.SOURCE:,}")
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     try:
-        return _parser().parse(text, start=start)
+        tree = _parser().parse(text, start=start)
     except UnexpectedInput as error:
         raise ParseError(_syntax_message(error, text, origin)) from None
+    pending = [(tree, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if depth > limits.NESTING:
+            raise ParseError(f"{origin}:{node.meta.line}: an expression nests more than {limits.NESTING} deep")
+        children = [child for child in node.children if isinstance(child, Tree) and child.children]
+        # The left side of `a + b + c` is followed by a loop, so a sum may have any length.
+        pending += [(child, depth + (n > 0 or node.data != "binary")) for n, child in enumerate(children)]
+    return tree
+
+
+def terms_of(node: Node) -> tuple[Node, list[tuple[str, Node]]]:
+    """The first operand of a chain of binary operators, and each later one with its symbol."""
+    later = []
+    while node.data == "binary":
+        node, symbol, right = node.children
+        later.append((symbol_of(symbol), right))
+    return node, later[::-1]
 
 
 def _syntax_message(error: UnexpectedInput, text: str, origin: str) -> str:
@@ -90,10 +111,11 @@ def symbol_of(node: Node) -> str:
 def dim_of(node: Node) -> Index:
     if node.data == "name":
         return ix.index(ix.dim(name_of(node)))
-    if node.data == "number" and symbol_of(node).isdigit():
+    if node.data == "number" and symbol_of(node).isdigit() and len(symbol_of(node)) < 100:
         return ix.index(int(symbol_of(node)))
-    if node.data == "binary" and (symbol := symbol_of(node.children[1])) in ("+", "-", "*", "//", "%"):
-        return ix.index(OPERATORS[symbol](dim_of(node.children[0]), dim_of(node.children[2])))
+    first, later = terms_of(node)
+    if later and all(symbol in ("+", "-", "*", "//", "%") for symbol, _ in later):
+        return functools.reduce(lambda x, term: ix.index(OPERATORS[term[0]](x, dim_of(term[1]))), later, dim_of(first))
     raise InvalidValue("a dim is a whole number, a name, or those joined by + - * // and %")
 
 

@@ -10,12 +10,12 @@ from texpr.dsl.dims import to_sympy
 from texpr.dsl.ranges import BoundsChecker
 from texpr.dsl.scalar import Scalar, Value, apply, scalar, size, widened
 from texpr.dsl.shapes import Point, Shape
-from texpr.errors import InvalidType, InvalidValue
+from texpr.errors import InvalidType, InvalidValue, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir import program
+from texpr.ir import limits, program
 from texpr.ir.dtypes import BOOL, DType, dtype_of
-from texpr.ir.expr import Expr, Op, Stage
+from texpr.ir.expr import Expr, Op, Reduce, Stage
 from texpr.ir.index import Index, Var
 
 
@@ -23,6 +23,7 @@ class Tensor(Value):
     """A tensor inside an op. It has a shape and a dtype, but no values until the op runs."""
 
     def __init__(self, stage: Stage, dtype: DType | None = None) -> None:
+        shapes.check_limits(stage.name, stage.shape)
         self.stage = stage
         self.dtype = dtype or stage.dtype  # f16 where the stage holds the unrounded f32
         self.weak: Callable[[Point], Scalar] | None = None  # its formula, if that is of plain numbers
@@ -45,6 +46,8 @@ class Tensor(Value):
         return self.transpose()
 
     def at(self, point: Point) -> Scalar:
+        if len(point) != len(self.stage.shape):
+            raise InvalidValue(f"{self!r} must have {len(point)} axes")
         return Scalar(ex.load(self.stage, point), self.dtype) if self.weak is None else self.weak(point)
 
     def broadcast_at(self, point: Point, full: Shape) -> Scalar:
@@ -177,8 +180,18 @@ def finish(name: str, axes: Sequence[Var], value: Scalar, unproved: bool) -> Ten
     value = value.settled()
     if stray := sorted(var.name for var in value.expr.free - set(axes) if not var.is_dim):
         raise InvalidValue(f"the index {stray[0]} is used outside the tx.compute or reduction that it belongs to")
+    if value.expr.depth and len(axes) + _most_loops(value.expr) > limits.INDICES:
+        raise Unsupported(f"{name} has more than {limits.INDICES} indices in scope at once")
     body = BoundsChecker(axes).expr(value.expr) if unproved else value.expr
     return Tensor(program.compute(name, axes, unwidened(body, value.dtype)), value.dtype)
+
+
+def _most_loops(root: Expr) -> int:
+    loops: dict[Expr, int] = {}
+    for node in ex.walk(root):
+        own = len(node.axes) if isinstance(node, Reduce) else 0
+        loops[node] = own + max((loops[part] for part in (*node.operands(), *node.scoped())), default=0)
+    return loops[root]
 
 
 def unwidened(e: Expr, dtype: DType) -> Expr:
@@ -189,6 +202,7 @@ def unwidened(e: Expr, dtype: DType) -> Expr:
 
 def define(kind: str, shape: Sequence[Index], formula: Callable[[Point], Any], unproved: bool = False) -> Tensor:
     """A stage of a known shape. Unless `unproved`, the caller vouches for its subscripts."""
+    shapes.check_limits(kind, shape)
     axes = program.axes_for(shape)
     point = [ix.ZERO if axis.size is ix.ONE else ix.index(axis) for axis in axes]
     value = scalar(formula(point))

@@ -73,7 +73,7 @@ def tracing(op: str) -> Iterator[Trace]:
         elif type(error) in _MISTAKES and (place or trace.place):
             # Python's own complaint about the user's line.
             is_dim = in_sympy or any(f"'{kind}'" in str(error) for kind in ("Symbol", "Add", "Mul", "floor"))
-            hint = _DIM_HINT if is_dim else ""
+            hint = _DIM_HINT if is_dim else ". Ops or formulas nest too deeply" * (type(error) is RecursionError)
             raise _MISTAKES[type(error)](f"{where}: {str(error).strip()}{hint}") from error
         raise
     finally:

@@ -28,12 +28,15 @@ from texpr.ir.program import (
     formulas,
     producers,
     release,
+    relinked,
     taken_whole,
     transform,
     weights_of,
 )
 
 _LONGEST_CHAIN = 48  # bounds both recursion and the size of a kernel
+_DEEPEST = 30  # scopes and indices within each other, which leaves the scheduler room below the limit
+_BULKIEST = 64  # a chain of reshapes that do not cancel doubles its subscripts at each step
 _MOST_COPIES = 4
 _LONG_RUN = 8
 _CHEAP = 2  # instructions that cost less than a trip through memory
@@ -69,6 +72,7 @@ class _Planner:
         self.stored: set[Stage] = set(program.outputs.values())
         self.uses: dict[Stage, dict[_Use, None]] = defaultdict(dict)
         self.chain: dict[Stage, int] = defaultdict(int)
+        self.depth: dict[Stage, int] = defaultdict(int)  # of the formulas around each read of a stage
         self.reducing: set[Stage] = set()  # roots that have their one reduction
         self.inlined: set[Stage] = set()
         self.weights = weights_of(program)
@@ -83,11 +87,14 @@ class _Planner:
                 self._record(stage.at(use.subscripts), use.root, use.loops, use.nested)
             for source in producers(stage):
                 self.chain[source] = max(self.chain[source], self.chain[stage] + 1)
+                self.depth[source] = max(self.depth[source], self.depth[stage] + stage.body.depth)
             return
         self.stored.update(taken_whole(stage))
         for formula in formulas(stage):
             assert isinstance(stage, Compute | Scatter)
             self._record(formula, stage, stage.axes, False)
+            for read in ex.loads(formula):
+                self.depth[read.stage] = max(self.depth[read.stage], formula.depth)
 
     def _record(self, formula: Expr, root: Stage, loops: tuple[Var, ...], nested: bool) -> None:
         for node in ex.walk(formula, scopes=False):
@@ -100,6 +107,9 @@ class _Planner:
 
     def _pays(self, stage: Compute, uses: list[_Use]) -> bool:
         if self.chain[stage] >= _LONGEST_CHAIN or len(uses) > _MOST_COPIES:
+            return False
+        is_bulky = any(x.bulk > _BULKIEST for use in uses for x in use.subscripts)
+        if is_bulky or self.depth[stage] + stage.body.depth > _DEEPEST:
             return False
         size = _elements(stage.shape)
         evaluations = [_elements([axis.size for axis in use.loops]) for use in uses]
@@ -155,6 +165,8 @@ class _Inliner(StageRewriter):
         if not isinstance(stage, Compute) or stage not in self.inlined:
             return super().read(stage, subscripts)
         if (stage, subscripts) not in self.opened:
+            # The subscripts are rewritten already. A reduction in one must not get new axes a second time.
+            self.done.update((atom.value, atom.value) for x in subscripts for atom in x.data)
             self.opened[stage, subscripts] = self.expr(stage.at(subscripts))
         return self.opened[stage, subscripts]
 
@@ -182,7 +194,7 @@ def fold_constants(program: Program) -> Program:
     """Computes now each stored stage that depends on constants alone."""
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
-        result = StageRewriter(new).stage(stage)
+        result = relinked(stage, new)
         sources = producers(result)
         if not sources or isinstance(stage, Collective) or not all(isinstance(source, Constant) for source in sources):
             return result

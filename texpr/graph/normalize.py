@@ -9,8 +9,22 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import F16
 from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Call, Facts, Index, IndexLike, Var
-from texpr.ir.program import Compute, Constant, Input, Program, StageRewriter, compute, transform
+from texpr.ir.program import (
+    Compute,
+    Constant,
+    Input,
+    Program,
+    Scan,
+    StageRewriter,
+    compute,
+    copy_of,
+    formulas,
+    relinked,
+    transform,
+)
 from texpr.ir.text import Names
+
+_DEEPEST_VIEW = 8  # of minima and maxima in its subscripts, which would pile up along a chain of views
 
 
 def _dim_values(facts: Facts) -> dict[Var, IndexLike]:
@@ -34,7 +48,7 @@ def _dim_values(facts: Facts) -> dict[Var, IndexLike]:
 
 def _is_view(stage: Stage) -> bool:
     """Whether reading it through its formula costs next to nothing."""
-    if not isinstance(stage, Compute):
+    if not isinstance(stage, Compute) or stage.body.depth > _DEEPEST_VIEW:
         return False
     if isinstance(stage.body, Load):
         # A reshape's floordiv and mod are better undone where its source is computed.
@@ -68,6 +82,8 @@ def simplify(program: Program) -> Program:
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
         result = _ThroughViews(new, values, facts).stage(stage)
+        if isinstance(result, Scan) and result.shape[result.axis] is ix.ONE:
+            result = copy_of(result.source, result.name)
         if isinstance(result, Constant):
             return Constant(names.fresh(stage.name), result.dtype, result.shape, result.array)
         if not isinstance(result, Input):
@@ -126,6 +142,8 @@ def hoist_reductions(program: Program) -> Program:
     facts = program.facts
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        if not any(ex.contains(formula, Reduce) for formula in formulas(stage)):
+            return relinked(stage, new)
         result = _Hoister(new, f"{stage.name}.reduce", facts).stage(stage)
         if isinstance(stage, Compute) and isinstance(result, Compute) and isinstance(stage.body, Reduce):
             read = result.body
@@ -144,7 +162,7 @@ def extract_factors(program: Program) -> Program:
     replaced: set[Stage] = set()
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
-        result = StageRewriter(new).stage(stage)
+        result = relinked(stage, new)
         if stage in only_read_once:
             replaced.add(result)
         if isinstance(result, Compute) and isinstance(result.body, Reduce) and result.dtype.is_float:

@@ -8,7 +8,7 @@ from texpr.graph.narrow import is_contraction
 from texpr.ir import expr as ex
 from texpr.ir.expr import Const, Expr, Op, Reduce, Stage
 from texpr.ir.primitives import COMPARISONS
-from texpr.ir.program import Program, StageRewriter, formulas, producers, transform
+from texpr.ir.program import Program, StageRewriter, formulas, producers, relinked, transform
 
 _JUMPS = {*COMPARISONS, "floor", "ceil", "round", "trunc", "floordiv", "mod", "fmod", "copysign"}
 
@@ -39,4 +39,9 @@ def feeding_jumps(program: Program) -> set[Stage]:
 
 def multiply_by_reciprocals(program: Program) -> Program:
     exact = feeding_jumps(program)
-    return transform(program, lambda stage, new: (StageRewriter if stage in exact else _Reciprocals)(new).stage(stage))
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        divides = any(isinstance(node, Op) and node.op == "div" for e in formulas(stage) for node in ex.walk(e))
+        return _Reciprocals(new).stage(stage) if divides and stage not in exact else relinked(stage, new)
+
+    return transform(program, rebuild)

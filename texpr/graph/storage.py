@@ -76,7 +76,7 @@ def _base(stage: Stage) -> Stage:
 
 def _prepare(program: Program) -> Program:
     """Adds copies, so that each scatter may overwrite its target and each output is a stage of its own."""
-    readers, outputs = program.consumers(), list(program.outputs.values())
+    readers, outputs = program.consumers(), set(program.outputs.values())
 
     def owns_target(scatter: Scatter) -> bool:
         rereads = any(read.stage is scatter.target for e in formulas(scatter) for read in ex.loads(e))
@@ -104,12 +104,14 @@ def _prepare(program: Program) -> Program:
     program = transform(program, rebuild)
     states = {stage.name: stage for stage in program.inputs if stage.inout}
     distinct: dict[str, Stage] = {}
+    taken: set[Stage] = set()
     # Where outputs share a stage, the state that it updates in place has the first claim.
     claims = {
         name: (_base(stage) is not states.get(name), name not in states) for name, stage in program.outputs.items()
     }
     for name, stage in sorted(program.outputs.items(), key=lambda item: claims[item[0]]):
-        shared = isinstance(stage, Input | Constant) or stage in distinct.values()
+        shared = isinstance(stage, Input | Constant) or stage in taken
+        taken.add(stage)
         distinct[name] = copy_of(stage, f"{name}.copy") if shared and stage is not states.get(name) else stage
     return replace(program, outputs={name: distinct[name] for name in program.outputs})
 

@@ -12,6 +12,7 @@ from texpr.ir import index as ix
 from texpr.ir import primitives
 from texpr.ir.dtypes import BOOL, F32, F64, I64, DType
 from texpr.ir.index import Data, Facts, Index, IndexLike, Var
+from texpr.ir.limits import nested
 
 
 @dataclass(eq=False, repr=False)
@@ -30,10 +31,12 @@ class Stage:
 class Expr:
     dtype: DType
     free: frozenset[Var] = field(init=False, repr=False)
+    depth: int = field(init=False, repr=False)  # of scopes and indices, which are entered by recursion
+    _below: tuple[tuple["Expr", ...], ...] = field(init=False, repr=False)  # for `walk`: operands; and all parts
 
     def operands(self) -> tuple["Expr", ...]:
         """The sub-expressions that are always evaluated."""
-        return tuple(atom.value for x in self.indices() for atom in x.data)
+        return tuple([atom.value for x in self.indices() for atom in x.data])
 
     def scoped(self) -> tuple["Expr", ...]:
         """The sub-expressions that are evaluated in a loop or under a condition."""
@@ -43,8 +46,13 @@ class Expr:
         return ()
 
     def __post_init__(self) -> None:
-        parts: tuple[Expr | Index, ...] = (*self.operands(), *self.scoped(), *self.indices())
-        self.free = frozenset().union(*(part.free for part in parts))
+        operands, scoped = self.operands(), self.scoped()
+        self._below = operands, operands + scoped
+        parts: tuple[Expr | Index, ...] = (*operands, *scoped, *self.indices())
+        self.free = frozenset().union(*[part.free for part in parts])
+        self.depth = max([0, *[part.depth for part in parts]])
+        if scoped:
+            self.depth = nested(max(self.depth, *[part.depth + 1 for part in scoped]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _intern, (type(self), *(getattr(self, part.name) for part in fields(self) if part.init))
@@ -322,18 +330,17 @@ def factors(e: Expr) -> list[Expr]:
 
 def walk(root: Expr, *, scopes: bool = True, done: Container[Expr] = ()) -> Iterator[Expr]:
     """Each node once, operands first, without recursion. `scopes` enters loops and branches."""
-    seen: set[Expr] = set()
-    stack = [(root, False)]
+    seen = {root}
+    stack = [] if root in done else [(root, iter(root._below[scopes]))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            if node not in done:
+        for child in stack[-1][1]:
+            if child not in seen and child not in done:
+                seen.add(child)
+                stack.append((child, iter(child._below[scopes])))
+                break
+        else:
+            if (node := stack.pop()[0]) not in done:
                 yield node
-        elif node not in seen and node not in done:
-            seen.add(node)
-            stack.append((node, True))
-            children = (*node.operands(), *node.scoped()) if scopes else node.operands()
-            stack += [(child, False) for child in reversed(children)]
 
 
 def loads(root: Expr) -> list[Load]:
@@ -364,7 +371,7 @@ class Rewriter:
         return self.done[root]
 
     def index(self, x: Index) -> Index:
-        return ix.replace(x, self._leaf, self.facts)
+        return x if x.const is not None else ix.replace(x, self._leaf, self.facts)
 
     def _leaf(self, atom: Var | Data) -> IndexLike:
         return self.values.get(atom, atom) if isinstance(atom, Var) else index_of(self.expr(atom.value))

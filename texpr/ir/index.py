@@ -7,12 +7,16 @@ divisor of 0; the simplifier takes a divisor that cannot be negative to be posit
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, Union
 
+from texpr.ir.limits import nested
+
 IndexLike: TypeAlias = Union["Index", "Atom", int]
 Monomial: TypeAlias = tuple["Atom", ...]
+Term: TypeAlias = tuple[Monomial, int]
 Facts: TypeAlias = tuple["Index", ...]  # each is known to be at least 0
 
 _serials = itertools.count()
@@ -27,18 +31,18 @@ class _Arithmetic:
         return a if not b.terms else b if not a.terms else _polynomial(a.terms + b.terms)
 
     def __sub__(self: Any, other: IndexLike) -> "Index":
-        return _polynomial([*index(self).terms, *((m, -c) for m, c in index(other).terms)])
+        a, b = index(self), index(other)
+        return _polynomial([*a.terms, *[(m, -c) for m, c in b.terms]]) if b.terms else a
 
     def __rsub__(self: Any, other: IndexLike) -> "Index":
         return index(other) - index(self)
 
     def __mul__(self: Any, other: IndexLike) -> "Index":
         a, b = index(self), index(other)
-        if a.const == 1 or b.const == 1:
-            return b if a.const == 1 else a
-        return _polynomial(
-            (tuple(sorted(m + n, key=_key)) if m and n else m or n, c * d) for m, c in a.terms for n, d in b.terms
-        )
+        a, b = (b, a) if a.const is not None else (a, b)
+        if b.const is None:
+            return _polynomial(_multiplied(a.terms, b.terms))
+        return a if b.const == 1 else _ordered(tuple([(m, c * b.const) for m, c in a.terms if b.const]))
 
     def __neg__(self: Any) -> "Index":
         return index(self) * -1
@@ -60,10 +64,15 @@ class Atom(_Arithmetic):
     free: frozenset["Var"]
     nonnegative: bool
     data: tuple["Data", ...] = ()
+    depth = 0  # how deeply other indices and expressions lie within it
+    bulk = 0  # how many floordiv, mod, min and max atoms it has when it is written out
+    _alone: "Index | None" = None
 
-    @functools.cached_property
+    @property
     def alone(self) -> "Index":
-        return _polynomial([((self,), 1)])
+        if self._alone is None:
+            self._alone = _ordered((((self,), 1),))
+        return self._alone
 
 
 class Var(Atom):
@@ -95,6 +104,7 @@ class Call(Atom):
 
     def __init__(self, op: str, a: "Index", b: "Index") -> None:
         self.op, self.a, self.b = op, a, b
+        self.depth, self.bulk = nested(1 + max(a.depth, b.depth)), 1 + a.bulk + b.bulk
         self.free = a.free | b.free
         self.data = tuple(dict.fromkeys(a.data + b.data))
         inner = [atom.key for atom in (*a.atoms(), *b.atoms())]
@@ -110,7 +120,7 @@ class Data(Atom):
 
     def __init__(self, value: Any, extent: "Index | None") -> None:
         self.value, self.extent = value, extent
-        self.free = value.free
+        self.free, self.depth = value.free, nested(1 + value.depth)
         self.data = (self,)
         self.nonnegative = extent is not None
         self.key = (next(_serials), 0, "")
@@ -119,27 +129,30 @@ class Data(Atom):
 class Index(_Arithmetic):
     """A sum of terms, each an integer times a product of atoms."""
 
-    __slots__ = ("__weakref__", "const", "data", "free", "terms")
+    __slots__ = ("__weakref__", "_atoms", "atom", "bulk", "const", "data", "depth", "free", "terms")
 
-    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+    def __init__(self, terms: tuple[Term, ...]) -> None:
         self.terms = terms
-        atoms = self.atoms()
-        self.free: frozenset[Var] = frozenset().union(*(atom.free for atom in atoms))
-        self.data: tuple[Data, ...] = tuple(dict.fromkeys(d for atom in atoms for d in atom.data))
-        self.const = None if atoms else sum(c for _, c in terms)
+        self._atoms = atoms = tuple({atom: None for monomial, _ in terms for atom in monomial})
+        self.const = None if atoms else terms[0][1] if terms else 0
+        is_alone = len(terms) == 1 and terms[0][1] == 1 and len(terms[0][0]) == 1
+        self.atom = atoms[0] if is_alone else None  # if the index is nothing more than one
+        self.free: frozenset[Var] = atoms[0].free if atoms else frozenset()
+        self.data: tuple[Data, ...] = atoms[0].data if atoms else ()
+        self.depth: int = atoms[0].depth if atoms else 0
+        self.bulk: int = atoms[0].bulk if atoms else 0
+        for atom in atoms[1:]:
+            self.free |= atom.free
+            if atom.depth:
+                self.depth, self.bulk = max(self.depth, atom.depth), self.bulk + atom.bulk
+            if atom.data:
+                self.data = tuple(dict.fromkeys(self.data + atom.data))
 
-    def atoms(self) -> list[Atom]:
-        return list(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+    def atoms(self) -> tuple[Atom, ...]:
+        return self._atoms
 
     def key(self) -> tuple[Any, ...]:
         return tuple((tuple(map(_key, m)), c) for m, c in self.terms)
-
-    @property
-    def atom(self) -> Atom | None:
-        """The atom, if the index is nothing more than one."""
-        if len(self.terms) == 1 and self.terms[0][1] == 1 and len(self.terms[0][0]) == 1:
-            return self.terms[0][0][0]
-        return None
 
     @property
     def var(self) -> Var | None:
@@ -185,24 +198,30 @@ class Index(_Arithmetic):
         return _sum_of_products, ([[c, *map(index, monomial)] for monomial, c in self.terms],)
 
 
-def _key(atom: Atom) -> tuple[Any, ...]:
-    return atom.key
+_key = operator.attrgetter("key")
 
 
-def _term_order(term: tuple[Monomial, int]) -> tuple[Any, ...]:
+def _term_order(term: Term) -> tuple[Any, ...]:
     """Outer variables first, then terms in dims alone, then the constant."""
-    keys = [atom.key for atom in reversed(term[0])]
+    keys = [*map(_key, reversed(term[0]))]
     return (not keys, bool(keys) and keys[0][0] < 0, keys)
 
 
-def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Index:
+def _polynomial(terms: Iterable[Term]) -> Index:
     total: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
         total[monomial] = total.get(monomial, 0) + coefficient
     kept = [term for term in total.items() if term[1]]
-    key = tuple(sorted(kept, key=_term_order) if len(kept) > 1 else kept)
-    found: Index | None = _interned.get(key)
-    return found if found is not None else _interned.setdefault(key, Index(key))
+    return _ordered(tuple(sorted(kept, key=_term_order) if len(kept) > 1 else kept))
+
+
+def _ordered(terms: tuple[Term, ...]) -> Index:
+    found: Index | None = _interned.get(terms)
+    return found if found is not None else _interned.setdefault(terms, Index(terms))
+
+
+def _multiplied(a: Iterable[Term], b: Iterable[Term]) -> list[Term]:
+    return [(tuple(sorted(m + n, key=_key)) if m and n else m or n, c * d) for m, c in a for n, d in b]
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial:
@@ -253,7 +272,15 @@ def product(values: Iterable[IndexLike]) -> Index:
 
 
 def _sum_of_products(terms: Iterable[Iterable[IndexLike]]) -> Index:
-    return total(map(product, terms))
+    """Only the sum is interned, and none of the products on the way."""
+    expanded: list[Term] = []
+    for factors in terms:
+        part: list[Term] = [((), 1)]
+        for factor in factors:
+            part = _multiplied(part, index(factor).terms)
+            part = part if len(part) < 8 else [*_polynomial(part).terms]
+        expanded += part
+    return _polynomial(expanded)
 
 
 def ceildiv(a: IndexLike, b: IndexLike) -> Index:
@@ -351,6 +378,8 @@ def replace(x: Index, leaf: Callable[[Var | Data], IndexLike], facts: Facts = ()
     """Rebuilds `x`, simplified under `facts`, with `leaf` of each variable and data atom."""
     if x.const is not None:
         return x
+    if isinstance(x.atom, Var):
+        return index(leaf(x.atom))
     new: dict[Atom, IndexLike] = {}
     for atom in x.atoms():
         if isinstance(atom, Call):
@@ -361,9 +390,9 @@ def replace(x: Index, leaf: Callable[[Var | Data], IndexLike], facts: Facts = ()
             new[atom] = leaf(atom)
     if x.atom is not None:
         return index(new[x.atom])
-    if all(index(value) is atom.alone for atom, value in new.items()):
+    if all(value is atom or index(value).atom is atom for atom, value in new.items()):
         return x
-    return _sum_of_products([coefficient, *(new[atom] for atom in m)] for m, coefficient in x.terms)
+    return _sum_of_products([coefficient, *map(new.__getitem__, m)] for m, coefficient in x.terms)
 
 
 def substitute(x: Index, values: Mapping[Var, IndexLike], facts: Facts = ()) -> Index:
@@ -441,7 +470,7 @@ def equal(a: Index, b: Index, facts: Facts = ()) -> bool:
 
 
 def _evident(x: Index) -> bool:
-    return all(c > 0 and all(atom.nonnegative for atom in m) for m, c in x.terms)
+    return all(c > 0 for _, c in x.terms) and all(atom.nonnegative for atom in x.atoms())
 
 
 @functools.lru_cache(maxsize=1 << 13)

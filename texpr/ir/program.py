@@ -154,7 +154,12 @@ class Program:
         self.dims = self.dims or tuple(dict.fromkeys(var for free in sizes for var in free))
 
     def __getstate__(self) -> dict[str, object]:
-        return {"stages": self.stages} | vars(self)  # producers first, so that pickle does not recurse deeply
+        """Producers and operands come first, so that pickle does not recurse deeply."""
+        parts = [([node for e in formulas(stage) for node in ex.walk(e)], stage) for stage in self.stages]
+        return {"parts": parts} | vars(self)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({name: value for name, value in state.items() if name != "parts"})
 
     @property
     def facts(self) -> Facts:
@@ -210,6 +215,20 @@ class StageRewriter(Rewriter):
             moved, after = (part and self.new.get(part, part) for part in (old.source, old.after))
             return replace(old, shape=shape, source=moved, after=after if isinstance(after, Collective) else None)
         return old if shape == old.shape else replace(old, shape=shape)
+
+
+class _Relinker(StageRewriter):
+    def index(self, x: Index) -> Index:
+        return super().index(x) if x.data or not x.free.isdisjoint(self.values) else x
+
+    def bind(self, axes: Sequence[Var]) -> tuple[Var, ...]:
+        is_same = all(self.index(axis.size) is axis.size for axis in axes)
+        return tuple(axes) if is_same else super().bind(axes)
+
+
+def relinked(stage: Stage, new: Mapping[Stage, Stage]) -> Stage:
+    """A stage that a pass leaves as it is, over the stages that replace its producers. It keeps its axes."""
+    return _Relinker(new).stage(stage)
 
 
 def transform(program: Program, rebuild: Callable[[Stage, dict[Stage, Stage]], Stage]) -> Program:

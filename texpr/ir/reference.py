@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from texpr import ranks
-from texpr.errors import OutOfRange
+from texpr.errors import OutOfMemory, OutOfRange
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import primitives
@@ -41,6 +41,13 @@ def run(program: Program, inputs: Sequence[Array], dims: Mapping[Var, int]) -> d
 
 def evaluate_stage(stage: Stage, arrays: Mapping[Stage, Array], dims: Mapping[Var, int]) -> Array:
     """The value of one stage. It may be a read-only view of another array."""
+    try:
+        return _evaluate(stage, arrays, dims)
+    except MemoryError as error:
+        raise OutOfMemory(f"there is not enough memory to evaluate {stage!r}: {error}") from None
+
+
+def _evaluate(stage: Stage, arrays: Mapping[Stage, Array], dims: Mapping[Var, int]) -> Array:
     if isinstance(stage, Constant):
         return stage.array
     if isinstance(stage, Scan):
@@ -173,6 +180,9 @@ class _Scope:
 
     def _load(self, node: Load) -> Any:
         array = _array_of(node.stage, self.arrays)
+        terms = [monomial for x in node.subscripts for monomial, _ in x.terms if monomial]
+        if self.active is None and all(len(monomial) == 1 and isinstance(monomial[0], Var) for monomial in terms):
+            return self._view(node, array)
         at = [self.index(x) for x in node.subscripts]
         for subscript, size in zip(at, array.shape):
             outside = (subscript < 0) | (subscript >= size)
@@ -181,23 +191,23 @@ class _Scope:
             return np.zeros((), array.dtype)
         if self.active is not None:
             return array[tuple(np.clip(subscript, 0, size - 1) for subscript, size in zip(at, array.shape))]
-        if any(x.data or any(x.calls()) or any(len(m) > 1 for m, _ in x.terms) for x in node.subscripts):
-            return array[tuple(at)]
-        # Affine subscripts make a view, which spares a large weight a gather.
-        rank = len(self.box)
-        at = [subscript.reshape((1,) * (rank - subscript.ndim) + subscript.shape) for subscript in at]
-        shape = np.broadcast_shapes((1,) * rank, *(subscript.shape for subscript in at))
-        strides = [
-            sum(
-                int(s.take(1, axis).flat[0] - s.flat[0]) * step
-                for s, step in zip(at, array.strides)
-                if s.shape[axis] > 1
-            )
-            for axis in range(rank)
-        ]
-        key: Any = (*(slice(int(subscript.flat[0]), None) for subscript in at), ...)
-        corner = array[key]
-        raw = np.lib.stride_tricks.as_strided(corner.view(f"u{array.itemsize}"), shape, strides, writeable=False)
+        return array[tuple(at)]
+
+    def _view(self, node: Load, array: Array) -> Array:
+        """Affine subscripts make a view, which spares a large weight a gather."""
+        shape, strides, corner = [1] * len(self.box), [0] * len(self.box), []
+        for x, size, stride in zip(node.subscripts, array.shape, array.strides):
+            first = ix.evaluate(x, {var: int(self.values[var].flat[0]) for var in x.free})
+            low = high = first
+            for monomial, step in x.terms:
+                if monomial and isinstance(var := monomial[0], Var) and (values := self.values[var]).size > 1:
+                    shape[-values.ndim] = values.size
+                    strides[-values.ndim] += step * stride
+                    low, high = low + min(step, 0) * (values.size - 1), high + max(step, 0) * (values.size - 1)
+            assert low >= 0 and high < size, f"{node} is unsafe"
+            corner.append(slice(first, None))
+        key: Any = (*corner, ...)
+        raw = np.lib.stride_tricks.as_strided(array[key].view(f"u{array.itemsize}"), shape, strides, writeable=False)
         return raw.view(array.dtype)
 
     def _reduce(self, node: Reduce) -> Any:

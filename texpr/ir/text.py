@@ -30,6 +30,7 @@ _UNARY, _ATOM = 8, 9
 _FUNCTIONS = {"max": "maximum", "min": "minimum", "pow": "power", "select": "where", "branch": "where"}
 _ESCAPES = {"\\": "\\\\", "`": "\\`", "\n": "\\n", "\r": "\\r"}
 _LARGEST_LITERAL = 1024
+_TALLEST = 64  # operations within each other that are printed without a name
 
 # Large constants that have no file are printed as a digest, which finds them here while they live.
 constants_by_digest: "weakref.WeakValueDictionary[str, Constant]" = weakref.WeakValueDictionary()
@@ -118,7 +119,7 @@ class Printer:
         if isinstance(node, Check):
             return self._expr(node.value)
         if isinstance(node, Reduce):
-            return f"{node.combine}[{', '.join(map(self.bind, node.axes))}]({self.expr(node.body)})", _ATOM
+            return f"{node.combine}[{', '.join(map(self.bind, node.axes))}]({self.formula(node.body, False)})", _ATOM
         assert isinstance(node, Op)
         if node.op in ("cast", "bitcast"):
             return f"{node.op}({self.expr(node.args[0])}, {node.dtype})", _ATOM
@@ -161,8 +162,8 @@ class Printer:
         source = self.name(stage.source)
         return f"all_gather({source})" if stage.kind == "gather" else f'all_reduce({source}, "{stage.kind}")'
 
-    def formula(self, root: Expr) -> str:
-        """An expression, with large parts that it uses twice named by `let`, so that text stays linear."""
+    def formula(self, root: Expr, shares: bool = True) -> str:
+        """`let` names its tall parts, and with `shares` the large ones that it uses twice, so text stays linear."""
         sizes: dict[Expr, int] = {}
         uses: Counter[Expr] = Counter()
         for node in ex.walk(root):
@@ -172,10 +173,13 @@ class Printer:
         bindings: list[str] = []
         outer = self.shared
         self.shared = dict(outer)
-        for node in ex.walk(root):
-            if node.free <= root.free and uses[node] > 1 and sizes[node] > 12 and not isinstance(node, Check):
-                text = self.expr(node)
-                self.shared[node] = self.temporary(len(bindings))
+        heights = dict.fromkeys(outer, 0)
+        for node in ex.walk(root, done=outer):
+            heights[node] = 1 + max((heights[child] for child in (*node.operands(), *node.scoped())), default=0)
+            is_named = heights[node] > _TALLEST or (shares and uses[node] > 1 and sizes[node] > 12)
+            if is_named and node.free <= root.free and not isinstance(node, Check):
+                text, heights[node] = self.expr(node), 0
+                self.shared[node] = self.temporary(len(self.shared))
                 bindings.append(f"{self.shared[node]} = {text}")
         text = self.expr(root)
         self.shared = outer

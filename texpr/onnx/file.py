@@ -9,7 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from texpr.dsl import trace
+from texpr.ir.dtypes import Array
 from texpr.ir.expr import Stage
 from texpr.ir.program import Program
 from texpr.onnx.cases import Answers, Cases, Undecided
@@ -83,16 +86,18 @@ def from_proto(model: Any) -> Model:
 
 
 class ModelFile(Model):
-    def __init__(self, path: Path, content: bytes | None = None) -> None:
+    def __init__(self, path: Path, content: Array | None = None) -> None:
         super().__init__(path.stem, self._import)
-        self._path, self._content = path, path.read_bytes() if content is None else content
-        self._key = f"{path.stem} {hashlib.sha256(self._content).hexdigest()}"  # which says nothing of external data
+        self._path, self._content = path, np.fromfile(path, np.uint8) if content is None else content
+        # The key says nothing of external data.
+        self._key = f"{path.stem} {hashlib.sha256(self._content.data).hexdigest()}"
 
     def _import(self) -> "Importer":
         from texpr.onnx.graphs import parse
         from texpr.onnx.importer import Importer
 
-        return Importer(parse(self._content, self._path), self.__name__, str(self._path), self._path)
+        model, raw = parse(self._content, self._path)
+        return Importer(model, self.__name__, str(self._path), self._path, raw)
 
     def _check(self) -> None:
         if cache.read(f"imports {self._key}") is None:

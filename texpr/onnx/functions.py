@@ -11,13 +11,15 @@ from texpr.onnx.graphs import Call, Graph, Opsets, Reader
 from texpr.onnx.values import Known, Value
 
 NEWEST_OPSET = 29  # that the converters were written for
+_KINDS: dict[str, Any] = {"INT": int, "FLOAT": int | float, "STRING": str, "GRAPH": Graph}
+_KINDS |= {"TENSOR": Known, "SPARSE_TENSOR": Known}
 
 
 @functools.cache
 def schema_of(domain: str, op_type: str, opset: int) -> Any:
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
-    except onnx.defs.SchemaError:
+    except (onnx.defs.SchemaError, TypeError):  # the second for an opset beyond 32 bits
         return None
 
 
@@ -25,6 +27,15 @@ def schema_of(domain: str, op_type: str, opset: int) -> Any:
 def defaults_of(schema: Any) -> dict[str, Any]:
     given = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.name}
     return {name: Reader("onnx").attribute(value, schema.name, {}) for name, value in given.items()}
+
+
+def check_attributes(schema: Any, attributes: Mapping[str, Any]) -> None:
+    for name, value in attributes.items() if schema is not None else ():
+        if name in schema.attributes:
+            kind = schema.attributes[name].type.name
+            items = value if kind.endswith("S") and isinstance(value, list) else [value]
+            if not all(isinstance(item, _KINDS.get(kind.removesuffix("S"), object)) for item in items):
+                raise ParseError(f"its attribute {name} must be of type {kind}")
 
 
 def has_body(schema: Any) -> bool:
@@ -50,12 +61,13 @@ def body_of(
     opset = opsets[call.domain]
     if schema.has_context_dependent_function:
         node = onnx.helper.make_node(call.op_type, call.inputs, call.outputs, domain=call.domain)
-        for name, value in attributes.items():
-            if name in schema.attributes and not isinstance(value, Graph | Known):
-                node.attribute.append(onnx.helper.make_attribute(name, value, attr_type=schema.attributes[name].type))
         version = _version(schema.context_dependent_function_opset_versions, opset)
         types = list(map(_type_of, inputs))
         try:
+            for name, value in attributes.items():
+                if name in schema.attributes and not isinstance(value, Graph | Known):
+                    kind = schema.attributes[name].type
+                    node.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
             text = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
         except Exception as error:  # onnx's own, whose classes vary
             raise ParseError(f"its inputs or attributes are not valid: {error}") from None

@@ -1,5 +1,6 @@
-"""Reads ONNX's messages into plain graphs, so that the model's own bytes of the weights can be freed."""
+"""Reads ONNX's messages into plain graphs."""
 
+import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from texpr.errors import MissingFile, ParseError, Unsupported
 from texpr.ir.dtypes import Array
+from texpr.onnx import wire
 from texpr.onnx.values import Known, element_type, known
 
 Opsets = dict[str, int]
@@ -58,12 +60,35 @@ class Graph:
                 yield from value.all_calls() if isinstance(value, Graph) else ()
 
 
-def parse(content: bytes, path: Path) -> onnx.ModelProto:
+def parse(content: Array, path: Path) -> tuple[onnx.ModelProto, wire.Raw]:
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(content)
-        return model
+        return wire.parse(content.data)
     except DecodeError:
-        raise ParseError(f"{path} is {_lfs_pointer(content) or 'truncated, or not an ONNX model'}") from None
+        problem = _lfs_pointer(content[:64].tobytes()) or "truncated, or not an ONNX model"
+        raise ParseError(f"{path} is {problem}") from None
+
+
+def check_names(model: onnx.ModelProto, origin: str) -> None:
+    """Protobuf gives bytes for text that is not UTF-8."""
+    pending: list[Any] = [model]
+    while pending:
+        message = pending.pop()
+        for name in _named_fields(message.DESCRIPTOR):
+            value = getattr(message, name)
+            if isinstance(value, Message):
+                pending += [value] * message.HasField(name)
+            elif not isinstance(value, str):
+                for item in [value] if isinstance(value, bytes) else value:
+                    if isinstance(item, bytes):
+                        raise ParseError(f"{origin} is damaged: the name {item!r} is not UTF-8 text")
+                    pending += [item] * isinstance(item, Message)
+
+
+@functools.cache
+def _named_fields(kind: Any) -> list[str]:
+    """Those that hold text or messages, and that the importer reads."""
+    unread = ("doc_string", "metadata_props", "producer_name", "producer_version", "value_info", "denotation")
+    return [f.name for f in kind.fields if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE) and f.name not in unread]
 
 
 def _lfs_pointer(content: bytes) -> str | None:
@@ -86,8 +111,8 @@ class Reader:
         self.origin, self.path = origin, path
         self.self_contained = True
 
-    def graph(self, proto: onnx.GraphProto, opsets: Opsets) -> Graph:
-        weights = {weight.name: self.tensor(weight, weight.name) for weight in proto.initializer}
+    def graph(self, proto: onnx.GraphProto, opsets: Opsets, raw: wire.Raw | None = None) -> Graph:
+        weights = {w.name: self.tensor(w, w.name, (raw or {}).get(n)) for n, w in enumerate(proto.initializer)}
         weights |= {s.values.name: self._sparse(s, s.values.name) for s in proto.sparse_initializer}
         inputs, outputs = (tuple(value.name for value in side) for side in (proto.input, proto.output))
         return Graph(inputs, outputs, self._calls(proto.node, opsets), opsets, weights)
@@ -124,7 +149,7 @@ class Reader:
                 return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if proto.type == proto.STRING else value
 
-    def tensor(self, proto: onnx.TensorProto, name: str) -> Known:
+    def tensor(self, proto: onnx.TensorProto, name: str, raw: memoryview | None = None) -> Known:
         try:
             dtype = element_type(proto.data_type).numpy
         except Unsupported as error:
@@ -132,6 +157,8 @@ class Reader:
         if onnx.external_data_helper.uses_external_data(proto):
             return known(self._external(proto, name, dtype), name=name)
         try:
+            if raw is not None:
+                return known(np.frombuffer(raw.toreadonly(), dtype).reshape(tuple(proto.dims)), name=name)
             return known(onnx.numpy_helper.to_array(proto), name=name)
         except (ValueError, TypeError) as error:
             raise ParseError(f"{self.origin} has a damaged weight, {name}: {error}") from None
@@ -141,7 +168,7 @@ class Reader:
         try:
             dense = np.zeros(tuple(proto.dims), values.dtype)
             dense[np.unravel_index(at, dense.shape) if at.ndim == 1 else tuple(at.T)] = values
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, TypeError, MemoryError) as error:
             raise ParseError(f"{self.origin} has a damaged weight, {name}: {error}") from None
         return known(dense, name=name)
 

@@ -20,9 +20,10 @@ from texpr.ir.text import Names, show
 from texpr.onnx import converters, folding, functions
 from texpr.onnx.cases import Answers, Undecided
 from texpr.onnx.distributed import STATE, is_collective
-from texpr.onnx.graphs import Call, Graph, Reader, Reference, opsets_of
+from texpr.onnx.graphs import Call, Graph, Reader, Reference, check_names, opsets_of
 from texpr.onnx.node import Node, Outputs
 from texpr.onnx.values import Known, Value, as_tensor, element_type, known
+from texpr.onnx.wire import Raw
 
 _OLDEST_OPSET = 7
 _DEEPEST = 32  # functions and branches within each other
@@ -52,12 +53,15 @@ def _parameters(graph: onnx.GraphProto, weights: Mapping[str, Known]) -> list[Pa
 
 
 class Importer:
-    def __init__(self, model: onnx.ModelProto, name: str, origin: str, path: Path | None = None) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, name: str, origin: str, path: Path | None = None, raw: Raw | None = None
+    ) -> None:
         if not model.graph.output:
             raise ParseError(f"{origin} has no graph with outputs: it is empty, truncated or not an ONNX model")
+        check_names(model, origin)
         reader, opsets = Reader(origin, path), opsets_of(model.opset_import)
         self.name, self.origin = name, origin
-        self.graph = reader.graph(model.graph, opsets)
+        self.graph = reader.graph(model.graph, opsets, raw)
         self.functions = {(f.domain, f.name, f.overload): reader.function(f, opsets) for f in model.functions}
         self.self_contained = reader.self_contained
         self._refuse_unknown()
@@ -168,9 +172,10 @@ class _Tracer:
         attributes = {name: value for name, value in attributes.items() if value is not None}
         opset = graph.opsets.get(call.domain, 1)
         node = Node(call.op_type, opset, inputs, attributes, call.outputs, self._evaluate)
+        schema = functions.schema_of(call.domain, call.op_type, opset)
+        functions.check_attributes(schema, attributes)
         if call.kind == "If":
             return self.run(node.attribute("then_branch" if self._holds(node) else "else_branch"), values, frame)
-        schema = functions.schema_of(call.domain, call.op_type, opset)
         body = self.importer.functions.get((call.domain, call.op_type, call.overload))
         if body is None and (converter := converters.find(call.domain, call.op_type)) is not None:
             made = converter(node)
