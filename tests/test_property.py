@@ -17,12 +17,7 @@ TARGETS += ["xpu", "xpu:xpu2"]
 QUICK, LONG = 175, 3000
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [*range(QUICK), *(pytest.param(n, marks=pytest.mark.long) for n in range(QUICK, LONG))],
-    ids=lambda seed: f"{seed}-{TARGETS[seed % len(TARGETS)]}",
-)
-def test_random_formula(seed):
+def check_formula(seed):
     rng, formula, target = random.Random(seed), Formula(seed), TARGETS[seed % len(TARGETS)]
     planner = random_planner(seed) if seed % 3 else default_plan
     options = Options(simulate=is_simulated(target), threads=rng.choice([1, 2, 3, 7]), reuse_memory=seed % 5 > 0)
@@ -37,3 +32,12 @@ def test_random_formula(seed):
             tolerance = 0 if formula.dtype == "i32" else 2e-5 * np.abs(wanted).max(initial=1)
             np.testing.assert_allclose(actual[name], wanted, rtol=0, atol=tolerance, err_msg=message)
             np.testing.assert_array_equal(again[name], wanted, err_msg=message)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [*range(QUICK), *(pytest.param(n, marks=pytest.mark.long) for n in range(QUICK, LONG))],
+    ids=lambda seed: f"{seed}-{TARGETS[seed % len(TARGETS)]}",
+)
+def test_random_formula(seed):
+    check_formula(seed)

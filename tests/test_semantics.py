@@ -1,4 +1,7 @@
-"""What every target computes at the edges, as docs/language.md states it."""
+"""What every target computes at the edges, as docs/language.md states it.
+
+Forks, threads and pickles are in runtime/test_processes.py, and graph capture is in targets/cuda/test_launcher.py.
+"""
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +15,7 @@ from texpr import pipeline
 from texpr.targets.registry import Options
 
 f32, i32 = np.float32, np.int32
+on_each_family = pytest.mark.parametrize("target", ["cpu", "cpu:avx2", "cuda", "bang", "xpu"], indirect=True)
 
 
 @tx.op(x="f32[B, H]")
@@ -24,23 +28,26 @@ def attend(q, k, v, mask):
     return tx.ops.softmax(q @ k.T * 0.3 + mask) @ v
 
 
-def test_one_compile_serves_every_size(cpu, monkeypatch):
-    module = build(row_softmax, cpu)
+@on_each_family
+def test_one_compile_serves_every_size(target, monkeypatch):
+    module = build(row_softmax, target)
     monkeypatch.delattr(pipeline, "schedule")
     monkeypatch.delattr("texpr.targets.cpu.jit.object_code")
     for rows in (146, 149, 1):
         assert_close(module(normal(rows, 9)), softmax(normal(rows, 9)))
 
 
-def test_one_symbol_with_two_sizes(cpu):
-    module = build(tx.op(square="f32[A, A]")(lambda square: square + 1), cpu)
+@on_each_family
+def test_one_symbol_with_two_sizes(target):
+    module = build(tx.op(square="f32[A, A]")(lambda square: square + 1), target)
     with pytest.raises(ValueError, match=r"square must be f32\[A, A\].*\(1, 2\).*size 2, not 1, as A = 1"):
         module(normal(1, 2))
 
 
-def test_wrong_dtype(cpu):
+@on_each_family
+def test_wrong_dtype(target):
     with pytest.raises(TypeError, match=r"ids must be i32.*int64"):
-        build(tx.op(ids="i32[N]")(lambda ids: ids + 1), cpu)(np.arange(3))
+        build(tx.op(ids="i32[N]")(lambda ids: ids + 1), target)(np.arange(3))
 
 
 def test_symbolic_broadcast(target):
@@ -58,21 +65,23 @@ def test_two_free_dims_broadcast_either_way(cpu):
         np.testing.assert_array_equal(module(normal(n), normal(m, seed=1)), normal(n) - normal(m, seed=1))
 
 
-def test_anonymous_dims_are_each_their_own(cpu):
+@on_each_family
+def test_anonymous_dims_are_each_their_own(target):
     model = onnx_model([make_node("Neg", ["x"], ["y"])], {"x": [-1, 3, "?", "?"]})
     model.graph.output[0].CopyFrom(model.graph.input[0])
     model.graph.output[0].name = "y"
     model.graph.output[0].type.tensor_type.shape.dim[2].dim_value = 7
-    np.testing.assert_array_equal(build(model, cpu)(normal(1, 3, 48, 192)), -normal(1, 3, 48, 192))
+    np.testing.assert_array_equal(build(model, target)(normal(1, 3, 48, 192)), -normal(1, 3, 48, 192))
 
 
-def test_a_position_table_limits_the_length(cpu):
+@on_each_family
+def test_a_position_table_limits_the_length(target):
     nodes = [
         make_node("Shape", ["x"], ["length"], end=1),
         make_node("Slice", ["table", "zero", "length"], ["positions"]),
         make_node("Add", ["x", "positions"], ["y"]),
     ]
-    module = build(onnx_model(nodes, {"x": ["S", 4]}, table=normal(512, 4), zero=[0]), cpu)
+    module = build(onnx_model(nodes, {"x": ["S", 4]}, table=normal(512, 4), zero=[0]), target)
     np.testing.assert_array_equal(module(normal(512, 4, seed=1)), normal(512, 4, seed=1) + normal(512, 4))
     with pytest.raises(ValueError, match="S = 513, but S <= 512"):
         module(normal(513, 4))
@@ -123,6 +132,17 @@ def test_more_than_two_billion_elements(cpu):
     x[-1, -2], x[2**14, 5] = 9, 4
     totals, corner, position = module(x)
     assert (totals[-1], totals[2**14], totals.sum(), corner.tolist(), position) == (9, 4, 13, [1, 10, 1], x.size - 2)
+
+
+def test_an_offset_beyond_two_billion(accelerator):
+    x = np.zeros((2**15 + 1, 2**16), np.uint8)
+    x[-1, -2] = 9
+    module = build(tx.op(x="u8[R, C]")(lambda x: x[-1, -3:] + 1), accelerator)
+    if accelerator == "bang":
+        with pytest.raises(tx.TexprError, match="cannot address a tensor, or intermediates, of 2 GiB"):
+            module(x)
+    else:
+        assert module(x).tolist() == [1, 10, 1]
 
 
 def test_indices_read_from_data(target):
@@ -193,6 +213,18 @@ def test_rows_beyond_an_extent_are_not_read(target):
     assert_close(build(prefix, target)(weights, cache, 21), weights[:21] @ cache[:21])
 
 
+def test_rows_beyond_an_extent_cost_nothing(accelerator):
+    @tx.op(cache="f32[T, 64]", used="i32")
+    def prefix(cache, used):
+        return tx.compute(lambda d: tx.sum(lambda t: cache[t, d], extent=used))
+
+    module, counters = tx.compile(prefix, accelerator, simulate=True), []
+    for capacity in (2048, 8192):
+        assert (module(np.ones((capacity, 64), f32), 21) == 21).all()
+        counters.append(module._backend.counters)
+    assert counters[0] == counters[1]
+
+
 def test_variance_is_taken_about_the_mean(target):
     module = build(tx.ops.layer_norm, target, types={"x": "f32[N]"})
     assert_close(module(np.arange(40000, 40004, dtype=f32)), [-1.3416, -0.4472, 0.4472, 1.3416], 1e-4)
@@ -251,6 +283,13 @@ def test_ties_go_to_even(target):
     module = build(tx.op(x="f32[N]")(lambda x: (tx.round(x), tx.cast(tx.round(x * 3 / 3), "i8"))), target)
     x = np.array([0.5, 1.5, 2.5, -0.5, -1.5, 99.5] * 5, f32)
     assert_close(module(x), (np.round(x), np.round(x).astype(np.int8)), 0)
+
+
+@on_each_family
+def test_quantising_sends_ties_to_even(target):
+    nodes = [make_node("QuantizeLinear", ["x", "scale", "zero"], ["y"])]
+    module = build(onnx_model(nodes, {"x": ["n"]}, scale=f32(3), zero=np.int8(1)), target)
+    assert module(np.array([1.5, 4.5, 7.5, -1.5, -4.5] * 5, f32)).tolist() == [1, 3, 3, 1, -1] * 5
 
 
 def test_a_float_saturates_when_it_becomes_an_integer(target):
@@ -320,8 +359,9 @@ def test_unsupported_nodes_are_listed_together():
         tx.compile(onnx_model(nodes, {"x": [2]}))
 
 
-def test_any_strides(cpu):
-    module, x = build(row_softmax, cpu), normal(12, 20)
+@on_each_family
+def test_any_strides(target):
+    module, x = build(row_softmax, target), normal(12, 20)
     unaligned = np.frombuffer(bytearray(b"\0" + x.tobytes()), f32, offset=1).reshape(x.shape)
     read_only = np.frombuffer(x.tobytes(), f32).reshape(x.shape)
     for view in (x.T, x[::2, ::-3], np.broadcast_to(x[0], (5, 20)), unaligned, read_only, x.astype(">f4")):
@@ -350,6 +390,16 @@ def test_repeatability(cpu):
         assert_close(module(*inputs), modules[0](*inputs))
 
 
+def test_repeatability_on_an_accelerator(accelerator):
+    module, inputs = build(attend, accelerator), (normal(9, 8), normal(70, 8), normal(70, 8, seed=1), normal(9, 70))
+    assert module(*inputs).tobytes() == module(*inputs).tobytes()
+
+
+def test_long_sums_on_an_accelerator(accelerator):
+    module = build(tx.op(x="f32[N]")(lambda x: tx.sum(x)), accelerator)
+    np.testing.assert_allclose(module(np.full(10**7, 0.1, f32)), 1e6, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     "formula",
     [
@@ -373,6 +423,21 @@ def test_an_index_divided_by_zero(target):
         tiled([0, 0, 0], [])
     table = build(tx.op(lambda: tx.compute(lambda i, j: i * j // j + i % j, (3, 2))), target)
     assert table().tolist() == [[0, 0], [0, 1], [0, 2]]
+
+
+def test_a_reduction_as_a_subscript_of_a_fused_stage(target):
+    @tx.op(x="f32[N, 1]")
+    def least(x):
+        both = tx.ops.concatenate([x, -x], 1)
+        at = tx.argmin(both, 0)
+        return tx.compute(lambda j: both[at[j], j])
+
+    assert build(least, target)([[2], [-3], [5]]).tolist() == [-3, -5]
+
+
+def test_a_scan_along_one_element(target):
+    module = build(tx.op(x="f32[B, 1, S]")(lambda x: tx.scan(x, 1)), target)
+    np.testing.assert_array_equal(module(normal(3, 1, 18)), normal(3, 1, 18))
 
 
 def test_a_run_time_scalar_can_guard_a_read(target):

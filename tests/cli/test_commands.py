@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.support import assert_close, normal
-from texpr import cli
+from texpr import TexprError, cli
+from texpr.cli import options
 from texpr.codegen import vecmath
 from texpr.runtime.report import LEVELS
 from texpr.targets import registry
@@ -38,6 +39,37 @@ def test_run_reads_and_writes_arrays(texpr, tmp_path, flags):
     inputs = ["--input", f"a={tmp_path}/a.npy", "--input", f"b={tmp_path}/all.npz"]
     assert texpr("run", "examples/matmul.tx", *inputs, "-o", tmp_path / "out.npz", *flags) == (0, "c: f32[5, 3]\n")
     assert_close(np.load(tmp_path / "out.npz")["c"], normal(5, 7) @ normal(7, 3))
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+@pytest.mark.parametrize(("order", "endian"), [("F", "<"), ("C", ">"), ("F", ">")])
+def test_files_as_people_save_them(texpr, tmp_path, save, order, endian):
+    (folder := tmp_path / "My Models (2), é=1").mkdir()
+    text = "# 权重, é\r\nop f(x: f32[M, N], at: i64[K]) -> y {\r\n\ty = x[at]\t# rows\r\n}"
+    (folder / "my op.tx").write_bytes(text.encode("utf-8-sig"))
+    inputs = []
+    for name, array in {"x": normal(5, 7), "at": np.array([4, 0, 1])}.items():
+        save(folder / f"the {name}", array.astype(array.dtype.newbyteorder(endian), order))
+        inputs += ["--input", f"{name}={next(folder.glob(f'the {name}.*'))}"]
+    assert texpr("run", folder / "my op.tx:f", *inputs, "-o", folder / "the y.npy") == (0, "y: f32[3, 7]\n")
+    np.testing.assert_array_equal(np.load(folder / "the y.npy"), normal(5, 7)[[4, 0, 1]])
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez_compressed])
+def test_a_damaged_array_file_is_named(tmp_path, save):
+    save(tmp_path / "x", np.arange(35, dtype=np.float32).reshape(5, 7))
+    (path,) = tmp_path.iterdir()
+    content = path.read_bytes()
+    damaged = [content[:n] for n in range(0, len(content), 13)]
+    damaged += [content[:n] + b"(" + content[n + 1 :] for n in range(len(content))]
+    messages = set()
+    for variant in damaged:
+        path.write_bytes(variant)
+        try:
+            options._read_array("x", str(path))
+        except TexprError as error:
+            messages.add(str(error).partition(": ")[0])
+    assert messages == {f"cannot read {path}"}
 
 
 def test_random_inputs_meet_the_guards_and_stay_in_range(texpr, tmp_path):
