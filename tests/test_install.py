@@ -39,7 +39,7 @@ def test_a_clean_installation_works(form, tmp_path):
     if form == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./source")
         url = next((tmp_path / "dist").glob("texpr-*.whl")).as_uri()
-    run(python, "-m", "pip", "install", f"texpr @ {url}")
+    run(python, "-m", "pip", "install", url)
     tracked = run("git", "-C", "source", "ls-files", "texpr").splitlines()
     shutil.copy(tmp_path / "source/examples/embed.py", tmp_path)
     shutil.rmtree(tmp_path / "source")

@@ -1,6 +1,7 @@
 """texpr in somebody else's process: the GIL, signals, limits and memory."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -166,6 +167,7 @@ step(320 * 330)"""
     assert growth(body, 3000, count) < 1024
 
 
+@pytest.mark.xfail(reason="the table of interned indices keeps every variable alive", strict=True)
 @pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.long)])
 def test_memory_is_flat_over_modules_made_and_dropped(count, tmp_path, monkeypatch):
     monkeypatch.setenv("TEXPR_CACHE_DIR", str(tmp_path))
@@ -174,7 +176,7 @@ def test_memory_is_flat_over_modules_made_and_dropped(count, tmp_path, monkeypat
     module = tx.compile(tx.op(x="f32[N]")(lambda x: x * tx.constant(weight)[: x.shape[0]] + n))
     assert module([1])[0] == 2 * n
     gc.collect() if n else gc.freeze()"""
-    assert growth(body, 40, count) < 1024 + 2 * count
+    assert growth(body, 70, count) < 1024
 
 
 def test_a_dropped_module_frees_its_code_and_packed_weights_at_once():
@@ -184,6 +186,28 @@ def test_a_dropped_module_frees_its_code_and_packed_weights_at_once():
     parts = [weakref.ref(part) for part in (loaded.library, *loaded.weights)]
     del module, loaded
     assert [part() for part in parts] == [None, None]
+
+
+@pytest.mark.xfail(reason="the table of interned indices keeps every variable alive", strict=True)
+def test_the_weights_of_a_dropped_program_are_freed_even_if_they_are_subscripts():
+    places = tx.constant(np.arange(9))
+    array = weakref.ref(places.stage.array)
+    tx.compile(tx.op(x="f32[N]")(lambda x, places=places: x[places]))
+    del places
+    for _ in range(3):  # what an interned node holds is only let go once that node has been collected
+        gc.collect()
+    assert array() is None
+
+
+def test_a_process_can_end_while_a_daemon_thread_runs():
+    script = """import threading, numpy as np, texpr as tx
+op, x, began = tx.op(lambda x: tx.exp(x)), np.ones(1 << 18, "f"), threading.Event()
+def work():
+    while op(x).size:
+        began.set()
+threading.Thread(target=work, daemon=True).start()
+began.wait()"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def python_calls(function, *args, **kwargs):
