@@ -12,7 +12,5 @@ SOURCE = 1 << 24  # characters of text
 
 def nested(depth: int) -> int:
     if depth > NESTING:
-        raise Unsupported(
-            f"a formula or a size nests more than {NESTING} deep; split it into several stages"
-        )
+        raise Unsupported(f"a formula or a size nests more than {NESTING} deep; split it into several stages")
     return depth

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -20,6 +21,7 @@ from texpr.operator import Op
 from texpr.pipeline import build
 from texpr.runtime import cache
 from texpr.runtime.module import Module
+from texpr.runtime.sections import Section, padded
 from texpr.targets import registry
 from texpr.targets.registry import Options
 
@@ -85,6 +87,20 @@ def from_proto(model: Any) -> Model:
     return Model(importer.name, lambda: importer)
 
 
+def _pickled(value: Any) -> Section:
+    """The weights stay out of the pickle, which would copy them."""
+    buffers: list[pickle.PickleBuffer] = []
+    head = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    parts = [np.frombuffer(head, np.uint8), *(np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers)]
+    return Section([part.size for part in parts], parts)
+
+
+def _unpickled(section: Section) -> Any:
+    starts = itertools.accumulate(map(padded, section.document), initial=0)
+    head, *buffers = (section.arrays[0].data[start : start + size] for start, size in zip(starts, section.document))
+    return pickle.loads(head, buffers=buffers)
+
+
 class ModelFile(Model):
     def __init__(self, path: Path, content: Array | None = None) -> None:
         super().__init__(path.stem, self._import)
@@ -110,15 +126,15 @@ class ModelFile(Model):
         types, dims, params = settings
         key = f"snapshot {self._key} {identity} {options} {types} {dims}"
         is_plain = not params and not options.shard
-        if identity and is_plain and (snapshot := cache.read(key)) is not None:
-            signature, runner = pickle.loads(snapshot)
+        if identity and is_plain and (snapshot := cache.load(key)) is not None:
+            signature, runner = _unpickled(snapshot)
             return Module(signature, runner, functools.partial(Op._compile, self, target, options, *settings))
         module = super()._compile(target, options, *settings)
         is_kept = self._importer.self_contained and is_plain and not isinstance(module, Cases)
         if is_kept and not self._importer.exchanges and (runner := module._backend.snapshot()) is not None:
             program = module._program
             outputs = {name: Stage(name, stage.dtype, stage.shape) for name, stage in program.outputs.items()}
-            cache.write(key, pickle.dumps((replace(program, outputs=outputs), runner), protocol=5))
+            cache.store(key, _pickled((replace(program, outputs=outputs), runner)))
         return module
 
     def __reduce__(self) -> Any:
