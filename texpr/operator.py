@@ -149,10 +149,13 @@ class Op:
         """A call like an earlier one, with NumPy arrays and plain values, goes straight to its module."""
         values = (*args, *kwargs.values())
         try:
-            call = (tuple(kwargs), *[repr(value) if type(value) in _PLAIN else form_of(value) for value in values])
+            call: Hashable = (
+                tuple(kwargs),
+                *[repr(value) if type(value) in _PLAIN else form_of(value) for value in values],
+            )
             known = self._calls.get(call)
         except (AttributeError, TypeError):
-            return self._call(args, kwargs, None)
+            call = known = None
         if known is None:
             return self._call(args, kwargs, call)
         results = known[0]._run(tuple(map(values.__getitem__, known[1])), {}, True)

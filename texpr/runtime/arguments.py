@@ -21,8 +21,8 @@ from texpr.runtime import tensors
 from texpr.runtime.buffers import address, addresses
 
 Shape = tuple[int, ...]
-# All that decides whether kernels can take an array as it lies. It raises AttributeError for most other things.
-form_of = operator.attrgetter("__class__", "dtype", "shape", "flags.num")
+# All that decides whether kernels can take an array as it lies. Other things raise AttributeError at once.
+form_of = operator.attrgetter("flags.num", "__class__", "dtype", "shape")
 _CUDA, _CUDA_MANAGED = 2, 13  # DLPack's kinds of device
 
 
