@@ -125,6 +125,14 @@ def test_nesting_on_either_side_of_the_limit(kind):
         formula(DEEP[kind], 5000)
 
 
+def test_a_compile_leaves_the_collector_as_it_was():
+    before = gc.get_threshold()
+    tx.compile(chain(abs, 2))
+    with pytest.raises(tx.TexprError):
+        tx.compile(chain(lambda y: y @ y.T @ y.T[:3], 1), dims={"B": 5})
+    assert gc.get_threshold() == before
+
+
 def test_the_most_axes():
     x = normal(2, *[1] * 13, 3, 2)
     for target in ("cpu", "reference"):

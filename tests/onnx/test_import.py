@@ -104,6 +104,7 @@ def test_against_onnxruntime(nodes):
             r"(?s)NonZero \(the shape.*Loop \(it loops",
         ),
         ([node("y = Pad x keep", mode="mean")], "mode must be"),
+        ([node("y = LRN x", size=-5)], "size is -5, but must be at least 1"),
         ([node("y = Constant", value=3)], "attribute value must be of type TENSOR"),
         ([node("y = SoftmaxCrossEntropyLoss w two", ignore_index=[1, 2])], "ignore_index must be of type INT"),
         ([node("a = Unsqueeze x one"), node("y = DeformConv a a half")], "DeformConv node y"),

@@ -13,6 +13,7 @@ from texpr.dsl.tensor import Tensor, tensor
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.collector import collecting_rarely
 from texpr.ir.expr import Stage
 from texpr.ir.index import Var
 from texpr.ir.program import Compute, Input, Program, StageRewriter, TensorType, compute, transform
@@ -83,6 +84,7 @@ class Definition:
             trace.require(ex.compare("le", 0, value), f"{var} of {self.name} is {value}, which is negative")
         return self.build(arguments)
 
+    @collecting_rarely()
     def program(self, arguments: Mapping[str, Any], declared_dims: set[Var]) -> Program:
         """Traces it. An argument that is a type, or a list of types, is an input."""
         inputs: list[Input] = []

@@ -26,6 +26,8 @@ def show(shape: Point) -> str:
 def check_limits(name: str, shape: Point) -> None:
     if len(shape) > limits.AXES:
         raise Unsupported(f"{name} has {len(shape)} axes, but a tensor has at most {limits.AXES}")
+    if any((extent.const or 0) < 0 for extent in shape):
+        raise InvalidValue(f"{name} has the shape {show(shape)}, with a negative size")
     if math.prod(extent.const or 1 for extent in shape) > limits.ELEMENTS:
         raise Unsupported(f"{name} has the shape {show(shape)}, which is too large for any machine")
 

@@ -9,6 +9,7 @@ import numpy as np
 from texpr.errors import InvalidValue, TexprError
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.collector import collecting_rarely
 from texpr.ir.dtypes import Array, DType, dtype_of
 from texpr.ir.expr import Expr, Load, Rewriter, Stage
 from texpr.ir.index import Facts, Index, IndexLike, Var
@@ -231,6 +232,7 @@ def relinked(stage: Stage, new: Mapping[Stage, Stage]) -> Stage:
     return _Relinker(new).stage(stage)
 
 
+@collecting_rarely()
 def transform(program: Program, rebuild: Callable[[Stage, dict[Stage, Stage]], Stage]) -> Program:
     """Maps each stage, producers first. `rebuild` also gets the stages that are mapped already."""
     new: dict[Stage, Stage] = {}

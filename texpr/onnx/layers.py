@@ -141,6 +141,8 @@ def _lp_norm(node: Node) -> Any:
 @converts("LRN")
 def _local_response_norm(node: Node) -> Any:
     x, size = node.tensor(0), node.attribute("size")
+    if size < 1:
+        raise InvalidValue(f"its size is {size}, but must be at least 1")
     befores = [ix.index((size - 1) // 2), *[ix.ZERO] * (x.ndim - 2)]
     squares = padded(x * x, befores, [x.dims[1] + size - 1, *x.dims[2:]])
     near = define(

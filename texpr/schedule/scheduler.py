@@ -11,6 +11,7 @@ from texpr.graph.axes import points
 from texpr.graph.storage import Graph
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.collector import collecting_rarely
 from texpr.ir.expr import Stage
 from texpr.ir.index import Index
 from texpr.ir.program import Collective, formulas
@@ -218,6 +219,7 @@ def _refuse_dtypes(graph: Graph, machine: Machine) -> None:
             raise Unsupported(f"{machine.name} has no {refused[0]}, which {stage.name} of {graph.program.name} uses")
 
 
+@collecting_rarely()
 def schedule(graph: Graph, machine: Machine, planner: Planner = default_plan) -> Schedule:
     if machine.unsupported:
         _refuse_dtypes(graph, machine)
