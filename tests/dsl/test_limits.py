@@ -92,7 +92,7 @@ def test_fusion_stops_before_a_formula_grows_too_deep(step, count):
     assert tx.compile(chain(step, count), "cuda").source
 
 
-@pytest.mark.parametrize("inside", [False, True], ids=["plain", "in a reduction"])
+@pytest.mark.parametrize("inside", [pytest.param(False, marks=pytest.mark.long), True])
 def test_a_formula_of_1500_terms(inside):
     def terms(x, i, k):
         weak = functools.reduce(lambda total, _: total + 0.5, range(1500), i * 1.0)
@@ -113,6 +113,7 @@ DEEP = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("kind", "depth"), [("choices", 90), ("guarded reads", 45), ("subscripts", 30)])
 def test_deep_nesting_on_an_accelerator(kind, depth, accelerator):
     assert tx.compile(formula(DEEP[kind], depth), accelerator).source

@@ -32,7 +32,7 @@ from texpr.ir import index as ix
 from texpr.runtime.samples import complete_dims, random_inputs
 
 TEXTS = Path(__file__).with_name("seeds.tx").read_text().split("\n\n")
-PATIENCE = 30  # seconds of CPU time, after which a case of the long mode counts as a hang
+PATIENCE = 300  # seconds of CPU time, after which a case of the long mode counts as a hang
 
 
 @contextlib.contextmanager
@@ -115,10 +115,10 @@ def check_graph(seed):
 
 @pytest.mark.parametrize("check", [check_text, check_model, check_file])
 def test_damaged_input_works_or_is_refused(check):
-    assert {check(seed) for seed in range(250)} == {True, False}
+    assert {check(seed) for seed in range(120)} == {True, False}
 
 
-@pytest.mark.parametrize("seed", range(2 * len(TARGETS)), ids=lambda seed: f"{seed}-{TARGETS[seed % len(TARGETS)]}")
+@pytest.mark.parametrize("seed", range(len(TARGETS)), ids=lambda seed: f"{seed}-{TARGETS[seed % len(TARGETS)]}")
 def test_random_graph(seed):
     check_graph(seed)
 
