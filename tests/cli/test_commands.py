@@ -134,8 +134,7 @@ def test_explain_and_targets_report_json(texpr):
         (["run", "examples/matmul.tx", "--target", "bang"], "--simulate"),
         (["run", "examples/matmul.tx", "-o", "absent/out.npz"], "cannot write"),
         (["compile", "LICENSE"], "must end in"),
-        (["compile", "examples/matmul.tx", "-o", "absent"], "only the accelerator targets"),
-        (["compile", "examples/matmul.tx", "-o", "absent.txm"], "cannot write .txm files yet"),
+        (["compile", "examples/matmul.tx", "-o", "absent/a.txm"], "cannot save to absent/a.txm"),
         (["explain", "examples/matmul.tx", "--ir", "asm"], "the levels are"),
     ],
 )

@@ -167,7 +167,6 @@ step(320 * 330)"""
     assert growth(body, 3000, count) < 1024
 
 
-@pytest.mark.xfail(reason="the table of interned indices keeps every variable alive", strict=True)
 @pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.long)])
 def test_memory_is_flat_over_modules_made_and_dropped(count, tmp_path, monkeypatch):
     monkeypatch.setenv("TEXPR_CACHE_DIR", str(tmp_path))
@@ -188,7 +187,6 @@ def test_a_dropped_module_frees_its_code_and_packed_weights_at_once():
     assert [part() for part in parts] == [None, None]
 
 
-@pytest.mark.xfail(reason="the table of interned indices keeps every variable alive", strict=True)
 def test_the_weights_of_a_dropped_program_are_freed_even_if_they_are_subscripts():
     places = tx.constant(np.arange(9))
     array = weakref.ref(places.stage.array)

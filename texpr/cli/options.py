@@ -23,7 +23,7 @@ from texpr.ir.solve import known_dims
 from texpr.runtime.arguments import checked
 from texpr.targets.registry import Options
 
-_FILE = "A .tx, .py or .onnx file. FILE:name chooses one of several ops."
+_FILE = "A .tx, .py, .onnx or .txm file. FILE:name chooses one of several ops."
 File = Annotated[str, typer.Argument(help=_FILE, metavar="FILE")]
 OptionalFile = Annotated[str | None, typer.Argument(help=f"{_FILE} By default, bundled examples.", metavar="[FILE]")]
 Target = Annotated[

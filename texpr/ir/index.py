@@ -70,8 +70,9 @@ class Atom(_Arithmetic):
 
     @property
     def alone(self) -> "Index":
+        """Not in the table of interned indices, whose key would keep this atom, and so the index, alive for ever."""
         if self._alone is None:
-            self._alone = _ordered((((self,), 1),))
+            self._alone = Index((((self,), 1),))
         return self._alone
 
 
@@ -216,6 +217,8 @@ def _polynomial(terms: Iterable[Term]) -> Index:
 
 
 def _ordered(terms: tuple[Term, ...]) -> Index:
+    if len(terms) == 1 and terms[0][1] == 1 and len(terms[0][0]) == 1:
+        return terms[0][0][0].alone
     found: Index | None = _interned.get(terms)
     return found if found is not None else _interned.setdefault(terms, Index(terms))
 

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import itertools
-import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,15 +12,13 @@ import numpy as np
 
 from texpr.dsl import trace
 from texpr.ir.dtypes import Array
-from texpr.ir.expr import Stage
 from texpr.ir.program import Program
 from texpr.onnx.cases import Answers, Cases, Undecided
 from texpr.operator import Op
 from texpr.pipeline import build
 from texpr.runtime import cache
 from texpr.runtime.module import Module
-from texpr.runtime.sections import Section, padded
-from texpr.targets import registry
+from texpr.targets import registry, snapshot
 from texpr.targets.registry import Options
 
 if TYPE_CHECKING:
@@ -87,20 +83,6 @@ def from_proto(model: Any) -> Model:
     return Model(importer.name, lambda: importer)
 
 
-def _pickled(value: Any) -> Section:
-    """The weights stay out of the pickle, which would copy them."""
-    buffers: list[pickle.PickleBuffer] = []
-    head = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    parts = [np.frombuffer(head, np.uint8), *(np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers)]
-    return Section([part.size for part in parts], parts)
-
-
-def _unpickled(section: Section) -> Any:
-    starts = itertools.accumulate(map(padded, section.document), initial=0)
-    head, *buffers = (section.arrays[0].data[start : start + size] for start, size in zip(starts, section.document))
-    return pickle.loads(head, buffers=buffers)
-
-
 class ModelFile(Model):
     def __init__(self, path: Path, content: Array | None = None) -> None:
         super().__init__(path.stem, self._import)
@@ -122,19 +104,17 @@ class ModelFile(Model):
                 cache.write(f"imports {self._key}", b"")
 
     def _compile(self, target: str, options: Options, *settings: Settings) -> Module:
-        identity = "" if target == "reference" else registry.find(target).identity
         types, dims, params = settings
-        key = f"snapshot {self._key} {identity} {options} {types} {dims}"
-        is_plain = not params and not options.shard
-        if identity and is_plain and (snapshot := cache.load(key)) is not None:
-            signature, runner = _unpickled(snapshot)
+        if params or options.shard or (machine := snapshot.key(target, options)) is None:
+            return super()._compile(target, options, *settings)
+        key = f"snapshot {self._key} {machine} {types} {dims}"
+        if (found := cache.load(key)) is not None:
+            signature, runner = snapshot.restore(found, target, options)
             return Module(signature, runner, functools.partial(Op._compile, self, target, options, *settings))
         module = super()._compile(target, options, *settings)
-        is_kept = self._importer.self_contained and is_plain and not isinstance(module, Cases)
-        if is_kept and not self._importer.exchanges and (runner := module._backend.snapshot()) is not None:
-            program = module._program
-            outputs = {name: Stage(name, stage.dtype, stage.shape) for name, stage in program.outputs.items()}
-            cache.store(key, _pickled((replace(program, outputs=outputs), runner)))
+        is_kept = self._importer.self_contained and not self._importer.exchanges and not isinstance(module, Cases)
+        if is_kept and (taken := snapshot.take(module._program, module._backend)) is not None:
+            cache.store(key, taken)
         return module
 
     def __reduce__(self) -> Any:

@@ -4,14 +4,13 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from texpr import ranks
 from texpr.errors import InvalidValue, OutOfMemory
 from texpr.ir.dtypes import Array
 from texpr.runtime import limits
 from texpr.runtime.backend import Loaded, Run
-from texpr.runtime.buffers import address, addresses, allocate, allocate_together
+from texpr.runtime.buffers import address, addresses, allocate
 from texpr.runtime.communicator import Communicator
 from texpr.schedule.host import Interface
 from texpr.targets.cpu import jit
@@ -44,7 +43,7 @@ class Executable(Loaded):
         if threads is not None and threads > jit.MOST_WORKERS:
             raise InvalidValue(f"threads is {threads}, but at most {jit.MOST_WORKERS} can be used")
         super().__init__(code, entry, interface, weights)
-        self.library, self.asked_threads = jit.Library(code, entry), threads
+        self.library = jit.Library(code, entry)
         self.weight_pointers = struct.pack(f"{len(weights)}P", *addresses(weights))
         self.communicator = Communicator() if interface.exchanges else None
         self.threads = threads or min(_usable_cores(shared=interface.exchanges), jit.MOST_WORKERS)
@@ -83,13 +82,3 @@ class Executable(Loaded):
             return _Arena(size + size // 4, self.communicator)
         except OutOfMemory:
             return _Arena(size, self.communicator)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self.code, self.entry, self.interface, self.weights, self.asked_threads)
-
-
-def _restored(code: bytes, entry: str, interface: Interface, weights: list[Array], threads: int | None) -> Executable:
-    aligned = allocate_together([(weight.shape, weight.dtype) for weight in weights])
-    for place, weight in zip(aligned, weights):
-        place[...] = weight
-    return Executable(code, entry, interface, aligned, threads)
