@@ -1,7 +1,8 @@
-"""Matrix products beside onnxruntime. Run: python -m benchmarks.matmul [ROUNDS]"""
+"""Matrix products beside onnxruntime."""
 
 import functools
-import sys
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx
@@ -9,6 +10,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 import texpr as tx
 from benchmarks import method
+from texpr.targets import registry
+from texpr.targets.cpu.machine import PROCESSORS, host_name
+from texpr.tuning import limits
 
 # M, N, K, and whether the second operand is a constant.
 SHAPES = [
@@ -18,6 +22,7 @@ SHAPES = [
     (128, 768, 768, True),
     (128, 3072, 768, True),
     (128, 768, 3072, True),
+    (127, 769, 3071, True),
     (512, 3072, 768, True),
     (1024, 1024, 1024, True),
     (1024, 1024, 1024, False),
@@ -37,25 +42,28 @@ def model_of(b: np.ndarray, constant: bool) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def main(rounds: int = 15) -> None:
-    rng, peak, rows = np.random.default_rng(0), method.peak_flops(), []
-    for m, n, k, constant in SHAPES:
-        print(f"timing {m} x {n} x {k}", file=sys.stderr)
-        a, b = rng.standard_normal((m, k), np.float32), rng.standard_normal((k, n), np.float32)
-        model, feed = model_of(b, constant), {"a": a} if constant else {"a": a, "b": b}
-        module, peer = tx.compile(model, threads=method.THREADS), method.session(model.SerializeToString())
-        for result in (module.run(feed)["c"], peer.run(None, feed)[0]):
-            np.testing.assert_allclose(result, a.astype(np.float64) @ b, atol=1e-3)
-        engines = {"texpr": functools.partial(module.run, feed), "peer": functools.partial(peer.run, None, feed)}
-        ours, theirs = method.compare(engines, rounds).values()
-        flops, size = 2 * m * n * k, a.nbytes + b.nbytes
-        limit = max(flops / peak, size / method.read_bandwidth(size))
+def _calls(m: int, n: int, k: int, constant: bool, target: str = "cpu") -> dict[str, Callable[[], Any]]:
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((m, k), np.float32), rng.standard_normal((k, n), np.float32)
+    model, feed = model_of(b, constant), {"a": a} if constant else {"a": a, "b": b}
+    module, peer = tx.compile(model, target, threads=method.THREADS), method.session(model.SerializeToString())
+    for result in (module.run(feed)["c"], peer.run(None, feed)[0]):
+        np.testing.assert_allclose(result, a.astype(np.float64) @ b, atol=1e-3)
+    return {"texpr": functools.partial(module.run, feed), "peer": functools.partial(peer.run, None, feed)}
+
+
+def main(rounds: int) -> None:
+    rows = []
+    cases = [(*shape, "cpu") for shape in SHAPES]
+    cases += [] if registry.find("cpu:avx2").missing() else [(1024, 1024, 1024, True, "cpu:avx2")]
+    for m, n, k, constant, target in cases:
+        method.progress(f"{m} x {n} x {k} on {target}")
+        # The peak takes turns with the engines, so that a busy spell slows it as much.
+        spin = limits.Spin(PROCESSORS[target.partition(":")[2] or host_name()], method.THREADS)
+        ours, theirs, spun = method.compare(_calls(m, n, k, constant, target) | {"peak": spin}, rounds).values()
+        flops, size, peak = 2 * m * n * k, 4 * k * (m + n), spin.operations / spun
+        limit = max(flops / peak, size / limits.read_bandwidth(size, method.THREADS))
+        label = f"{m} x {n} x {k}" + ", both variable" * (not constant) + f", `{target}`" * (target != "cpu")
         times = [f"{seconds * 1e3:.3f}" for seconds in (ours, theirs, limit)]
-        label = f"{m} x {n} x {k}" + ("" if constant else ", both variable")
-        rows.append([label, *times, f"{flops / ours / 1e9:.0f}", f"{theirs / ours:.2f}x"])
-    print(method.hardware(peak), end="\n\n")
-    print(method.table(["M x N x K", "texpr, ms", "onnxruntime, ms", "Limit, ms", "GFLOP/s", "Speed-up"], rows))
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+        rows.append([label, *times, f"{flops / ours / peak:.0%}", f"{theirs / ours:.2f}x"])
+    method.report(["M x N x K", "texpr, ms", "onnxruntime, ms", "Limit, ms", "Of the peak", "Speed-up"], rows)

@@ -1,19 +1,19 @@
 """How every benchmark measures: engines take turns, and a result is a ratio from one run."""
 
-import ctypes
+import importlib.metadata
 import os
 import platform
 import statistics
-import threading
+import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnxruntime
-
-import texpr as tx
+from texpr.targets.cpu.machine import PROCESSORS, host_name
+from texpr.tuning import limits
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 PAUSE = 0.2  # seconds between engines, for the idle one's threads to stop spinning
@@ -39,74 +39,53 @@ def compare(engines: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, 
     return {name: statistics.median(turn[name] for turn in turns) for name in engines}
 
 
-def session(model: str | bytes) -> onnxruntime.InferenceSession:
+def session(model: str | bytes) -> Any:
+    import onnxruntime  # not before, so that it is not counted in texpr's memory
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def _multiply_add_loop(lanes: int, chains: int) -> str:
-    """LLVM IR for a loop of independent multiply-adds that never touches memory."""
-    kind = f"<{lanes} x float>"
-    steps = [f"%s{n} = phi {kind} [ splat (float {n}.0), %entry ], [ %t{n}, %loop ]" for n in range(chains)]
-    steps += [
-        f"%t{n} = call {kind} @llvm.fmuladd.v{lanes}f32({kind} %s{n}, {kind} %x, {kind} %x)" for n in range(chains)
-    ]
-    stores = [f"store volatile {kind} %t{n}, ptr %slot" for n in range(chains)]
-    return "\n".join(
-        [
-            "define void @spin(ptr %count) #0 {",
-            f"entry: %slot = alloca {kind} store {kind} splat (float 0.5), ptr %slot",
-            f"%x = load volatile {kind}, ptr %slot %n = load i64, ptr %count br label %loop",
-            "loop: %i = phi i64 [ 0, %entry ], [ %j, %loop ]",
-            *steps,
-            "%j = add i64 %i, 1 %more = icmp ult i64 %j, %n br i1 %more, label %loop, label %done",
-            "done:",
-            *stores,
-            "ret void }",
-            f'attributes #0 = {{ "min-legal-vector-width"="{32 * lanes}" }}',
-        ]
-    )
+def peak_flops(target: str = "cpu") -> float:
+    return limits.peak_flops(PROCESSORS[target.partition(":")[2] or host_name()], THREADS)
 
 
-def _on_every_core(call: Callable[[int], Any]) -> float:
-    """The best of several times for each thread to make the call once."""
-    times = []
-    for _ in range(9):
-        threads = [threading.Thread(target=call, args=(n,)) for n in range(THREADS)]
-        start = time.perf_counter()
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def peak_flops() -> float:
-    from texpr.targets.cpu import jit, machine
-
-    processor = machine.PROCESSORS[machine.host_name()]
-    lanes, chains, count = processor.machine.vector_bytes // 4, 12, 10_000_000
-    library = jit.Library(jit.object_code(_multiply_add_loop(lanes, chains), processor), "spin")
-    return 2 * lanes * chains * count * THREADS / _on_every_core(lambda _: library.entry(bytes(ctypes.c_int64(count))))
-
-
-def read_bandwidth(size: int) -> float:
-    """Bytes a second when `size` bytes are read again and again, from whichever cache holds them."""
-    total = tx.compile(tx.parse("op total(x: i32[R, 4096]) -> y { y[r] = sum[k](x[r, k]) }"), threads=THREADS)
-    data = np.ones((max(size // 16384, THREADS), 4096), np.int32)
-    return data.nbytes / min(_turn(lambda: total(data)) for _ in range(3))
-
-
-def hardware(peak: float) -> str:
+def hardware() -> str:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     name = next(
         (line.split(": ")[1] for line in info.splitlines() if line.startswith("model name")), platform.processor()
     )
-    return f"{name}, {THREADS} threads, measured peak {peak / 1e9:.0f} GFLOP/s, onnxruntime {onnxruntime.__version__}"
+    peers = ("onnxruntime", "openvino", "torch")
+    versions = ", ".join(f"{peer} {importlib.metadata.version(peer)}" for peer in peers)
+    return f"{name}, {THREADS} threads, measured peak {peak_flops() / 1e9:.0f} GFLOP/s; {versions}"
+
+
+def in_new_process(code: str, *arguments: object, cache: str | None = None) -> list[float]:
+    """The numbers that `code` prints. Its compile cache is empty, unless one is given."""
+    with tempfile.TemporaryDirectory() as empty:
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        environment = os.environ | {"TEXPR_CACHE_DIR": cache or empty}
+        return list(
+            map(float, subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout.split())
+        )
+
+
+def megabytes(field: str) -> float:
+    """VmRSS is this process's resident memory, and VmHWM the most that it has been."""
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
+def progress(text: str) -> None:
+    print(f"timing {text}", file=sys.stderr)
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def report(header: list[str], rows: list[list[str]], ratios: Sequence[float] = ()) -> None:
+    print(table(header, rows), end="\n\n", flush=True)
+    if ratios:
+        print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}x", end="\n\n", flush=True)

@@ -1,19 +1,11 @@
-"""Whole models beside onnxruntime and OpenVINO, and the time to compile them."""
+"""Whole models beside onnxruntime and OpenVINO."""
 
-import argparse
 import functools
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import openvino
 
 import texpr as tx
 from benchmarks import method, zoo
@@ -27,77 +19,102 @@ MODELS: dict[str, tuple[Callable[[], Path], list[Shape]]] = {
 }
 
 
-def start_times(path: Path) -> list[float]:
-    """Seconds for a new process to import texpr and compile the model: with an empty cache, then again."""
-    with tempfile.TemporaryDirectory() as cache:
-        times = []
-        for _ in range(2):
-            start = time.perf_counter()
-            command = [sys.executable, "-c", "import sys, texpr; texpr.compile(sys.argv[1])", str(path)]
-            subprocess.run(command, check=True, env={**os.environ, "TEXPR_CACHE_DIR": cache})
-            times.append(time.perf_counter() - start)
-    return times
-
-
-def inputs(module: tx.Module, shape: Shape) -> dict[str, Any]:
+def inputs(names: Iterable[str], shape: Shape) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     if len(shape) == 4:
-        return {"x": rng.standard_normal(shape, np.float32)}
+        return {"x": _page(shape, rng)}
     ids = rng.integers(1000, 30000, shape)
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    return {name: feed[name] for name in module.inputs}
+    return {name: feed[name] for name in names}
 
 
-def request(path: Path, precision: str) -> Any:
+def _page(shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """Lines of print. In noise the detector finds nothing, and its result would be rounding error alone."""
+    from PIL import Image, ImageDraw, ImageFont
+
+    image = Image.new("RGB", (shape[3], shape[2]), "white")
+    for top in range(10, shape[2] - 30, 44):
+        words = "".join(rng.choice(list("etaoinshrdlucm   "), 48))
+        ImageDraw.Draw(image).text((12, top), words, "black", ImageFont.load_default(24))
+    return np.ascontiguousarray(np.broadcast_to(np.asarray(image, np.float32).transpose(2, 0, 1) / 127.5 - 1, shape))
+
+
+def _request(path: Path, precision: str) -> Any:
+    import openvino
+
     settings = {
         "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": method.THREADS,
         "PERFORMANCE_HINT": "LATENCY",
+        "ENABLE_HYPER_THREADING": True,
     }
-    return (
-        openvino.Core().compile_model(path, "CPU", settings | {"ENABLE_HYPER_THREADING": True}).create_infer_request()
-    )
+    return openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; by default all")
-    parser.add_argument("--rounds", type=int, default=11)
-    options = parser.parse_args()
-    rows, starts, ratios = [], [], []
-    for name in options.models or MODELS:
-        path = MODELS[name][0]()
-        starts.append([name, *(f"{seconds:.1f}" for seconds in start_times(path))])
-        module, session, infer = (
-            tx.compile(path, threads=method.THREADS),
-            method.session(str(path)),
-            request(path, "f32"),
-        )
-        for shape in MODELS[name][1]:
-            print(f"timing {name} at {shape}", file=sys.stderr)
-            feed = inputs(module, shape)
+def _times(calls: Iterable[Callable[[Any], Any]], feed: dict[str, Any], rounds: int) -> list[float]:
+    return [*method.compare({str(n): functools.partial(call, feed) for n, call in enumerate(calls)}, rounds).values()]
+
+
+def _row(name: str, shape: Shape, times: Iterable[float], *ratios: float) -> list[str]:
+    return [name, " x ".join(map(str, shape)), *(f"{t * 1e3:.1f}" for t in times), *(f"{r:.2f}x" for r in ratios)]
+
+
+def _cosine(a: np.ndarray, b: np.ndarray) -> float:
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return float(np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b))
+
+
+def in_f32(rounds: int) -> dict[str, float]:
+    rows, ratios = [], {}
+    for name, (path, shapes) in MODELS.items():
+        module, session = tx.compile(path(), threads=method.THREADS), method.session(str(path()))
+        calls = (module.run, functools.partial(session.run, None), _request(path(), "f32").infer)
+        for shape in shapes:
+            method.progress(f"{name} at {shape}")
+            feed = inputs(module.inputs, shape)
             error = np.abs(module(**feed) - session.run(None, feed)[0]).max()
             assert error < 2e-4, f"texpr differs from onnxruntime by {error}"
-            calls = (module.run, functools.partial(session.run, None), infer.infer)
-            engines = {str(n): functools.partial(call, feed) for n, call in enumerate(calls)}
-            ours, *theirs = method.compare(engines, options.rounds).values()
-            ratios.append(min(theirs) / ours)
-            times = [f"{seconds * 1e3:.1f}" for seconds in (ours, *theirs)]
-            rows.append([name, " x ".join(map(str, shape)), *times, f"{theirs[0] / ours:.2f}x", f"{ratios[-1]:.2f}x"])
-    print(f"{method.hardware(method.peak_flops())}, OpenVINO {openvino.__version__}", end="\n\n")
-    head = [
-        "Model, f32",
-        "Input",
-        "texpr, ms",
-        "onnxruntime, ms",
-        "OpenVINO, ms",
-        "Over onnxruntime",
-        "Over the faster",
-    ]
-    print(method.table(head, rows), end="\n\n")
-    print(f"Geometric mean over the faster peer: {statistics.geometric_mean(ratios):.2f}x", end="\n\n")
-    print(method.table(["Model", "Start with an empty cache, s", "From the cache, s"], starts))
+            ours, *theirs = _times(calls, feed, rounds)
+            rows.append(_row(name, shape, (ours, *theirs), min(theirs) / ours))
+            ratios[", ".join(rows[-1][:2])] = min(theirs) / ours
+    head = ["Model, f32", "Input", "texpr, ms", "onnxruntime, ms", "OpenVINO, ms", "Over the faster"]
+    method.report(head, rows, [*ratios.values()])
+    return ratios
 
 
-if __name__ == "__main__":
-    main()
+def in_bf16(rounds: int) -> dict[str, float]:
+    rows, ratios = [], {}
+    for name, (path, shapes) in MODELS.items():
+        module, session = tx.compile(path(), precision="bf16", threads=method.THREADS), method.session(str(path()))
+        request = _request(path(), "bf16")
+        for shape in shapes:
+            method.progress(f"{name} in bf16 at {shape}")
+            feed = inputs(module.inputs, shape)
+            exact = session.run(None, feed)[0]
+            cosines = [f"{_cosine(result, exact):.5f}" for result in (module(**feed), request.infer(feed)[0])]
+            ours, theirs = _times((module.run, request.infer), feed, rounds)
+            rows.append(_row(name, shape, (ours, theirs), theirs / ours) + cosines)
+            ratios[", ".join(rows[-1][:2])] = theirs / ours
+    head = ["Model, bf16", "Input", "texpr, ms", "OpenVINO, ms", "Speed-up", "Cosine to f32", "OpenVINO's cosine"]
+    method.report(head, rows, [*ratios.values()])
+    return ratios
+
+
+def quantised(rounds: int) -> None:
+    path, shape = zoo.minilm("model_quantized.onnx"), (1, 128)
+    method.progress("quantised MiniLM")
+    module, session = tx.compile(path, threads=method.THREADS), method.session(str(path))
+    feed = inputs(module.inputs, shape)
+    exact = method.session(str(zoo.minilm())).run(None, feed)[0]
+    cosines = [f"{_cosine(result, exact):.3f}" for result in (module(**feed), session.run(None, feed)[0])]
+    ours, theirs = _times((module.run, functools.partial(session.run, None)), feed, rounds)
+    head = ["Model, quantised", "Input", "texpr, ms", "onnxruntime, ms", "Speed-up", "Cosine to f32", "onnxruntime's"]
+    method.report(head, [_row("MiniLM", shape, (ours, theirs), theirs / ours) + cosines])
+
+
+def threads(rounds: int) -> None:
+    method.progress("one thread and two")
+    modules, shape = [tx.compile(zoo.bert(), threads=count) for count in (1, 2)], (1, 128)
+    one, two = _times([module.run for module in modules], inputs(modules[0].inputs, shape), rounds)
+    head = ["Model, f32", "Input", "One thread, ms", "Two threads, ms", "Speed-up"]
+    method.report(head, [_row("BERT-base", shape, (one, two), one / two)])

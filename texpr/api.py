@@ -15,6 +15,7 @@ from texpr.onnx.file import ModelFile, from_proto
 from texpr.operator import Op
 from texpr.runtime.module import Module
 from texpr.saved import SavedOp
+from texpr.schedule.plan_file import read_plans
 from texpr.targets.registry import Options
 
 _SUFFIXES = (".tx", ".py", ".onnx", ".txm")
@@ -132,6 +133,7 @@ def compile(
     dims: Mapping[str, int] | None = None,
     params: Mapping[str, Any] | None = None,
     precision: str | Mapping[str, str] | None = None,
+    plans: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     shard: bool = False,
 ) -> Module:
@@ -140,11 +142,15 @@ def compile(
     `simulate` runs an accelerator's source on this host. `types` gives or replaces input types,
     `dims` fixes some dims, and `params` sets compile-time parameters. `precision` lets contractions use
     "bf16", "f16" or "i8" operands: all of them, or by patterns of stage names, of which the last to match wins.
-    With `shard`, each process that `mpiexec` started takes a share of the weights.
+    `plans` is a file that `texpr tune` wrote. With `shard`, each process that `mpiexec` started takes a share of the weights.
     """
     for name, value in (("types", types), ("dims", dims), ("params", params)):
         if value is not None and not isinstance(value, Mapping):
             raise InvalidType(f"{name}= takes a dict by name, not {value!r}")
     return as_op(program)._compile(
-        target, Options(simulate, threads, precision=rules_of(precision), shard=shard), types, dims, params
+        target,
+        Options(simulate, threads, precision=rules_of(precision), shard=shard, plans=read_plans(plans)),
+        types,
+        dims,
+        params,
     )

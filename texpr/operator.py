@@ -108,7 +108,10 @@ class Op:
             self._program()
 
     def _compile(self, target: str, options: Options, *settings: Mapping[str, Any] | None) -> Module:
-        return build(self._program(*settings), target, options)
+        return self._build(self._program(*settings), target, options)
+
+    def _build(self, program: Program, target: str, options: Options) -> Module:
+        return build(program, target, options)
 
     def _names(self) -> set[str]:
         """Those of its parameters and its declared dims."""

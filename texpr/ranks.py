@@ -39,13 +39,18 @@ def _mpi() -> Any:
         report(*error)
 
     sys.excepthook = fail_and_report
+    _groups(MPI)  # every rank must make them, even one that takes part in no exchange
     return MPI
 
 
 @functools.cache
+def _groups(mpi: Any) -> tuple[Any, Any]:
+    """All the ranks, and those of this host. They are texpr's own, so that its messages never meet the program's."""
+    return mpi.COMM_WORLD.Dup(), mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
+
+
 def _world() -> Any:
-    """A communicator of its own, so that texpr's messages never meet the program's."""
-    return _mpi().COMM_WORLD.Dup()
+    return _groups(_mpi())[0]
 
 
 def rank() -> int:
@@ -56,10 +61,9 @@ def count() -> int:
     return int(_mpi().COMM_WORLD.size) if _mpi() else 1
 
 
-@functools.cache
 def on_this_host() -> tuple[int, int]:
-    """This process's number among those of its host, and how many those are. All must ask."""
-    local = _world().Split_type(_mpi().COMM_TYPE_SHARED) if _mpi() else None
+    """This process's number among those of its host, and how many those are."""
+    local = _groups(_mpi())[1] if _mpi() else None
     return (local.rank, local.size) if local else (0, 1)
 
 

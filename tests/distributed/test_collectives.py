@@ -56,6 +56,8 @@ def as_onnx_nodes():
 
 
 def every_collective():
+    pair = tx.op(x="f32[N]")(lambda x: tx.ops.send(x, 1, source=0) + tx.ops.recv(x.shape, "f32", 0, destination=1))
+    assert pair(np.ones(3, np.float32)).tolist() == [1 + (ranks.rank() == 1)] * 3  # the third rank has no part in it
     in_the_dsl()
     as_onnx_nodes()
 

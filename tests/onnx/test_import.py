@@ -155,7 +155,7 @@ def test_large_weights_are_read_where_they_lie(tmp_path, name):
     model.producer_name = name
     onnx.save(model, path := tmp_path / "m.onnx")
     op, ids = tx.load(path), np.array([299, 0, 7])
-    assert np.shares_memory(op._importer.graph.weights["w"].array, op._content)
+    assert np.shares_memory(op._importer.graph.weights["w"].array, op._content.data)
     for target in ("cpu", "reference"):
         assert_close(tx.compile(op, target)(ids), (weights["table"][ids] + weights["small"]) @ weights["w"])
     model.graph.initializer[0].dims[0] = 301

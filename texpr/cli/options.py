@@ -21,6 +21,7 @@ from texpr.ir.index import Var
 from texpr.ir.program import Program
 from texpr.ir.solve import known_dims
 from texpr.runtime.arguments import checked
+from texpr.schedule.plan_file import read_plans
 from texpr.targets.registry import Options
 
 _FILE = "A .tx, .py, .onnx or .txm file. FILE:name chooses one of several ops."
@@ -44,6 +45,7 @@ Precision = Annotated[
     list[str] | None,
     typer.Option("--precision", metavar="[PATTERN=]TYPE", help="Let contractions use bf16, f16 or i8. Later ones win."),
 ]
+Plans = Annotated[Path | None, typer.Option("--plans", metavar="FILE", help="Plans that `texpr tune` wrote.")]
 Threads = Annotated[int | None, typer.Option("--threads", help="CPU threads. By default, the usable cores.")]
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
@@ -67,10 +69,10 @@ def _literal(text: str) -> Any:
         return float(text) if text.lstrip("+-") in ("inf", "nan") else text
 
 
-def settings(simulate: bool, threads: int | None, precision: list[str] | None) -> Options:
+def settings(simulate: bool, threads: int | None, precision: list[str] | None, plans: Path | None) -> Options:
     pairs = (item.rpartition("=") for item in precision or ())
     rules = tuple(rule for pattern, _, name in pairs for rule in rules_of({pattern or "*": name}))
-    return Options(simulate, threads, precision=rules)
+    return Options(simulate, threads, precision=rules, plans=read_plans(plans))
 
 
 def programs(

@@ -224,7 +224,7 @@ def formulas(step: Statement) -> list[Expr]:
         case Product():
             return [step.sums.at(step.i * step.sums.block.columns + step.j), step.a, step.b]
         case Contract():
-            return formulas(step.epilogue)
+            return [*formulas(step.epilogue), step.a.start, step.b.start]
         case If():
             return [step.condition]
     return [ex.value_of(step.value if isinstance(step, Let) else step.var.size)]

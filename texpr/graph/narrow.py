@@ -1,12 +1,12 @@
 """Stores an operand of f16 or bf16 contractions in that type, for machines that multiply it so."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from texpr.ir import expr as ex
-from texpr.ir.dtypes import DType
-from texpr.ir.expr import Expr, Load, Reduce, Stage
+from texpr.ir.dtypes import F32, DType
+from texpr.ir.expr import Const, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Index
-from texpr.ir.program import Compute, Program, StageRewriter, compute, formulas, transform
+from texpr.ir.program import Compute, Program, StageRewriter, compute, formulas, taken_whole, transform
 
 
 def is_contraction(node: Expr) -> bool:
@@ -20,31 +20,65 @@ def must_stay_wide(e: Expr) -> bool:
     return any(isinstance(node, Reduce) and not is_contraction(node) for node in ex.walk(e))
 
 
+def _is_padded(e: Expr) -> bool:
+    return isinstance(e, Op) and e.op == "branch" and isinstance(e.args[2], Const)
+
+
+def _cast_inside(e: Expr, dtype: DType) -> Expr:
+    """Of a padded read, it is the read that is cast."""
+    if not isinstance(e, Op) or not _is_padded(e):
+        return ex.cast(e, dtype)
+    return ex.op("branch", e.args[0], *(_cast_inside(arm, dtype) for arm in e.args[1:]))
+
+
 class _Widening(StageRewriter):
     def read(self, stage: Stage, subscripts: tuple[Index, ...]) -> Expr:
         return ex.cast(super().read(stage, subscripts), stage.dtype)
 
+    def visit(self, node: Expr) -> Expr:
+        if isinstance(node, Op) and node.op == "cast" and node.dtype.computed is not node.dtype:
+            return _cast_inside(self.expr(node.args[0]), node.dtype)
+        return super().visit(node)
+
+
+def _uses(formula: Expr) -> Iterator[tuple[Stage, DType | None, bool]]:
+    """For each read, the type that it is rounded to or may be, and whether it surely is."""
+    nodes = list(ex.walk(formula))
+    products = {n.body: n.narrow for n in nodes if isinstance(n, Reduce) and is_contraction(n)}
+    pending: list[tuple[Expr | None, Expr]] = [(None, formula)]
+    for node in nodes:
+        parts = (*node.operands(), *node.scoped())
+        pending += [(node, part) for part in (parts[:1] if _is_padded(node) else parts)]
+    for user, part in pending:
+        is_padded = _is_padded(part)
+        while _is_padded(part):
+            part = part.scoped()[0]
+        if isinstance(part, Load) and isinstance(user, Op) and user.op == "cast":
+            yield part.stage, user.dtype, True
+        elif isinstance(part, Load):
+            yield part.stage, products.get(user) if user and not is_padded else None, False
+
 
 def store_operands_narrow(program: Program, dtypes: Collection[DType]) -> Program:
+    narrow = {dtype for dtype in dtypes if dtype.computed is not dtype}
+    if not narrow:
+        return program
     wanted: dict[Stage, set[DType | None]] = {stage: {None} for stage in program.outputs.values()}
+    optional: set[Stage] = set()
     for stage in program.stages:
-        for formula in formulas(stage):
-            products = {n.body: n.narrow for n in ex.walk(formula) if isinstance(n, Reduce) and is_contraction(n)}
-            for user, part in [
-                (None, formula),
-                *((n, p) for n in ex.walk(formula) for p in (*n.operands(), *n.scoped())),
-            ]:
-                if isinstance(part, Load):
-                    wanted.setdefault(part.stage, set()).add(products.get(user) if user else None)
-    readers = program.consumers()
+        for source, dtype, is_sure in (use for formula in formulas(stage) for use in _uses(formula)):
+            wanted.setdefault(source, set()).add(dtype if isinstance(stage, Compute) else None)
+            optional.update([] if is_sure else [source])
+        for source in taken_whole(stage):
+            wanted.setdefault(source, set()).add(None)
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
         result = _Widening(new).stage(stage)
         dtype, *others = wanted.get(stage, {None})
-        if dtype is None or others or dtype not in dtypes or not isinstance(result, Compute):
+        if dtype is None or others or dtype not in narrow or not isinstance(result, Compute) or result.dtype is not F32:
             return result
-        if must_stay_wide(result.body) or not all(isinstance(reader, Compute) for reader in readers[stage]):
+        if stage in optional and must_stay_wide(result.body):
             return result
         return compute(result.name, result.axes, ex.cast(result.body, dtype))
 
-    return transform(program, rebuild) if dtypes else program
+    return transform(program, rebuild) if any(narrow & types for types in wanted.values()) else program

@@ -4,13 +4,13 @@ import abc
 from typing import Any
 
 from texpr import ops
-from texpr.dsl import build, trace
 from texpr.dsl import functions as fn
+from texpr.dsl import trace
 from texpr.dsl.definition import Definition, Parameter
-from texpr.dsl.scalar import scalar
 from texpr.dsl.syntax import parse_type
 from texpr.dsl.tensor import Tensor, define
 from texpr.errors import InvalidValue
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BF16, F32, I8
 from texpr.models.checkpoint import Checkpoint
@@ -73,7 +73,7 @@ class Decoder(abc.ABC):
 
         def step(arguments: dict[str, Any]) -> Any:
             tokens, position = arguments["tokens"], arguments["position"]
-            build.require(scalar(tokens.dims[1]) >= 1)
+            trace.require(ex.compare("le", 1, tokens.dims[1]), "there must be a token")
             positions = define("positions", tokens.dims, lambda p: position.at(p[:1]) + p[1])
             (x, turns), updated = self.embed(tokens, positions), dict[str, Tensor]()
             for number in range(self.layers):
@@ -87,8 +87,13 @@ class Decoder(abc.ABC):
                 x = self.layer(number, x, turns, attend)
             return {"logits": self.logits(x if every_token else x[:, -1]), **updated}
 
+        def placed(arguments: dict[str, Any]) -> Any:
+            """The caller's line would otherwise be in each message, and so in the cache's key."""
+            with trace.at(type(self).__name__, None):
+                return step(arguments)
+
         parameters = tuple(Parameter(name, parse_type(text, name)) for name, text in types.items())
-        definition = Definition(type(self).__name__.lower(), parameters, step, self.checkpoint.name)
+        definition = Definition(type(self).__name__.lower(), parameters, placed, self.checkpoint.name)
         return Op(definition.name, lambda: definition)
 
 

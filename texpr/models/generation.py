@@ -149,7 +149,10 @@ class Generator:
         if self.module._launcher is not None:
             import cupy
 
-            return [cupy.zeros(*each) for each in types]
+            from texpr.targets.cuda.nccl import own_device
+
+            with cupy.cuda.Device(own_device(cupy) if ranks.count() > 1 else cupy.cuda.runtime.getDevice()):
+                return [cupy.zeros(*each) for each in types]
         caches = allocate_together(types)
         for cache in caches:  # so that memory runs out now or never
             cache.fill(0)

@@ -2,21 +2,19 @@
 
 import contextlib
 import functools
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from texpr.dsl import trace
-from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
 from texpr.onnx.cases import Answers, Cases, Undecided
+from texpr.onnx.content import Content
 from texpr.operator import Op
-from texpr.pipeline import build
+from texpr.pipeline import build, compile_whole, lightened
 from texpr.runtime import cache
+from texpr.runtime.backend import Backend
 from texpr.runtime.module import Module
 from texpr.targets import registry, snapshot
 from texpr.targets.registry import Options
@@ -84,18 +82,34 @@ def from_proto(model: Any) -> Model:
 
 
 class ModelFile(Model):
-    def __init__(self, path: Path, content: Array | None = None) -> None:
+    def __init__(self, path: Path, content: Content | None = None) -> None:
         super().__init__(path.stem, self._import)
-        self._path, self._content = path, np.fromfile(path, np.uint8) if content is None else content
-        # The key says nothing of external data.
-        self._key = f"{path.stem} {hashlib.sha256(self._content.data).hexdigest()}"
+        self._path, self._content = path, content or Content(path)
+        self._key = f"{path.stem} {self._content.digest}"  # it says nothing of external data
 
     def _import(self) -> "Importer":
         from texpr.onnx.graphs import parse
         from texpr.onnx.importer import Importer
 
-        model, raw = parse(self._content, self._path)
+        model, raw = parse(self._content.data, self._path)
         return Importer(model, self.__name__, str(self._path), self._path, raw)
+
+    def _program(self, types: Settings = None, dims: Settings = None, params: Settings = None) -> Program:
+        self._content.check()
+        return super()._program(types, dims, params)
+
+    def _build(self, program: Program, target: str, options: Options) -> Module:
+        """The file's digest is a quicker key than `build` could find."""
+        module = compile_whole(program, target, options)
+        save = module._save
+
+        def checked_save(backend: Backend, path: Path, native: bool) -> None:
+            self._content.check()
+            assert save is not None
+            save(backend, path, native)
+
+        module._save = checked_save
+        return module
 
     def _check(self) -> None:
         if cache.read(f"imports {self._key}") is None:
@@ -104,18 +118,19 @@ class ModelFile(Model):
                 cache.write(f"imports {self._key}", b"")
 
     def _compile(self, target: str, options: Options, *settings: Settings) -> Module:
-        types, dims, params = settings
-        if params or options.shard or (machine := snapshot.key(target, options)) is None:
-            return super()._compile(target, options, *settings)
-        key = f"snapshot {self._key} {machine} {types} {dims}"
-        if (found := cache.load(key)) is not None:
-            signature, runner = snapshot.restore(found, target, options)
-            return Module(signature, runner, functools.partial(Op._compile, self, target, options, *settings))
+        (types, dims, params), machine = settings, None if options.shard else snapshot.key(target, options)
+        key = f"snapshot {self._key} {machine} {types} {dims}" if machine and not params else None
+        rebuild = functools.partial(Op._compile, self, target, options, *settings)
+        if key and (found := cache.load(key)) is not None:
+            return Module(*snapshot.restore(found, target, options), rebuild)
         module = super()._compile(target, options, *settings)
-        is_kept = self._importer.self_contained and not self._importer.exchanges and not isinstance(module, Cases)
-        if is_kept and (taken := snapshot.take(module._program, module._backend)) is not None:
+        if isinstance(module, Cases):
+            return module
+        is_kept = self._importer.self_contained and not self._importer.exchanges
+        if key and is_kept and (taken := snapshot.take(module._program, module._backend)) is not None:
             cache.store(key, taken)
-        return module
+        module._rebuild = rebuild
+        return lightened(module)
 
     def __reduce__(self) -> Any:
         return ModelFile, (self._path, self._content)

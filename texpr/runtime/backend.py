@@ -12,10 +12,10 @@ from texpr.errors import Unsupported
 from texpr.ir import index as ix
 from texpr.ir import reference
 from texpr.ir.dtypes import Array
-from texpr.ir.program import Constant, Program
+from texpr.ir.program import Constant, Program, release
 from texpr.ir.text import program_text
 from texpr.runtime.arguments import DeviceArray
-from texpr.runtime.buffers import allocate_together
+from texpr.runtime.buffers import allocate_together, is_mapped
 from texpr.runtime.folders import Files
 from texpr.schedule.host import Host, Interface
 from texpr.schedule.nest import Packed
@@ -108,16 +108,18 @@ def load_weights(host: Host) -> list[Array]:
 
 
 def arrays_of(weights: Sequence[Constant | Packed]) -> list[Array]:
-    """Packed ones lie in the order that they are used."""
-    packed = [weight for weight in weights if isinstance(weight, Packed)]
-    types = [(tuple(ix.evaluate(n, {}) for n in weight.shape), weight.dtype.numpy) for weight in packed]
-    arrays = dict(zip(packed, allocate_together(types)))
+    """Packed ones lie in the order that they are used. None lies in a file, which might change."""
+    copied = [weight for weight in weights if isinstance(weight, Packed) or is_mapped(weight.array)]
+    types = [(tuple(ix.evaluate(n, {}) for n in weight.shape), weight.dtype.numpy) for weight in copied]
+    arrays = dict(zip(copied, allocate_together(types)))
     for weight, array in arrays.items():
-        weight.fill(array)
-    return [
-        readable(np.require(weight.array, requirements=["C", "A"])) if isinstance(weight, Constant) else arrays[weight]
-        for weight in weights
-    ]
+        if isinstance(weight, Packed):
+            weight.fill(array)
+        else:
+            array[...] = weight.array
+            release([weight.array])
+    plain = {weight: weight.array for weight in weights if isinstance(weight, Constant)} | arrays
+    return [readable(np.require(plain[weight], requirements=["C", "A"])) for weight in weights]
 
 
 def readable(array: Array) -> Array:

@@ -20,10 +20,13 @@ class KernelInfo:
     plan: str
 
 
-def _info(backend: Generated, launch: Launch) -> KernelInfo:
+def stage_names(backend: Generated, launch: Launch) -> tuple[str, ...]:
     fused = backend.schedule.graph.fused
-    stages = (name for stage in launch.stages for name in (*fused.get(stage.name, ()), stage.name))
-    return KernelInfo(launch.kernel.name, tuple(dict.fromkeys(stages)), launch.kernel.notes[-1].removeprefix("plan: "))
+    return tuple(dict.fromkeys(name for stage in launch.stages for name in (*fused.get(stage.name, ()), stage.name)))
+
+
+def _info(backend: Generated, launch: Launch) -> KernelInfo:
+    return KernelInfo(launch.kernel.name, stage_names(backend, launch), launch.kernel.notes[-1].removeprefix("plan: "))
 
 
 def kernels(backend: Backend) -> list[KernelInfo]:

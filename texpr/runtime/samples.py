@@ -66,6 +66,13 @@ def complete_dims(program: Program, known: Mapping[Var, int], wanted: Mapping[Va
     raise InvalidValue(f"found no sizes that {program.name} accepts; give some with --dim")
 
 
+def typical_dims(program: Program, known: Mapping[Var, int]) -> Dims:
+    """Sizes to time a program at, where its user gives none. The first of three or more axes is taken for a batch."""
+    ranks = {var: len(stage.shape) for stage in program.inputs for x in stage.shape[:1] for var in x.free}
+    is_tokens = any(stage.dtype.is_int and len(stage.shape) == 2 for stage in program.inputs)
+    return {var: 1 if ranks.get(var, 0) >= 3 - is_tokens else 128 for var in program.dims} | dict(known)
+
+
 def awkward_dims(program: Program, known: Mapping[Var, int], count: int) -> Iterator[Dims]:
     """Sets of sizes that end just before or after a tile, then all ones, then one with an empty axis."""
     rng, seen = random.Random(0), []

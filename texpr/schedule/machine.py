@@ -105,6 +105,11 @@ class Machine:
     def workers(self) -> Index:
         return ix.index(self.cores or WORKERS)
 
+    @property
+    def operand_types(self) -> list[DType]:
+        """Those that it has instructions to multiply."""
+        return [*(engine.operands for engine in self.engines), *(dot.a for dot in self.matrix.dots)]
+
     def engine(self, operands: DType | None) -> Engine | None:
         return next((engine for engine in self.engines if engine.operands is operands), None)
 

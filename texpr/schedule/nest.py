@@ -54,6 +54,7 @@ class Nest:
     guarded: bool = False  # whether it must not run after a fault
     facts: Facts = ()  # what the guards say about the dims
     online: bool = False
+    name: str = ""  # that of its kernel, once it is planned
     regime: int = 0  # which of its engine's blocks it is for
 
     def engine(self, node: Node, machine: Machine) -> Engine:

@@ -151,7 +151,7 @@ class _Scheduler:
         last = nest.arguments.get(buffer_of(nest.nodes[-1].out))
         word = last.name if type(last) is Stage else stages[-1].name  # the parts of a split reduction have their own
         name = self.names.fresh(f"{identifier(self.graph.program.name)}_{identifier(word)}")
-        plan = self.planner(nest, self.machine)
+        plan = self.planner(replace(nest, name=name), self.machine)
         check_plan(plan, nest, self.machine)
         while True:
             notes = (*map(Printer().definition, stages), _describe(plan, nest, self.machine))

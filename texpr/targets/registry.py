@@ -18,6 +18,7 @@ class Options:
     reuse_memory: bool = True
     precision: Rules = ()
     shard: bool = False
+    plans: str = ""  # the text of a file of plans
 
     def __post_init__(self) -> None:
         if self.threads is not None and (not isinstance(self.threads, Integral) or self.threads < 1):

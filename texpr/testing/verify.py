@@ -38,7 +38,7 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(np.abs(got[finite] - wanted[finite]).max(initial=0) / (np.abs(wanted[finite]).max(initial=0) or 1))
 
 
-def _differs(actual: Array, expected: Array, options: Options) -> bool:
+def differs(actual: Array, expected: Array, options: Options) -> bool:
     """A lowered operand may round the other way."""
     lowered = [TOLERANCES.get(dtype, TOLERANCES[BF16]) for _, dtype in options.precision]
     return relative_error(actual, expected) > max([TOLERANCES.get(dtype_of(expected.dtype), 0), *lowered])
@@ -64,11 +64,13 @@ def _first_wrong_kernel(module: Module, target: str, options: Options, inputs: M
     for where in (target, "reference"):
         outputs = [np.zeros([ix.evaluate(n, dims) for n in stage.shape], stage.dtype.numpy) for stage in makers]
         buffers = arrays + outputs
-        run = backend_for(exposed, where, replace(options, precision=())).prepare([dims[var] for var in exposed.dims])
+        run = backend_for(exposed, where, replace(options, precision=(), plans="")).prepare(
+            [dims[var] for var in exposed.dims]
+        )
         run(buffers if where == "reference" else list(map(readable, buffers)))
         results.append(outputs)
     for (stage, kernel), actual, expected in zip(makers.items(), *results):
-        if _differs(actual, expected, options):
+        if differs(actual, expected, options):
             return f"the first kernel that differs is {kernel}, in {stage.name}"
     return "no single kernel differs by more than the tolerance"
 
@@ -94,6 +96,6 @@ def verify(
             yield Trial(sizes, np.inf, str(error))
             continue
         worst = max(relative_error(actual[name], expected[name]) for name in expected)
-        wrong = [name for name in expected if _differs(actual[name], expected[name], options)]
+        wrong = [name for name in expected if differs(actual[name], expected[name], options)]
         culprit = _first_wrong_kernel(module, target, options, inputs, dims) if wrong else None
         yield Trial(sizes, worst, culprit and f"{', '.join(wrong)} differs from the reference; {culprit}")

@@ -10,7 +10,7 @@ from texpr.cli import options as opt
 from texpr.cli import shared
 from texpr.errors import InvalidValue
 from texpr.ir.text import Names, identifier
-from texpr.pipeline import build
+from texpr.pipeline import compile_whole
 from texpr.runtime.folders import write_folders
 
 
@@ -26,6 +26,7 @@ def compile(
     dims: opt.Dims = None,
     params: opt.Params = None,
     precision: opt.Precision = None,
+    plans: opt.Plans = None,
     threads: opt.Threads = None,
     no_native: shared.NoNative = False,
 ) -> None:
@@ -36,7 +37,9 @@ def compile(
     if saves and not file:
         raise InvalidValue("a .txm file holds one op, so name a FILE")
     programs = shared.programs(file, types, dims, params, every=output is not None and not saves)
-    modules = [build(program, target, opt.settings(simulate, threads, precision)) for program in programs]
+    modules = [
+        compile_whole(program, target, opt.settings(simulate, threads, precision, plans)) for program in programs
+    ]
     if output is None:
         print("\n".join(module.source for module in modules), end="")
         return
@@ -50,4 +53,4 @@ def compile(
         folders[folder] = module._backend.exported(program)
     write_folders(folders)
     print("\n".join(map(str, folders)))
-    print("In each folder: `make sim` checks it here, and `make check` on a card.", file=sys.stderr)
+    print("In each folder: `make check` builds and checks it; without a card, `make sim` does.", file=sys.stderr)

@@ -7,7 +7,7 @@ import typer
 
 from texpr.cli import options as opt
 from texpr.cli import shared
-from texpr.pipeline import build
+from texpr.pipeline import compile_whole
 from texpr.runtime import report
 
 
@@ -20,12 +20,13 @@ def explain(
     dims: opt.Dims = None,
     params: opt.Params = None,
     precision: opt.Precision = None,
+    plans: opt.Plans = None,
     threads: opt.Threads = None,
     as_json: opt.Json = False,
 ) -> None:
     """Show the kernels, tiles and memory; or the program at one level of the compiler."""
     (program,) = shared.programs(file, types, dims, params)
-    module = build(program, target, opt.settings(simulate, threads, precision))
+    module = compile_whole(program, target, opt.settings(simulate, threads, precision, plans))
     text = module.explain() if ir is None else report.level(program, module._backend, ir)
     if as_json:
         kernels = [dataclasses.asdict(kernel) for kernel in module.kernels]

@@ -29,6 +29,7 @@ def run(
     dims: opt.Dims = None,
     params: opt.Params = None,
     precision: opt.Precision = None,
+    plans: opt.Plans = None,
     threads: opt.Threads = None,
     no_native: shared.NoNative = False,
     as_json: opt.Json = False,
@@ -36,7 +37,7 @@ def run(
     """Run an op or a model. Inputs that are left out are random, and sized by --dim."""
     (program,) = shared.programs(file, types, dims, params, native=not no_native)
     given, known = opt.read_inputs(program, inputs)
-    module = build(program, target, opt.settings(simulate, threads, precision))
+    module = build(program, target, opt.settings(simulate, threads, precision, plans))
     sizes = samples.complete_dims(program, known, dict.fromkeys(program.dims, _DEFAULT_SIZE), random.Random(0))
     values, results = samples.random_inputs(program, sizes, given, module.run)
     if drawn := [f"{name}{list(values[name].shape)}" for name in values if name not in given]:

@@ -35,6 +35,7 @@ def verify(
     dims: opt.Dims = None,
     params: opt.Params = None,
     precision: opt.Precision = None,
+    plans: opt.Plans = None,
     threads: opt.Threads = None,
     no_native: shared.NoNative = False,
     as_json: opt.Json = False,
@@ -53,7 +54,7 @@ def verify(
                 explained.add(name)
                 print(f"simulating {name}, because running on it needs {chosen.missing()}", file=sys.stderr)
             # The tolerance follows the precision, which a saved module may bring with it.
-            options = txm.without_file(program, opt.settings(simulated, threads, precision))[1]
+            options = txm.without_file(program, opt.settings(simulated, threads, precision, plans))[1]
             try:
                 trials = list(verify_program(program, name, options, given, known))
             except (Unsupported, Unavailable) as refusal:

@@ -1,5 +1,6 @@
 """Loaded machine code with its weights: one native call for each run."""
 
+import copy
 import ctypes
 import os
 import struct
@@ -48,6 +49,11 @@ class Executable(Loaded):
         self.communicator = Communicator() if interface.exchanges else None
         self.threads = threads or min(_usable_cores(shared=interface.exchanges), jit.MOST_WORKERS)
         self.arenas: list[_Arena] = []  # one for each call that has been in flight at once
+
+    def watched(self, watch: jit.Watch) -> "Executable":
+        other = copy.copy(self)
+        other.library = jit.Library(self.code, self.entry, watch)
+        return other
 
     def prepare(self, dims: Sequence[int]) -> Run:
         size, library, communicator = self.interface.arena_size(dims, self.threads), self.library, self.communicator

@@ -16,6 +16,8 @@ from texpr.runtime.cache import cached
 from texpr.targets.cpu.machine import PROCESSORS, Processor, host_architecture
 
 MOST_WORKERS = 256  # the pool has this many tickets
+Watch = Callable[[Callable[[], None]], None]  # is given each launch to make
+_Parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 _LIBRARIES_PER_ENGINE = 32
 _libraries = itertools.count()
 _lock = threading.RLock()
@@ -128,9 +130,13 @@ class Library:
     signal's handler raises. Both release the GIL.
     """
 
-    def __init__(self, code: bytes, entry: str) -> None:
+    def __init__(self, code: bytes, entry: str, watch: Watch | None = None) -> None:
         with _lock:
             parallel, self.interruptible = _runtime()
+            if watch is not None:
+                launch = _Parallel(parallel)
+                self._watcher = _Parallel(lambda *arguments: watch(functools.partial(launch, *arguments)))
+                parallel = ctypes.cast(self._watcher, ctypes.c_void_p).value or 0
             self._linked = _link(code, [entry], {"texpr.parallel": parallel})
         self.address: int = self._linked[entry]
         self.entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)

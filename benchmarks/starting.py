@@ -1,0 +1,54 @@
+"""The time to compile, and the memory of a running model. Each figure comes from a new process."""
+
+import statistics
+import tempfile
+
+from benchmarks import method
+from benchmarks.models import MODELS
+
+_TEXPR = """
+import sys, time
+import texpr as tx
+from benchmarks import method, models
+start = time.perf_counter()
+module = tx.compile(sys.argv[1], threads=method.THREADS)
+print(time.perf_counter() - start)
+feed = models.inputs(module.inputs, tuple(map(int, sys.argv[2:])))
+for _ in range(3):
+    module.run(feed)
+print(method.megabytes("VmRSS"))
+"""
+_PEER = """
+import pathlib, sys
+import numpy as np, onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = int(sys.argv[2])
+session, shape = onnxruntime.InferenceSession(sys.argv[1], options), tuple(map(int, sys.argv[3:]))
+feed = {x.name: np.ones(shape, np.float32 if len(shape) == 4 else np.int64) for x in session.get_inputs()}
+for _ in range(3):
+    session.run(None, feed)
+print(int(pathlib.Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]) * 1024 / 1e6)
+"""
+_OPERATOR = """
+import time
+import texpr as tx
+from benchmarks.formulas import rms_norm
+start = time.perf_counter()
+tx.compile(rms_norm)
+print(time.perf_counter() - start)
+"""
+
+
+def main(rounds: int) -> None:
+    seconds = statistics.median(method.in_new_process(_OPERATOR)[0] for _ in range(rounds))
+    rows = [["RMS norm", "", f"{seconds:.2f}", "", "", ""]]
+    for name, (path, shapes) in MODELS.items():
+        method.progress(f"the start of {name}")
+        shape = shapes[min(1, len(shapes) - 1)]
+        with tempfile.TemporaryDirectory() as cache:
+            (cold, fresh), (warm, held) = (method.in_new_process(_TEXPR, path(), *shape, cache=cache) for _ in range(2))
+        (theirs,) = method.in_new_process(_PEER, path(), method.THREADS, *shape)
+        sizes = [f"{fresh:.0f}, {held:.0f}", f"{theirs:.0f}"]
+        rows.append([name, " x ".join(map(str, shape)), f"{cold:.1f}", f"{warm:.1f}", *sizes])
+    head = ["Program", "Input", "Cold compile, s", "From the cache, s", "Memory after each, MB", "onnxruntime's, MB"]
+    method.report(head, rows)
