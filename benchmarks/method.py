@@ -66,7 +66,7 @@ def in_new_process(code: str, *arguments: object, cache: str | None = None) -> l
     """The numbers that `code` prints. Its compile cache is empty, unless one is given."""
     with tempfile.TemporaryDirectory() as empty:
         command = [sys.executable, "-c", code, *map(str, arguments)]
-        environment = os.environ | {"TEXPR_CACHE_DIR": cache or empty}
+        environment = os.environ | {"TEXPR_CACHE_DIR": cache or empty, "PYTHONDONTWRITEBYTECODE": ""}
         return list(
             map(float, subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout.split())
         )

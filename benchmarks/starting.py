@@ -6,29 +6,31 @@ import tempfile
 from benchmarks import method
 from benchmarks.models import MODELS
 
-_TEXPR = """
-import sys, time
-import texpr as tx
-from benchmarks import method, models
-start = time.perf_counter()
-module = tx.compile(sys.argv[1], threads=method.THREADS)
-print(time.perf_counter() - start)
-feed = models.inputs(module.inputs, tuple(map(int, sys.argv[2:])))
+_RUN = """
+feed = {name: np.ones(shape, np.float32 if len(shape) == 4 else np.int64) for name in names}
 for _ in range(3):
-    module.run(feed)
-print(method.megabytes("VmRSS"))
-"""
-_PEER = """
-import pathlib, sys
-import numpy as np, onnxruntime
-options = onnxruntime.SessionOptions()
-options.intra_op_num_threads = int(sys.argv[2])
-session, shape = onnxruntime.InferenceSession(sys.argv[1], options), tuple(map(int, sys.argv[3:]))
-feed = {x.name: np.ones(shape, np.float32 if len(shape) == 4 else np.int64) for x in session.get_inputs()}
-for _ in range(3):
-    session.run(None, feed)
+    run(feed)
 print(int(pathlib.Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]) * 1024 / 1e6)
 """
+_HEAD = """
+import functools, pathlib, sys, time
+import numpy as np
+path, threads, shape = sys.argv[1], int(sys.argv[2]), tuple(map(int, sys.argv[3:]))
+"""
+_TEXPR = f"""{_HEAD}
+import texpr as tx
+start = time.perf_counter()
+module = tx.compile(path, threads=threads)
+print(time.perf_counter() - start)
+run, names = module.run, module.inputs
+{_RUN}"""
+_PEER = f"""{_HEAD}
+import onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = threads
+session = onnxruntime.InferenceSession(path, options)
+run, names = functools.partial(session.run, None), [x.name for x in session.get_inputs()]
+{_RUN}"""
 _OPERATOR = """
 import time
 import texpr as tx
@@ -45,9 +47,10 @@ def main(rounds: int) -> None:
     for name, (path, shapes) in MODELS.items():
         method.progress(f"the start of {name}")
         shape = shapes[min(1, len(shapes) - 1)]
+        given = (path(), method.THREADS, *shape)
         with tempfile.TemporaryDirectory() as cache:
-            (cold, fresh), (warm, held) = (method.in_new_process(_TEXPR, path(), *shape, cache=cache) for _ in range(2))
-        (theirs,) = method.in_new_process(_PEER, path(), method.THREADS, *shape)
+            (cold, fresh), (warm, held) = (method.in_new_process(_TEXPR, *given, cache=cache) for _ in range(2))
+        (theirs,) = method.in_new_process(_PEER, *given)
         sizes = [f"{fresh:.0f}, {held:.0f}", f"{theirs:.0f}"]
         rows.append([name, " x ".join(map(str, shape)), f"{cold:.1f}", f"{warm:.1f}", *sizes])
     head = ["Program", "Input", "Cold compile, s", "From the cache, s", "Memory after each, MB", "onnxruntime's, MB"]

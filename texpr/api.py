@@ -14,10 +14,12 @@ from texpr.graph.precision import rules_of
 from texpr.onnx.file import ModelFile, from_proto
 from texpr.operator import Op
 from texpr.runtime.module import Module
+from texpr.runtime.tidy import tidy
 from texpr.saved import SavedOp
 from texpr.schedule.plan_file import read_plans
 from texpr.targets.registry import Options
 
+_MODEL_BYTES = 4 << 20
 _SUFFIXES = (".tx", ".py", ".onnx", ".txm")
 
 
@@ -142,15 +144,19 @@ def compile(
     `simulate` runs an accelerator's source on this host. `types` gives or replaces input types,
     `dims` fixes some dims, and `params` sets compile-time parameters. `precision` lets contractions use
     "bf16", "f16" or "i8" operands: all of them, or by patterns of stage names, of which the last to match wins.
-    `plans` is a file that `texpr tune` wrote. With `shard`, each process that `mpiexec` started takes a share of the weights.
+    `plans` is a file that `texpr tune` wrote.
+    With `shard`, each process that `mpiexec` started takes a share of the weights.
     """
     for name, value in (("types", types), ("dims", dims), ("params", params)):
         if value is not None and not isinstance(value, Mapping):
             raise InvalidType(f"{name}= takes a dict by name, not {value!r}")
-    return as_op(program)._compile(
+    module = as_op(program)._compile(
         target,
         Options(simulate, threads, precision=rules_of(precision), shard=shard, plans=read_plans(plans)),
         types,
         dims,
         params,
     )
+    if module._weight_bytes > _MODEL_BYTES:
+        tidy()
+    return module

@@ -7,7 +7,7 @@ import pytest
 
 import texpr as tx
 from tests.support import assert_matches_reference, normal
-from texpr.pipeline import build
+from texpr.pipeline import compile_whole
 from texpr.schedule.plan import default_plan
 from texpr.targets.registry import Options
 
@@ -101,7 +101,7 @@ def test_a_long_chain_needs_no_deep_recursion():
 def test_an_illegal_plan_is_refused(change, message):
     program = tx.op(a="f32[B, M, K]", b="f32[B, K, N]")(lambda a, b: a @ b)._program()
     with pytest.raises(ValueError, match=message):
-        build(program, "cpu", Options(), lambda *args: dataclasses.replace(default_plan(*args), **change))
+        compile_whole(program, "cpu", Options(), lambda *args: dataclasses.replace(default_plan(*args), **change))
 
 
 def test_a_single_row_is_fused_too(target):

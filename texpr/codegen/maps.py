@@ -1,7 +1,7 @@
 """Lowers the tile IR's control flow and maps to loops of explicit vectors, or of scalars."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from texpr.codegen import loop, tile
 from texpr.codegen.expand import Expander, Rule
@@ -10,7 +10,7 @@ from texpr.codegen.tile import Contract, Map, Product, Sweep
 from texpr.codegen.vectorize import Context, Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Expr, Load
+from texpr.ir.expr import Expr, Load, Op
 from texpr.ir.index import Index, IndexLike, Var
 
 
@@ -74,8 +74,29 @@ class Lowering:
                 emitter.store(out, emitter.value(value))
                 return
             emitter = blocks.enter_context(emitter.hoisted([value, *out.operands()], axis, axis.size))
-            for strip in emitter.strips(axis, ix.ZERO, axis.size, lanes):
-                strip.store(out, strip.value(value))
+            for arm in self._arms(emitter, value, axis):
+                is_exact = self.context.any_width and axis.size.const and _is_straight([out, arm], axis)
+                for strip in (
+                    emitter.exact_strips(axis, axis.size.const or 0, lanes)
+                    if is_exact
+                    else emitter.strips(axis, ix.ZERO, axis.size, lanes)
+                ):
+                    strip.store(out, strip.value(arm))
+
+    def _arms(self, emitter: Emitter, value: Expr, axis: Var) -> Iterator[Expr]:
+        """A choice that is the same all along the axis is made outside its loop."""
+        if (
+            not isinstance(value, Op)
+            or value.op != "branch"
+            or axis in value.args[0].free
+            or not self.context.any_width
+        ):
+            yield value
+            return
+        condition = emitter.value(value.args[0])
+        for arm, taken in zip(value.args[1:], (condition, self.builder.op("not", condition))):
+            with self.builder.when(taken):
+                yield arm
 
     def _lanes(self, op: Map) -> tuple[Var | None, int]:
         """The axis to spread over lanes, if any, and how many lanes to take at a time."""
@@ -93,6 +114,13 @@ class Lowering:
         axis = min(costs, key=costs.__getitem__)
         gathers = axis is not None and any(_stride(read, axis) not in (ix.ZERO, ix.ONE) for read in reads)
         return axis, vector * (1 if gathers or arithmetic > 40 else INDEPENDENT if total or arithmetic > 6 else 2)
+
+
+def _is_straight(parts: Sequence[Expr], axis: Var) -> bool:
+    """Whether it has no gather, loop or branch. Across one of those, LLVM takes a vector of odd width apart."""
+    nodes = [node for part in parts for node in ex.walk(part) if axis in node.free]
+    gathers = any(isinstance(node, Load) and _stride(node, axis) is not ix.ONE for node in nodes)
+    return not gathers and not any(node.scoped() for node in nodes)
 
 
 def _stride(read: Load, axis: Var) -> Index | None:

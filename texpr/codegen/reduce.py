@@ -38,7 +38,7 @@ def emit_reduce(emitter: Emitter, node: Reduce, may_be_long: bool = True) -> Ope
     return _Reduction(emitter, node, pays and not emitter.varies(node), may_be_long).emit()
 
 
-class _Total:
+class Total:
     """A running result in some lanes. For argmax and argmin, also where each was found."""
 
     def __init__(self, emitter: Emitter, node: Reduce, lanes: int) -> None:
@@ -47,8 +47,8 @@ class _Total:
         self.value = self.builder.variable(node.combine, self.neutral, lanes)
         self.position = None if node.combine in COMBINERS else self.builder.variable("where", ex.const(0, I64), lanes)
 
-    def add(self, emitter: Emitter, mask: Reg | None) -> None:
-        builder, node, body = self.builder, self.node, self.node.body
+    def add(self, emitter: Emitter, mask: Reg | None, body: Expr | None = None) -> None:
+        builder, node, body = self.builder, self.node, body or self.node.body
         if self.position is not None:
             term = emitter.value(body)
             keep = self._beats(self.value, term, ties=True)
@@ -105,7 +105,7 @@ class _Reduction:
 
     def emit(self) -> Operand:
         builder, node, emitter = self.builder, self.node, self.emitter
-        total = _Total(emitter, node, self.lanes)
+        total = Total(emitter, node, self.lanes)
         wide = F64 if emitter.context.wide_sums else F32
         carry = builder.variable("carry", ex.const(0, wide), self.lanes) if self.long else None
         *outer, axis = node.axes
@@ -132,7 +132,7 @@ class _Reduction:
             return total.position or total.value
         return carry if wide is F32 else builder.op("cast", carry, dtype=F32)
 
-    def _flush(self, total: _Total, carry: Reg) -> None:
+    def _flush(self, total: Total, carry: Reg) -> None:
         builder = self.builder
         if carry.dtype is F64:
             builder.assign(carry, builder.op("add", carry, builder.op("cast", total.value, dtype=F64)))
@@ -156,11 +156,11 @@ class _Reduction:
             most = builder.op("max", *(builder.shuffle(most, most, range(at, at + half)) for at in (0, half)))
         return builder.let("extent", most), ends
 
-    def _across_lanes(self, emitter: Emitter, total: _Total, start: Index, stop: Index) -> None:
+    def _across_lanes(self, emitter: Emitter, total: Total, start: Index, stop: Index) -> None:
         builder, node, vector = self.builder, self.node, emitter.context.vector
         simple = total.position is None and ex.cost(node.body) < 40 and not ex.contains(node.body, Reduce)
         wide = vector * (INDEPENDENT if simple else 1)
-        parts = {lanes: _Total(emitter, node, lanes) for lanes in dict.fromkeys((wide, vector))}
+        parts = {lanes: Total(emitter, node, lanes) for lanes in dict.fromkeys((wide, vector))}
         for strip in emitter.strips(node.axes[-1], start, stop, wide):
             parts[strip.lanes].add(strip, strip.mask)
         if wide > vector:

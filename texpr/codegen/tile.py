@@ -17,6 +17,7 @@ from texpr.ir.text import Printer
 
 WORKERS = Var("workers")  # how many cores run the tasks of a kernel
 LOCAL_ALIGNMENT = 128
+NEIGHBOURS = 8  # places of a sliding window that a processor computes together
 
 
 @dataclass(eq=False, repr=False)
@@ -118,6 +119,7 @@ class Contract:
     upcoming: Load | None  # the part of a global `b` that is likely to be needed next
     dot: str | None  # the instruction that takes several narrow terms at once; then `k` counts those groups
     scales: Scales | None = None
+    soon: tuple[Var, Load, Load] | None = None  # a row, and the first and last of `a` that it adds in the next tile
 
     @property
     def result(self) -> Load:

@@ -20,6 +20,7 @@ class Context:
     fault_number: Callable[[Check], int]
     reduce: Callable[["Emitter", Reduce], Operand]
     fused_multiply_add: bool = False
+    any_width: bool = False  # whether a vector may have any number of lanes
     wide_sums: bool = False  # whether long f32 sums can be carried in f64
 
 
@@ -50,11 +51,11 @@ class Emitter:
     def varies(self, part: Expr | Index) -> bool:
         return self.axis in part.free
 
-    def strips(self, axis: Var, start: Index, stop: Index, wide: int) -> Iterator["Emitter"]:
-        """Opens loops that cover a range: `wide` lanes at a time, then a masked tail."""
+    def strips(self, axis: Var, start: Index, stop: Index, wide: int, peels: bool = True) -> Iterator["Emitter"]:
+        """Opens loops that cover a range: `wide` lanes at a time if it `peels`, then a masked tail."""
         builder, vector = self.builder, min(self.context.vector, wide)
         length = stop - start
-        if wide > 1 and not ix.nonneg(wide - 1 - length):
+        if peels and wide > 1 and not ix.nonneg(wide - 1 - length):
             end = builder.let("end", stop - length % wide) if (length % wide).const is None else stop - length % wide
             with builder.loop(axis, start, end, wide):
                 yield self.along(axis, wide)
@@ -67,6 +68,14 @@ class Emitter:
                 left = builder.op("cast", stop - axis, dtype=I32)
                 mask = builder.op("lt", builder.make("iota", I32, vector), left)
             yield self.along(axis, vector, mask)
+
+    def exact_strips(self, axis: Var, length: int, wide: int) -> Iterator["Emitter"]:
+        """Covers a fixed length with no mask, and with one strip if that is not much wider."""
+        whole = length - length % wide if 2 * length > 3 * wide else 0
+        for start, stop, lanes in ((0, whole, wide), (whole, length, length - whole)):
+            if start < stop:
+                with self.builder.loop(axis, start, stop, lanes):
+                    yield self.along(axis, lanes)
 
     @contextlib.contextmanager
     def hoisted(self, roots: list[Expr], axis: Var, extent: Index) -> Iterator["Emitter"]:

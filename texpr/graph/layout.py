@@ -140,8 +140,7 @@ class _Rewriter(StageRewriter):
 
     def visit(self, node: Expr) -> Expr:
         if isinstance(node, Reduce) and node.combine in ("sum", "max", "min") and (reads := ex.loads(node.body)):
-            found = self.layout.chooser.sums.values()
-            read = next((s.data for s in found if s.total is node), None) or max(reads, key=_size)
+            read = self.layout.data.get(node) or max(reads, key=_size)
             if all(axis.size.is_size for axis in node.axes) and self.order(read.stage) != tuple(
                 range(len(read.subscripts))
             ):
@@ -161,6 +160,7 @@ class _Layout:
     def __init__(self, program: Program) -> None:
         self.chooser = _Chooser(program)
         self.names = Names(stage.name for stage in program.stages)
+        self.data: dict[Expr, Load] = {found.total: found.data for found in self.chooser.sums.values()}
         self.copies: dict[tuple[Stage, Order], Stage] = {}
 
     def copy(self, old: Stage, new: Stage, order: Order) -> Stage:

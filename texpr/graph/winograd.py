@@ -18,8 +18,8 @@ from texpr.ir.program import Compute, Constant, Program, StageRewriter, compute,
 _RESULTS, _TAPS = 4, 3
 _PRODUCTS = _RESULTS + _TAPS - 1
 _POINTS = (0, 0.75, -0.75, 1.5, -1.5)  # and infinity. These round less than the usual 1 and 2, and are exact in binary.
-_FEWEST_TERMS, _FEWEST_COLUMNS = 192, 48  # with less, the transforms cost more than they save
-_MOST_WEIGHTS = 1 << 20  # they double, and more would take longer to read than to use
+_FEWEST_TERMS, _FEWEST_COLUMNS = 192, 24  # with less, the transforms cost more than they save
+_MOST_WEIGHTS = 1 << 22  # they double, and more would take longer to read than to use
 
 
 def _matrices() -> list[Constant]:

@@ -70,14 +70,21 @@ class Collective(Stage):
     after: "Collective | None"
 
 
+def mapping_of(array: Array) -> mmap.mmap | None:
+    """That of the file which the array lies in, if it may only be read."""
+    base: object = array
+    while isinstance(base, np.ndarray | memoryview):
+        if isinstance(base, np.memmap) and base.mode == "r" and isinstance(base.base, mmap.mmap):
+            return base.base
+        base = base.obj if isinstance(base, memoryview) else base.base
+    return None
+
+
 def release(arrays: Iterable[Array]) -> None:
     """Lets go of the pages of weights that are mapped from a file. They would be read again if needed."""
-    for array in arrays:
-        base: object = array
-        while isinstance(base, np.ndarray | memoryview) and not isinstance(base, np.memmap):
-            base = base.obj if isinstance(base, memoryview) else base.base
-        if isinstance(base, np.memmap) and base.mode == "r" and isinstance(base.base, mmap.mmap):
-            base.base.madvise(mmap.MADV_DONTNEED)
+    for mapping in map(mapping_of, arrays):
+        if mapping is not None:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def constant(name: str, array: Array, source: tuple[str, str] | None = None) -> Constant:

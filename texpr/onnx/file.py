@@ -121,13 +121,14 @@ class ModelFile(Model):
         (types, dims, params), machine = settings, None if options.shard else snapshot.key(target, options)
         key = f"snapshot {self._key} {machine} {types} {dims}" if machine and not params else None
         rebuild = functools.partial(Op._compile, self, target, options, *settings)
+        lent = [self._content.data]
         if key and (found := cache.load(key)) is not None:
-            return Module(*snapshot.restore(found, target, options), rebuild)
+            return Module(*snapshot.restore(found, target, options, lent), rebuild)
         module = super()._compile(target, options, *settings)
         if isinstance(module, Cases):
             return module
         is_kept = self._importer.self_contained and not self._importer.exchanges
-        if key and is_kept and (taken := snapshot.take(module._program, module._backend)) is not None:
+        if key and is_kept and (taken := snapshot.take(module._program, module._backend, lent)) is not None:
             cache.store(key, taken)
         module._rebuild = rebuild
         return lightened(module)

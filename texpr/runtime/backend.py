@@ -22,7 +22,7 @@ from texpr.schedule.nest import Packed
 from texpr.schedule.scheduler import Schedule
 
 # Takes the inputs and then the results, all contiguous. Returns the fault word.
-Run = Callable[[Sequence[Array]], int]
+Run = Callable[[list[Array]], int]
 
 
 class Launcher(abc.ABC):

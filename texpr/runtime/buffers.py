@@ -12,6 +12,7 @@ import numpy as np
 
 from texpr.errors import OutOfMemory
 from texpr.ir.dtypes import Array
+from texpr.ir.program import mapping_of
 from texpr.runtime import limits
 
 _HUGE_PAGE = 2 << 20
@@ -33,11 +34,7 @@ def addresses(arrays: Iterable[Array]) -> Iterator[int]:
 
 
 def is_mapped(array: Array) -> bool:
-    """Whether it lies in a file."""
-    base: object = array
-    while isinstance(base, np.ndarray | memoryview) and not isinstance(base, np.memmap):
-        base = base.obj if isinstance(base, memoryview) else base.base
-    return isinstance(base, np.memmap)
+    return mapping_of(array) is not None
 
 
 def _aligned(raw: Array, size: int, alignment: int) -> Array:

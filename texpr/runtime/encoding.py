@@ -7,8 +7,9 @@ a list of fields, or `{"node": n}` for an earlier node. So nothing nests deeply,
 released keeps its name, its fields and its meaning, even if the class that it is read into changes.
 """
 
+import bisect
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -205,21 +206,18 @@ def _nodes_in(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _place(array: Array) -> Hashable:
-    """Equal for an array and its reshaped views."""
-    return (address(array), array.size, array.dtype) if array.flags.c_contiguous else id(array)
-
-
 def encode(root: Any, records: Iterable[type] = (), lent: Sequence[Array] = ()) -> Section:
-    """An array among `lent` is not stored, so `decode` must be lent the same ones."""
+    """An array that lies within one of `lent` is not stored, so `decode` must be lent the same ones."""
     kinds = {kind.holds: (name, kind.fields) for name, kind in _kinds(records).items()}
-    borrowed = {_place(array): number for number, array in enumerate(lent)}
+    starts = sorted((address(x), x.nbytes, number) for number, x in enumerate(lent) if x.flags.c_contiguous)
     described: dict[int, tuple[str, tuple[Any, ...]]] = {}
 
     def describe(value: Any) -> tuple[str, tuple[Any, ...]]:
         if isinstance(value, np.ndarray):
-            if _place(value) in borrowed:
-                return "lent", (borrowed[_place(value)], value.shape)
+            before = bisect.bisect(starts, (address(value) + 1,))
+            for start, size, number in starts[before - 1 : before] if value.flags.c_contiguous else ():
+                if (offset := address(value) - start) + value.nbytes <= size:
+                    return "lent", (number, offset, dtype_of(value.dtype), value.shape)
             return "array", (dtype_of(value.dtype), value.shape)
         name, fields = kinds[Program if isinstance(value, Program) else type(value)]
         return name, fields(value)
@@ -273,13 +271,16 @@ def decode(section: Section, records: Iterable[type] = (), lent: Sequence[Array]
         start += padded(arrays[-1].nbytes)
         return arrays[-1]
 
+    def part(number: int, offset: int, dtype: DType, shape: tuple[int, ...]) -> Array:
+        return np.ndarray(shape, dtype.numpy, lent[number].reshape(-1).view(np.uint8), offset)
+
     def field(stored: Any) -> Any:
         if isinstance(stored, list):
             return tuple(map(field, stored))
         return nodes[stored["node"]] if isinstance(stored, dict) else stored
 
     kinds = {name: (kind.types, kind.make) for name, kind in _kinds(records).items()}
-    kinds |= {"array": ((DType, [int]), array), "lent": ((int, [int]), lambda n, shape: lent[n].reshape(shape))}
+    kinds |= {"array": ((DType, [int]), array), "lent": ((int, int, DType, [int]), part)}
     try:
         for name, *stored in section.document["nodes"]:
             _require(name in kinds, f"{name!r} is no kind of node")

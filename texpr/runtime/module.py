@@ -30,7 +30,7 @@ from texpr.runtime.arguments import (
     share_memory,
     wrong_dtype,
 )
-from texpr.runtime.backend import Backend, Launcher, Run, Runner, readable
+from texpr.runtime.backend import Backend, Launcher, Loaded, Run, Runner, readable
 from texpr.runtime.buffers import empty
 from texpr.runtime.folders import write_folders
 from texpr.runtime.report import KernelInfo
@@ -83,6 +83,11 @@ class Module:
     def _backend(self) -> Backend:
         """A module that started from a snapshot can only run. To describe or save itself it compiles again."""
         return self._runner if isinstance(self._runner, Backend) else self._whole._backend
+
+    @property
+    def _weight_bytes(self) -> int:
+        loaded = self._runner.snapshot() if isinstance(self._runner, Backend) else self._runner
+        return sum(array.nbytes for array in loaded.weights) if isinstance(loaded, Loaded) else 0
 
     @property
     def inputs(self) -> dict[str, str]:

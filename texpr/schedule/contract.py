@@ -104,6 +104,7 @@ class ContractionTiler:
                     upcoming=upcoming,
                     dot=self.dot.name if self.dot else None,
                     scales=self._scales(box, slab),
+                    soon=self._soon(box, slab),
                 )
             )
 
@@ -145,6 +146,25 @@ class ContractionTiler:
                 builder.map([i, run, spare], a.at(start + width - group + spare), ex.const(0, value.dtype))
         builder.map([i, run, k], a.at(start + k), value)
         return Matrix(a.at(0), slab.length * group)
+
+    def _soon(self, box: Box, slab: _Slab) -> tuple[Var, Load, Load] | None:
+        """With few columns, there is too little arithmetic to hide the wait for the first operand."""
+        m, reads = self.form.m, ex.loads(self.form.a)
+        if (
+            m is None
+            or len(reads) != 1
+            or buffer_of(reads[0]).local
+            or reads[0].subscripts[0].stride(self.k) is not ix.ONE
+        ):
+            return None
+        if ix.nonneg(self.form.n.size - 2 * self.columns - 1):
+            return None
+        point = self._point(box, slab, [m, self.run, self.k])
+        row, run, k = point.axes
+        ahead = ex.substitute(point.expr(reads[0]), {row: row + row.size, run: run.size - 1})
+        first, last = (ex.substitute(ahead, {k: term}) for term in (0, k.size - 1))
+        assert isinstance(first, Load) and isinstance(last, Load)
+        return row, first, last
 
     def _packed(self, box: Box) -> list[Load]:
         """Where the tile's first panel starts; and that of its scales, if it has any."""

@@ -31,6 +31,7 @@ class Interface:
     arena_bytes: Index
     faults: tuple[tuple[str, Index], ...]  # for each Check, what it reads and that axis's size
     workers: Var = WORKERS
+    arrays: int = 0  # how many inputs and results it takes
     exchanges: bool = False  # whether it has collectives
 
     def arena_size(self, dims: Sequence[int], workers: int) -> int:
@@ -171,5 +172,7 @@ def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
                         builder.emit(loop.Launch(kernel.name, tasks, (*tensors, *numbers), kernel.layout()[1]))
     function = Function(f"{identifier(program.name)}_launch", parameters, loop.prune(builder.body), "host")
     faults = {(check.site, check.extent): None for kernel in schedule.kernels for check in kernel.checks()}
-    interface = Interface(program.dims, tuple(sizes), offsets[-1], tuple(faults), exchanges=bool(program.collective))
+    interface = Interface(
+        program.dims, tuple(sizes), offsets[-1], tuple(faults), WORKERS, len(given), bool(program.collective)
+    )
     return Host(function, interface, weights, len(lives), tuple(slot_sizes))

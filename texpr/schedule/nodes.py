@@ -16,6 +16,7 @@ from texpr.ir.program import Compute, Scan, Scatter, axes_for
 from texpr.schedule.machine import Machine, unwidened
 
 _LIKELY_TERMS = 256
+_NARROW = 8  # so few constant columns are not worth turning the result for
 _NARROWEST = 4  # with fewer columns than this, dot products beat a padded block
 
 
@@ -122,7 +123,12 @@ def contraction_of(
         if all(not side.free.isdisjoint(total.axes) for side in (left, right)) and (
             rows or (fixed and machine.matrix.prepacks)
         ):
-            found.append((not fixed, Contraction(total, left, right, rows[-1] if rows else None, n)))
+            found.append(
+                (
+                    not fixed or ix.nonneg(_NARROW - 1 - n.size),
+                    Contraction(total, left, right, rows[-1] if rows else None, n),
+                )
+            )
     # Columns run along the output, unless only the other operand can be packed ahead of time.
     return min(found, key=lambda item: item[0])[1] if found else None
 

@@ -67,7 +67,7 @@ def _written(value: Any) -> Any:
 
 def with_plans(text: str, machine: str, program: str, plans: Mapping[str, Plan]) -> str:
     """What `text` has for other machines, programs and kernels stays."""
-    data = json.loads(text) if text else {"version": VERSION, "machines": {}}
+    data: Any = json.loads(text) if text else {"version": VERSION, "machines": {}}
     kernels = data["machines"].setdefault(machine, {}).setdefault(program, {})
     kernels |= {name: {field: _written(getattr(plan, field)) for field in _FIELDS} for name, plan in plans.items()}
 

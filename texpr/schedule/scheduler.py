@@ -132,8 +132,11 @@ class _Scheduler:
         whole_rows = [form for form in nest.contractions.values() if form.n not in nest.shared]
         needs += [(worth_holding(form, self.machine), "the weights are small or thin") for form in whole_rows]
         if any(map(nest.inner, nest.nodes)) and not self.machine.staged:
-            enough = points(nest.shared) - self.machine.workers * (self.machine.matrix.rows[-1] if whole_rows else 1)
-            small = (64 if whole_rows else 16) * self.machine.grain - nest.work  # multiply-adds are cheap
+            # The fewest points that make a task: a block of rows, or some vectors of columns.
+            has_columns = self.machine.cache_bytes and roles_of(nest).columns is not None
+            each = self.machine.matrix.rows[-1] if whole_rows else self.machine.vector_bytes if has_columns else 1
+            enough = points(nest.shared) - self.machine.workers * each
+            small = 16 * self.machine.grain - nest.work * (each if has_columns else 1)
             needs.append((ix.maximum(enough, small), "rows are short or there are some for each core"))
         return needs
 

@@ -66,8 +66,11 @@ class TileBuilder:
             return Span(start, size)
         # An extent that is made of whole units keeps that plain to see, which spares it a tail.
         scale = unit if within.length % unit is ix.ZERO else 1
+        length = ix.minimum(size // scale, (within.length - first * unit) // scale)
+        if length.const is not None:
+            return Span(start, length * scale)
         valid = Var(self.names.fresh(f"{name}_len" if scale == 1 else f"{name}_blocks"))
-        self.body.append(Let(valid, ix.minimum(size // scale, (within.length - first * unit) // scale)))
+        self.body.append(Let(valid, length))
         self.most[valid] = size // scale
         self.facts += [] if may_be_empty else [valid - 1]
         return Span(start, valid * scale)

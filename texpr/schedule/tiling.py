@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from texpr.codegen import tile
-from texpr.codegen.tile import FAULT, WORKERS, Block, Kernel, Let, buffer_of
+from texpr.codegen.tile import FAULT, NEIGHBOURS, WORKERS, Block, Kernel, Let, buffer_of
 from texpr.graph.axes import points
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -91,6 +91,9 @@ class _Tiler:
             if axis is self.roles.columns:
                 wanted = ix.maximum(wanted, self.machine.vector_bytes * 2 // self.units[axis])
                 wanted = ix.index(self.machine.vector_bytes // 4 // self.units[axis]) if narrow else wanted
+            elif axis is self.roles.rows and self.roles.columns and self.machine.cache_bytes and self._slides():
+                self.units[axis] = NEIGHBOURS if self.limits[axis] >= NEIGHBOURS else 1
+                wanted = ix.maximum(wanted // self.units[axis], 4)
             elif axis is not self.roles.rows and self.nest.rows and not self.machine.cache_bytes:
                 wanted = ix.ONE  # only the tile of rows is cut down to fit
             self._count(axis, wanted)
@@ -99,6 +102,9 @@ class _Tiler:
             if count.var is not None and count.var is self.fitted:
                 count = self.builder.sizes[-1].value
             work = work * count * self.units[axis]
+
+    def _slides(self) -> bool:
+        return any(node.reduction and len(node.reduction.axes) > 1 for node in self.nest.nodes)
 
     def _size_for_contraction(self) -> None:
         """Columns are divided first, so that each weight is read by one core only."""

@@ -18,7 +18,7 @@ from texpr.runtime.module import Module
 from texpr.schedule.machine import Dot
 from texpr.targets.cpu import jit
 from texpr.targets.cpu.llvm import print_module
-from texpr.targets.cpu.machine import Processor
+from texpr.targets.cpu.machine import PAIRS, Processor
 
 _CHAINS, _STEPS = 12, 6_000_000
 _ROW = 16384  # bytes
@@ -41,10 +41,10 @@ def _spin(processor: Processor, dtype: DType, dot: Dot | None) -> Function:
     totals = [builder.variable("sum", builder.read(sums.at(n * lanes), lanes), lanes) for n in range(_CHAINS)]
     with builder.loop(Var("step"), 0, count):
         for total in totals:
-            # A product of constants would be taken out of the loop, so one factor is the sum itself.
+            # A product that is a step of its own would be taken out of the loop, unless a factor is the sum.
             own = builder.op("bitcast", total, dtype=terms.dtype)
             if dot or (dtype.is_float and processor.fused_multiply_add):
-                builder.assign(total, builder.op(dot.name if dot else "fma", own, x, total))
+                builder.assign(total, builder.op(dot.name if dot else "fma", own if dot is PAIRS else x, x, total))
             else:
                 builder.assign(total, builder.op("add", builder.op("mul", own, x), x))
     for n, total in enumerate(totals):

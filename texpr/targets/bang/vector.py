@@ -148,14 +148,15 @@ class BangUnit(VectorUnit):
     def _emit(
         self, name: str, out: Expr, operands: Sequence[Expr], rest: Sequence[Argument], in_place: int = 0
     ) -> None:
-        """`out` may coincide with the first `in_place` operands."""
+        """`out` may coincide with the first `in_place` operands, unless a later one is the same tile."""
 
         def pointer(tile: Expr) -> Pointer:
             return Pointer(self.frame.corner(_place(tile)), U8 if tile.dtype is BOOL else tile.dtype)
 
         given = [pointer(operand) if self._varies(operand) else operand for operand in operands]
         reads = [arg.at if isinstance(arg, Pointer) else arg for arg in given]
-        like = [arg.at for arg, operand in zip(given[:in_place], operands) if isinstance(arg, Pointer)]
+        apart = [arg.at.stage for arg in given[in_place:] if isinstance(arg, Pointer)]
+        like = [arg.at for arg in given[:in_place] if isinstance(arg, Pointer) and arg.at.stage not in apart]
         args: list[Argument] = [pointer(out), *given, *rest]
         args = [args[-1], *args[:-1]] if name.startswith("__cn") else args  # the library takes the count first
         self.stager.emit(instruction(name, pointer(out).at, args, reads, like, self.stager.note))

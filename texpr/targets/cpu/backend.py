@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from texpr.codegen.loop import Function
 from texpr.errors import Unavailable
+from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
 from texpr.runtime.backend import Generated, Run, Runner
 from texpr.runtime.folders import Files
@@ -16,6 +18,8 @@ from texpr.targets.cpu.llvm import print_module
 from texpr.targets.cpu.lower import lower
 from texpr.targets.cpu.machine import Processor, missing
 
+_MANY_WEIGHTS = 16
+
 
 class CpuBackend(Generated):
     def __init__(self, schedule: Schedule, processor: Processor, threads: int | None, reuse_memory: bool) -> None:
@@ -23,8 +27,18 @@ class CpuBackend(Generated):
         self.processor, self.threads = processor, threads
         self.executable = None
         if missing(processor) is None:
-            code, host = jit.object_code(self.source, processor), self.host
-            self.executable = Executable(code, host.function.name, host.interface, self.load_weights(), threads)
+            code, weights = self._code_and_weights()
+            self.executable = Executable(code, self.host.function.name, self.host.interface, weights, threads)
+
+    def _code_and_weights(self) -> tuple[bytes, list[Array]]:
+        """LLVM and NumPy's copies both run without the GIL, so the two are made side by side."""
+        source = self.source
+        if len(self.host.weights) < _MANY_WEIGHTS:
+            return jit.object_code(source, self.processor), self.load_weights()
+        with ThreadPoolExecutor(1) as helper:
+            code = helper.submit(jit.object_code, source, self.processor)
+            weights = self.load_weights()
+        return code.result(), weights
 
     @functools.cached_property
     def functions(self) -> list[Function]:

@@ -15,11 +15,13 @@ from texpr.codegen.vectorize import Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, I64, U32, DType
+from texpr.ir.expr import Load
 from texpr.ir.index import Index, Var
 from texpr.schedule.machine import CACHE_LINE
 
 Sums = dict[tuple[int, int], Reg]  # a register for each row and each first column
 
+_MOST_LINES = 64  # of the first operand, that one block asks for
 _TURN = 8  # steps between prefetches
 _A_STRIDE, _C_STRIDE, _PACE, _HEIGHT, _STEPS, _ADDS, _FIRST = map(
     Var, ("a_stride", "c_stride", "pace", "height", "steps", "adds", "first")
@@ -153,6 +155,9 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
                 part = Map(part.axes, part.out, ex.replace(part.value, {sums: here}))
             with builder.when(last):
                 _prefetch_epilogue(builder, part, columns)
+            if op.soon is not None:
+                with builder.when(builder.compare("eq", panel, 0)):
+                    _prefetch_rows(builder, *op.soon, block * rows, rows)
             a, ahead = shifted(a_start, a_stride * rows * block), following + block * (op.k // _TURN) * pace * line
             for heights in (range(rows, rows + 1), range(1, rows)):
                 if not heights or (heights[0] == rows and ix.nonneg(rows - 1 - op.m)):
@@ -179,6 +184,14 @@ def lower_contract(lowering: Lowering, op: Contract, helper: Callable[[str, Call
                     )
             with builder.when(last):
                 lowering.map(part)
+
+
+def _prefetch_rows(builder: Builder, row: Var, first: Load, last: Load, start: Index, count: int) -> None:
+    low = builder.let("low", ix.substitute(first.subscripts[0], {row: start}))
+    high = builder.let("high", ix.substitute(last.subscripts[0], {row: start + count - 1}))
+    line = CACHE_LINE // first.dtype.size
+    with builder.loop(at := Var("at", signed=True), low, ix.minimum(high + 1, low + _MOST_LINES * line), line):
+        builder.call("prefetch", buffer_of(first).at(at))
 
 
 def _prefetch_epilogue(builder: Builder, op: Map, columns: int) -> None:

@@ -4,7 +4,7 @@ import copy
 import ctypes
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from texpr import ranks
 from texpr.errors import InvalidValue, OutOfMemory
@@ -45,7 +45,7 @@ class Executable(Loaded):
             raise InvalidValue(f"threads is {threads}, but at most {jit.MOST_WORKERS} can be used")
         super().__init__(code, entry, interface, weights)
         self.library = jit.Library(code, entry)
-        self.weight_pointers = struct.pack(f"{len(weights)}P", *addresses(weights))
+        self.weight_addresses = list(addresses(weights))
         self.communicator = Communicator() if interface.exchanges else None
         self.threads = threads or min(_usable_cores(shared=interface.exchanges), jit.MOST_WORKERS)
         self.arenas: list[_Arena] = []  # one for each call that has been in flight at once
@@ -57,13 +57,12 @@ class Executable(Loaded):
 
     def prepare(self, dims: Sequence[int]) -> Run:
         size, library, communicator = self.interface.arena_size(dims, self.threads), self.library, self.communicator
-        head = struct.pack(f"{len(dims) + 1}q", *dims, self.threads)
-        call: Callable[[bytes], None] = library.entry
-        if communicator is None:  # else the other ranks would be sent what was never computed
-            head, call = struct.pack("P", library.address) + head, library.interruptible
-        weights, arenas = self.weight_pointers, self.arenas
+        # A run with collectives is not ended early, or the other ranks would be sent what was never computed.
+        words = [*dims, self.threads, *[0] * self.interface.arrays, *self.weight_addresses, 0, 0, 0]
+        call = struct.pack(f"{len(words) + 4}Q", not communicator, library.address, len(words), len(dims) + 1, *words)
+        start, arenas = library.run, self.arenas
 
-        def run(arrays: Sequence[Array]) -> int:
+        def run(arrays: list[Array]) -> int:
             try:
                 arena = arenas.pop()
             except IndexError:
@@ -73,7 +72,7 @@ class Executable(Loaded):
                 arena = self._larger_arena(size)  # holding `self` also keeps the code and the weights in memory
             try:
                 arena.fault.value = 0
-                call(b"".join((head, struct.pack("P" * len(arrays), *addresses(arrays)), weights, arena.pointers)))
+                start(call, arrays, arena.pointers)
                 if communicator:
                     communicator.check()
                 return arena.fault.value

@@ -44,6 +44,8 @@ def _optimised(source: str, processor: Processor) -> tuple[Any, Any]:
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = triple, str(machine.target_data)
     module.verify()
+    if "\nattributes #0" not in source:  # what was written by hand needs no passes
+        return machine, module
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     # The generator has already vectorised and unrolled.
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
@@ -65,6 +67,7 @@ def file_code(file: str, architecture: str) -> bytes:
     """One of the files beside this one, for any processor of an architecture."""
     pause = {"x86_64": "call void @llvm.x86.sse2.pause()", "aarch64": "call void @llvm.aarch64.isb(i32 15)"}
     source = Path(__file__).with_name(file).read_text().replace("$PAUSE", pause.get(architecture, ""))
+    source = source.replace("$OBJECT_HEAD", str(object.__basicsize__))
     return object_code(source, replace(PROCESSORS["baseline"], architecture=architecture))
 
 
@@ -108,7 +111,7 @@ def _resident(file: str, *exports: str) -> Any:
 
 
 @functools.cache
-def _runtime() -> tuple[int, Callable[[bytes], None]]:
+def _runtime() -> tuple[int, Callable[[bytes, list[Any], bytes], None]]:
     """The address of the pool's entry, and the function that runs a host program."""
     pool = _resident("pool.ll", "texpr.parallel", "texpr.reset", "texpr.watch")
     python = _resident("python.ll", "texpr.run", "texpr.set_main", "texpr.interrupted")
@@ -120,19 +123,20 @@ def _runtime() -> tuple[int, Callable[[bytes], None]]:
     reset(threading.main_thread().ident)
     os.register_at_fork(after_in_child=lambda: reset(threading.get_ident()))
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pool["texpr.watch"])(python["texpr.interrupted"])
-    return pool["texpr.parallel"], ctypes.PYFUNCTYPE(None, ctypes.c_char_p)(python["texpr.run"])
+    return pool["texpr.parallel"], ctypes.PYFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, ctypes.c_char_p)(
+        python["texpr.run"]
+    )
 
 
 class Library:
     """Loaded machine code, which is unloaded with this object.
 
-    `entry` takes the table of arguments. `interruptible` takes `address` and then that table, and ends early if a
-    signal's handler raises. Both release the GIL.
+    `entry` takes the table of arguments. `run` fills that in from arrays, as python.ll describes. Both release the GIL.
     """
 
     def __init__(self, code: bytes, entry: str, watch: Watch | None = None) -> None:
         with _lock:
-            parallel, self.interruptible = _runtime()
+            parallel, self.run = _runtime()
             if watch is not None:
                 launch = _Parallel(parallel)
                 self._watcher = _Parallel(lambda *arguments: watch(functools.partial(launch, *arguments)))

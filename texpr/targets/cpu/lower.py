@@ -19,6 +19,7 @@ from texpr.ir.primitives import MATH
 from texpr.schedule.host import Host
 from texpr.targets.cpu.contract import lower_contract
 from texpr.targets.cpu.machine import Processor
+from texpr.targets.cpu.window import lower_window, window_of
 
 
 def _math(node: Op) -> Expr | None:
@@ -54,7 +55,7 @@ class _CpuLowering(Lowering):
     def __init__(self, processor: Processor, host: Host, helpers: dict[str, Function]) -> None:
         vector = processor.machine.vector_bytes // 4
         context = Context(
-            Builder(), vector, host.interface.fault_number, emit_reduce, processor.fused_multiply_add, True
+            Builder(), vector, host.interface.fault_number, emit_reduce, processor.fused_multiply_add, True, True
         )
         super().__init__(context, [numpy_edges, _math, _conversions(processor)])
         self.helpers = helpers
@@ -72,6 +73,8 @@ class _CpuLowering(Lowering):
             if along is not None and across is not None and along is not across:
                 self._transpose(op, op.value, along, across)
                 return
+        if (window := window_of(op)) is not None:
+            op = lower_window(self, op, window)
         super().map(op)
 
     def _contiguous_axis(self, op: Map, access: Load) -> Var | None:

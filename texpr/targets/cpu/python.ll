@@ -67,14 +67,44 @@ no:
   ret i32 0
 }
 
-; %call holds the host program's address, and then its arguments. A handler's exception is left set, for ctypes to raise.
-define void @texpr.run(ptr %call) {
+; %call holds words: whether a signal may end the run, the host program's address, how many arguments it has, the place
+; of its first array, and then those arguments. The data of each NumPy array in the list %arrays is filled in, and the
+; last three are taken from %arena. A handler's exception is left set, for ctypes to raise.
+define void @texpr.run(ptr %call, ptr %arrays, ptr %arena) {
 entry:
-  %program = load ptr, ptr %call
-  %arguments = getelementptr ptr, ptr %call, i64 1
+  %head = load { i64, ptr, i64, i64 }, ptr %call
+  %may_end = extractvalue { i64, ptr, i64, i64 } %head, 0
+  %program = extractvalue { i64, ptr, i64, i64 } %head, 1
+  %words = extractvalue { i64, ptr, i64, i64 } %head, 2
+  %first = extractvalue { i64, ptr, i64, i64 } %head, 3
+  %arguments = alloca i64, i64 %words
+  %given = getelementptr i64, ptr %call, i64 4
+  %bytes = shl i64 %words, 3
+  call ptr @memcpy(ptr %arguments, ptr %given, i64 %bytes)
+  %kept = sub i64 %words, 3
+  %tail = getelementptr i64, ptr %arguments, i64 %kept
+  call ptr @memcpy(ptr %tail, ptr %arena, i64 24)
+  %count = call i64 @PyList_Size(ptr %arrays)
+  br label %next
+next:
+  %number = phi i64 [ 0, %entry ], [ %following, %fill ]
+  %more = icmp slt i64 %number, %count
+  br i1 %more, label %fill, label %start
+fill:
+  %array = call ptr @PyList_GetItem(ptr %arrays, i64 %number)
+  %field = getelementptr i8, ptr %array, i64 $OBJECT_HEAD
+  %data = load ptr, ptr %field
+  %place = add i64 %first, %number
+  %slot = getelementptr ptr, ptr %arguments, i64 %place
+  store ptr %data, ptr %slot
+  %following = add i64 %number, 1
+  br label %next
+start:
   %thread = call ptr @PyEval_SaveThread()
   %is_main = call i1 @on_main()
-  br i1 %is_main, label %watched, label %unwatched
+  %is_asked = icmp ne i64 %may_end, 0
+  %is_watched = and i1 %is_main, %is_asked
+  br i1 %is_watched, label %watched, label %unwatched
 watched:
   %later = call i64 @later()
   store i64 %later, ptr @due
@@ -89,6 +119,9 @@ done:
   ret void
 }
 
+declare ptr @memcpy(ptr, ptr, i64)
+declare i64 @PyList_Size(ptr)
+declare ptr @PyList_GetItem(ptr, i64)
 declare i64 @pthread_self()
 declare i32 @clock_gettime(i32, ptr)
 declare ptr @PyEval_SaveThread()
