@@ -6,24 +6,11 @@ import numpy as np
 import pytest
 
 from tests.support import assert_close, normal
-from texpr import TexprError, cli
+from texpr import TexprError
 from texpr.cli import options
 from texpr.codegen import vecmath
 from texpr.runtime.report import LEVELS
 from texpr.targets import registry
-
-
-@pytest.fixture
-def texpr(monkeypatch, capsys):
-    """Runs the command, and returns its exit status (or its message) and its output."""
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["texpr", *map(str, args)])
-        with pytest.raises(SystemExit) as caught:
-            cli.main()
-        return caught.value.code or 0, capsys.readouterr().out
-
-    return run
 
 
 def test_compile_prints_the_source(texpr):

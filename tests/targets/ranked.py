@@ -70,7 +70,7 @@ def check_llama(folder, expected, target):
     if target != "standin":
         assert tokens(folder, target, simulate=True) == expected, target
         return
-    with standin.installed() as cupy, cupy.Device(ranks.rank()):
+    with standin.installed() as cupy:
         assert tokens(folder, "cuda:sm_90") == expected
         # The prompt and the first step are launched directly.
         assert (cupy.counts["captures"], cupy.counts["replays"]) == (1, NEW_TOKENS - 2)

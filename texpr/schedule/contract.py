@@ -48,7 +48,9 @@ class ContractionTiler:
         if self.dtype.is_float:
             limit = ix.maximum(ix.minimum(_LONG_SUM - self.form.depth, limit, facts), min(plan.depth, _SHORT_RUN))
         self.parts = builder.size("slabs", ix.maximum(ix.ceildiv(self.steps, limit), 1, facts))
-        self.part = builder.size("depth", ix.ceildiv(self.steps, self.parts))
+        self.scaled = scaled_terms(self.form.b, self.k) if node in builder.nest.packed else None
+        whole = self.scaled[2] if self.scaled else 1  # a slab holds whole runs of terms that share a scale
+        self.part = builder.size("depth", ix.round_up(ix.ceildiv(self.steps, self.parts), whole))
         most = ix.maximum(limit // ix.maximum(self.steps, 1), 1)
         self.batches = builder.size("batches", ix.maximum(ix.ceildiv(self.run.size, most), 1)) if outer else ix.ONE
         self.batch = builder.size("runs", ix.ceildiv(self.run.size, self.batches))
@@ -173,7 +175,7 @@ class ContractionTiler:
         return ex.loads(self.builder.point(corner, []).expr(self.form.b))
 
     def _scales(self, box: Box, slab: _Slab) -> Scales | None:
-        if self.node not in self.builder.nest.packed or (found := scaled_terms(self.form.b, self.k)) is None:
+        if (found := self.scaled) is None:
             return None
         panel = ix.ceildiv(self.k.size, found[2]) * self.columns
         return Scales(Matrix(self._packed(box)[1], panel), found[2], slab.terms.start)

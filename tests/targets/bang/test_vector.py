@@ -209,3 +209,9 @@ def test_more_rows_than_one_transfer_takes():
 def test_explain_says_where_and_why_a_loop_is_scalar(dtype, formula, reason):
     module = assert_matches_reference(tx.op(x=f"{dtype}[N]")(formula), "bang", [np.arange(-9, 9, dtype=dtype)])
     assert f"takes a scalar loop: {reason}" in module.explain()
+
+
+def test_both_operands_may_be_one_tile():
+    x = np.arange(30, dtype=np.int32)
+    op = tx.op(x="i32[N]")(lambda x: tx.maximum(both := (x + 1) & (x + 1), both))
+    np.testing.assert_array_equal(tx.compile(op, "bang", simulate=True)(x), x + 1)

@@ -55,36 +55,48 @@ class _Block:
         scales = buffer("scales", self.dtype, 0, local=False)
         ahead = Var("ahead", signed=True)
         c, builder = buffer("c", self.dtype, 0, local=False), Builder()
-        lanes = 4 * self.vector // self.dtype.size
+        lanes, zero = 4 * self.vector // self.dtype.size, ex.const(0, self.dtype)
 
-        def terms(k: Index, column: int) -> Operand:
+        def scale(k: Index, column: int) -> Operand:
+            return builder.read(scales.at((_FIRST + k) // self.run * self.columns + column), lanes)
+
+        def terms(k: Index, column: int, scaled: bool) -> Operand:
             value: Operand = builder.read(place := b.at(k * self.columns + column), lanes)
             if not self.dot:
                 emitter = Emitter(replace(lowering.context, builder=builder), done={place: value})
                 value = emitter.value(lowering.expanded(ex.cast(place, self.dtype)))
-            if not self.run:
-                return value
-            return builder.op(
-                "mul", value, builder.read(scales.at((_FIRST + k) // self.run * self.columns + column), lanes)
-            )
+            return builder.op("mul", value, scale(k, column)) if scaled else value
 
-        def add_step(k: Index, into: Sums) -> None:
-            parts = {j: terms(k, j) for j in range(0, self.columns, lanes)}
+        def add(total: Reg, left: Operand, right: Operand) -> None:
+            if self.dot or (self.fuses and self.dtype.is_float):
+                builder.assign(total, builder.op(self.dot or "fma", left, right, total))
+            else:
+                builder.assign(total, builder.op("add", total, builder.op("mul", left, right)))
+
+        def add_step(k: Index, into: Sums, scaled: bool = bool(self.run)) -> None:
+            parts = {j: terms(k, j, scaled) for j in range(0, self.columns, lanes)}
             for row in dict.fromkeys(row for row, _ in into):
                 left = builder.splat(builder.read(a.at(_A_STRIDE * row + k)), lanes)
                 for column, right in parts.items():
-                    total = into[row, column]
-                    if self.dot or (self.fuses and self.dtype.is_float):
-                        builder.assign(total, builder.op(self.dot or "fma", left, right, total))
-                    else:
-                        builder.assign(total, builder.op("add", total, builder.op("mul", left, right)))
+                    add(into[row, column], left, right)
+
+        def add_turn(k: Index, sets: list[Sums]) -> None:
+            # With one row, it is cheaper to scale the sum of a turn than each of its terms.
+            scales_sum = self.run > 0 and not self.run % _TURN and len(sets[0]) == self.columns // lanes
+            into = [{place: builder.variable("turn", zero, lanes) for place in sets[0]}] if scales_sum else sets
+            # Given a longer body, LLVM's scheduler spills. Edges would take most of the code.
+            unroll = 4 if scales_sum else max(len(sets), 2 if len(self.heights) == 1 else 1)
+            with builder.loop(part := Var("part"), 0, _TURN, unroll):
+                for step in range(unroll):
+                    add_step(k + part + step, into[step % len(into)], bool(self.run) and not scales_sum)
+            for (row, column), total in sets[0].items() if scales_sum else ():
+                add(total, into[0][row, column], scale(k, column))
 
         for rows in self.heights:
             with builder.when(builder.compare("eq", _HEIGHT, rows) if len(self.heights) > 1 else ex.const(True, BOOL)):
                 places = list(itertools.product(range(rows), range(0, self.columns, lanes)))
                 # A low block has too few accumulators to hide latency, so it keeps several sets.
                 count = 1 if len(places) > 6 else 2 if len(places) > 3 else 4
-                zero = ex.const(0, self.dtype)
                 sums, *others = (
                     {place: builder.variable("sum", zero, lanes) for place in places} for _ in range(count)
                 )
@@ -95,11 +107,7 @@ class _Block:
                         builder.call(
                             "prefetch", b.at(ahead + (k // _TURN * _PACE + line) * (CACHE_LINE // b.dtype.size))
                         )
-                    # Given a longer body, LLVM's scheduler spills. Edges would take most of the code.
-                    unroll = max(count, 2 if len(self.heights) == 1 else 1)
-                    with builder.loop(part := Var("part"), 0, _TURN, unroll):
-                        for step in range(unroll):
-                            add_step(k + part + step, [sums, *others][step % count])
+                    add_turn(ix.index(k), [sums, *others])
                 with builder.loop(k, whole, _STEPS):
                     add_step(ix.index(k), sums)
                 with builder.when(builder.compare("lt", 0, _ADDS)):

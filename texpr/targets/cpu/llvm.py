@@ -320,6 +320,7 @@ class _FunctionPrinter:
             best = self.put(f"select {flag} {wins}, {kind} {a}, {kind} {b}")
             if any(fixed):
                 return best
+            best = self.put(f"freeze {kind} {best}")  # or LLVM would merge the choices, and lose the instruction
             return self.put(f"select {flag} {self.put(f'fcmp uno {kind} {a}, {a}')}, {kind} {a}, {kind} {best}")
         if op in INTRINSICS:
             return self.call(

@@ -1,0 +1,114 @@
+"""`texpr profile`, `texpr tune` and files of plans. Nothing here depends on how long anything takes."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import texpr as tx
+from tests.support import assert_close, normal
+from texpr.targets import registry
+from texpr.targets.registry import Options
+from texpr.tuning import search
+
+TEXT = """op layer(x: f32[M, K], w: f32[K, 96], table: f32[V, 8], ids: i64[M]) -> (y, picked) {
+  y[m, n] = sum[k](x[m, k] * w[k, n])
+  picked[m, h] = table[ids[m], h]
+}"""
+SIZES = ["--dim", "M=40", "--dim", "K=50", "--dim", "V=1000"]
+INPUTS = {"x": normal(40, 50), "w": normal(50, 96), "table": normal(9, 8), "ids": np.arange(40) % 9}
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "layer.tx").write_text(TEXT)
+    return tmp_path / "layer.tx"
+
+
+def plans_file(folder, kernels, machine=None):
+    data = {"version": 1, "machines": {machine or registry.find("cpu").machine.name: {"layer": kernels}}}
+    (folder / "edited.json").write_text(json.dumps(data))
+    return folder / "edited.json"
+
+
+def test_a_profile_counts_the_work_of_each_kernel(texpr, file, tmp_path):
+    plot, trace = tmp_path / "p.png", tmp_path / "t.json"
+    status, text = texpr("profile", file, *SIZES, "--json", "--plot", plot, "--trace", trace)
+    report = json.loads(text)
+    work = {row["stages"][-1]: (row["calls"], row["flops"], row["bytes"]) for row in report["kernels"]}
+    assert (status, report["dims"]) == (0, {"M": 40, "K": 50, "V": 1000})
+    assert work == {
+        "y": (1, 2 * 40 * 50 * 96, 4 * (40 * 50 + 50 * 96 + 40 * 96)),
+        "picked": (1, 0, 40 * (8 + 2 * 8 * 4)),  # only the rows that it reads
+    }
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert {event["name"] for event in json.loads(trace.read_text())["traceEvents"]} == {"y", "picked"}
+    assert "GFLOP/s" in texpr("profile", file)[1]
+
+
+@pytest.mark.parametrize("command", ["profile", "tune"])
+def test_a_simulator_is_not_timed(texpr, file, command):
+    assert "only cpu can be timed" in texpr(command, file, "--target", "bang", "--simulate")[0]
+
+
+def test_tuned_plans_join_those_of_other_machines_and_can_be_used(texpr, file, tmp_path):
+    plans = plans_file(tmp_path, {"layer_y": {"depth": 7}}, "cpu:elsewhere")
+    status, text = texpr("tune", file, *SIZES, "--budget", "0", "-o", plans, "--json")
+    machines = json.loads(plans.read_text())["machines"]
+    assert (status, json.loads(text)["tried"], json.loads(text)["wrong"]) == (0, 2, 0)
+    assert machines.pop("cpu:elsewhere") == {"layer": {"layer_y": {"depth": 7}}}
+    assert [list(programs["layer"]) for programs in machines.values()] == [["layer_y", "layer_picked"]]
+    assert_close(tx.compile(file, plans=plans)(**INPUTS), tx.compile(file, "reference")(**INPUTS))
+
+
+def test_tune_does_not_overwrite_another_kind_of_file(texpr, file):
+    assert "is not JSON" in texpr("tune", file, "-o", file)[0]
+    assert file.read_text() == TEXT
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_faster_plan_is_kept_only_if_its_results_are_right(is_wrong, monkeypatch):
+    monkeypatch.setattr(search, "_speedups", lambda old, new: {"layer_y": 2.0, "layer_picked": 1.01})
+    monkeypatch.setattr(search, "differs", lambda *_: is_wrong)
+    tuned = search.tune(tx.parse(TEXT)._program(), "cpu", Options(), INPUTS, 0)
+    assert (tuned.speedups, tuned.wrong) == (({}, 2) if is_wrong else ({"layer_y": 2.0}, 0))
+
+
+def test_an_edited_plan_changes_the_kernel_and_is_saved_with_it(texpr, file, tmp_path):
+    plans = plans_file(tmp_path, {"layer_y": {"depth": 7, "tiles": [12, None]}})
+    module = tx.compile(file, plans=plans)
+    assert "7 terms at a time" in module.kernels[0].plan
+    assert "7 terms at a time" in texpr("explain", file, "--plans", plans)[1]
+    assert_close(module(**INPUTS), tx.compile(file, "reference")(**INPUTS))
+    module.save(tmp_path / "layer.txm")
+    assert tx.compile(tmp_path / "layer.txm").source == module.source
+
+
+def test_a_file_of_version_1_opens(file):
+    module = tx.compile(file, "cpu:avx2", plans=Path(__file__).with_name("plans_version1.json"))
+    assert "m < M by at most 36, n < 96 by at most 128; blocks of 4 x 16, 300 terms" in module.kernels[0].plan
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        ({"depth": 0}, "must be a positive integer"),
+        ({"depth": 2.5}, "must be a positive integer"),
+        ({"tiles": 8}, "must be a list"),
+        ({"tiles": [8]}, "plan for layer_y is not legal"),
+        ({"block_rows": 99}, "rows together"),
+        ({"dept": 8}, "is not one of tiles"),
+        ([8], "must be an object"),
+    ],
+)
+def test_an_illegal_plan_is_refused(plan, message, file, tmp_path):
+    with pytest.raises(tx.TexprError, match=message):
+        tx.compile(file, plans=plans_file(tmp_path, {"layer_y": plan}))
+
+
+def test_plans_that_do_not_apply_give_a_warning(file, tmp_path):
+    with pytest.warns(UserWarning, match="do not exist: layer_z"):
+        tx.compile(file, plans=plans_file(tmp_path, {"layer_z": {}}))
+    with pytest.warns(UserWarning, match="have none for layer"):
+        tx.compile(file, plans=plans_file(tmp_path, {}, "cpu:elsewhere"))
