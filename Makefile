@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test test-models test-long test-gpu lint bench bench-gpu traffic
+.PHONY: demo test test-models test-long test-gpu lint bench bench-language bench-gpu traffic
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -26,8 +26,10 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-peers
-	$(BIN)/python -m benchmarks.matmul
-	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks
+
+bench-language: .venv/installed-llama
+	$(BIN)/python -m benchmarks.language
 
 bench-gpu: .venv/installed-gpu
 	$(BIN)/python -m benchmarks.gpu
@@ -43,23 +45,24 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[dev,cuda]"
-	touch $@
-
-.venv/installed-dev-llm: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[dev,cuda,llm]"
 	touch $@
 
 # Of rapidocr, only the model files are used.
-.venv/installed-peers: .venv/installed-dev-llm
+.venv/installed-peers: .venv/installed-dev
 	$(BIN)/pip install -q -e ".[peers]"
 	$(BIN)/pip install -q --no-deps rapidocr
+	touch $@
+
+# pip builds llama.cpp for this processor, which takes some minutes.
+.venv/installed-llama: .venv/installed-peers
+	$(BIN)/pip install -q gguf llama-cpp-python
 	touch $@
 
 .venv/installed-nccl: | $(BIN)/python
 	$(BIN)/pip install -q nvidia-nccl-cu13
 	touch $@
 
-.venv/installed-gpu: .venv/installed-dev-llm
+.venv/installed-gpu: .venv/installed-dev
 	$(BIN)/pip install -q torch transformers
 	touch $@

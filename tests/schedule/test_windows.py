@@ -17,7 +17,8 @@ def images(channels):
     ("shape", "options", "is_transformed"),
     [
         ((40, 24, 3, 3), {"padding": 1}, True),
-        ((64, 32, 3, 3), {"padding": (2, 1), "stride": (2, 1), "groups": 2}, True),
+        ((64, 32, 3, 3), {"padding": (2, 1), "stride": (2, 1)}, True),
+        ((64, 32, 3, 3), {"padding": 1, "groups": 2}, False),
         ((32, 64, 1, 3), {"padding": (0, 1)}, True),
         ((32, 32, 3, 3), {"padding": 1, "stride": 2}, False),
         ((32, 32, 3, 3), {"padding": 2, "dilation": 2}, False),

@@ -1803,6 +1803,7 @@ define internal void @"attention_matmul.body"(ptr noalias %q, ptr noalias %k, pt
   %panel_2 = alloca i64
   %block = alloca i64
   %s = alloca i64
+  %at = alloca i64
   %s_1 = alloca i64
   %t_3 = alloca i64
   %t_4 = alloca i64
@@ -2085,14 +2086,14 @@ define internal void @"attention_matmul.body"(ptr noalias %q, ptr noalias %k, pt
   %.598 = freeze i64 %.597
   %.623 = mul i64 16, %T
   %.669 = mul i64 64, %S
-  %.710 = mul i64 6, %.99
-  %.746 = and i64 %T, 31
-  %.747 = mul i64 -1, %.746
-  %.748 = add i64 %T, %.747
-  %.749 = freeze i64 %.748
-  %.1002 = add i64 %.20, -1
-  %.1003 = freeze i64 %.1002
-  %.1068 = mul i64 6, %.99
+  %.737 = mul i64 6, %.99
+  %.773 = and i64 %T, 31
+  %.774 = mul i64 -1, %.773
+  %.775 = add i64 %T, %.774
+  %.776 = freeze i64 %.775
+  %.1038 = add i64 %.20, -1
+  %.1039 = freeze i64 %.1038
+  %.1104 = mul i64 6, %.99
   store i64 %first, ptr %task
   br label %task_test
 task_test:
@@ -2660,7 +2661,7 @@ panel_body_2:
   %.657 = mul i64 -16, %.655
   %.658 = add i64 %T, %.657
   %.659 = call i64 @llvm.smin.i64(i64 %.658, i64 16)
-  %.700 = and i64 %.659, 15
+  %.727 = and i64 %.659, 15
   store i64 0, ptr %block
   br label %block_test
 block_test:
@@ -2682,753 +2683,802 @@ s_body:
   store i64 %.667, ptr %s
   br label %s_test
 s_end:
-  %.668 = icmp eq i64 %.664, 6
+  %.668 = icmp eq i64 %.655, 0
   br i1 %.668, label %then_1, label %endif_1
 then_1:
   %.670 = mul i64 384, %.198
   %.671 = mul i64 %.669, %.205
   %.672 = mul i64 64, %.639
-  %.673 = mul i64 384, %.660
-  %.674 = add i64 %.670, %.671
-  %.675 = add i64 %.674, %.672
-  %.676 = add i64 %.675, %.673
-  %.677 = getelementptr float, ptr %q, i64 %.676
-  %.678 = mul i64 1024, %.655
-  %.679 = getelementptr float, ptr %.101, i64 %.678
-  %.680 = getelementptr float, ptr %.167, i64 0
-  %.681 = mul i64 128, %.654
-  %.682 = mul i64 %.681, %.660
-  call void @"texpr.block.f32.6x16.body"(ptr %.677, i64 64, ptr %.679, ptr %.680, i64 16, i64 %.682, i64 0, i64 %.664, i64 64, i64 %.643)
+  %.673 = mul i64 64, %.642
+  %.674 = mul i64 384, %.660
+  %.675 = add i64 %.670, %.671
+  %.676 = add i64 %.675, %.672
+  %.677 = add i64 %.676, %.673
+  %.678 = add i64 %.677, %.674
+  %.679 = mul i64 384, %.198
+  %.680 = mul i64 %.669, %.205
+  %.681 = mul i64 64, %.639
+  %.682 = mul i64 64, %.642
+  %.683 = mul i64 384, %.660
+  %.684 = add i64 %.679, %.680
+  %.685 = add i64 %.684, %.681
+  %.686 = add i64 %.685, %.682
+  %.687 = add i64 %.686, %.683
+  %.688 = add i64 %.687, 383
+  %.689 = add i64 %.678, 1024
+  %.690 = add i64 %.688, 1
+  %.691 = call i64 @llvm.smin.i64(i64 %.689, i64 %.690)
+  store i64 %.678, ptr %at
+  br label %at_test
+at_test:
+  %.692 = load i64, ptr %at
+  %.693 = icmp slt i64 %.692, %.691
+  br i1 %.693, label %at_body, label %at_end
+at_body:
+  %.694 = getelementptr float, ptr %q, i64 %.692
+  call void @llvm.prefetch.p0(ptr %.694, i32 0, i32 2, i32 1)
+  %.695 = add nsw i64 %.692, 16
+  store i64 %.695, ptr %at
+  br label %at_test
+at_end:
   br label %endif_1
 endif_1:
-  %.683 = icmp slt i64 %.664, 6
-  br i1 %.683, label %then_2, label %endif_2
+  %.696 = icmp eq i64 %.664, 6
+  br i1 %.696, label %then_2, label %endif_2
 then_2:
-  %.684 = mul i64 384, %.198
-  %.685 = mul i64 %.669, %.205
-  %.686 = mul i64 64, %.639
-  %.687 = mul i64 384, %.660
-  %.688 = add i64 %.684, %.685
-  %.689 = add i64 %.688, %.686
-  %.690 = add i64 %.689, %.687
-  %.691 = getelementptr float, ptr %q, i64 %.690
-  %.692 = mul i64 1024, %.655
-  %.693 = getelementptr float, ptr %.101, i64 %.692
-  %.694 = getelementptr float, ptr %.167, i64 0
-  %.695 = mul i64 128, %.654
-  %.696 = mul i64 %.695, %.660
-  call void @"texpr.block.f32.1-5x16.ahead.body"(ptr %.691, i64 64, ptr %.693, ptr %.694, i64 16, i64 %.696, i64 0, i64 %.664, i64 64, i64 %.643)
+  %.697 = mul i64 384, %.198
+  %.698 = mul i64 %.669, %.205
+  %.699 = mul i64 64, %.639
+  %.700 = mul i64 384, %.660
+  %.701 = add i64 %.697, %.698
+  %.702 = add i64 %.701, %.699
+  %.703 = add i64 %.702, %.700
+  %.704 = getelementptr float, ptr %q, i64 %.703
+  %.705 = mul i64 1024, %.655
+  %.706 = getelementptr float, ptr %.101, i64 %.705
+  %.707 = getelementptr float, ptr %.167, i64 0
+  %.708 = mul i64 128, %.654
+  %.709 = mul i64 %.708, %.660
+  call void @"texpr.block.f32.6x16.body"(ptr %.704, i64 64, ptr %.706, ptr %.707, i64 16, i64 %.709, i64 0, i64 %.664, i64 64, i64 %.643)
   br label %endif_2
 endif_2:
+  %.710 = icmp slt i64 %.664, 6
+  br i1 %.710, label %then_3, label %endif_3
+then_3:
+  %.711 = mul i64 384, %.198
+  %.712 = mul i64 %.669, %.205
+  %.713 = mul i64 64, %.639
+  %.714 = mul i64 384, %.660
+  %.715 = add i64 %.711, %.712
+  %.716 = add i64 %.715, %.713
+  %.717 = add i64 %.716, %.714
+  %.718 = getelementptr float, ptr %q, i64 %.717
+  %.719 = mul i64 1024, %.655
+  %.720 = getelementptr float, ptr %.101, i64 %.719
+  %.721 = getelementptr float, ptr %.167, i64 0
+  %.722 = mul i64 128, %.654
+  %.723 = mul i64 %.722, %.660
+  call void @"texpr.block.f32.1-5x16.ahead.body"(ptr %.718, i64 64, ptr %.720, ptr %.721, i64 16, i64 %.723, i64 0, i64 %.664, i64 64, i64 %.643)
+  br label %endif_3
+endif_3:
   store i64 0, ptr %s_1
   br label %s_test_1
 s_test_1:
-  %.697 = load i64, ptr %s_1
-  %.698 = icmp slt i64 %.697, %.664
-  br i1 %.698, label %s_body_1, label %s_end_1
+  %.724 = load i64, ptr %s_1
+  %.725 = icmp slt i64 %.724, %.664
+  br i1 %.725, label %s_body_1, label %s_end_1
 s_body_1:
-  %.699 = icmp slt i64 0, %.659
-  br i1 %.699, label %then_3, label %endif_3
-then_3:
-  %.701 = mul i64 -1, %.700
-  %.702 = add i64 %.659, %.701
+  %.726 = icmp slt i64 0, %.659
+  br i1 %.726, label %then_4, label %endif_4
+then_4:
+  %.728 = mul i64 -1, %.727
+  %.729 = add i64 %.659, %.728
   store i64 0, ptr %t_3
   br label %t_test_3
 t_test_3:
-  %.703 = load i64, ptr %t_3
-  %.704 = icmp slt i64 %.703, %.702
-  br i1 %.704, label %t_body_3, label %t_end_3
+  %.730 = load i64, ptr %t_3
+  %.731 = icmp slt i64 %.730, %.729
+  br i1 %.731, label %t_body_3, label %t_end_3
 t_body_3:
-  %.705 = mul i64 16, %.697
-  %.706 = add i64 %.705, %.703
-  %.707 = getelementptr float, ptr %.167, i64 %.706
-  %.708 = load <16 x float>, ptr %.707, align 4
-  %.709 = fmul <16 x float> %.708, splat (float 0x3FC0000000000000)
-  %.711 = mul i64 16, %.655
-  %.712 = mul i64 %.710, %.660
-  %.713 = mul i64 %.99, %.697
-  %.714 = add i64 %.711, %.712
-  %.715 = add i64 %.714, %.713
-  %.716 = add i64 %.715, %.703
-  %.717 = getelementptr float, ptr %.116, i64 %.716
-  store <16 x float> %.709, ptr %.717, align 4
-  %.718 = add nsw i64 %.703, 16
-  store i64 %.718, ptr %t_3
+  %.732 = mul i64 16, %.724
+  %.733 = add i64 %.732, %.730
+  %.734 = getelementptr float, ptr %.167, i64 %.733
+  %.735 = load <16 x float>, ptr %.734, align 4
+  %.736 = fmul <16 x float> %.735, splat (float 0x3FC0000000000000)
+  %.738 = mul i64 16, %.655
+  %.739 = mul i64 %.737, %.660
+  %.740 = mul i64 %.99, %.724
+  %.741 = add i64 %.738, %.739
+  %.742 = add i64 %.741, %.740
+  %.743 = add i64 %.742, %.730
+  %.744 = getelementptr float, ptr %.116, i64 %.743
+  store <16 x float> %.736, ptr %.744, align 4
+  %.745 = add nsw i64 %.730, 16
+  store i64 %.745, ptr %t_3
   br label %t_test_3
 t_end_3:
-  store i64 %.702, ptr %t_4
+  store i64 %.729, ptr %t_4
   br label %t_test_4
 t_test_4:
-  %.719 = load i64, ptr %t_4
-  %.720 = icmp slt i64 %.719, %.659
-  br i1 %.720, label %t_body_4, label %t_end_4
+  %.746 = load i64, ptr %t_4
+  %.747 = icmp slt i64 %.746, %.659
+  br i1 %.747, label %t_body_4, label %t_end_4
 t_body_4:
-  %.721 = mul i64 -1, %.719
-  %.722 = add i64 %.659, %.721
-  %.723 = trunc i64 %.722 to i32
-  %.724 = insertelement <8 x i32> poison, i32 %.723, i32 0
-  %.725 = shufflevector <8 x i32> %.724, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.726 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.725
-  %.727 = mul i64 16, %.697
-  %.728 = add i64 %.727, %.719
-  %.729 = getelementptr float, ptr %.167, i64 %.728
-  %.730 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.729, <8 x i1> %.726, <8 x float> zeroinitializer)
-  %.731 = fmul <8 x float> %.730, splat (float 0x3FC0000000000000)
-  %.732 = mul i64 16, %.655
-  %.733 = mul i64 %.710, %.660
-  %.734 = mul i64 %.99, %.697
-  %.735 = add i64 %.732, %.733
-  %.736 = add i64 %.735, %.734
-  %.737 = add i64 %.736, %.719
-  %.738 = getelementptr float, ptr %.116, i64 %.737
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.731, ptr align 4 %.738, <8 x i1> %.726)
-  %.739 = add nsw i64 %.719, 8
-  store i64 %.739, ptr %t_4
+  %.748 = mul i64 -1, %.746
+  %.749 = add i64 %.659, %.748
+  %.750 = trunc i64 %.749 to i32
+  %.751 = insertelement <8 x i32> poison, i32 %.750, i32 0
+  %.752 = shufflevector <8 x i32> %.751, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.753 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.752
+  %.754 = mul i64 16, %.724
+  %.755 = add i64 %.754, %.746
+  %.756 = getelementptr float, ptr %.167, i64 %.755
+  %.757 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.756, <8 x i1> %.753, <8 x float> zeroinitializer)
+  %.758 = fmul <8 x float> %.757, splat (float 0x3FC0000000000000)
+  %.759 = mul i64 16, %.655
+  %.760 = mul i64 %.737, %.660
+  %.761 = mul i64 %.99, %.724
+  %.762 = add i64 %.759, %.760
+  %.763 = add i64 %.762, %.761
+  %.764 = add i64 %.763, %.746
+  %.765 = getelementptr float, ptr %.116, i64 %.764
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.758, ptr align 4 %.765, <8 x i1> %.753)
+  %.766 = add nsw i64 %.746, 8
+  store i64 %.766, ptr %t_4
   br label %t_test_4
 t_end_4:
-  br label %endif_3
-endif_3:
-  %.740 = add nsw i64 %.697, 1
-  store i64 %.740, ptr %s_1
+  br label %endif_4
+endif_4:
+  %.767 = add nsw i64 %.724, 1
+  store i64 %.767, ptr %s_1
   br label %s_test_1
 s_end_1:
-  %.741 = add nsw i64 %.660, 1
-  store i64 %.741, ptr %block
+  %.768 = add nsw i64 %.660, 1
+  store i64 %.768, ptr %block
   br label %block_test
 block_end:
-  %.742 = add nsw i64 %.655, 1
-  store i64 %.742, ptr %panel_2
+  %.769 = add nsw i64 %.655, 1
+  store i64 %.769, ptr %panel_2
   br label %panel_test_2
 panel_end_2:
   store i64 0, ptr %s_2
   br label %s_test_2
 s_test_2:
-  %.743 = load i64, ptr %s_2
-  %.744 = icmp slt i64 %.743, %.642
-  br i1 %.744, label %s_body_2, label %s_end_2
+  %.770 = load i64, ptr %s_2
+  %.771 = icmp slt i64 %.770, %.642
+  br i1 %.771, label %s_body_2, label %s_end_2
 s_body_2:
   store float 0xFFF0000000000000, ptr %max
-  %.745 = icmp slt i64 0, %T
-  br i1 %.745, label %then_4, label %endif_4
-then_4:
+  %.772 = icmp slt i64 0, %T
+  br i1 %.772, label %then_5, label %endif_5
+then_5:
   store <32 x float> splat (float 0xFFF0000000000000), ptr %max_1
   store <8 x float> splat (float 0xFFF0000000000000), ptr %max_2
   store i64 0, ptr %k_2
   br label %k_test_1
 k_test_1:
-  %.750 = load i64, ptr %k_2
-  %.751 = icmp slt i64 %.750, %.749
-  br i1 %.751, label %k_body_1, label %k_end_1
+  %.777 = load i64, ptr %k_2
+  %.778 = icmp slt i64 %.777, %.776
+  br i1 %.778, label %k_body_1, label %k_end_1
 k_body_1:
-  %.752 = mul i64 %.99, %.743
-  %.753 = add i64 %.752, %.750
-  %.754 = getelementptr float, ptr %.116, i64 %.753
-  %.755 = load <32 x float>, ptr %.754, align 4
-  %.756 = load <32 x float>, ptr %max_1
-  %.757 = fcmp ogt <32 x float> %.756, %.755
-  %.758 = select <32 x i1> %.757, <32 x float> %.756, <32 x float> %.755
-  %.759 = fcmp uno <32 x float> %.756, %.756
-  %.760 = select <32 x i1> %.759, <32 x float> %.756, <32 x float> %.758
-  store <32 x float> %.760, ptr %max_1
-  %.761 = add nsw i64 %.750, 32
-  store i64 %.761, ptr %k_2
+  %.779 = mul i64 %.99, %.770
+  %.780 = add i64 %.779, %.777
+  %.781 = getelementptr float, ptr %.116, i64 %.780
+  %.782 = load <32 x float>, ptr %.781, align 4
+  %.783 = load <32 x float>, ptr %max_1
+  %.784 = fcmp ogt <32 x float> %.783, %.782
+  %.785 = select <32 x i1> %.784, <32 x float> %.783, <32 x float> %.782
+  %.786 = freeze <32 x float> %.785
+  %.787 = fcmp uno <32 x float> %.783, %.783
+  %.788 = select <32 x i1> %.787, <32 x float> %.783, <32 x float> %.786
+  store <32 x float> %.788, ptr %max_1
+  %.789 = add nsw i64 %.777, 32
+  store i64 %.789, ptr %k_2
   br label %k_test_1
 k_end_1:
-  store i64 %.749, ptr %k_3
+  store i64 %.776, ptr %k_3
   br label %k_test_2
 k_test_2:
-  %.762 = load i64, ptr %k_3
-  %.763 = icmp slt i64 %.762, %T
-  br i1 %.763, label %k_body_2, label %k_end_2
+  %.790 = load i64, ptr %k_3
+  %.791 = icmp slt i64 %.790, %T
+  br i1 %.791, label %k_body_2, label %k_end_2
 k_body_2:
-  %.764 = mul i64 -1, %.762
-  %.765 = add i64 %T, %.764
-  %.766 = trunc i64 %.765 to i32
-  %.767 = insertelement <8 x i32> poison, i32 %.766, i32 0
-  %.768 = shufflevector <8 x i32> %.767, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.769 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.768
-  %.770 = mul i64 %.99, %.743
-  %.771 = add i64 %.770, %.762
-  %.772 = getelementptr float, ptr %.116, i64 %.771
-  %.773 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.772, <8 x i1> %.769, <8 x float> zeroinitializer)
-  %.774 = load <8 x float>, ptr %max_2
-  %.775 = fcmp ogt <8 x float> %.774, %.773
-  %.776 = select <8 x i1> %.775, <8 x float> %.774, <8 x float> %.773
-  %.777 = fcmp uno <8 x float> %.774, %.774
-  %.778 = select <8 x i1> %.777, <8 x float> %.774, <8 x float> %.776
-  %.779 = load <8 x float>, ptr %max_2
-  %.780 = select <8 x i1> %.769, <8 x float> %.778, <8 x float> %.779
-  store <8 x float> %.780, ptr %max_2
-  %.781 = add nsw i64 %.762, 8
-  store i64 %.781, ptr %k_3
+  %.792 = mul i64 -1, %.790
+  %.793 = add i64 %T, %.792
+  %.794 = trunc i64 %.793 to i32
+  %.795 = insertelement <8 x i32> poison, i32 %.794, i32 0
+  %.796 = shufflevector <8 x i32> %.795, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.797 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.796
+  %.798 = mul i64 %.99, %.770
+  %.799 = add i64 %.798, %.790
+  %.800 = getelementptr float, ptr %.116, i64 %.799
+  %.801 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.800, <8 x i1> %.797, <8 x float> zeroinitializer)
+  %.802 = load <8 x float>, ptr %max_2
+  %.803 = fcmp ogt <8 x float> %.802, %.801
+  %.804 = select <8 x i1> %.803, <8 x float> %.802, <8 x float> %.801
+  %.805 = freeze <8 x float> %.804
+  %.806 = fcmp uno <8 x float> %.802, %.802
+  %.807 = select <8 x i1> %.806, <8 x float> %.802, <8 x float> %.805
+  %.808 = load <8 x float>, ptr %max_2
+  %.809 = select <8 x i1> %.797, <8 x float> %.807, <8 x float> %.808
+  store <8 x float> %.809, ptr %max_2
+  %.810 = add nsw i64 %.790, 8
+  store i64 %.810, ptr %k_3
   br label %k_test_2
 k_end_2:
-  %.782 = load <32 x float>, ptr %max_1
-  %.783 = load <32 x float>, ptr %max_1
-  %.784 = shufflevector <32 x float> %.782, <32 x float> %.783, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.785 = load <32 x float>, ptr %max_1
-  %.786 = load <32 x float>, ptr %max_1
-  %.787 = shufflevector <32 x float> %.785, <32 x float> %.786, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.788 = fcmp ogt <16 x float> %.784, %.787
-  %.789 = select <16 x i1> %.788, <16 x float> %.784, <16 x float> %.787
-  %.790 = fcmp uno <16 x float> %.784, %.784
-  %.791 = select <16 x i1> %.790, <16 x float> %.784, <16 x float> %.789
-  %.792 = shufflevector <16 x float> %.791, <16 x float> %.791, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.793 = shufflevector <16 x float> %.791, <16 x float> %.791, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.794 = fcmp ogt <8 x float> %.792, %.793
-  %.795 = select <8 x i1> %.794, <8 x float> %.792, <8 x float> %.793
-  %.796 = fcmp uno <8 x float> %.792, %.792
-  %.797 = select <8 x i1> %.796, <8 x float> %.792, <8 x float> %.795
-  %.798 = load <8 x float>, ptr %max_2
-  %.799 = fcmp ogt <8 x float> %.797, %.798
-  %.800 = select <8 x i1> %.799, <8 x float> %.797, <8 x float> %.798
-  %.801 = fcmp uno <8 x float> %.797, %.797
-  %.802 = select <8 x i1> %.801, <8 x float> %.797, <8 x float> %.800
-  store <8 x float> %.802, ptr %max_2
-  %.803 = load <8 x float>, ptr %max_2
-  %.804 = load <8 x float>, ptr %max_2
-  %.805 = shufflevector <8 x float> %.803, <8 x float> %.804, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.806 = load <8 x float>, ptr %max_2
-  %.807 = load <8 x float>, ptr %max_2
-  %.808 = shufflevector <8 x float> %.806, <8 x float> %.807, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.809 = fcmp ogt <4 x float> %.805, %.808
-  %.810 = select <4 x i1> %.809, <4 x float> %.805, <4 x float> %.808
-  %.811 = fcmp uno <4 x float> %.805, %.805
-  %.812 = select <4 x i1> %.811, <4 x float> %.805, <4 x float> %.810
-  %.813 = shufflevector <4 x float> %.812, <4 x float> %.812, <2 x i32> <i32 0, i32 1>
-  %.814 = shufflevector <4 x float> %.812, <4 x float> %.812, <2 x i32> <i32 2, i32 3>
-  %.815 = fcmp ogt <2 x float> %.813, %.814
-  %.816 = select <2 x i1> %.815, <2 x float> %.813, <2 x float> %.814
-  %.817 = fcmp uno <2 x float> %.813, %.813
-  %.818 = select <2 x i1> %.817, <2 x float> %.813, <2 x float> %.816
-  %.819 = extractelement <2 x float> %.818, i32 0
-  %.820 = extractelement <2 x float> %.818, i32 1
-  %.821 = fcmp ogt float %.819, %.820
-  %.822 = select i1 %.821, float %.819, float %.820
-  %.823 = fcmp uno float %.819, %.819
-  %.824 = select i1 %.823, float %.819, float %.822
-  %.825 = load float, ptr %max
-  %.826 = fcmp ogt float %.825, %.824
-  %.827 = select i1 %.826, float %.825, float %.824
-  %.828 = fcmp uno float %.825, %.825
-  %.829 = select i1 %.828, float %.825, float %.827
-  store float %.829, ptr %max
-  br label %endif_4
-endif_4:
-  %.830 = load float, ptr %max
-  %.831 = getelementptr float, ptr %.129, i64 %.743
-  store float %.830, ptr %.831, align 4
-  %.832 = add nsw i64 %.743, 1
-  store i64 %.832, ptr %s_2
+  %.811 = load <32 x float>, ptr %max_1
+  %.812 = load <32 x float>, ptr %max_1
+  %.813 = shufflevector <32 x float> %.811, <32 x float> %.812, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.814 = load <32 x float>, ptr %max_1
+  %.815 = load <32 x float>, ptr %max_1
+  %.816 = shufflevector <32 x float> %.814, <32 x float> %.815, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.817 = fcmp ogt <16 x float> %.813, %.816
+  %.818 = select <16 x i1> %.817, <16 x float> %.813, <16 x float> %.816
+  %.819 = freeze <16 x float> %.818
+  %.820 = fcmp uno <16 x float> %.813, %.813
+  %.821 = select <16 x i1> %.820, <16 x float> %.813, <16 x float> %.819
+  %.822 = shufflevector <16 x float> %.821, <16 x float> %.821, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.823 = shufflevector <16 x float> %.821, <16 x float> %.821, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.824 = fcmp ogt <8 x float> %.822, %.823
+  %.825 = select <8 x i1> %.824, <8 x float> %.822, <8 x float> %.823
+  %.826 = freeze <8 x float> %.825
+  %.827 = fcmp uno <8 x float> %.822, %.822
+  %.828 = select <8 x i1> %.827, <8 x float> %.822, <8 x float> %.826
+  %.829 = load <8 x float>, ptr %max_2
+  %.830 = fcmp ogt <8 x float> %.828, %.829
+  %.831 = select <8 x i1> %.830, <8 x float> %.828, <8 x float> %.829
+  %.832 = freeze <8 x float> %.831
+  %.833 = fcmp uno <8 x float> %.828, %.828
+  %.834 = select <8 x i1> %.833, <8 x float> %.828, <8 x float> %.832
+  store <8 x float> %.834, ptr %max_2
+  %.835 = load <8 x float>, ptr %max_2
+  %.836 = load <8 x float>, ptr %max_2
+  %.837 = shufflevector <8 x float> %.835, <8 x float> %.836, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.838 = load <8 x float>, ptr %max_2
+  %.839 = load <8 x float>, ptr %max_2
+  %.840 = shufflevector <8 x float> %.838, <8 x float> %.839, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.841 = fcmp ogt <4 x float> %.837, %.840
+  %.842 = select <4 x i1> %.841, <4 x float> %.837, <4 x float> %.840
+  %.843 = freeze <4 x float> %.842
+  %.844 = fcmp uno <4 x float> %.837, %.837
+  %.845 = select <4 x i1> %.844, <4 x float> %.837, <4 x float> %.843
+  %.846 = shufflevector <4 x float> %.845, <4 x float> %.845, <2 x i32> <i32 0, i32 1>
+  %.847 = shufflevector <4 x float> %.845, <4 x float> %.845, <2 x i32> <i32 2, i32 3>
+  %.848 = fcmp ogt <2 x float> %.846, %.847
+  %.849 = select <2 x i1> %.848, <2 x float> %.846, <2 x float> %.847
+  %.850 = freeze <2 x float> %.849
+  %.851 = fcmp uno <2 x float> %.846, %.846
+  %.852 = select <2 x i1> %.851, <2 x float> %.846, <2 x float> %.850
+  %.853 = extractelement <2 x float> %.852, i32 0
+  %.854 = extractelement <2 x float> %.852, i32 1
+  %.855 = fcmp ogt float %.853, %.854
+  %.856 = select i1 %.855, float %.853, float %.854
+  %.857 = freeze float %.856
+  %.858 = fcmp uno float %.853, %.853
+  %.859 = select i1 %.858, float %.853, float %.857
+  %.860 = load float, ptr %max
+  %.861 = fcmp ogt float %.860, %.859
+  %.862 = select i1 %.861, float %.860, float %.859
+  %.863 = freeze float %.862
+  %.864 = fcmp uno float %.860, %.860
+  %.865 = select i1 %.864, float %.860, float %.863
+  store float %.865, ptr %max
+  br label %endif_5
+endif_5:
+  %.866 = load float, ptr %max
+  %.867 = getelementptr float, ptr %.129, i64 %.770
+  store float %.866, ptr %.867, align 4
+  %.868 = add nsw i64 %.770, 1
+  store i64 %.868, ptr %s_2
   br label %s_test_2
 s_end_2:
   store i64 0, ptr %s_3
   br label %s_test_3
 s_test_3:
-  %.833 = load i64, ptr %s_3
-  %.834 = icmp slt i64 %.833, %.642
-  br i1 %.834, label %s_body_3, label %s_end_3
+  %.869 = load i64, ptr %s_3
+  %.870 = icmp slt i64 %.869, %.642
+  br i1 %.870, label %s_body_3, label %s_end_3
 s_body_3:
-  %.835 = icmp slt i64 0, %T
-  br i1 %.835, label %then_5, label %endif_5
-then_5:
-  %.836 = getelementptr float, ptr %.129, i64 %.833
-  %.837 = load float, ptr %.836, align 4
+  %.871 = icmp slt i64 0, %T
+  br i1 %.871, label %then_6, label %endif_6
+then_6:
+  %.872 = getelementptr float, ptr %.129, i64 %.869
+  %.873 = load float, ptr %.872, align 4
   store i64 0, ptr %i2_1
   br label %i2_test_1
 i2_test_1:
-  %.838 = load i64, ptr %i2_1
-  %.839 = icmp slt i64 %.838, %.749
-  br i1 %.839, label %i2_body_1, label %i2_end_1
+  %.874 = load i64, ptr %i2_1
+  %.875 = icmp slt i64 %.874, %.776
+  br i1 %.875, label %i2_body_1, label %i2_end_1
 i2_body_1:
-  %.840 = mul i64 %.99, %.833
-  %.841 = add i64 %.840, %.838
-  %.842 = getelementptr float, ptr %.116, i64 %.841
-  %.843 = load <32 x float>, ptr %.842, align 4
-  %.844 = insertelement <32 x float> poison, float %.837, i32 0
-  %.845 = shufflevector <32 x float> %.844, <32 x float> poison, <32 x i32> zeroinitializer
-  %.846 = fsub <32 x float> %.843, %.845
-  %.847 = fcmp ogt <32 x float> splat (float 0xC06601E680000000), %.846
-  %.848 = select <32 x i1> %.847, <32 x float> splat (float 0xC06601E680000000), <32 x float> %.846
-  %.849 = fcmp olt <32 x float> splat (float 0x4056400000000000), %.848
-  %.850 = select <32 x i1> %.849, <32 x float> splat (float 0x4056400000000000), <32 x float> %.848
-  %.851 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.850, <32 x float> splat (float 0x3FE7154760000000), <32 x float> splat (float 0x4168000FE0000000))
-  %.852 = fsub <32 x float> %.851, splat (float 0x4168000FE0000000)
-  %.853 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.852, <32 x float> splat (float 0xBFF62E4000000000), <32 x float> %.850)
-  %.854 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.852, <32 x float> splat (float 0xBEC7F7D1C0000000), <32 x float> %.853)
-  %.855 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.854, <32 x float> splat (float 0x3EF6A50760000000), <32 x float> splat (float 0x3F31239740000000))
-  %.856 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.855, <32 x float> %.854, <32 x float> splat (float 0x3F65558AC0000000))
-  %.857 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.856, <32 x float> %.854, <32 x float> splat (float 0x3F95554920000000))
-  %.858 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.857, <32 x float> %.854, <32 x float> splat (float 0x3FBFFFFFC0000000))
-  %.859 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.858, <32 x float> %.854, <32 x float> splat (float 0x3FE0000000000000))
-  %.860 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.859, <32 x float> %.854, <32 x float> splat (float 0x3FF0000000000000))
-  %.861 = bitcast <32 x float> %.851 to <32 x i32>
-  %.862 = shl <32 x i32> %.861, splat (i32 23)
-  %.863 = bitcast <32 x i32> %.862 to <32 x float>
-  %.864 = fmul <32 x float> %.860, %.863
-  %.865 = fmul <32 x float> %.864, %.864
-  %.866 = mul i64 %.99, %.833
-  %.867 = add i64 %.866, %.838
-  %.868 = getelementptr float, ptr %.139, i64 %.867
-  store <32 x float> %.865, ptr %.868, align 4
-  %.869 = add nsw i64 %.838, 32
-  store i64 %.869, ptr %i2_1
+  %.876 = mul i64 %.99, %.869
+  %.877 = add i64 %.876, %.874
+  %.878 = getelementptr float, ptr %.116, i64 %.877
+  %.879 = load <32 x float>, ptr %.878, align 4
+  %.880 = insertelement <32 x float> poison, float %.873, i32 0
+  %.881 = shufflevector <32 x float> %.880, <32 x float> poison, <32 x i32> zeroinitializer
+  %.882 = fsub <32 x float> %.879, %.881
+  %.883 = fcmp ogt <32 x float> splat (float 0xC06601E680000000), %.882
+  %.884 = select <32 x i1> %.883, <32 x float> splat (float 0xC06601E680000000), <32 x float> %.882
+  %.885 = fcmp olt <32 x float> splat (float 0x4056400000000000), %.884
+  %.886 = select <32 x i1> %.885, <32 x float> splat (float 0x4056400000000000), <32 x float> %.884
+  %.887 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.886, <32 x float> splat (float 0x3FE7154760000000), <32 x float> splat (float 0x4168000FE0000000))
+  %.888 = fsub <32 x float> %.887, splat (float 0x4168000FE0000000)
+  %.889 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.888, <32 x float> splat (float 0xBFF62E4000000000), <32 x float> %.886)
+  %.890 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.888, <32 x float> splat (float 0xBEC7F7D1C0000000), <32 x float> %.889)
+  %.891 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.890, <32 x float> splat (float 0x3EF6A50760000000), <32 x float> splat (float 0x3F31239740000000))
+  %.892 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.891, <32 x float> %.890, <32 x float> splat (float 0x3F65558AC0000000))
+  %.893 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.892, <32 x float> %.890, <32 x float> splat (float 0x3F95554920000000))
+  %.894 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.893, <32 x float> %.890, <32 x float> splat (float 0x3FBFFFFFC0000000))
+  %.895 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.894, <32 x float> %.890, <32 x float> splat (float 0x3FE0000000000000))
+  %.896 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.895, <32 x float> %.890, <32 x float> splat (float 0x3FF0000000000000))
+  %.897 = bitcast <32 x float> %.887 to <32 x i32>
+  %.898 = shl <32 x i32> %.897, splat (i32 23)
+  %.899 = bitcast <32 x i32> %.898 to <32 x float>
+  %.900 = fmul <32 x float> %.896, %.899
+  %.901 = fmul <32 x float> %.900, %.900
+  %.902 = mul i64 %.99, %.869
+  %.903 = add i64 %.902, %.874
+  %.904 = getelementptr float, ptr %.139, i64 %.903
+  store <32 x float> %.901, ptr %.904, align 4
+  %.905 = add nsw i64 %.874, 32
+  store i64 %.905, ptr %i2_1
   br label %i2_test_1
 i2_end_1:
-  store i64 %.749, ptr %i2_2
+  store i64 %.776, ptr %i2_2
   br label %i2_test_2
 i2_test_2:
-  %.870 = load i64, ptr %i2_2
-  %.871 = icmp slt i64 %.870, %T
-  br i1 %.871, label %i2_body_2, label %i2_end_2
+  %.906 = load i64, ptr %i2_2
+  %.907 = icmp slt i64 %.906, %T
+  br i1 %.907, label %i2_body_2, label %i2_end_2
 i2_body_2:
-  %.872 = mul i64 -1, %.870
-  %.873 = add i64 %T, %.872
-  %.874 = trunc i64 %.873 to i32
-  %.875 = insertelement <8 x i32> poison, i32 %.874, i32 0
-  %.876 = shufflevector <8 x i32> %.875, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.877 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.876
-  %.878 = mul i64 %.99, %.833
-  %.879 = add i64 %.878, %.870
-  %.880 = getelementptr float, ptr %.116, i64 %.879
-  %.881 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.880, <8 x i1> %.877, <8 x float> zeroinitializer)
-  %.882 = insertelement <8 x float> poison, float %.837, i32 0
-  %.883 = shufflevector <8 x float> %.882, <8 x float> poison, <8 x i32> zeroinitializer
-  %.884 = fsub <8 x float> %.881, %.883
-  %.885 = fcmp ogt <8 x float> splat (float 0xC06601E680000000), %.884
-  %.886 = select <8 x i1> %.885, <8 x float> splat (float 0xC06601E680000000), <8 x float> %.884
-  %.887 = fcmp olt <8 x float> splat (float 0x4056400000000000), %.886
-  %.888 = select <8 x i1> %.887, <8 x float> splat (float 0x4056400000000000), <8 x float> %.886
-  %.889 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.888, <8 x float> splat (float 0x3FE7154760000000), <8 x float> splat (float 0x4168000FE0000000))
-  %.890 = fsub <8 x float> %.889, splat (float 0x4168000FE0000000)
-  %.891 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.890, <8 x float> splat (float 0xBFF62E4000000000), <8 x float> %.888)
-  %.892 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.890, <8 x float> splat (float 0xBEC7F7D1C0000000), <8 x float> %.891)
-  %.893 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.892, <8 x float> splat (float 0x3EF6A50760000000), <8 x float> splat (float 0x3F31239740000000))
-  %.894 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.893, <8 x float> %.892, <8 x float> splat (float 0x3F65558AC0000000))
-  %.895 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.894, <8 x float> %.892, <8 x float> splat (float 0x3F95554920000000))
-  %.896 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.895, <8 x float> %.892, <8 x float> splat (float 0x3FBFFFFFC0000000))
-  %.897 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.896, <8 x float> %.892, <8 x float> splat (float 0x3FE0000000000000))
-  %.898 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.897, <8 x float> %.892, <8 x float> splat (float 0x3FF0000000000000))
-  %.899 = bitcast <8 x float> %.889 to <8 x i32>
-  %.900 = shl <8 x i32> %.899, splat (i32 23)
-  %.901 = bitcast <8 x i32> %.900 to <8 x float>
-  %.902 = fmul <8 x float> %.898, %.901
-  %.903 = fmul <8 x float> %.902, %.902
-  %.904 = mul i64 %.99, %.833
-  %.905 = add i64 %.904, %.870
-  %.906 = getelementptr float, ptr %.139, i64 %.905
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.903, ptr align 4 %.906, <8 x i1> %.877)
-  %.907 = add nsw i64 %.870, 8
-  store i64 %.907, ptr %i2_2
+  %.908 = mul i64 -1, %.906
+  %.909 = add i64 %T, %.908
+  %.910 = trunc i64 %.909 to i32
+  %.911 = insertelement <8 x i32> poison, i32 %.910, i32 0
+  %.912 = shufflevector <8 x i32> %.911, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.913 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.912
+  %.914 = mul i64 %.99, %.869
+  %.915 = add i64 %.914, %.906
+  %.916 = getelementptr float, ptr %.116, i64 %.915
+  %.917 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.916, <8 x i1> %.913, <8 x float> zeroinitializer)
+  %.918 = insertelement <8 x float> poison, float %.873, i32 0
+  %.919 = shufflevector <8 x float> %.918, <8 x float> poison, <8 x i32> zeroinitializer
+  %.920 = fsub <8 x float> %.917, %.919
+  %.921 = fcmp ogt <8 x float> splat (float 0xC06601E680000000), %.920
+  %.922 = select <8 x i1> %.921, <8 x float> splat (float 0xC06601E680000000), <8 x float> %.920
+  %.923 = fcmp olt <8 x float> splat (float 0x4056400000000000), %.922
+  %.924 = select <8 x i1> %.923, <8 x float> splat (float 0x4056400000000000), <8 x float> %.922
+  %.925 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.924, <8 x float> splat (float 0x3FE7154760000000), <8 x float> splat (float 0x4168000FE0000000))
+  %.926 = fsub <8 x float> %.925, splat (float 0x4168000FE0000000)
+  %.927 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.926, <8 x float> splat (float 0xBFF62E4000000000), <8 x float> %.924)
+  %.928 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.926, <8 x float> splat (float 0xBEC7F7D1C0000000), <8 x float> %.927)
+  %.929 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.928, <8 x float> splat (float 0x3EF6A50760000000), <8 x float> splat (float 0x3F31239740000000))
+  %.930 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.929, <8 x float> %.928, <8 x float> splat (float 0x3F65558AC0000000))
+  %.931 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.930, <8 x float> %.928, <8 x float> splat (float 0x3F95554920000000))
+  %.932 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.931, <8 x float> %.928, <8 x float> splat (float 0x3FBFFFFFC0000000))
+  %.933 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.932, <8 x float> %.928, <8 x float> splat (float 0x3FE0000000000000))
+  %.934 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.933, <8 x float> %.928, <8 x float> splat (float 0x3FF0000000000000))
+  %.935 = bitcast <8 x float> %.925 to <8 x i32>
+  %.936 = shl <8 x i32> %.935, splat (i32 23)
+  %.937 = bitcast <8 x i32> %.936 to <8 x float>
+  %.938 = fmul <8 x float> %.934, %.937
+  %.939 = fmul <8 x float> %.938, %.938
+  %.940 = mul i64 %.99, %.869
+  %.941 = add i64 %.940, %.906
+  %.942 = getelementptr float, ptr %.139, i64 %.941
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.939, ptr align 4 %.942, <8 x i1> %.913)
+  %.943 = add nsw i64 %.906, 8
+  store i64 %.943, ptr %i2_2
   br label %i2_test_2
 i2_end_2:
-  br label %endif_5
-endif_5:
-  %.908 = add nsw i64 %.833, 1
-  store i64 %.908, ptr %s_3
+  br label %endif_6
+endif_6:
+  %.944 = add nsw i64 %.869, 1
+  store i64 %.944, ptr %s_3
   br label %s_test_3
 s_end_3:
   store i64 0, ptr %s_4
   br label %s_test_4
 s_test_4:
-  %.909 = load i64, ptr %s_4
-  %.910 = icmp slt i64 %.909, %.642
-  br i1 %.910, label %s_body_4, label %s_end_4
+  %.945 = load i64, ptr %s_4
+  %.946 = icmp slt i64 %.945, %.642
+  br i1 %.946, label %s_body_4, label %s_end_4
 s_body_4:
   store float 0x0000000000000000, ptr %sum
   store double 0x0000000000000000, ptr %carry
-  %.911 = icmp slt i64 0, %T
-  br i1 %.911, label %then_6, label %endif_6
-then_6:
+  %.947 = icmp slt i64 0, %T
+  br i1 %.947, label %then_7, label %endif_7
+then_7:
   store i64 0, ptr %run_4
   br label %run_test_4
 run_test_4:
-  %.912 = load i64, ptr %run_4
-  %.913 = icmp slt i64 %.912, %T
-  br i1 %.913, label %run_body_4, label %run_end_4
+  %.948 = load i64, ptr %run_4
+  %.949 = icmp slt i64 %.948, %T
+  br i1 %.949, label %run_body_4, label %run_end_4
 run_body_4:
-  %.914 = mul i64 -1, %.912
-  %.915 = add i64 %T, %.914
-  %.916 = call i64 @llvm.smin.i64(i64 %.915, i64 4096)
+  %.950 = mul i64 -1, %.948
+  %.951 = add i64 %T, %.950
+  %.952 = call i64 @llvm.smin.i64(i64 %.951, i64 4096)
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_1
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_2
-  %.917 = and i64 %.916, 31
-  %.918 = mul i64 -1, %.917
-  %.919 = add i64 %.912, %.916
-  %.920 = add i64 %.919, %.918
-  store i64 %.912, ptr %k_4
+  %.953 = and i64 %.952, 31
+  %.954 = mul i64 -1, %.953
+  %.955 = add i64 %.948, %.952
+  %.956 = add i64 %.955, %.954
+  store i64 %.948, ptr %k_4
   br label %k_test_3
 k_test_3:
-  %.921 = load i64, ptr %k_4
-  %.922 = icmp slt i64 %.921, %.920
-  br i1 %.922, label %k_body_3, label %k_end_3
+  %.957 = load i64, ptr %k_4
+  %.958 = icmp slt i64 %.957, %.956
+  br i1 %.958, label %k_body_3, label %k_end_3
 k_body_3:
-  %.923 = mul i64 %.99, %.909
-  %.924 = add i64 %.923, %.921
-  %.925 = getelementptr float, ptr %.139, i64 %.924
-  %.926 = load <32 x float>, ptr %.925, align 4
-  %.927 = load <32 x float>, ptr %sum_1
-  %.928 = fadd <32 x float> %.927, %.926
-  store <32 x float> %.928, ptr %sum_1
-  %.929 = add nsw i64 %.921, 32
-  store i64 %.929, ptr %k_4
+  %.959 = mul i64 %.99, %.945
+  %.960 = add i64 %.959, %.957
+  %.961 = getelementptr float, ptr %.139, i64 %.960
+  %.962 = load <32 x float>, ptr %.961, align 4
+  %.963 = load <32 x float>, ptr %sum_1
+  %.964 = fadd <32 x float> %.963, %.962
+  store <32 x float> %.964, ptr %sum_1
+  %.965 = add nsw i64 %.957, 32
+  store i64 %.965, ptr %k_4
   br label %k_test_3
 k_end_3:
-  %.930 = add i64 %.912, %.916
-  store i64 %.920, ptr %k_5
+  %.966 = add i64 %.948, %.952
+  store i64 %.956, ptr %k_5
   br label %k_test_4
 k_test_4:
-  %.931 = load i64, ptr %k_5
-  %.932 = icmp slt i64 %.931, %.930
-  br i1 %.932, label %k_body_4, label %k_end_4
+  %.967 = load i64, ptr %k_5
+  %.968 = icmp slt i64 %.967, %.966
+  br i1 %.968, label %k_body_4, label %k_end_4
 k_body_4:
-  %.933 = mul i64 -1, %.931
-  %.934 = add i64 %.933, %.912
-  %.935 = add i64 %.934, %.916
-  %.936 = trunc i64 %.935 to i32
-  %.937 = insertelement <8 x i32> poison, i32 %.936, i32 0
-  %.938 = shufflevector <8 x i32> %.937, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.939 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.938
-  %.940 = mul i64 %.99, %.909
-  %.941 = add i64 %.940, %.931
-  %.942 = getelementptr float, ptr %.139, i64 %.941
-  %.943 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.942, <8 x i1> %.939, <8 x float> zeroinitializer)
-  %.944 = load <8 x float>, ptr %sum_2
-  %.945 = fadd <8 x float> %.944, %.943
-  %.946 = load <8 x float>, ptr %sum_2
-  %.947 = select <8 x i1> %.939, <8 x float> %.945, <8 x float> %.946
-  store <8 x float> %.947, ptr %sum_2
-  %.948 = add nsw i64 %.931, 8
-  store i64 %.948, ptr %k_5
+  %.969 = mul i64 -1, %.967
+  %.970 = add i64 %.969, %.948
+  %.971 = add i64 %.970, %.952
+  %.972 = trunc i64 %.971 to i32
+  %.973 = insertelement <8 x i32> poison, i32 %.972, i32 0
+  %.974 = shufflevector <8 x i32> %.973, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.975 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.974
+  %.976 = mul i64 %.99, %.945
+  %.977 = add i64 %.976, %.967
+  %.978 = getelementptr float, ptr %.139, i64 %.977
+  %.979 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.978, <8 x i1> %.975, <8 x float> zeroinitializer)
+  %.980 = load <8 x float>, ptr %sum_2
+  %.981 = fadd <8 x float> %.980, %.979
+  %.982 = load <8 x float>, ptr %sum_2
+  %.983 = select <8 x i1> %.975, <8 x float> %.981, <8 x float> %.982
+  store <8 x float> %.983, ptr %sum_2
+  %.984 = add nsw i64 %.967, 8
+  store i64 %.984, ptr %k_5
   br label %k_test_4
 k_end_4:
-  %.949 = load <32 x float>, ptr %sum_1
-  %.950 = load <32 x float>, ptr %sum_1
-  %.951 = shufflevector <32 x float> %.949, <32 x float> %.950, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.952 = load <32 x float>, ptr %sum_1
-  %.953 = load <32 x float>, ptr %sum_1
-  %.954 = shufflevector <32 x float> %.952, <32 x float> %.953, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.955 = fadd <16 x float> %.951, %.954
-  %.956 = shufflevector <16 x float> %.955, <16 x float> %.955, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.957 = shufflevector <16 x float> %.955, <16 x float> %.955, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.958 = fadd <8 x float> %.956, %.957
-  %.959 = load <8 x float>, ptr %sum_2
-  %.960 = fadd <8 x float> %.958, %.959
-  store <8 x float> %.960, ptr %sum_2
-  %.961 = load <8 x float>, ptr %sum_2
-  %.962 = load <8 x float>, ptr %sum_2
-  %.963 = shufflevector <8 x float> %.961, <8 x float> %.962, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.964 = load <8 x float>, ptr %sum_2
-  %.965 = load <8 x float>, ptr %sum_2
-  %.966 = shufflevector <8 x float> %.964, <8 x float> %.965, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.967 = fadd <4 x float> %.963, %.966
-  %.968 = shufflevector <4 x float> %.967, <4 x float> %.967, <2 x i32> <i32 0, i32 1>
-  %.969 = shufflevector <4 x float> %.967, <4 x float> %.967, <2 x i32> <i32 2, i32 3>
-  %.970 = fadd <2 x float> %.968, %.969
-  %.971 = extractelement <2 x float> %.970, i32 0
-  %.972 = extractelement <2 x float> %.970, i32 1
-  %.973 = fadd float %.971, %.972
-  %.974 = load float, ptr %sum
-  %.975 = fadd float %.974, %.973
-  store float %.975, ptr %sum
-  %.976 = load float, ptr %sum
-  %.977 = fpext float %.976 to double
-  %.978 = load double, ptr %carry
-  %.979 = fadd double %.978, %.977
-  store double %.979, ptr %carry
+  %.985 = load <32 x float>, ptr %sum_1
+  %.986 = load <32 x float>, ptr %sum_1
+  %.987 = shufflevector <32 x float> %.985, <32 x float> %.986, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.988 = load <32 x float>, ptr %sum_1
+  %.989 = load <32 x float>, ptr %sum_1
+  %.990 = shufflevector <32 x float> %.988, <32 x float> %.989, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.991 = fadd <16 x float> %.987, %.990
+  %.992 = shufflevector <16 x float> %.991, <16 x float> %.991, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.993 = shufflevector <16 x float> %.991, <16 x float> %.991, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.994 = fadd <8 x float> %.992, %.993
+  %.995 = load <8 x float>, ptr %sum_2
+  %.996 = fadd <8 x float> %.994, %.995
+  store <8 x float> %.996, ptr %sum_2
+  %.997 = load <8 x float>, ptr %sum_2
+  %.998 = load <8 x float>, ptr %sum_2
+  %.999 = shufflevector <8 x float> %.997, <8 x float> %.998, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.1000 = load <8 x float>, ptr %sum_2
+  %.1001 = load <8 x float>, ptr %sum_2
+  %.1002 = shufflevector <8 x float> %.1000, <8 x float> %.1001, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.1003 = fadd <4 x float> %.999, %.1002
+  %.1004 = shufflevector <4 x float> %.1003, <4 x float> %.1003, <2 x i32> <i32 0, i32 1>
+  %.1005 = shufflevector <4 x float> %.1003, <4 x float> %.1003, <2 x i32> <i32 2, i32 3>
+  %.1006 = fadd <2 x float> %.1004, %.1005
+  %.1007 = extractelement <2 x float> %.1006, i32 0
+  %.1008 = extractelement <2 x float> %.1006, i32 1
+  %.1009 = fadd float %.1007, %.1008
+  %.1010 = load float, ptr %sum
+  %.1011 = fadd float %.1010, %.1009
+  store float %.1011, ptr %sum
+  %.1012 = load float, ptr %sum
+  %.1013 = fpext float %.1012 to double
+  %.1014 = load double, ptr %carry
+  %.1015 = fadd double %.1014, %.1013
+  store double %.1015, ptr %carry
   store float 0x0000000000000000, ptr %sum
-  %.980 = add nsw i64 %.912, 4096
-  store i64 %.980, ptr %run_4
+  %.1016 = add nsw i64 %.948, 4096
+  store i64 %.1016, ptr %run_4
   br label %run_test_4
 run_end_4:
-  br label %endif_6
-endif_6:
-  %.981 = load double, ptr %carry
-  %.982 = fptrunc double %.981 to float
-  %.983 = getelementptr float, ptr %.155, i64 %.909
-  store float %.982, ptr %.983, align 4
-  %.984 = add nsw i64 %.909, 1
-  store i64 %.984, ptr %s_4
+  br label %endif_7
+endif_7:
+  %.1017 = load double, ptr %carry
+  %.1018 = fptrunc double %.1017 to float
+  %.1019 = getelementptr float, ptr %.155, i64 %.945
+  store float %.1018, ptr %.1019, align 4
+  %.1020 = add nsw i64 %.945, 1
+  store i64 %.1020, ptr %s_4
   br label %s_test_4
 s_end_4:
   store i64 0, ptr %slab
   br label %slab_test
 slab_test:
-  %.985 = load i64, ptr %slab
-  %.986 = icmp slt i64 %.985, %.20
-  br i1 %.986, label %slab_body, label %slab_end
+  %.1021 = load i64, ptr %slab
+  %.1022 = icmp slt i64 %.1021, %.20
+  br i1 %.1022, label %slab_body, label %slab_end
 slab_body:
-  %.987 = mul i64 %.33, %.985
-  %.988 = mul i64 -1, %.987
-  %.989 = add i64 %T, %.988
-  %.990 = call i64 @llvm.smin.i64(i64 %.33, i64 %.989)
-  %.991 = icmp sle i64 64, %.985
-  %.1000 = and i64 %.985, 63
-  br i1 %.991, label %then_7, label %endif_7
-then_7:
-  %.992 = icmp eq i64 %.985, 64
-  br i1 %.992, label %then_8, label %endif_8
+  %.1023 = mul i64 %.33, %.1021
+  %.1024 = mul i64 -1, %.1023
+  %.1025 = add i64 %T, %.1024
+  %.1026 = call i64 @llvm.smin.i64(i64 %.33, i64 %.1025)
+  %.1027 = icmp sle i64 64, %.1021
+  %.1036 = and i64 %.1021, 63
+  br i1 %.1027, label %then_8, label %endif_8
 then_8:
-  %.993 = mul i64 64, %.642
+  %.1028 = icmp eq i64 %.1021, 64
+  br i1 %.1028, label %then_9, label %endif_9
+then_9:
+  %.1029 = mul i64 64, %.642
   store i64 0, ptr %i_1
   br label %i_test_1
 i_test_1:
-  %.994 = load i64, ptr %i_1
-  %.995 = icmp slt i64 %.994, %.993
-  br i1 %.995, label %i_body_1, label %i_end_1
+  %.1030 = load i64, ptr %i_1
+  %.1031 = icmp slt i64 %.1030, %.1029
+  br i1 %.1031, label %i_body_1, label %i_end_1
 i_body_1:
-  %.996 = insertelement <16 x double> poison, double 0x0000000000000000, i32 0
-  %.997 = shufflevector <16 x double> %.996, <16 x double> poison, <16 x i32> zeroinitializer
-  %.998 = getelementptr double, ptr %.191, i64 %.994
-  store <16 x double> %.997, ptr %.998, align 8
-  %.999 = add nsw i64 %.994, 16
-  store i64 %.999, ptr %i_1
+  %.1032 = insertelement <16 x double> poison, double 0x0000000000000000, i32 0
+  %.1033 = shufflevector <16 x double> %.1032, <16 x double> poison, <16 x i32> zeroinitializer
+  %.1034 = getelementptr double, ptr %.191, i64 %.1030
+  store <16 x double> %.1033, ptr %.1034, align 8
+  %.1035 = add nsw i64 %.1030, 16
+  store i64 %.1035, ptr %i_1
   br label %i_test_1
 i_end_1:
-  br label %endif_8
-endif_8:
-  %.1001 = icmp eq i64 %.1000, 0
-  %.1004 = icmp eq i64 %.985, %.1003
-  %.1005 = or i1 %.1001, %.1004
-  br i1 %.1005, label %then_9, label %endif_9
-then_9:
-  %.1006 = mul i64 64, %.642
+  br label %endif_9
+endif_9:
+  %.1037 = icmp eq i64 %.1036, 0
+  %.1040 = icmp eq i64 %.1021, %.1039
+  %.1041 = or i1 %.1037, %.1040
+  br i1 %.1041, label %then_10, label %endif_10
+then_10:
+  %.1042 = mul i64 64, %.642
   store i64 0, ptr %i_2
   br label %i_test_2
 i_test_2:
-  %.1007 = load i64, ptr %i_2
-  %.1008 = icmp slt i64 %.1007, %.1006
-  br i1 %.1008, label %i_body_2, label %i_end_2
+  %.1043 = load i64, ptr %i_2
+  %.1044 = icmp slt i64 %.1043, %.1042
+  br i1 %.1044, label %i_body_2, label %i_end_2
 i_body_2:
-  %.1009 = getelementptr double, ptr %.191, i64 %.1007
-  %.1010 = load <16 x double>, ptr %.1009, align 8
-  %.1011 = getelementptr float, ptr %.179, i64 %.1007
-  %.1012 = load <16 x float>, ptr %.1011, align 4
-  %.1013 = fpext <16 x float> %.1012 to <16 x double>
-  %.1014 = fadd <16 x double> %.1010, %.1013
-  %.1015 = getelementptr double, ptr %.191, i64 %.1007
-  store <16 x double> %.1014, ptr %.1015, align 8
-  %.1016 = add nsw i64 %.1007, 16
-  store i64 %.1016, ptr %i_2
+  %.1045 = getelementptr double, ptr %.191, i64 %.1043
+  %.1046 = load <16 x double>, ptr %.1045, align 8
+  %.1047 = getelementptr float, ptr %.179, i64 %.1043
+  %.1048 = load <16 x float>, ptr %.1047, align 4
+  %.1049 = fpext <16 x float> %.1048 to <16 x double>
+  %.1050 = fadd <16 x double> %.1046, %.1049
+  %.1051 = getelementptr double, ptr %.191, i64 %.1043
+  store <16 x double> %.1050, ptr %.1051, align 8
+  %.1052 = add nsw i64 %.1043, 16
+  store i64 %.1052, ptr %i_2
   br label %i_test_2
 i_end_2:
   store i64 0, ptr %i_3
   br label %i_test_3
 i_test_3:
-  %.1017 = load i64, ptr %i_3
-  %.1018 = icmp slt i64 %.1017, %.1006
-  br i1 %.1018, label %i_body_3, label %i_end_3
+  %.1053 = load i64, ptr %i_3
+  %.1054 = icmp slt i64 %.1053, %.1042
+  br i1 %.1054, label %i_body_3, label %i_end_3
 i_body_3:
-  %.1019 = insertelement <16 x float> poison, float 0x0000000000000000, i32 0
-  %.1020 = shufflevector <16 x float> %.1019, <16 x float> poison, <16 x i32> zeroinitializer
-  %.1021 = getelementptr float, ptr %.179, i64 %.1017
-  store <16 x float> %.1020, ptr %.1021, align 4
-  %.1022 = add nsw i64 %.1017, 16
-  store i64 %.1022, ptr %i_3
+  %.1055 = insertelement <16 x float> poison, float 0x0000000000000000, i32 0
+  %.1056 = shufflevector <16 x float> %.1055, <16 x float> poison, <16 x i32> zeroinitializer
+  %.1057 = getelementptr float, ptr %.179, i64 %.1053
+  store <16 x float> %.1056, ptr %.1057, align 4
+  %.1058 = add nsw i64 %.1053, 16
+  store i64 %.1058, ptr %i_3
   br label %i_test_3
 i_end_3:
-  br label %endif_9
-endif_9:
-  %.1023 = icmp eq i64 %.985, %.1003
-  br i1 %.1023, label %then_10, label %endif_10
-then_10:
-  %.1024 = mul i64 64, %.642
+  br label %endif_10
+endif_10:
+  %.1059 = icmp eq i64 %.1021, %.1039
+  br i1 %.1059, label %then_11, label %endif_11
+then_11:
+  %.1060 = mul i64 64, %.642
   store i64 0, ptr %i_4
   br label %i_test_4
 i_test_4:
-  %.1025 = load i64, ptr %i_4
-  %.1026 = icmp slt i64 %.1025, %.1024
-  br i1 %.1026, label %i_body_4, label %i_end_4
+  %.1061 = load i64, ptr %i_4
+  %.1062 = icmp slt i64 %.1061, %.1060
+  br i1 %.1062, label %i_body_4, label %i_end_4
 i_body_4:
-  %.1027 = getelementptr double, ptr %.191, i64 %.1025
-  %.1028 = load <16 x double>, ptr %.1027, align 8
-  %.1029 = fptrunc <16 x double> %.1028 to <16 x float>
-  %.1030 = getelementptr float, ptr %.179, i64 %.1025
-  store <16 x float> %.1029, ptr %.1030, align 4
-  %.1031 = add nsw i64 %.1025, 16
-  store i64 %.1031, ptr %i_4
+  %.1063 = getelementptr double, ptr %.191, i64 %.1061
+  %.1064 = load <16 x double>, ptr %.1063, align 8
+  %.1065 = fptrunc <16 x double> %.1064 to <16 x float>
+  %.1066 = getelementptr float, ptr %.179, i64 %.1061
+  store <16 x float> %.1065, ptr %.1066, align 4
+  %.1067 = add nsw i64 %.1061, 16
+  store i64 %.1067, ptr %i_4
   br label %i_test_4
 i_end_4:
-  br label %endif_10
-endif_10:
-  br label %endif_7
-endif_7:
-  %.1032 = icmp eq i64 %.985, 0
-  %.1033 = xor i1 %.1032, true
-  %.1034 = zext i1 %.1033 to i64
-  %.1035 = icmp eq i64 %.985, %.1003
-  %.1036 = icmp eq i64 %.645, 0
-  %.1037 = select i1 %.1036, i64 0, i64 7
-  %.1038 = select i1 %.1036, i64 1, i64 %.645
-  %.1039 = udiv i64 %.1037, %.1038
-  %.1040 = add i64 %.1039, 1
-  %.1041 = add i64 %.645, -1
-  %.1042 = call i64 @llvm.smin.i64(i64 %.1041, i64 1)
-  %.1043 = mul i64 4, %.1042
-  %.1044 = call i64 @llvm.smin.i64(i64 %.1040, i64 %.1043)
-  %.1080 = ashr i64 %.990, 3
+  br label %endif_11
+endif_11:
+  br label %endif_8
+endif_8:
+  %.1068 = icmp eq i64 %.1021, 0
+  %.1069 = xor i1 %.1068, true
+  %.1070 = zext i1 %.1069 to i64
+  %.1071 = icmp eq i64 %.1021, %.1039
+  %.1072 = icmp eq i64 %.645, 0
+  %.1073 = select i1 %.1072, i64 0, i64 7
+  %.1074 = select i1 %.1072, i64 1, i64 %.645
+  %.1075 = udiv i64 %.1073, %.1074
+  %.1076 = add i64 %.1075, 1
+  %.1077 = add i64 %.645, -1
+  %.1078 = call i64 @llvm.smin.i64(i64 %.1077, i64 1)
+  %.1079 = mul i64 4, %.1078
+  %.1080 = call i64 @llvm.smin.i64(i64 %.1076, i64 %.1079)
+  %.1116 = ashr i64 %.1026, 3
   store i64 0, ptr %panel_3
   br label %panel_test_3
 panel_test_3:
-  %.1045 = load i64, ptr %panel_3
-  %.1046 = icmp slt i64 %.1045, 4
-  br i1 %.1046, label %panel_body_3, label %panel_end_3
+  %.1081 = load i64, ptr %panel_3
+  %.1082 = icmp slt i64 %.1081, 4
+  br i1 %.1082, label %panel_body_3, label %panel_end_3
 panel_body_3:
   store i64 0, ptr %block_1
   br label %block_test_1
 block_test_1:
-  %.1047 = load i64, ptr %block_1
-  %.1048 = icmp slt i64 %.1047, %.645
-  br i1 %.1048, label %block_body_1, label %block_end_1
+  %.1083 = load i64, ptr %block_1
+  %.1084 = icmp slt i64 %.1083, %.645
+  br i1 %.1084, label %block_body_1, label %block_end_1
 block_body_1:
-  %.1049 = mul i64 -6, %.1047
-  %.1050 = add i64 %.642, %.1049
-  %.1051 = call i64 @llvm.smin.i64(i64 %.1050, i64 6)
-  br i1 %.1035, label %then_11, label %endif_11
-then_11:
+  %.1085 = mul i64 -6, %.1083
+  %.1086 = add i64 %.642, %.1085
+  %.1087 = call i64 @llvm.smin.i64(i64 %.1086, i64 6)
+  br i1 %.1071, label %then_12, label %endif_12
+then_12:
   store i64 0, ptr %s_5
   br label %s_test_5
 s_test_5:
-  %.1052 = load i64, ptr %s_5
-  %.1053 = icmp slt i64 %.1052, %.1051
-  br i1 %.1053, label %s_body_5, label %s_end_5
+  %.1088 = load i64, ptr %s_5
+  %.1089 = icmp slt i64 %.1088, %.1087
+  br i1 %.1089, label %s_body_5, label %s_end_5
 s_body_5:
-  %.1054 = mul i64 384, %.198
-  %.1055 = mul i64 %.669, %.205
-  %.1056 = mul i64 64, %.639
-  %.1057 = mul i64 16, %.1045
-  %.1058 = mul i64 384, %.1047
-  %.1059 = mul i64 64, %.1052
-  %.1060 = add i64 %.1054, %.1055
-  %.1061 = add i64 %.1060, %.1056
-  %.1062 = add i64 %.1061, %.1057
-  %.1063 = add i64 %.1062, %.1058
-  %.1064 = add i64 %.1063, %.1059
-  %.1065 = getelementptr float, ptr %matmul, i64 %.1064
-  call void @llvm.prefetch.p0(ptr %.1065, i32 0, i32 2, i32 1)
-  %.1066 = add nsw i64 %.1052, 1
-  store i64 %.1066, ptr %s_5
+  %.1090 = mul i64 384, %.198
+  %.1091 = mul i64 %.669, %.205
+  %.1092 = mul i64 64, %.639
+  %.1093 = mul i64 16, %.1081
+  %.1094 = mul i64 384, %.1083
+  %.1095 = mul i64 64, %.1088
+  %.1096 = add i64 %.1090, %.1091
+  %.1097 = add i64 %.1096, %.1092
+  %.1098 = add i64 %.1097, %.1093
+  %.1099 = add i64 %.1098, %.1094
+  %.1100 = add i64 %.1099, %.1095
+  %.1101 = getelementptr float, ptr %matmul, i64 %.1100
+  call void @llvm.prefetch.p0(ptr %.1101, i32 0, i32 2, i32 1)
+  %.1102 = add nsw i64 %.1088, 1
+  store i64 %.1102, ptr %s_5
   br label %s_test_5
 s_end_5:
-  br label %endif_11
-endif_11:
-  %.1067 = icmp eq i64 %.1051, 6
-  br i1 %.1067, label %then_12, label %endif_12
-then_12:
-  %.1069 = mul i64 %.1068, %.1047
-  %.1070 = add i64 %.987, %.1069
-  %.1071 = getelementptr float, ptr %.139, i64 %.1070
-  %.1072 = mul i64 16, %.987
-  %.1073 = mul i64 %.623, %.1045
-  %.1074 = add i64 %.1072, %.1073
-  %.1075 = getelementptr float, ptr %.109, i64 %.1074
-  %.1076 = mul i64 16, %.1045
-  %.1077 = mul i64 384, %.1047
-  %.1078 = add i64 %.1076, %.1077
-  %.1079 = getelementptr float, ptr %.179, i64 %.1078
-  %.1081 = mul i64 16, %.1080
-  %.1082 = mul i64 %.1081, %.1044
-  %.1083 = mul i64 %.1082, %.1047
-  call void @"texpr.block.f32.6x16.body"(ptr %.1071, i64 %.99, ptr %.1075, ptr %.1079, i64 64, i64 %.1083, i64 0, i64 %.1051, i64 %.990, i64 %.1034)
   br label %endif_12
 endif_12:
-  %.1084 = icmp slt i64 %.1051, 6
-  br i1 %.1084, label %then_13, label %endif_13
+  %.1103 = icmp eq i64 %.1087, 6
+  br i1 %.1103, label %then_13, label %endif_13
 then_13:
-  %.1085 = mul i64 %.1068, %.1047
-  %.1086 = add i64 %.987, %.1085
-  %.1087 = getelementptr float, ptr %.139, i64 %.1086
-  %.1088 = mul i64 16, %.987
-  %.1089 = mul i64 %.623, %.1045
-  %.1090 = add i64 %.1088, %.1089
-  %.1091 = getelementptr float, ptr %.109, i64 %.1090
-  %.1092 = mul i64 16, %.1045
-  %.1093 = mul i64 384, %.1047
-  %.1094 = add i64 %.1092, %.1093
-  %.1095 = getelementptr float, ptr %.179, i64 %.1094
-  %.1096 = mul i64 16, %.1080
-  %.1097 = mul i64 %.1096, %.1044
-  %.1098 = mul i64 %.1097, %.1047
-  call void @"texpr.block.f32.1-5x16.ahead.body"(ptr %.1087, i64 %.99, ptr %.1091, ptr %.1095, i64 64, i64 %.1098, i64 0, i64 %.1051, i64 %.990, i64 %.1034)
+  %.1105 = mul i64 %.1104, %.1083
+  %.1106 = add i64 %.1023, %.1105
+  %.1107 = getelementptr float, ptr %.139, i64 %.1106
+  %.1108 = mul i64 16, %.1023
+  %.1109 = mul i64 %.623, %.1081
+  %.1110 = add i64 %.1108, %.1109
+  %.1111 = getelementptr float, ptr %.109, i64 %.1110
+  %.1112 = mul i64 16, %.1081
+  %.1113 = mul i64 384, %.1083
+  %.1114 = add i64 %.1112, %.1113
+  %.1115 = getelementptr float, ptr %.179, i64 %.1114
+  %.1117 = mul i64 16, %.1116
+  %.1118 = mul i64 %.1117, %.1080
+  %.1119 = mul i64 %.1118, %.1083
+  call void @"texpr.block.f32.6x16.body"(ptr %.1107, i64 %.99, ptr %.1111, ptr %.1115, i64 64, i64 %.1119, i64 0, i64 %.1087, i64 %.1026, i64 %.1070)
   br label %endif_13
 endif_13:
-  br i1 %.1035, label %then_14, label %endif_14
+  %.1120 = icmp slt i64 %.1087, 6
+  br i1 %.1120, label %then_14, label %endif_14
 then_14:
+  %.1121 = mul i64 %.1104, %.1083
+  %.1122 = add i64 %.1023, %.1121
+  %.1123 = getelementptr float, ptr %.139, i64 %.1122
+  %.1124 = mul i64 16, %.1023
+  %.1125 = mul i64 %.623, %.1081
+  %.1126 = add i64 %.1124, %.1125
+  %.1127 = getelementptr float, ptr %.109, i64 %.1126
+  %.1128 = mul i64 16, %.1081
+  %.1129 = mul i64 384, %.1083
+  %.1130 = add i64 %.1128, %.1129
+  %.1131 = getelementptr float, ptr %.179, i64 %.1130
+  %.1132 = mul i64 16, %.1116
+  %.1133 = mul i64 %.1132, %.1080
+  %.1134 = mul i64 %.1133, %.1083
+  call void @"texpr.block.f32.1-5x16.ahead.body"(ptr %.1123, i64 %.99, ptr %.1127, ptr %.1131, i64 64, i64 %.1134, i64 0, i64 %.1087, i64 %.1026, i64 %.1070)
+  br label %endif_14
+endif_14:
+  br i1 %.1071, label %then_15, label %endif_15
+then_15:
   store i64 0, ptr %s_6
   br label %s_test_6
 s_test_6:
-  %.1099 = load i64, ptr %s_6
-  %.1100 = icmp slt i64 %.1099, %.1051
-  br i1 %.1100, label %s_body_6, label %s_end_6
+  %.1135 = load i64, ptr %s_6
+  %.1136 = icmp slt i64 %.1135, %.1087
+  br i1 %.1136, label %s_body_6, label %s_end_6
 s_body_6:
-  %.1101 = icmp slt i64 0, %T
-  %.1102 = mul i64 6, %.1047
-  %.1103 = add i64 %.1102, %.1099
-  %.1104 = getelementptr float, ptr %.155, i64 %.1103
-  %.1105 = load float, ptr %.1104, align 4
+  %.1137 = icmp slt i64 0, %T
+  %.1138 = mul i64 6, %.1083
+  %.1139 = add i64 %.1138, %.1135
+  %.1140 = getelementptr float, ptr %.155, i64 %.1139
+  %.1141 = load float, ptr %.1140, align 4
   store i64 0, ptr %i2_3
   br label %i2_test_3
 i2_test_3:
-  %.1106 = load i64, ptr %i2_3
-  %.1107 = icmp slt i64 %.1106, 16
-  br i1 %.1107, label %i2_body_3, label %i2_end_3
+  %.1142 = load i64, ptr %i2_3
+  %.1143 = icmp slt i64 %.1142, 16
+  br i1 %.1143, label %i2_body_3, label %i2_end_3
 i2_body_3:
-  %.1108 = mul i64 16, %.1045
-  %.1109 = mul i64 384, %.1047
-  %.1110 = mul i64 64, %.1099
-  %.1111 = add i64 %.1108, %.1109
-  %.1112 = add i64 %.1111, %.1110
-  %.1113 = add i64 %.1112, %.1106
-  %.1114 = getelementptr float, ptr %.179, i64 %.1113
-  %.1115 = load <16 x float>, ptr %.1114, align 4
-  %.1116 = insertelement <16 x float> poison, float %.1105, i32 0
-  %.1117 = shufflevector <16 x float> %.1116, <16 x float> poison, <16 x i32> zeroinitializer
-  %.1118 = fdiv <16 x float> %.1115, %.1117
-  %.1119 = insertelement <16 x i1> poison, i1 %.1101, i32 0
-  %.1120 = shufflevector <16 x i1> %.1119, <16 x i1> poison, <16 x i32> zeroinitializer
-  %.1121 = select <16 x i1> %.1120, <16 x float> %.1118, <16 x float> splat (float 0x0000000000000000)
-  %.1122 = mul i64 384, %.198
-  %.1123 = mul i64 %.669, %.205
-  %.1124 = mul i64 64, %.639
-  %.1125 = mul i64 16, %.1045
-  %.1126 = mul i64 384, %.1047
-  %.1127 = mul i64 64, %.1099
-  %.1128 = add i64 %.1122, %.1123
-  %.1129 = add i64 %.1128, %.1124
-  %.1130 = add i64 %.1129, %.1125
-  %.1131 = add i64 %.1130, %.1126
-  %.1132 = add i64 %.1131, %.1127
-  %.1133 = add i64 %.1132, %.1106
-  %.1134 = getelementptr float, ptr %matmul, i64 %.1133
-  store <16 x float> %.1121, ptr %.1134, align 4
-  %.1135 = add nsw i64 %.1106, 16
-  store i64 %.1135, ptr %i2_3
+  %.1144 = mul i64 16, %.1081
+  %.1145 = mul i64 384, %.1083
+  %.1146 = mul i64 64, %.1135
+  %.1147 = add i64 %.1144, %.1145
+  %.1148 = add i64 %.1147, %.1146
+  %.1149 = add i64 %.1148, %.1142
+  %.1150 = getelementptr float, ptr %.179, i64 %.1149
+  %.1151 = load <16 x float>, ptr %.1150, align 4
+  %.1152 = insertelement <16 x float> poison, float %.1141, i32 0
+  %.1153 = shufflevector <16 x float> %.1152, <16 x float> poison, <16 x i32> zeroinitializer
+  %.1154 = fdiv <16 x float> %.1151, %.1153
+  %.1155 = insertelement <16 x i1> poison, i1 %.1137, i32 0
+  %.1156 = shufflevector <16 x i1> %.1155, <16 x i1> poison, <16 x i32> zeroinitializer
+  %.1157 = select <16 x i1> %.1156, <16 x float> %.1154, <16 x float> splat (float 0x0000000000000000)
+  %.1158 = mul i64 384, %.198
+  %.1159 = mul i64 %.669, %.205
+  %.1160 = mul i64 64, %.639
+  %.1161 = mul i64 16, %.1081
+  %.1162 = mul i64 384, %.1083
+  %.1163 = mul i64 64, %.1135
+  %.1164 = add i64 %.1158, %.1159
+  %.1165 = add i64 %.1164, %.1160
+  %.1166 = add i64 %.1165, %.1161
+  %.1167 = add i64 %.1166, %.1162
+  %.1168 = add i64 %.1167, %.1163
+  %.1169 = add i64 %.1168, %.1142
+  %.1170 = getelementptr float, ptr %matmul, i64 %.1169
+  store <16 x float> %.1157, ptr %.1170, align 4
+  %.1171 = add nsw i64 %.1142, 16
+  store i64 %.1171, ptr %i2_3
   br label %i2_test_3
 i2_end_3:
-  %.1136 = add nsw i64 %.1099, 1
-  store i64 %.1136, ptr %s_6
+  %.1172 = add nsw i64 %.1135, 1
+  store i64 %.1172, ptr %s_6
   br label %s_test_6
 s_end_6:
-  br label %endif_14
-endif_14:
-  %.1137 = add nsw i64 %.1047, 1
-  store i64 %.1137, ptr %block_1
+  br label %endif_15
+endif_15:
+  %.1173 = add nsw i64 %.1083, 1
+  store i64 %.1173, ptr %block_1
   br label %block_test_1
 block_end_1:
-  %.1138 = add nsw i64 %.1045, 1
-  store i64 %.1138, ptr %panel_3
+  %.1174 = add nsw i64 %.1081, 1
+  store i64 %.1174, ptr %panel_3
   br label %panel_test_3
 panel_end_3:
-  %.1139 = add nsw i64 %.985, 1
-  store i64 %.1139, ptr %slab
+  %.1175 = add nsw i64 %.1021, 1
+  store i64 %.1175, ptr %slab
   br label %slab_test
 slab_end:
-  %.1140 = add nsw i64 %.637, 1
-  store i64 %.1140, ptr %step
+  %.1176 = add nsw i64 %.637, 1
+  store i64 %.1176, ptr %step
   br label %step_test
 step_end:
-  %.1141 = add nsw i64 %.192, 1
-  store i64 %.1141, ptr %task
+  %.1177 = add nsw i64 %.192, 1
+  store i64 %.1177, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -3477,6 +3527,7 @@ define internal void @"attention_scores.body"(ptr noalias %q, ptr noalias %k, pt
   %panel_1 = alloca i64
   %block = alloca i64
   %s = alloca i64
+  %at = alloca i64
   %s_1 = alloca i64
   %t_3 = alloca i64
   %t_4 = alloca i64
@@ -4230,7 +4281,7 @@ panel_body_1:
   %.620 = mul i64 -16, %.618
   %.621 = add i64 %.156, %.620
   %.622 = call i64 @llvm.smin.i64(i64 %.621, i64 16)
-  %.673 = and i64 %.622, 15
+  %.696 = and i64 %.622, 15
   store i64 0, ptr %block
   br label %block_test
 block_test:
@@ -4265,134 +4316,170 @@ s_body:
   store i64 %.644, ptr %s
   br label %s_test
 s_end:
-  %.645 = icmp eq i64 %.627, 6
+  %.645 = icmp eq i64 %.618, 0
   br i1 %.645, label %then_2, label %endif_2
 then_2:
   %.647 = mul i64 384, %.165
-  %.648 = mul i64 %.646, %.173
-  %.649 = mul i64 384, %.623
-  %.650 = add i64 %.647, %.648
-  %.651 = add i64 %.650, %.649
-  %.652 = getelementptr float, ptr %q, i64 %.651
-  %.653 = mul i64 1024, %.618
-  %.654 = getelementptr float, ptr %.146, i64 %.653
-  %.655 = getelementptr float, ptr %.136, i64 0
-  %.656 = mul i64 128, %.615
-  %.657 = mul i64 %.656, %.623
-  call void @"texpr.block.f32.6x16.body"(ptr %.652, i64 64, ptr %.654, ptr %.655, i64 16, i64 %.657, i64 0, i64 %.627, i64 64, i64 %.604)
+  %.648 = mul i64 64, %.168
+  %.649 = mul i64 %.646, %.173
+  %.650 = mul i64 384, %.623
+  %.651 = add i64 %.647, %.648
+  %.652 = add i64 %.651, %.649
+  %.653 = add i64 %.652, %.650
+  %.654 = mul i64 384, %.165
+  %.655 = mul i64 64, %.168
+  %.656 = mul i64 %.646, %.173
+  %.657 = mul i64 384, %.623
+  %.658 = add i64 %.654, %.655
+  %.659 = add i64 %.658, %.656
+  %.660 = add i64 %.659, %.657
+  %.661 = add i64 %.660, 383
+  %.662 = add i64 %.653, 1024
+  %.663 = add i64 %.661, 1
+  %.664 = call i64 @llvm.smin.i64(i64 %.662, i64 %.663)
+  store i64 %.653, ptr %at
+  br label %at_test
+at_test:
+  %.665 = load i64, ptr %at
+  %.666 = icmp slt i64 %.665, %.664
+  br i1 %.666, label %at_body, label %at_end
+at_body:
+  %.667 = getelementptr float, ptr %q, i64 %.665
+  call void @llvm.prefetch.p0(ptr %.667, i32 0, i32 2, i32 1)
+  %.668 = add nsw i64 %.665, 16
+  store i64 %.668, ptr %at
+  br label %at_test
+at_end:
   br label %endif_2
 endif_2:
-  %.658 = icmp slt i64 %.627, 6
-  br i1 %.658, label %then_3, label %endif_3
+  %.669 = icmp eq i64 %.627, 6
+  br i1 %.669, label %then_3, label %endif_3
 then_3:
-  %.659 = mul i64 384, %.165
-  %.660 = mul i64 %.646, %.173
-  %.661 = mul i64 384, %.623
-  %.662 = add i64 %.659, %.660
-  %.663 = add i64 %.662, %.661
-  %.664 = getelementptr float, ptr %q, i64 %.663
-  %.665 = mul i64 1024, %.618
-  %.666 = getelementptr float, ptr %.146, i64 %.665
-  %.667 = getelementptr float, ptr %.136, i64 0
-  %.668 = mul i64 128, %.615
-  %.669 = mul i64 %.668, %.623
-  call void @"texpr.block.f32.1-5x16.ahead.body"(ptr %.664, i64 64, ptr %.666, ptr %.667, i64 16, i64 %.669, i64 0, i64 %.627, i64 64, i64 %.604)
+  %.670 = mul i64 384, %.165
+  %.671 = mul i64 %.646, %.173
+  %.672 = mul i64 384, %.623
+  %.673 = add i64 %.670, %.671
+  %.674 = add i64 %.673, %.672
+  %.675 = getelementptr float, ptr %q, i64 %.674
+  %.676 = mul i64 1024, %.618
+  %.677 = getelementptr float, ptr %.146, i64 %.676
+  %.678 = getelementptr float, ptr %.136, i64 0
+  %.679 = mul i64 128, %.615
+  %.680 = mul i64 %.679, %.623
+  call void @"texpr.block.f32.6x16.body"(ptr %.675, i64 64, ptr %.677, ptr %.678, i64 16, i64 %.680, i64 0, i64 %.627, i64 64, i64 %.604)
   br label %endif_3
 endif_3:
+  %.681 = icmp slt i64 %.627, 6
+  br i1 %.681, label %then_4, label %endif_4
+then_4:
+  %.682 = mul i64 384, %.165
+  %.683 = mul i64 %.646, %.173
+  %.684 = mul i64 384, %.623
+  %.685 = add i64 %.682, %.683
+  %.686 = add i64 %.685, %.684
+  %.687 = getelementptr float, ptr %q, i64 %.686
+  %.688 = mul i64 1024, %.618
+  %.689 = getelementptr float, ptr %.146, i64 %.688
+  %.690 = getelementptr float, ptr %.136, i64 0
+  %.691 = mul i64 128, %.615
+  %.692 = mul i64 %.691, %.623
+  call void @"texpr.block.f32.1-5x16.ahead.body"(ptr %.687, i64 64, ptr %.689, ptr %.690, i64 16, i64 %.692, i64 0, i64 %.627, i64 64, i64 %.604)
+  br label %endif_4
+endif_4:
   store i64 0, ptr %s_1
   br label %s_test_1
 s_test_1:
-  %.670 = load i64, ptr %s_1
-  %.671 = icmp slt i64 %.670, %.627
-  br i1 %.671, label %s_body_1, label %s_end_1
+  %.693 = load i64, ptr %s_1
+  %.694 = icmp slt i64 %.693, %.627
+  br i1 %.694, label %s_body_1, label %s_end_1
 s_body_1:
-  %.672 = icmp slt i64 0, %.622
-  br i1 %.672, label %then_4, label %endif_4
-then_4:
-  %.674 = mul i64 -1, %.673
-  %.675 = add i64 %.622, %.674
+  %.695 = icmp slt i64 0, %.622
+  br i1 %.695, label %then_5, label %endif_5
+then_5:
+  %.697 = mul i64 -1, %.696
+  %.698 = add i64 %.622, %.697
   store i64 0, ptr %t_3
   br label %t_test_3
 t_test_3:
-  %.676 = load i64, ptr %t_3
-  %.677 = icmp slt i64 %.676, %.675
-  br i1 %.677, label %t_body_3, label %t_end_3
+  %.699 = load i64, ptr %t_3
+  %.700 = icmp slt i64 %.699, %.698
+  br i1 %.700, label %t_body_3, label %t_end_3
 t_body_3:
-  %.678 = mul i64 16, %.670
-  %.679 = add i64 %.678, %.676
-  %.680 = getelementptr float, ptr %.136, i64 %.679
-  %.681 = load <16 x float>, ptr %.680, align 4
-  %.682 = fmul <16 x float> %.681, splat (float 0x3FC0000000000000)
-  %.683 = mul i64 16, %.153
-  %.684 = mul i64 %.630, %.165
-  %.685 = mul i64 %.631, %.173
-  %.686 = mul i64 16, %.618
-  %.687 = mul i64 %.630, %.623
-  %.688 = mul i64 %T, %.670
-  %.689 = add i64 %.683, %.684
-  %.690 = add i64 %.689, %.685
-  %.691 = add i64 %.690, %.686
-  %.692 = add i64 %.691, %.687
-  %.693 = add i64 %.692, %.688
-  %.694 = add i64 %.693, %.676
-  %.695 = getelementptr float, ptr %scores, i64 %.694
-  store <16 x float> %.682, ptr %.695, align 4
-  %.696 = add nsw i64 %.676, 16
-  store i64 %.696, ptr %t_3
+  %.701 = mul i64 16, %.693
+  %.702 = add i64 %.701, %.699
+  %.703 = getelementptr float, ptr %.136, i64 %.702
+  %.704 = load <16 x float>, ptr %.703, align 4
+  %.705 = fmul <16 x float> %.704, splat (float 0x3FC0000000000000)
+  %.706 = mul i64 16, %.153
+  %.707 = mul i64 %.630, %.165
+  %.708 = mul i64 %.631, %.173
+  %.709 = mul i64 16, %.618
+  %.710 = mul i64 %.630, %.623
+  %.711 = mul i64 %T, %.693
+  %.712 = add i64 %.706, %.707
+  %.713 = add i64 %.712, %.708
+  %.714 = add i64 %.713, %.709
+  %.715 = add i64 %.714, %.710
+  %.716 = add i64 %.715, %.711
+  %.717 = add i64 %.716, %.699
+  %.718 = getelementptr float, ptr %scores, i64 %.717
+  store <16 x float> %.705, ptr %.718, align 4
+  %.719 = add nsw i64 %.699, 16
+  store i64 %.719, ptr %t_3
   br label %t_test_3
 t_end_3:
-  store i64 %.675, ptr %t_4
+  store i64 %.698, ptr %t_4
   br label %t_test_4
 t_test_4:
-  %.697 = load i64, ptr %t_4
-  %.698 = icmp slt i64 %.697, %.622
-  br i1 %.698, label %t_body_4, label %t_end_4
+  %.720 = load i64, ptr %t_4
+  %.721 = icmp slt i64 %.720, %.622
+  br i1 %.721, label %t_body_4, label %t_end_4
 t_body_4:
-  %.699 = mul i64 -1, %.697
-  %.700 = add i64 %.622, %.699
-  %.701 = trunc i64 %.700 to i32
-  %.702 = insertelement <8 x i32> poison, i32 %.701, i32 0
-  %.703 = shufflevector <8 x i32> %.702, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.704 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.703
-  %.705 = mul i64 16, %.670
-  %.706 = add i64 %.705, %.697
-  %.707 = getelementptr float, ptr %.136, i64 %.706
-  %.708 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.707, <8 x i1> %.704, <8 x float> zeroinitializer)
-  %.709 = fmul <8 x float> %.708, splat (float 0x3FC0000000000000)
-  %.710 = mul i64 16, %.153
-  %.711 = mul i64 %.630, %.165
-  %.712 = mul i64 %.631, %.173
-  %.713 = mul i64 16, %.618
-  %.714 = mul i64 %.630, %.623
-  %.715 = mul i64 %T, %.670
-  %.716 = add i64 %.710, %.711
-  %.717 = add i64 %.716, %.712
-  %.718 = add i64 %.717, %.713
-  %.719 = add i64 %.718, %.714
-  %.720 = add i64 %.719, %.715
-  %.721 = add i64 %.720, %.697
-  %.722 = getelementptr float, ptr %scores, i64 %.721
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.709, ptr align 4 %.722, <8 x i1> %.704)
-  %.723 = add nsw i64 %.697, 8
-  store i64 %.723, ptr %t_4
+  %.722 = mul i64 -1, %.720
+  %.723 = add i64 %.622, %.722
+  %.724 = trunc i64 %.723 to i32
+  %.725 = insertelement <8 x i32> poison, i32 %.724, i32 0
+  %.726 = shufflevector <8 x i32> %.725, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.727 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.726
+  %.728 = mul i64 16, %.693
+  %.729 = add i64 %.728, %.720
+  %.730 = getelementptr float, ptr %.136, i64 %.729
+  %.731 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.730, <8 x i1> %.727, <8 x float> zeroinitializer)
+  %.732 = fmul <8 x float> %.731, splat (float 0x3FC0000000000000)
+  %.733 = mul i64 16, %.153
+  %.734 = mul i64 %.630, %.165
+  %.735 = mul i64 %.631, %.173
+  %.736 = mul i64 16, %.618
+  %.737 = mul i64 %.630, %.623
+  %.738 = mul i64 %T, %.693
+  %.739 = add i64 %.733, %.734
+  %.740 = add i64 %.739, %.735
+  %.741 = add i64 %.740, %.736
+  %.742 = add i64 %.741, %.737
+  %.743 = add i64 %.742, %.738
+  %.744 = add i64 %.743, %.720
+  %.745 = getelementptr float, ptr %scores, i64 %.744
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.732, ptr align 4 %.745, <8 x i1> %.727)
+  %.746 = add nsw i64 %.720, 8
+  store i64 %.746, ptr %t_4
   br label %t_test_4
 t_end_4:
-  br label %endif_4
-endif_4:
-  %.724 = add nsw i64 %.670, 1
-  store i64 %.724, ptr %s_1
+  br label %endif_5
+endif_5:
+  %.747 = add nsw i64 %.693, 1
+  store i64 %.747, ptr %s_1
   br label %s_test_1
 s_end_1:
-  %.725 = add nsw i64 %.623, 1
-  store i64 %.725, ptr %block
+  %.748 = add nsw i64 %.623, 1
+  store i64 %.748, ptr %block
   br label %block_test
 block_end:
-  %.726 = add nsw i64 %.618, 1
-  store i64 %.726, ptr %panel_1
+  %.749 = add nsw i64 %.618, 1
+  store i64 %.749, ptr %panel_1
   br label %panel_test_1
 panel_end_1:
-  %.727 = add nsw i64 %.147, 1
-  store i64 %.727, ptr %task
+  %.750 = add nsw i64 %.147, 1
+  store i64 %.750, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -4483,106 +4570,115 @@ k_body:
   %.29 = load <32 x float>, ptr %max_2
   %.30 = fcmp ogt <32 x float> %.29, %.28
   %.31 = select <32 x i1> %.30, <32 x float> %.29, <32 x float> %.28
-  %.32 = fcmp uno <32 x float> %.29, %.29
-  %.33 = select <32 x i1> %.32, <32 x float> %.29, <32 x float> %.31
-  store <32 x float> %.33, ptr %max_2
-  %.34 = add nsw i64 %.21, 32
-  store i64 %.34, ptr %k
+  %.32 = freeze <32 x float> %.31
+  %.33 = fcmp uno <32 x float> %.29, %.29
+  %.34 = select <32 x i1> %.33, <32 x float> %.29, <32 x float> %.32
+  store <32 x float> %.34, ptr %max_2
+  %.35 = add nsw i64 %.21, 32
+  store i64 %.35, ptr %k
   br label %k_test
 k_end:
   store i64 %.20, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.35 = load i64, ptr %k_1
-  %.36 = icmp slt i64 %.35, %T
-  br i1 %.36, label %k_body_1, label %k_end_1
+  %.36 = load i64, ptr %k_1
+  %.37 = icmp slt i64 %.36, %T
+  br i1 %.37, label %k_body_1, label %k_end_1
 k_body_1:
-  %.37 = mul i64 -1, %.35
-  %.38 = add i64 %T, %.37
-  %.39 = trunc i64 %.38 to i32
-  %.40 = insertelement <8 x i32> poison, i32 %.39, i32 0
-  %.41 = shufflevector <8 x i32> %.40, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.42 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.41
-  %.43 = mul i64 %T, %.10
-  %.44 = mul i64 %T, %.14
-  %.45 = add i64 %.43, %.44
-  %.46 = add i64 %.45, %.35
-  %.47 = getelementptr float, ptr %scores, i64 %.46
-  %.48 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.47, <8 x i1> %.42, <8 x float> zeroinitializer)
-  %.49 = load <8 x float>, ptr %max_3
-  %.50 = fcmp ogt <8 x float> %.49, %.48
-  %.51 = select <8 x i1> %.50, <8 x float> %.49, <8 x float> %.48
-  %.52 = fcmp uno <8 x float> %.49, %.49
-  %.53 = select <8 x i1> %.52, <8 x float> %.49, <8 x float> %.51
-  %.54 = load <8 x float>, ptr %max_3
-  %.55 = select <8 x i1> %.42, <8 x float> %.53, <8 x float> %.54
-  store <8 x float> %.55, ptr %max_3
-  %.56 = add nsw i64 %.35, 8
-  store i64 %.56, ptr %k_1
+  %.38 = mul i64 -1, %.36
+  %.39 = add i64 %T, %.38
+  %.40 = trunc i64 %.39 to i32
+  %.41 = insertelement <8 x i32> poison, i32 %.40, i32 0
+  %.42 = shufflevector <8 x i32> %.41, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.43 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.42
+  %.44 = mul i64 %T, %.10
+  %.45 = mul i64 %T, %.14
+  %.46 = add i64 %.44, %.45
+  %.47 = add i64 %.46, %.36
+  %.48 = getelementptr float, ptr %scores, i64 %.47
+  %.49 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.48, <8 x i1> %.43, <8 x float> zeroinitializer)
+  %.50 = load <8 x float>, ptr %max_3
+  %.51 = fcmp ogt <8 x float> %.50, %.49
+  %.52 = select <8 x i1> %.51, <8 x float> %.50, <8 x float> %.49
+  %.53 = freeze <8 x float> %.52
+  %.54 = fcmp uno <8 x float> %.50, %.50
+  %.55 = select <8 x i1> %.54, <8 x float> %.50, <8 x float> %.53
+  %.56 = load <8 x float>, ptr %max_3
+  %.57 = select <8 x i1> %.43, <8 x float> %.55, <8 x float> %.56
+  store <8 x float> %.57, ptr %max_3
+  %.58 = add nsw i64 %.36, 8
+  store i64 %.58, ptr %k_1
   br label %k_test_1
 k_end_1:
-  %.57 = load <32 x float>, ptr %max_2
-  %.58 = load <32 x float>, ptr %max_2
-  %.59 = shufflevector <32 x float> %.57, <32 x float> %.58, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.59 = load <32 x float>, ptr %max_2
   %.60 = load <32 x float>, ptr %max_2
-  %.61 = load <32 x float>, ptr %max_2
-  %.62 = shufflevector <32 x float> %.60, <32 x float> %.61, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.63 = fcmp ogt <16 x float> %.59, %.62
-  %.64 = select <16 x i1> %.63, <16 x float> %.59, <16 x float> %.62
-  %.65 = fcmp uno <16 x float> %.59, %.59
-  %.66 = select <16 x i1> %.65, <16 x float> %.59, <16 x float> %.64
-  %.67 = shufflevector <16 x float> %.66, <16 x float> %.66, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.68 = shufflevector <16 x float> %.66, <16 x float> %.66, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.69 = fcmp ogt <8 x float> %.67, %.68
-  %.70 = select <8 x i1> %.69, <8 x float> %.67, <8 x float> %.68
-  %.71 = fcmp uno <8 x float> %.67, %.67
-  %.72 = select <8 x i1> %.71, <8 x float> %.67, <8 x float> %.70
-  %.73 = load <8 x float>, ptr %max_3
-  %.74 = fcmp ogt <8 x float> %.72, %.73
-  %.75 = select <8 x i1> %.74, <8 x float> %.72, <8 x float> %.73
-  %.76 = fcmp uno <8 x float> %.72, %.72
-  %.77 = select <8 x i1> %.76, <8 x float> %.72, <8 x float> %.75
-  store <8 x float> %.77, ptr %max_3
-  %.78 = load <8 x float>, ptr %max_3
-  %.79 = load <8 x float>, ptr %max_3
-  %.80 = shufflevector <8 x float> %.78, <8 x float> %.79, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.81 = load <8 x float>, ptr %max_3
-  %.82 = load <8 x float>, ptr %max_3
-  %.83 = shufflevector <8 x float> %.81, <8 x float> %.82, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.84 = fcmp ogt <4 x float> %.80, %.83
-  %.85 = select <4 x i1> %.84, <4 x float> %.80, <4 x float> %.83
-  %.86 = fcmp uno <4 x float> %.80, %.80
-  %.87 = select <4 x i1> %.86, <4 x float> %.80, <4 x float> %.85
-  %.88 = shufflevector <4 x float> %.87, <4 x float> %.87, <2 x i32> <i32 0, i32 1>
-  %.89 = shufflevector <4 x float> %.87, <4 x float> %.87, <2 x i32> <i32 2, i32 3>
-  %.90 = fcmp ogt <2 x float> %.88, %.89
-  %.91 = select <2 x i1> %.90, <2 x float> %.88, <2 x float> %.89
-  %.92 = fcmp uno <2 x float> %.88, %.88
-  %.93 = select <2 x i1> %.92, <2 x float> %.88, <2 x float> %.91
-  %.94 = extractelement <2 x float> %.93, i32 0
-  %.95 = extractelement <2 x float> %.93, i32 1
-  %.96 = fcmp ogt float %.94, %.95
-  %.97 = select i1 %.96, float %.94, float %.95
-  %.98 = fcmp uno float %.94, %.94
-  %.99 = select i1 %.98, float %.94, float %.97
-  %.100 = load float, ptr %max_1
-  %.101 = fcmp ogt float %.100, %.99
-  %.102 = select i1 %.101, float %.100, float %.99
-  %.103 = fcmp uno float %.100, %.100
-  %.104 = select i1 %.103, float %.100, float %.102
-  store float %.104, ptr %max_1
+  %.61 = shufflevector <32 x float> %.59, <32 x float> %.60, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.62 = load <32 x float>, ptr %max_2
+  %.63 = load <32 x float>, ptr %max_2
+  %.64 = shufflevector <32 x float> %.62, <32 x float> %.63, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.65 = fcmp ogt <16 x float> %.61, %.64
+  %.66 = select <16 x i1> %.65, <16 x float> %.61, <16 x float> %.64
+  %.67 = freeze <16 x float> %.66
+  %.68 = fcmp uno <16 x float> %.61, %.61
+  %.69 = select <16 x i1> %.68, <16 x float> %.61, <16 x float> %.67
+  %.70 = shufflevector <16 x float> %.69, <16 x float> %.69, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.71 = shufflevector <16 x float> %.69, <16 x float> %.69, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.72 = fcmp ogt <8 x float> %.70, %.71
+  %.73 = select <8 x i1> %.72, <8 x float> %.70, <8 x float> %.71
+  %.74 = freeze <8 x float> %.73
+  %.75 = fcmp uno <8 x float> %.70, %.70
+  %.76 = select <8 x i1> %.75, <8 x float> %.70, <8 x float> %.74
+  %.77 = load <8 x float>, ptr %max_3
+  %.78 = fcmp ogt <8 x float> %.76, %.77
+  %.79 = select <8 x i1> %.78, <8 x float> %.76, <8 x float> %.77
+  %.80 = freeze <8 x float> %.79
+  %.81 = fcmp uno <8 x float> %.76, %.76
+  %.82 = select <8 x i1> %.81, <8 x float> %.76, <8 x float> %.80
+  store <8 x float> %.82, ptr %max_3
+  %.83 = load <8 x float>, ptr %max_3
+  %.84 = load <8 x float>, ptr %max_3
+  %.85 = shufflevector <8 x float> %.83, <8 x float> %.84, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.86 = load <8 x float>, ptr %max_3
+  %.87 = load <8 x float>, ptr %max_3
+  %.88 = shufflevector <8 x float> %.86, <8 x float> %.87, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.89 = fcmp ogt <4 x float> %.85, %.88
+  %.90 = select <4 x i1> %.89, <4 x float> %.85, <4 x float> %.88
+  %.91 = freeze <4 x float> %.90
+  %.92 = fcmp uno <4 x float> %.85, %.85
+  %.93 = select <4 x i1> %.92, <4 x float> %.85, <4 x float> %.91
+  %.94 = shufflevector <4 x float> %.93, <4 x float> %.93, <2 x i32> <i32 0, i32 1>
+  %.95 = shufflevector <4 x float> %.93, <4 x float> %.93, <2 x i32> <i32 2, i32 3>
+  %.96 = fcmp ogt <2 x float> %.94, %.95
+  %.97 = select <2 x i1> %.96, <2 x float> %.94, <2 x float> %.95
+  %.98 = freeze <2 x float> %.97
+  %.99 = fcmp uno <2 x float> %.94, %.94
+  %.100 = select <2 x i1> %.99, <2 x float> %.94, <2 x float> %.98
+  %.101 = extractelement <2 x float> %.100, i32 0
+  %.102 = extractelement <2 x float> %.100, i32 1
+  %.103 = fcmp ogt float %.101, %.102
+  %.104 = select i1 %.103, float %.101, float %.102
+  %.105 = freeze float %.104
+  %.106 = fcmp uno float %.101, %.101
+  %.107 = select i1 %.106, float %.101, float %.105
+  %.108 = load float, ptr %max_1
+  %.109 = fcmp ogt float %.108, %.107
+  %.110 = select i1 %.109, float %.108, float %.107
+  %.111 = freeze float %.110
+  %.112 = fcmp uno float %.108, %.108
+  %.113 = select i1 %.112, float %.108, float %.111
+  store float %.113, ptr %max_1
   br label %endif
 endif:
-  %.105 = load float, ptr %max_1
-  %.106 = add i64 %.10, %.14
-  %.107 = getelementptr float, ptr %max, i64 %.106
-  store float %.105, ptr %.107, align 4
-  %.108 = add nsw i64 %.14, 1
-  store i64 %.108, ptr %i1
+  %.114 = load float, ptr %max_1
+  %.115 = add i64 %.10, %.14
+  %.116 = getelementptr float, ptr %max, i64 %.115
+  store float %.114, ptr %.116, align 4
+  %.117 = add nsw i64 %.14, 1
+  store i64 %.117, ptr %i1
   br label %i1_test
 i1_end:
-  %.109 = add nsw i64 %.8, 1
-  store i64 %.109, ptr %task
+  %.118 = add nsw i64 %.8, 1
+  store i64 %.118, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -6008,7 +6104,7 @@ define internal void @"attention_launch.body"(i64 %H, i64 %S, i64 %T, i64 %worke
   %.402 = mul i64 64, %T
   %.403 = call i64 @llvm.smax.i64(i64 %.402, i64 1)
   %.404 = mul i64 -1, %.403
-  %.405 = add i64 %.404, 262144
+  %.405 = add i64 %.404, 65536
   %.406 = freeze i64 %.405
   %.407 = mul i64 -6, %workers
   %.408 = mul i64 %H, %S

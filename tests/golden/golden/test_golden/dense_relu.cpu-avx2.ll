@@ -1796,6 +1796,7 @@ define internal void @"dense_relu_maximum.body"(ptr noalias %x, ptr noalias %w, 
   %panel_1 = alloca i64
   %block = alloca i64
   %i0 = alloca i64
+  %at = alloca i64
   %i0_1 = alloca i64
   %i1_2 = alloca i64
   %i1_3 = alloca i64
@@ -1976,6 +1977,9 @@ define internal void @"dense_relu_maximum.body"(ptr noalias %x, ptr noalias %w, 
   %.212 = freeze i64 %.211
   %.350 = mul i64 6, %N
   %.363 = mul i64 6, %K
+  %.370 = mul i64 5, %K
+  %.371 = add i64 %.370, -1
+  %.372 = freeze i64 %.371
   store i64 %first, ptr %task
   br label %task_test
 task_test:
@@ -2280,7 +2284,7 @@ run_end_1:
   %.335 = call i64 @llvm.smin.i64(i64 %.334, i64 1)
   %.336 = mul i64 4, %.335
   %.337 = call i64 @llvm.smin.i64(i64 %.333, i64 %.336)
-  %.378 = ashr i64 %.198, 3
+  %.403 = ashr i64 %.198, 3
   store i64 0, ptr %panel_1
   br label %panel_test_1
 panel_test_1:
@@ -2291,7 +2295,7 @@ panel_body_1:
   %.340 = mul i64 -16, %.338
   %.341 = add i64 %.182, %.340
   %.342 = call i64 @llvm.smin.i64(i64 %.341, i64 16)
-  %.403 = and i64 %.342, 15
+  %.428 = and i64 %.342, 15
   store i64 0, ptr %block
   br label %block_test
 block_test:
@@ -2328,178 +2332,213 @@ i0_body:
 i0_end:
   br label %endif_7
 endif_7:
-  %.362 = icmp eq i64 %.347, 6
+  %.362 = icmp eq i64 %.338, 0
   br i1 %.362, label %then_8, label %endif_8
 then_8:
   %.364 = mul i64 %.363, %.187
-  %.365 = mul i64 %.363, %.343
-  %.366 = add i64 %.364, %.195
-  %.367 = add i64 %.366, %.365
-  %.368 = getelementptr float, ptr %x, i64 %.367
-  %.369 = mul i64 16, %.198
-  %.370 = mul i64 %.369, %.338
-  %.371 = getelementptr float, ptr %.172, i64 %.370
-  %.372 = mul i64 16, %.338
-  %.373 = mul i64 96, %.192
-  %.374 = mul i64 %.373, %.343
-  %.375 = add i64 %.372, %.374
-  %.376 = getelementptr float, ptr %.153, i64 %.375
-  %.377 = mul i64 16, %.192
-  %.379 = mul i64 16, %.378
-  %.380 = mul i64 %.379, %.337
-  %.381 = mul i64 %.380, %.343
-  call void @"texpr.block.f32.6x16.body"(ptr %.368, i64 %K, ptr %.371, ptr %.376, i64 %.377, i64 %.381, i64 0, i64 %.347, i64 %.198, i64 %.325)
+  %.365 = mul i64 %K, %.190
+  %.366 = mul i64 %.363, %.343
+  %.367 = add i64 %.364, %.365
+  %.368 = add i64 %.367, %.195
+  %.369 = add i64 %.368, %.366
+  %.373 = mul i64 %.363, %.187
+  %.374 = mul i64 %K, %.190
+  %.375 = mul i64 %.363, %.343
+  %.376 = add i64 %.372, %.373
+  %.377 = add i64 %.376, %.374
+  %.378 = add i64 %.377, %.195
+  %.379 = add i64 %.378, %.198
+  %.380 = add i64 %.379, %.375
+  %.381 = add i64 %.369, 1024
+  %.382 = add i64 %.380, 1
+  %.383 = call i64 @llvm.smin.i64(i64 %.381, i64 %.382)
+  store i64 %.369, ptr %at
+  br label %at_test
+at_test:
+  %.384 = load i64, ptr %at
+  %.385 = icmp slt i64 %.384, %.383
+  br i1 %.385, label %at_body, label %at_end
+at_body:
+  %.386 = getelementptr float, ptr %x, i64 %.384
+  call void @llvm.prefetch.p0(ptr %.386, i32 0, i32 2, i32 1)
+  %.387 = add nsw i64 %.384, 16
+  store i64 %.387, ptr %at
+  br label %at_test
+at_end:
   br label %endif_8
 endif_8:
-  %.382 = icmp slt i64 %.347, 6
-  br i1 %.382, label %then_9, label %endif_9
+  %.388 = icmp eq i64 %.347, 6
+  br i1 %.388, label %then_9, label %endif_9
 then_9:
-  %.383 = mul i64 %.363, %.187
-  %.384 = mul i64 %.363, %.343
-  %.385 = add i64 %.383, %.195
-  %.386 = add i64 %.385, %.384
-  %.387 = getelementptr float, ptr %x, i64 %.386
-  %.388 = mul i64 16, %.198
-  %.389 = mul i64 %.388, %.338
-  %.390 = getelementptr float, ptr %.172, i64 %.389
-  %.391 = mul i64 16, %.338
-  %.392 = mul i64 96, %.192
-  %.393 = mul i64 %.392, %.343
-  %.394 = add i64 %.391, %.393
-  %.395 = getelementptr float, ptr %.153, i64 %.394
-  %.396 = mul i64 16, %.192
-  %.397 = mul i64 16, %.378
-  %.398 = mul i64 %.397, %.337
+  %.389 = mul i64 %.363, %.187
+  %.390 = mul i64 %.363, %.343
+  %.391 = add i64 %.389, %.195
+  %.392 = add i64 %.391, %.390
+  %.393 = getelementptr float, ptr %x, i64 %.392
+  %.394 = mul i64 16, %.198
+  %.395 = mul i64 %.394, %.338
+  %.396 = getelementptr float, ptr %.172, i64 %.395
+  %.397 = mul i64 16, %.338
+  %.398 = mul i64 96, %.192
   %.399 = mul i64 %.398, %.343
-  call void @"texpr.block.f32.1-5x16.ahead.body"(ptr %.387, i64 %K, ptr %.390, ptr %.395, i64 %.396, i64 %.399, i64 0, i64 %.347, i64 %.198, i64 %.325)
+  %.400 = add i64 %.397, %.399
+  %.401 = getelementptr float, ptr %.153, i64 %.400
+  %.402 = mul i64 16, %.192
+  %.404 = mul i64 16, %.403
+  %.405 = mul i64 %.404, %.337
+  %.406 = mul i64 %.405, %.343
+  call void @"texpr.block.f32.6x16.body"(ptr %.393, i64 %K, ptr %.396, ptr %.401, i64 %.402, i64 %.406, i64 0, i64 %.347, i64 %.198, i64 %.325)
   br label %endif_9
 endif_9:
-  br i1 %.326, label %then_10, label %endif_10
+  %.407 = icmp slt i64 %.347, 6
+  br i1 %.407, label %then_10, label %endif_10
 then_10:
+  %.408 = mul i64 %.363, %.187
+  %.409 = mul i64 %.363, %.343
+  %.410 = add i64 %.408, %.195
+  %.411 = add i64 %.410, %.409
+  %.412 = getelementptr float, ptr %x, i64 %.411
+  %.413 = mul i64 16, %.198
+  %.414 = mul i64 %.413, %.338
+  %.415 = getelementptr float, ptr %.172, i64 %.414
+  %.416 = mul i64 16, %.338
+  %.417 = mul i64 96, %.192
+  %.418 = mul i64 %.417, %.343
+  %.419 = add i64 %.416, %.418
+  %.420 = getelementptr float, ptr %.153, i64 %.419
+  %.421 = mul i64 16, %.192
+  %.422 = mul i64 16, %.403
+  %.423 = mul i64 %.422, %.337
+  %.424 = mul i64 %.423, %.343
+  call void @"texpr.block.f32.1-5x16.ahead.body"(ptr %.412, i64 %K, ptr %.415, ptr %.420, i64 %.421, i64 %.424, i64 0, i64 %.347, i64 %.198, i64 %.325)
+  br label %endif_10
+endif_10:
+  br i1 %.326, label %then_11, label %endif_11
+then_11:
   store i64 0, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.400 = load i64, ptr %i0_1
-  %.401 = icmp slt i64 %.400, %.347
-  br i1 %.401, label %i0_body_1, label %i0_end_1
+  %.425 = load i64, ptr %i0_1
+  %.426 = icmp slt i64 %.425, %.347
+  br i1 %.426, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.402 = icmp slt i64 0, %.342
-  br i1 %.402, label %then_11, label %endif_11
-then_11:
-  %.404 = mul i64 -1, %.403
-  %.405 = add i64 %.342, %.404
+  %.427 = icmp slt i64 0, %.342
+  br i1 %.427, label %then_12, label %endif_12
+then_12:
+  %.429 = mul i64 -1, %.428
+  %.430 = add i64 %.342, %.429
   store i64 0, ptr %i1_2
   br label %i1_test_2
 i1_test_2:
-  %.406 = load i64, ptr %i1_2
-  %.407 = icmp slt i64 %.406, %.405
-  br i1 %.407, label %i1_body_2, label %i1_end_2
+  %.431 = load i64, ptr %i1_2
+  %.432 = icmp slt i64 %.431, %.430
+  br i1 %.432, label %i1_body_2, label %i1_end_2
 i1_body_2:
-  %.408 = mul i64 16, %.338
-  %.409 = mul i64 96, %.192
-  %.410 = mul i64 %.409, %.343
-  %.411 = mul i64 16, %.192
-  %.412 = mul i64 %.411, %.400
-  %.413 = add i64 %.408, %.410
-  %.414 = add i64 %.413, %.412
-  %.415 = add i64 %.414, %.406
-  %.416 = getelementptr float, ptr %.153, i64 %.415
-  %.417 = load <16 x float>, ptr %.416, align 4
-  %.418 = mul i64 16, %.179
-  %.419 = mul i64 16, %.338
-  %.420 = add i64 %.418, %.419
-  %.421 = add i64 %.420, %.406
-  %.422 = getelementptr float, ptr %bias, i64 %.421
-  %.423 = load <16 x float>, ptr %.422, align 4
-  %.424 = fadd <16 x float> %.417, %.423
-  %.425 = fcmp ogt <16 x float> splat (float 0x0000000000000000), %.424
-  %.426 = select <16 x i1> %.425, <16 x float> splat (float 0x0000000000000000), <16 x float> %.424
-  %.427 = mul i64 16, %.179
-  %.428 = mul i64 %.350, %.187
-  %.429 = mul i64 16, %.338
-  %.430 = mul i64 %.350, %.343
-  %.431 = mul i64 %N, %.400
-  %.432 = add i64 %.427, %.428
-  %.433 = add i64 %.432, %.429
-  %.434 = add i64 %.433, %.430
-  %.435 = add i64 %.434, %.431
-  %.436 = add i64 %.435, %.406
-  %.437 = getelementptr float, ptr %maximum, i64 %.436
-  store <16 x float> %.426, ptr %.437, align 4
-  %.438 = add nsw i64 %.406, 16
-  store i64 %.438, ptr %i1_2
+  %.433 = mul i64 16, %.338
+  %.434 = mul i64 96, %.192
+  %.435 = mul i64 %.434, %.343
+  %.436 = mul i64 16, %.192
+  %.437 = mul i64 %.436, %.425
+  %.438 = add i64 %.433, %.435
+  %.439 = add i64 %.438, %.437
+  %.440 = add i64 %.439, %.431
+  %.441 = getelementptr float, ptr %.153, i64 %.440
+  %.442 = load <16 x float>, ptr %.441, align 4
+  %.443 = mul i64 16, %.179
+  %.444 = mul i64 16, %.338
+  %.445 = add i64 %.443, %.444
+  %.446 = add i64 %.445, %.431
+  %.447 = getelementptr float, ptr %bias, i64 %.446
+  %.448 = load <16 x float>, ptr %.447, align 4
+  %.449 = fadd <16 x float> %.442, %.448
+  %.450 = fcmp ogt <16 x float> splat (float 0x0000000000000000), %.449
+  %.451 = select <16 x i1> %.450, <16 x float> splat (float 0x0000000000000000), <16 x float> %.449
+  %.452 = mul i64 16, %.179
+  %.453 = mul i64 %.350, %.187
+  %.454 = mul i64 16, %.338
+  %.455 = mul i64 %.350, %.343
+  %.456 = mul i64 %N, %.425
+  %.457 = add i64 %.452, %.453
+  %.458 = add i64 %.457, %.454
+  %.459 = add i64 %.458, %.455
+  %.460 = add i64 %.459, %.456
+  %.461 = add i64 %.460, %.431
+  %.462 = getelementptr float, ptr %maximum, i64 %.461
+  store <16 x float> %.451, ptr %.462, align 4
+  %.463 = add nsw i64 %.431, 16
+  store i64 %.463, ptr %i1_2
   br label %i1_test_2
 i1_end_2:
-  store i64 %.405, ptr %i1_3
+  store i64 %.430, ptr %i1_3
   br label %i1_test_3
 i1_test_3:
-  %.439 = load i64, ptr %i1_3
-  %.440 = icmp slt i64 %.439, %.342
-  br i1 %.440, label %i1_body_3, label %i1_end_3
+  %.464 = load i64, ptr %i1_3
+  %.465 = icmp slt i64 %.464, %.342
+  br i1 %.465, label %i1_body_3, label %i1_end_3
 i1_body_3:
-  %.441 = mul i64 -1, %.439
-  %.442 = add i64 %.342, %.441
-  %.443 = trunc i64 %.442 to i32
-  %.444 = insertelement <8 x i32> poison, i32 %.443, i32 0
-  %.445 = shufflevector <8 x i32> %.444, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.446 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.445
-  %.447 = mul i64 16, %.338
-  %.448 = mul i64 96, %.192
-  %.449 = mul i64 %.448, %.343
-  %.450 = mul i64 16, %.192
-  %.451 = mul i64 %.450, %.400
-  %.452 = add i64 %.447, %.449
-  %.453 = add i64 %.452, %.451
-  %.454 = add i64 %.453, %.439
-  %.455 = getelementptr float, ptr %.153, i64 %.454
-  %.456 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.455, <8 x i1> %.446, <8 x float> zeroinitializer)
-  %.457 = mul i64 16, %.179
-  %.458 = mul i64 16, %.338
-  %.459 = add i64 %.457, %.458
-  %.460 = add i64 %.459, %.439
-  %.461 = getelementptr float, ptr %bias, i64 %.460
-  %.462 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.461, <8 x i1> %.446, <8 x float> zeroinitializer)
-  %.463 = fadd <8 x float> %.456, %.462
-  %.464 = fcmp ogt <8 x float> splat (float 0x0000000000000000), %.463
-  %.465 = select <8 x i1> %.464, <8 x float> splat (float 0x0000000000000000), <8 x float> %.463
-  %.466 = mul i64 16, %.179
-  %.467 = mul i64 %.350, %.187
-  %.468 = mul i64 16, %.338
-  %.469 = mul i64 %.350, %.343
-  %.470 = mul i64 %N, %.400
-  %.471 = add i64 %.466, %.467
-  %.472 = add i64 %.471, %.468
-  %.473 = add i64 %.472, %.469
-  %.474 = add i64 %.473, %.470
-  %.475 = add i64 %.474, %.439
-  %.476 = getelementptr float, ptr %maximum, i64 %.475
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.465, ptr align 4 %.476, <8 x i1> %.446)
-  %.477 = add nsw i64 %.439, 8
-  store i64 %.477, ptr %i1_3
+  %.466 = mul i64 -1, %.464
+  %.467 = add i64 %.342, %.466
+  %.468 = trunc i64 %.467 to i32
+  %.469 = insertelement <8 x i32> poison, i32 %.468, i32 0
+  %.470 = shufflevector <8 x i32> %.469, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.471 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.470
+  %.472 = mul i64 16, %.338
+  %.473 = mul i64 96, %.192
+  %.474 = mul i64 %.473, %.343
+  %.475 = mul i64 16, %.192
+  %.476 = mul i64 %.475, %.425
+  %.477 = add i64 %.472, %.474
+  %.478 = add i64 %.477, %.476
+  %.479 = add i64 %.478, %.464
+  %.480 = getelementptr float, ptr %.153, i64 %.479
+  %.481 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.480, <8 x i1> %.471, <8 x float> zeroinitializer)
+  %.482 = mul i64 16, %.179
+  %.483 = mul i64 16, %.338
+  %.484 = add i64 %.482, %.483
+  %.485 = add i64 %.484, %.464
+  %.486 = getelementptr float, ptr %bias, i64 %.485
+  %.487 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.486, <8 x i1> %.471, <8 x float> zeroinitializer)
+  %.488 = fadd <8 x float> %.481, %.487
+  %.489 = fcmp ogt <8 x float> splat (float 0x0000000000000000), %.488
+  %.490 = select <8 x i1> %.489, <8 x float> splat (float 0x0000000000000000), <8 x float> %.488
+  %.491 = mul i64 16, %.179
+  %.492 = mul i64 %.350, %.187
+  %.493 = mul i64 16, %.338
+  %.494 = mul i64 %.350, %.343
+  %.495 = mul i64 %N, %.425
+  %.496 = add i64 %.491, %.492
+  %.497 = add i64 %.496, %.493
+  %.498 = add i64 %.497, %.494
+  %.499 = add i64 %.498, %.495
+  %.500 = add i64 %.499, %.464
+  %.501 = getelementptr float, ptr %maximum, i64 %.500
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.490, ptr align 4 %.501, <8 x i1> %.471)
+  %.502 = add nsw i64 %.464, 8
+  store i64 %.502, ptr %i1_3
   br label %i1_test_3
 i1_end_3:
-  br label %endif_11
-endif_11:
-  %.478 = add nsw i64 %.400, 1
-  store i64 %.478, ptr %i0_1
+  br label %endif_12
+endif_12:
+  %.503 = add nsw i64 %.425, 1
+  store i64 %.503, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
-  br label %endif_10
-endif_10:
-  %.479 = add nsw i64 %.343, 1
-  store i64 %.479, ptr %block
+  br label %endif_11
+endif_11:
+  %.504 = add nsw i64 %.343, 1
+  store i64 %.504, ptr %block
   br label %block_test
 block_end:
-  %.480 = add nsw i64 %.338, 1
-  store i64 %.480, ptr %panel_1
+  %.505 = add nsw i64 %.338, 1
+  store i64 %.505, ptr %panel_1
   br label %panel_test_1
 panel_end_1:
-  %.481 = add nsw i64 %.193, 1
-  store i64 %.481, ptr %slab
+  %.506 = add nsw i64 %.193, 1
+  store i64 %.506, ptr %slab
   br label %slab_test
 slab_end:
-  %.482 = add nsw i64 %.173, 1
-  store i64 %.482, ptr %task
+  %.507 = add nsw i64 %.173, 1
+  store i64 %.507, ptr %task
   br label %task_test
 task_end:
   ret void

@@ -6,9 +6,9 @@ define internal void @"kv_append_scatter_index1.body"(ptr noalias %position, ptr
   %task = alloca i64
   %b = alloca i64
   %s = alloca i64
-  %chosen = alloca <16 x i64>
   %s_1 = alloca i64
-  %chosen_1 = alloca <8 x i64>
+  %s_2 = alloca i64
+  %s_3 = alloca i64
   %.0 = add i64 %S, 31
   %.1 = freeze i64 %.0
   %.2 = ashr i64 %.1, 5
@@ -59,7 +59,7 @@ task_body:
   %.42 = mul i64 -1, %.41
   %.43 = add i64 %B, %.42
   %.44 = call i64 @llvm.smin.i64(i64 %.11, i64 %.43)
-  %.48 = and i64 %.36, 15
+  %.49 = and i64 %.36, 15
   store i64 0, ptr %b
   br label %b_test
 b_test:
@@ -68,19 +68,18 @@ b_test:
   br i1 %.46, label %b_body, label %b_end
 b_body:
   %.47 = icmp slt i64 0, %D
-  %.49 = mul i64 -1, %.48
-  %.50 = add i64 %.36, %.49
+  %.48 = xor i1 %.47, true
+  br i1 %.47, label %then, label %endif
+then:
+  %.50 = mul i64 -1, %.49
+  %.51 = add i64 %.36, %.50
   store i64 0, ptr %s
   br label %s_test
 s_test:
-  %.51 = load i64, ptr %s
-  %.52 = icmp slt i64 %.51, %.50
-  br i1 %.52, label %s_body, label %s_end
+  %.52 = load i64, ptr %s
+  %.53 = icmp slt i64 %.52, %.51
+  br i1 %.53, label %s_body, label %s_end
 s_body:
-  store <16 x i64> splat (i64 0), ptr %chosen
-  %.53 = xor i1 %.47, true
-  br i1 %.47, label %then, label %endif
-then:
   %.54 = add i64 %.41, %.45
   %.55 = getelementptr i32, ptr %position, i64 %.54
   %.56 = load i32, ptr %.55, align 4
@@ -88,7 +87,7 @@ then:
   %.58 = shufflevector <16 x i64> %.57, <16 x i64> poison, <16 x i32> zeroinitializer
   %.59 = mul <16 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7, i64 8, i64 9, i64 10, i64 11, i64 12, i64 13, i64 14, i64 15>, %.58
   %.60 = mul i64 32, %.33
-  %.61 = add i64 %.60, %.51
+  %.61 = add i64 %.60, %.52
   %.62 = insertelement <16 x i64> poison, i64 %.61, i32 0
   %.63 = shufflevector <16 x i64> %.62, <16 x i64> poison, <16 x i32> zeroinitializer
   %.64 = add <16 x i64> %.59, %.63
@@ -115,106 +114,140 @@ then_1:
   br label %endif_1
 endif_1:
   %.82 = select <16 x i1> %.79, <16 x i64> splat (i64 0), <16 x i64> %.74
-  store <16 x i64> %.82, ptr %chosen
-  br label %endif
-endif:
-  br i1 %.53, label %then_2, label %endif_2
-then_2:
-  store <16 x i64> splat (i64 0), ptr %chosen
-  br label %endif_2
-endif_2:
-  %.83 = load <16 x i64>, ptr %chosen
-  %.84 = mul i64 32, %.33
-  %.85 = mul i64 %S, %.41
-  %.86 = mul i64 %S, %.45
-  %.87 = add i64 %.84, %.85
-  %.88 = add i64 %.87, %.86
-  %.89 = add i64 %.88, %.51
-  %.90 = getelementptr i64, ptr %scatter_index1, i64 %.89
-  store <16 x i64> %.83, ptr %.90, align 8
-  %.91 = add nsw i64 %.51, 16
-  store i64 %.91, ptr %s
+  %.83 = mul i64 32, %.33
+  %.84 = mul i64 %S, %.41
+  %.85 = mul i64 %S, %.45
+  %.86 = add i64 %.83, %.84
+  %.87 = add i64 %.86, %.85
+  %.88 = add i64 %.87, %.52
+  %.89 = getelementptr i64, ptr %scatter_index1, i64 %.88
+  store <16 x i64> %.82, ptr %.89, align 8
+  %.90 = add nsw i64 %.52, 16
+  store i64 %.90, ptr %s
   br label %s_test
 s_end:
-  store i64 %.50, ptr %s_1
+  store i64 %.51, ptr %s_1
   br label %s_test_1
 s_test_1:
-  %.92 = load i64, ptr %s_1
-  %.93 = icmp slt i64 %.92, %.36
-  br i1 %.93, label %s_body_1, label %s_end_1
+  %.91 = load i64, ptr %s_1
+  %.92 = icmp slt i64 %.91, %.36
+  br i1 %.92, label %s_body_1, label %s_end_1
 s_body_1:
-  %.94 = mul i64 -1, %.92
-  %.95 = add i64 %.36, %.94
-  %.96 = trunc i64 %.95 to i32
-  %.97 = insertelement <8 x i32> poison, i32 %.96, i32 0
-  %.98 = shufflevector <8 x i32> %.97, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.99 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.98
-  store <8 x i64> splat (i64 0), ptr %chosen_1
-  %.100 = xor i1 %.47, true
-  br i1 %.47, label %then_3, label %endif_3
-then_3:
-  %.101 = add i64 %.41, %.45
-  %.102 = getelementptr i32, ptr %position, i64 %.101
-  %.103 = load i32, ptr %.102, align 4
-  %.104 = insertelement <8 x i64> poison, i64 1, i32 0
-  %.105 = shufflevector <8 x i64> %.104, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.106 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.105
-  %.107 = mul i64 32, %.33
-  %.108 = add i64 %.107, %.92
-  %.109 = insertelement <8 x i64> poison, i64 %.108, i32 0
-  %.110 = shufflevector <8 x i64> %.109, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.111 = add <8 x i64> %.106, %.110
-  %.112 = trunc <8 x i64> %.111 to <8 x i32>
-  %.113 = insertelement <8 x i32> poison, i32 %.103, i32 0
-  %.114 = shufflevector <8 x i32> %.113, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.115 = add <8 x i32> %.114, %.112
-  %.116 = sext <8 x i32> %.115 to <8 x i64>
-  %.117 = icmp slt <8 x i64> %.116, splat (i64 0)
-  %.118 = insertelement <8 x i64> poison, i64 %T, i32 0
-  %.119 = shufflevector <8 x i64> %.118, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.120 = add <8 x i64> %.116, %.119
-  %.121 = select <8 x i1> %.117, <8 x i64> %.120, <8 x i64> %.116
-  %.122 = icmp slt <8 x i64> %.121, splat (i64 0)
-  %.123 = insertelement <8 x i64> poison, i64 %T, i32 0
-  %.124 = shufflevector <8 x i64> %.123, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.125 = icmp sle <8 x i64> %.124, %.121
-  %.126 = or <8 x i1> %.122, %.125
-  %.127 = and <8 x i1> %.126, %.99
-  %.128 = call i1 @llvm.vector.reduce.or.v8i1(<8 x i1> %.127)
-  br i1 %.128, label %then_4, label %endif_4
-then_4:
-  %.129 = getelementptr i32, ptr %fault, i64 0
-  store i32 1, ptr %.129, align 4
-  br label %endif_4
-endif_4:
-  %.130 = select <8 x i1> %.126, <8 x i64> splat (i64 0), <8 x i64> %.121
-  store <8 x i64> %.130, ptr %chosen_1
-  br label %endif_3
-endif_3:
-  br i1 %.100, label %then_5, label %endif_5
-then_5:
-  store <8 x i64> splat (i64 0), ptr %chosen_1
-  br label %endif_5
-endif_5:
-  %.131 = load <8 x i64>, ptr %chosen_1
-  %.132 = mul i64 32, %.33
-  %.133 = mul i64 %S, %.41
-  %.134 = mul i64 %S, %.45
-  %.135 = add i64 %.132, %.133
-  %.136 = add i64 %.135, %.134
-  %.137 = add i64 %.136, %.92
-  %.138 = getelementptr i64, ptr %scatter_index1, i64 %.137
-  call void @llvm.masked.store.v8i64.p0(<8 x i64> %.131, ptr align 8 %.138, <8 x i1> %.99)
-  %.139 = add nsw i64 %.92, 8
-  store i64 %.139, ptr %s_1
+  %.93 = mul i64 -1, %.91
+  %.94 = add i64 %.36, %.93
+  %.95 = trunc i64 %.94 to i32
+  %.96 = insertelement <8 x i32> poison, i32 %.95, i32 0
+  %.97 = shufflevector <8 x i32> %.96, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.98 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.97
+  %.99 = add i64 %.41, %.45
+  %.100 = getelementptr i32, ptr %position, i64 %.99
+  %.101 = load i32, ptr %.100, align 4
+  %.102 = insertelement <8 x i64> poison, i64 1, i32 0
+  %.103 = shufflevector <8 x i64> %.102, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.104 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.103
+  %.105 = mul i64 32, %.33
+  %.106 = add i64 %.105, %.91
+  %.107 = insertelement <8 x i64> poison, i64 %.106, i32 0
+  %.108 = shufflevector <8 x i64> %.107, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.109 = add <8 x i64> %.104, %.108
+  %.110 = trunc <8 x i64> %.109 to <8 x i32>
+  %.111 = insertelement <8 x i32> poison, i32 %.101, i32 0
+  %.112 = shufflevector <8 x i32> %.111, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.113 = add <8 x i32> %.112, %.110
+  %.114 = sext <8 x i32> %.113 to <8 x i64>
+  %.115 = icmp slt <8 x i64> %.114, splat (i64 0)
+  %.116 = insertelement <8 x i64> poison, i64 %T, i32 0
+  %.117 = shufflevector <8 x i64> %.116, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.118 = add <8 x i64> %.114, %.117
+  %.119 = select <8 x i1> %.115, <8 x i64> %.118, <8 x i64> %.114
+  %.120 = icmp slt <8 x i64> %.119, splat (i64 0)
+  %.121 = insertelement <8 x i64> poison, i64 %T, i32 0
+  %.122 = shufflevector <8 x i64> %.121, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.123 = icmp sle <8 x i64> %.122, %.119
+  %.124 = or <8 x i1> %.120, %.123
+  %.125 = and <8 x i1> %.124, %.98
+  %.126 = call i1 @llvm.vector.reduce.or.v8i1(<8 x i1> %.125)
+  br i1 %.126, label %then_2, label %endif_2
+then_2:
+  %.127 = getelementptr i32, ptr %fault, i64 0
+  store i32 1, ptr %.127, align 4
+  br label %endif_2
+endif_2:
+  %.128 = select <8 x i1> %.124, <8 x i64> splat (i64 0), <8 x i64> %.119
+  %.129 = mul i64 32, %.33
+  %.130 = mul i64 %S, %.41
+  %.131 = mul i64 %S, %.45
+  %.132 = add i64 %.129, %.130
+  %.133 = add i64 %.132, %.131
+  %.134 = add i64 %.133, %.91
+  %.135 = getelementptr i64, ptr %scatter_index1, i64 %.134
+  call void @llvm.masked.store.v8i64.p0(<8 x i64> %.128, ptr align 8 %.135, <8 x i1> %.98)
+  %.136 = add nsw i64 %.91, 8
+  store i64 %.136, ptr %s_1
   br label %s_test_1
 s_end_1:
-  %.140 = add nsw i64 %.45, 1
-  store i64 %.140, ptr %b
+  br label %endif
+endif:
+  br i1 %.48, label %then_3, label %endif_3
+then_3:
+  %.137 = mul i64 -1, %.49
+  %.138 = add i64 %.36, %.137
+  store i64 0, ptr %s_2
+  br label %s_test_2
+s_test_2:
+  %.139 = load i64, ptr %s_2
+  %.140 = icmp slt i64 %.139, %.138
+  br i1 %.140, label %s_body_2, label %s_end_2
+s_body_2:
+  %.141 = insertelement <16 x i64> poison, i64 0, i32 0
+  %.142 = shufflevector <16 x i64> %.141, <16 x i64> poison, <16 x i32> zeroinitializer
+  %.143 = mul i64 32, %.33
+  %.144 = mul i64 %S, %.41
+  %.145 = mul i64 %S, %.45
+  %.146 = add i64 %.143, %.144
+  %.147 = add i64 %.146, %.145
+  %.148 = add i64 %.147, %.139
+  %.149 = getelementptr i64, ptr %scatter_index1, i64 %.148
+  store <16 x i64> %.142, ptr %.149, align 8
+  %.150 = add nsw i64 %.139, 16
+  store i64 %.150, ptr %s_2
+  br label %s_test_2
+s_end_2:
+  store i64 %.138, ptr %s_3
+  br label %s_test_3
+s_test_3:
+  %.151 = load i64, ptr %s_3
+  %.152 = icmp slt i64 %.151, %.36
+  br i1 %.152, label %s_body_3, label %s_end_3
+s_body_3:
+  %.153 = mul i64 -1, %.151
+  %.154 = add i64 %.36, %.153
+  %.155 = trunc i64 %.154 to i32
+  %.156 = insertelement <8 x i32> poison, i32 %.155, i32 0
+  %.157 = shufflevector <8 x i32> %.156, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.158 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.157
+  %.159 = insertelement <8 x i64> poison, i64 0, i32 0
+  %.160 = shufflevector <8 x i64> %.159, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.161 = mul i64 32, %.33
+  %.162 = mul i64 %S, %.41
+  %.163 = mul i64 %S, %.45
+  %.164 = add i64 %.161, %.162
+  %.165 = add i64 %.164, %.163
+  %.166 = add i64 %.165, %.151
+  %.167 = getelementptr i64, ptr %scatter_index1, i64 %.166
+  call void @llvm.masked.store.v8i64.p0(<8 x i64> %.160, ptr align 8 %.167, <8 x i1> %.158)
+  %.168 = add nsw i64 %.151, 8
+  store i64 %.168, ptr %s_3
+  br label %s_test_3
+s_end_3:
+  br label %endif_3
+endif_3:
+  %.169 = add nsw i64 %.45, 1
+  store i64 %.169, ptr %b
   br label %b_test
 b_end:
-  %.141 = add nsw i64 %.27, 1
-  store i64 %.141, ptr %task
+  %.170 = add nsw i64 %.27, 1
+  store i64 %.170, ptr %task
   br label %task_test
 task_end:
   ret void

@@ -63,10 +63,10 @@ define internal void @"softmax_div.body"(ptr noalias %x, ptr noalias %div, i64 %
   %.42 = mul i64 -1, %.41
   %.43 = add i64 %H, %.42
   %.44 = freeze i64 %.43
-  %.293 = and i64 %H, 15
-  %.294 = mul i64 -1, %.293
-  %.295 = add i64 %H, %.294
-  %.296 = freeze i64 %.295
+  %.302 = and i64 %H, 15
+  %.303 = mul i64 -1, %.302
+  %.304 = add i64 %H, %.303
+  %.305 = freeze i64 %.304
   store i64 %first, ptr %task
   br label %task_test
 task_test:
@@ -107,410 +107,419 @@ k_body:
   %.53 = load <32 x float>, ptr %max_1
   %.54 = fcmp ogt <32 x float> %.53, %.52
   %.55 = select <32 x i1> %.54, <32 x float> %.53, <32 x float> %.52
-  %.56 = fcmp uno <32 x float> %.53, %.53
-  %.57 = select <32 x i1> %.56, <32 x float> %.53, <32 x float> %.55
-  store <32 x float> %.57, ptr %max_1
-  %.58 = add nsw i64 %.45, 32
-  store i64 %.58, ptr %k
+  %.56 = freeze <32 x float> %.55
+  %.57 = fcmp uno <32 x float> %.53, %.53
+  %.58 = select <32 x i1> %.57, <32 x float> %.53, <32 x float> %.56
+  store <32 x float> %.58, ptr %max_1
+  %.59 = add nsw i64 %.45, 32
+  store i64 %.59, ptr %k
   br label %k_test
 k_end:
   store i64 %.44, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.59 = load i64, ptr %k_1
-  %.60 = icmp slt i64 %.59, %H
-  br i1 %.60, label %k_body_1, label %k_end_1
+  %.60 = load i64, ptr %k_1
+  %.61 = icmp slt i64 %.60, %H
+  br i1 %.61, label %k_body_1, label %k_end_1
 k_body_1:
-  %.61 = mul i64 -1, %.59
-  %.62 = add i64 %H, %.61
-  %.63 = trunc i64 %.62 to i32
-  %.64 = insertelement <8 x i32> poison, i32 %.63, i32 0
-  %.65 = shufflevector <8 x i32> %.64, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.66 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.65
-  %.67 = mul i64 %H, %.34
-  %.68 = mul i64 %H, %.38
-  %.69 = add i64 %.67, %.68
-  %.70 = add i64 %.69, %.59
-  %.71 = getelementptr float, ptr %x, i64 %.70
-  %.72 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.71, <8 x i1> %.66, <8 x float> zeroinitializer)
-  %.73 = load <8 x float>, ptr %max_2
-  %.74 = fcmp ogt <8 x float> %.73, %.72
-  %.75 = select <8 x i1> %.74, <8 x float> %.73, <8 x float> %.72
-  %.76 = fcmp uno <8 x float> %.73, %.73
-  %.77 = select <8 x i1> %.76, <8 x float> %.73, <8 x float> %.75
-  %.78 = load <8 x float>, ptr %max_2
-  %.79 = select <8 x i1> %.66, <8 x float> %.77, <8 x float> %.78
-  store <8 x float> %.79, ptr %max_2
-  %.80 = add nsw i64 %.59, 8
-  store i64 %.80, ptr %k_1
+  %.62 = mul i64 -1, %.60
+  %.63 = add i64 %H, %.62
+  %.64 = trunc i64 %.63 to i32
+  %.65 = insertelement <8 x i32> poison, i32 %.64, i32 0
+  %.66 = shufflevector <8 x i32> %.65, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.67 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.66
+  %.68 = mul i64 %H, %.34
+  %.69 = mul i64 %H, %.38
+  %.70 = add i64 %.68, %.69
+  %.71 = add i64 %.70, %.60
+  %.72 = getelementptr float, ptr %x, i64 %.71
+  %.73 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.72, <8 x i1> %.67, <8 x float> zeroinitializer)
+  %.74 = load <8 x float>, ptr %max_2
+  %.75 = fcmp ogt <8 x float> %.74, %.73
+  %.76 = select <8 x i1> %.75, <8 x float> %.74, <8 x float> %.73
+  %.77 = freeze <8 x float> %.76
+  %.78 = fcmp uno <8 x float> %.74, %.74
+  %.79 = select <8 x i1> %.78, <8 x float> %.74, <8 x float> %.77
+  %.80 = load <8 x float>, ptr %max_2
+  %.81 = select <8 x i1> %.67, <8 x float> %.79, <8 x float> %.80
+  store <8 x float> %.81, ptr %max_2
+  %.82 = add nsw i64 %.60, 8
+  store i64 %.82, ptr %k_1
   br label %k_test_1
 k_end_1:
-  %.81 = load <32 x float>, ptr %max_1
-  %.82 = load <32 x float>, ptr %max_1
-  %.83 = shufflevector <32 x float> %.81, <32 x float> %.82, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.83 = load <32 x float>, ptr %max_1
   %.84 = load <32 x float>, ptr %max_1
-  %.85 = load <32 x float>, ptr %max_1
-  %.86 = shufflevector <32 x float> %.84, <32 x float> %.85, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.87 = fcmp ogt <16 x float> %.83, %.86
-  %.88 = select <16 x i1> %.87, <16 x float> %.83, <16 x float> %.86
-  %.89 = fcmp uno <16 x float> %.83, %.83
-  %.90 = select <16 x i1> %.89, <16 x float> %.83, <16 x float> %.88
-  %.91 = shufflevector <16 x float> %.90, <16 x float> %.90, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.92 = shufflevector <16 x float> %.90, <16 x float> %.90, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.93 = fcmp ogt <8 x float> %.91, %.92
-  %.94 = select <8 x i1> %.93, <8 x float> %.91, <8 x float> %.92
-  %.95 = fcmp uno <8 x float> %.91, %.91
-  %.96 = select <8 x i1> %.95, <8 x float> %.91, <8 x float> %.94
-  %.97 = load <8 x float>, ptr %max_2
-  %.98 = fcmp ogt <8 x float> %.96, %.97
-  %.99 = select <8 x i1> %.98, <8 x float> %.96, <8 x float> %.97
-  %.100 = fcmp uno <8 x float> %.96, %.96
-  %.101 = select <8 x i1> %.100, <8 x float> %.96, <8 x float> %.99
-  store <8 x float> %.101, ptr %max_2
-  %.102 = load <8 x float>, ptr %max_2
-  %.103 = load <8 x float>, ptr %max_2
-  %.104 = shufflevector <8 x float> %.102, <8 x float> %.103, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.105 = load <8 x float>, ptr %max_2
-  %.106 = load <8 x float>, ptr %max_2
-  %.107 = shufflevector <8 x float> %.105, <8 x float> %.106, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.108 = fcmp ogt <4 x float> %.104, %.107
-  %.109 = select <4 x i1> %.108, <4 x float> %.104, <4 x float> %.107
-  %.110 = fcmp uno <4 x float> %.104, %.104
-  %.111 = select <4 x i1> %.110, <4 x float> %.104, <4 x float> %.109
-  %.112 = shufflevector <4 x float> %.111, <4 x float> %.111, <2 x i32> <i32 0, i32 1>
-  %.113 = shufflevector <4 x float> %.111, <4 x float> %.111, <2 x i32> <i32 2, i32 3>
-  %.114 = fcmp ogt <2 x float> %.112, %.113
-  %.115 = select <2 x i1> %.114, <2 x float> %.112, <2 x float> %.113
-  %.116 = fcmp uno <2 x float> %.112, %.112
-  %.117 = select <2 x i1> %.116, <2 x float> %.112, <2 x float> %.115
-  %.118 = extractelement <2 x float> %.117, i32 0
-  %.119 = extractelement <2 x float> %.117, i32 1
-  %.120 = fcmp ogt float %.118, %.119
-  %.121 = select i1 %.120, float %.118, float %.119
-  %.122 = fcmp uno float %.118, %.118
-  %.123 = select i1 %.122, float %.118, float %.121
-  %.124 = load float, ptr %max
-  %.125 = fcmp ogt float %.124, %.123
-  %.126 = select i1 %.125, float %.124, float %.123
-  %.127 = fcmp uno float %.124, %.124
-  %.128 = select i1 %.127, float %.124, float %.126
-  store float %.128, ptr %max
+  %.85 = shufflevector <32 x float> %.83, <32 x float> %.84, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.86 = load <32 x float>, ptr %max_1
+  %.87 = load <32 x float>, ptr %max_1
+  %.88 = shufflevector <32 x float> %.86, <32 x float> %.87, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.89 = fcmp ogt <16 x float> %.85, %.88
+  %.90 = select <16 x i1> %.89, <16 x float> %.85, <16 x float> %.88
+  %.91 = freeze <16 x float> %.90
+  %.92 = fcmp uno <16 x float> %.85, %.85
+  %.93 = select <16 x i1> %.92, <16 x float> %.85, <16 x float> %.91
+  %.94 = shufflevector <16 x float> %.93, <16 x float> %.93, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.95 = shufflevector <16 x float> %.93, <16 x float> %.93, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.96 = fcmp ogt <8 x float> %.94, %.95
+  %.97 = select <8 x i1> %.96, <8 x float> %.94, <8 x float> %.95
+  %.98 = freeze <8 x float> %.97
+  %.99 = fcmp uno <8 x float> %.94, %.94
+  %.100 = select <8 x i1> %.99, <8 x float> %.94, <8 x float> %.98
+  %.101 = load <8 x float>, ptr %max_2
+  %.102 = fcmp ogt <8 x float> %.100, %.101
+  %.103 = select <8 x i1> %.102, <8 x float> %.100, <8 x float> %.101
+  %.104 = freeze <8 x float> %.103
+  %.105 = fcmp uno <8 x float> %.100, %.100
+  %.106 = select <8 x i1> %.105, <8 x float> %.100, <8 x float> %.104
+  store <8 x float> %.106, ptr %max_2
+  %.107 = load <8 x float>, ptr %max_2
+  %.108 = load <8 x float>, ptr %max_2
+  %.109 = shufflevector <8 x float> %.107, <8 x float> %.108, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.110 = load <8 x float>, ptr %max_2
+  %.111 = load <8 x float>, ptr %max_2
+  %.112 = shufflevector <8 x float> %.110, <8 x float> %.111, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.113 = fcmp ogt <4 x float> %.109, %.112
+  %.114 = select <4 x i1> %.113, <4 x float> %.109, <4 x float> %.112
+  %.115 = freeze <4 x float> %.114
+  %.116 = fcmp uno <4 x float> %.109, %.109
+  %.117 = select <4 x i1> %.116, <4 x float> %.109, <4 x float> %.115
+  %.118 = shufflevector <4 x float> %.117, <4 x float> %.117, <2 x i32> <i32 0, i32 1>
+  %.119 = shufflevector <4 x float> %.117, <4 x float> %.117, <2 x i32> <i32 2, i32 3>
+  %.120 = fcmp ogt <2 x float> %.118, %.119
+  %.121 = select <2 x i1> %.120, <2 x float> %.118, <2 x float> %.119
+  %.122 = freeze <2 x float> %.121
+  %.123 = fcmp uno <2 x float> %.118, %.118
+  %.124 = select <2 x i1> %.123, <2 x float> %.118, <2 x float> %.122
+  %.125 = extractelement <2 x float> %.124, i32 0
+  %.126 = extractelement <2 x float> %.124, i32 1
+  %.127 = fcmp ogt float %.125, %.126
+  %.128 = select i1 %.127, float %.125, float %.126
+  %.129 = freeze float %.128
+  %.130 = fcmp uno float %.125, %.125
+  %.131 = select i1 %.130, float %.125, float %.129
+  %.132 = load float, ptr %max
+  %.133 = fcmp ogt float %.132, %.131
+  %.134 = select i1 %.133, float %.132, float %.131
+  %.135 = freeze float %.134
+  %.136 = fcmp uno float %.132, %.132
+  %.137 = select i1 %.136, float %.132, float %.135
+  store float %.137, ptr %max
   br label %endif
 endif:
-  %.129 = load float, ptr %max
-  %.130 = getelementptr float, ptr %.12, i64 %.38
-  store float %.129, ptr %.130, align 4
-  %.131 = add nsw i64 %.38, 1
-  store i64 %.131, ptr %i0
+  %.138 = load float, ptr %max
+  %.139 = getelementptr float, ptr %.12, i64 %.38
+  store float %.138, ptr %.139, align 4
+  %.140 = add nsw i64 %.38, 1
+  store i64 %.140, ptr %i0
   br label %i0_test
 i0_end:
   store i64 0, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.132 = load i64, ptr %i0_1
-  %.133 = icmp slt i64 %.132, %.37
-  br i1 %.133, label %i0_body_1, label %i0_end_1
+  %.141 = load i64, ptr %i0_1
+  %.142 = icmp slt i64 %.141, %.37
+  br i1 %.142, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.134 = icmp slt i64 0, %H
-  br i1 %.134, label %then_1, label %endif_1
+  %.143 = icmp slt i64 0, %H
+  br i1 %.143, label %then_1, label %endif_1
 then_1:
-  %.135 = getelementptr float, ptr %.12, i64 %.132
-  %.136 = load float, ptr %.135, align 4
+  %.144 = getelementptr float, ptr %.12, i64 %.141
+  %.145 = load float, ptr %.144, align 4
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.137 = load i64, ptr %i1
-  %.138 = icmp slt i64 %.137, %.44
-  br i1 %.138, label %i1_body, label %i1_end
+  %.146 = load i64, ptr %i1
+  %.147 = icmp slt i64 %.146, %.44
+  br i1 %.147, label %i1_body, label %i1_end
 i1_body:
-  %.139 = mul i64 %H, %.34
-  %.140 = mul i64 %H, %.132
-  %.141 = add i64 %.139, %.140
-  %.142 = add i64 %.141, %.137
-  %.143 = getelementptr float, ptr %x, i64 %.142
-  %.144 = load <32 x float>, ptr %.143, align 4
-  %.145 = insertelement <32 x float> poison, float %.136, i32 0
-  %.146 = shufflevector <32 x float> %.145, <32 x float> poison, <32 x i32> zeroinitializer
-  %.147 = fsub <32 x float> %.144, %.146
-  %.148 = fcmp ogt <32 x float> splat (float 0xC06601E680000000), %.147
-  %.149 = select <32 x i1> %.148, <32 x float> splat (float 0xC06601E680000000), <32 x float> %.147
-  %.150 = fcmp olt <32 x float> splat (float 0x4056400000000000), %.149
-  %.151 = select <32 x i1> %.150, <32 x float> splat (float 0x4056400000000000), <32 x float> %.149
-  %.152 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.151, <32 x float> splat (float 0x3FE7154760000000), <32 x float> splat (float 0x4168000FE0000000))
-  %.153 = fsub <32 x float> %.152, splat (float 0x4168000FE0000000)
-  %.154 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.153, <32 x float> splat (float 0xBFF62E4000000000), <32 x float> %.151)
-  %.155 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.153, <32 x float> splat (float 0xBEC7F7D1C0000000), <32 x float> %.154)
-  %.156 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.155, <32 x float> splat (float 0x3EF6A50760000000), <32 x float> splat (float 0x3F31239740000000))
-  %.157 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.156, <32 x float> %.155, <32 x float> splat (float 0x3F65558AC0000000))
-  %.158 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.157, <32 x float> %.155, <32 x float> splat (float 0x3F95554920000000))
-  %.159 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.158, <32 x float> %.155, <32 x float> splat (float 0x3FBFFFFFC0000000))
-  %.160 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.159, <32 x float> %.155, <32 x float> splat (float 0x3FE0000000000000))
-  %.161 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.160, <32 x float> %.155, <32 x float> splat (float 0x3FF0000000000000))
-  %.162 = bitcast <32 x float> %.152 to <32 x i32>
-  %.163 = shl <32 x i32> %.162, splat (i32 23)
-  %.164 = bitcast <32 x i32> %.163 to <32 x float>
-  %.165 = fmul <32 x float> %.161, %.164
-  %.166 = fmul <32 x float> %.165, %.165
-  %.167 = mul i64 %.10, %.132
-  %.168 = add i64 %.167, %.137
-  %.169 = getelementptr float, ptr %.20, i64 %.168
-  store <32 x float> %.166, ptr %.169, align 4
-  %.170 = add nsw i64 %.137, 32
-  store i64 %.170, ptr %i1
+  %.148 = mul i64 %H, %.34
+  %.149 = mul i64 %H, %.141
+  %.150 = add i64 %.148, %.149
+  %.151 = add i64 %.150, %.146
+  %.152 = getelementptr float, ptr %x, i64 %.151
+  %.153 = load <32 x float>, ptr %.152, align 4
+  %.154 = insertelement <32 x float> poison, float %.145, i32 0
+  %.155 = shufflevector <32 x float> %.154, <32 x float> poison, <32 x i32> zeroinitializer
+  %.156 = fsub <32 x float> %.153, %.155
+  %.157 = fcmp ogt <32 x float> splat (float 0xC06601E680000000), %.156
+  %.158 = select <32 x i1> %.157, <32 x float> splat (float 0xC06601E680000000), <32 x float> %.156
+  %.159 = fcmp olt <32 x float> splat (float 0x4056400000000000), %.158
+  %.160 = select <32 x i1> %.159, <32 x float> splat (float 0x4056400000000000), <32 x float> %.158
+  %.161 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.160, <32 x float> splat (float 0x3FE7154760000000), <32 x float> splat (float 0x4168000FE0000000))
+  %.162 = fsub <32 x float> %.161, splat (float 0x4168000FE0000000)
+  %.163 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.162, <32 x float> splat (float 0xBFF62E4000000000), <32 x float> %.160)
+  %.164 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.162, <32 x float> splat (float 0xBEC7F7D1C0000000), <32 x float> %.163)
+  %.165 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.164, <32 x float> splat (float 0x3EF6A50760000000), <32 x float> splat (float 0x3F31239740000000))
+  %.166 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.165, <32 x float> %.164, <32 x float> splat (float 0x3F65558AC0000000))
+  %.167 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.166, <32 x float> %.164, <32 x float> splat (float 0x3F95554920000000))
+  %.168 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.167, <32 x float> %.164, <32 x float> splat (float 0x3FBFFFFFC0000000))
+  %.169 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.168, <32 x float> %.164, <32 x float> splat (float 0x3FE0000000000000))
+  %.170 = call <32 x float> @llvm.fma.v32f32(<32 x float> %.169, <32 x float> %.164, <32 x float> splat (float 0x3FF0000000000000))
+  %.171 = bitcast <32 x float> %.161 to <32 x i32>
+  %.172 = shl <32 x i32> %.171, splat (i32 23)
+  %.173 = bitcast <32 x i32> %.172 to <32 x float>
+  %.174 = fmul <32 x float> %.170, %.173
+  %.175 = fmul <32 x float> %.174, %.174
+  %.176 = mul i64 %.10, %.141
+  %.177 = add i64 %.176, %.146
+  %.178 = getelementptr float, ptr %.20, i64 %.177
+  store <32 x float> %.175, ptr %.178, align 4
+  %.179 = add nsw i64 %.146, 32
+  store i64 %.179, ptr %i1
   br label %i1_test
 i1_end:
   store i64 %.44, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.171 = load i64, ptr %i1_1
-  %.172 = icmp slt i64 %.171, %H
-  br i1 %.172, label %i1_body_1, label %i1_end_1
+  %.180 = load i64, ptr %i1_1
+  %.181 = icmp slt i64 %.180, %H
+  br i1 %.181, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.173 = mul i64 -1, %.171
-  %.174 = add i64 %H, %.173
-  %.175 = trunc i64 %.174 to i32
-  %.176 = insertelement <8 x i32> poison, i32 %.175, i32 0
-  %.177 = shufflevector <8 x i32> %.176, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.178 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.177
-  %.179 = mul i64 %H, %.34
-  %.180 = mul i64 %H, %.132
-  %.181 = add i64 %.179, %.180
-  %.182 = add i64 %.181, %.171
-  %.183 = getelementptr float, ptr %x, i64 %.182
-  %.184 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.183, <8 x i1> %.178, <8 x float> zeroinitializer)
-  %.185 = insertelement <8 x float> poison, float %.136, i32 0
-  %.186 = shufflevector <8 x float> %.185, <8 x float> poison, <8 x i32> zeroinitializer
-  %.187 = fsub <8 x float> %.184, %.186
-  %.188 = fcmp ogt <8 x float> splat (float 0xC06601E680000000), %.187
-  %.189 = select <8 x i1> %.188, <8 x float> splat (float 0xC06601E680000000), <8 x float> %.187
-  %.190 = fcmp olt <8 x float> splat (float 0x4056400000000000), %.189
-  %.191 = select <8 x i1> %.190, <8 x float> splat (float 0x4056400000000000), <8 x float> %.189
-  %.192 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.191, <8 x float> splat (float 0x3FE7154760000000), <8 x float> splat (float 0x4168000FE0000000))
-  %.193 = fsub <8 x float> %.192, splat (float 0x4168000FE0000000)
-  %.194 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.193, <8 x float> splat (float 0xBFF62E4000000000), <8 x float> %.191)
-  %.195 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.193, <8 x float> splat (float 0xBEC7F7D1C0000000), <8 x float> %.194)
-  %.196 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.195, <8 x float> splat (float 0x3EF6A50760000000), <8 x float> splat (float 0x3F31239740000000))
-  %.197 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.196, <8 x float> %.195, <8 x float> splat (float 0x3F65558AC0000000))
-  %.198 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.197, <8 x float> %.195, <8 x float> splat (float 0x3F95554920000000))
-  %.199 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.198, <8 x float> %.195, <8 x float> splat (float 0x3FBFFFFFC0000000))
-  %.200 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.199, <8 x float> %.195, <8 x float> splat (float 0x3FE0000000000000))
-  %.201 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.200, <8 x float> %.195, <8 x float> splat (float 0x3FF0000000000000))
-  %.202 = bitcast <8 x float> %.192 to <8 x i32>
-  %.203 = shl <8 x i32> %.202, splat (i32 23)
-  %.204 = bitcast <8 x i32> %.203 to <8 x float>
-  %.205 = fmul <8 x float> %.201, %.204
-  %.206 = fmul <8 x float> %.205, %.205
-  %.207 = mul i64 %.10, %.132
-  %.208 = add i64 %.207, %.171
-  %.209 = getelementptr float, ptr %.20, i64 %.208
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.206, ptr align 4 %.209, <8 x i1> %.178)
-  %.210 = add nsw i64 %.171, 8
-  store i64 %.210, ptr %i1_1
+  %.182 = mul i64 -1, %.180
+  %.183 = add i64 %H, %.182
+  %.184 = trunc i64 %.183 to i32
+  %.185 = insertelement <8 x i32> poison, i32 %.184, i32 0
+  %.186 = shufflevector <8 x i32> %.185, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.187 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.186
+  %.188 = mul i64 %H, %.34
+  %.189 = mul i64 %H, %.141
+  %.190 = add i64 %.188, %.189
+  %.191 = add i64 %.190, %.180
+  %.192 = getelementptr float, ptr %x, i64 %.191
+  %.193 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.192, <8 x i1> %.187, <8 x float> zeroinitializer)
+  %.194 = insertelement <8 x float> poison, float %.145, i32 0
+  %.195 = shufflevector <8 x float> %.194, <8 x float> poison, <8 x i32> zeroinitializer
+  %.196 = fsub <8 x float> %.193, %.195
+  %.197 = fcmp ogt <8 x float> splat (float 0xC06601E680000000), %.196
+  %.198 = select <8 x i1> %.197, <8 x float> splat (float 0xC06601E680000000), <8 x float> %.196
+  %.199 = fcmp olt <8 x float> splat (float 0x4056400000000000), %.198
+  %.200 = select <8 x i1> %.199, <8 x float> splat (float 0x4056400000000000), <8 x float> %.198
+  %.201 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.200, <8 x float> splat (float 0x3FE7154760000000), <8 x float> splat (float 0x4168000FE0000000))
+  %.202 = fsub <8 x float> %.201, splat (float 0x4168000FE0000000)
+  %.203 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.202, <8 x float> splat (float 0xBFF62E4000000000), <8 x float> %.200)
+  %.204 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.202, <8 x float> splat (float 0xBEC7F7D1C0000000), <8 x float> %.203)
+  %.205 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.204, <8 x float> splat (float 0x3EF6A50760000000), <8 x float> splat (float 0x3F31239740000000))
+  %.206 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.205, <8 x float> %.204, <8 x float> splat (float 0x3F65558AC0000000))
+  %.207 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.206, <8 x float> %.204, <8 x float> splat (float 0x3F95554920000000))
+  %.208 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.207, <8 x float> %.204, <8 x float> splat (float 0x3FBFFFFFC0000000))
+  %.209 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.208, <8 x float> %.204, <8 x float> splat (float 0x3FE0000000000000))
+  %.210 = call <8 x float> @llvm.fma.v8f32(<8 x float> %.209, <8 x float> %.204, <8 x float> splat (float 0x3FF0000000000000))
+  %.211 = bitcast <8 x float> %.201 to <8 x i32>
+  %.212 = shl <8 x i32> %.211, splat (i32 23)
+  %.213 = bitcast <8 x i32> %.212 to <8 x float>
+  %.214 = fmul <8 x float> %.210, %.213
+  %.215 = fmul <8 x float> %.214, %.214
+  %.216 = mul i64 %.10, %.141
+  %.217 = add i64 %.216, %.180
+  %.218 = getelementptr float, ptr %.20, i64 %.217
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.215, ptr align 4 %.218, <8 x i1> %.187)
+  %.219 = add nsw i64 %.180, 8
+  store i64 %.219, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
   br label %endif_1
 endif_1:
-  %.211 = add nsw i64 %.132, 1
-  store i64 %.211, ptr %i0_1
+  %.220 = add nsw i64 %.141, 1
+  store i64 %.220, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
   store i64 0, ptr %i0_2
   br label %i0_test_2
 i0_test_2:
-  %.212 = load i64, ptr %i0_2
-  %.213 = icmp slt i64 %.212, %.37
-  br i1 %.213, label %i0_body_2, label %i0_end_2
+  %.221 = load i64, ptr %i0_2
+  %.222 = icmp slt i64 %.221, %.37
+  br i1 %.222, label %i0_body_2, label %i0_end_2
 i0_body_2:
   store float 0x0000000000000000, ptr %sum
   store double 0x0000000000000000, ptr %carry
-  %.214 = icmp slt i64 0, %H
-  br i1 %.214, label %then_2, label %endif_2
+  %.223 = icmp slt i64 0, %H
+  br i1 %.223, label %then_2, label %endif_2
 then_2:
   store i64 0, ptr %run
   br label %run_test
 run_test:
-  %.215 = load i64, ptr %run
-  %.216 = icmp slt i64 %.215, %H
-  br i1 %.216, label %run_body, label %run_end
+  %.224 = load i64, ptr %run
+  %.225 = icmp slt i64 %.224, %H
+  br i1 %.225, label %run_body, label %run_end
 run_body:
-  %.217 = mul i64 -1, %.215
-  %.218 = add i64 %H, %.217
-  %.219 = call i64 @llvm.smin.i64(i64 %.218, i64 4096)
+  %.226 = mul i64 -1, %.224
+  %.227 = add i64 %H, %.226
+  %.228 = call i64 @llvm.smin.i64(i64 %.227, i64 4096)
   store <32 x float> splat (float 0x0000000000000000), ptr %sum_1
   store <8 x float> splat (float 0x0000000000000000), ptr %sum_2
-  %.220 = and i64 %.219, 31
-  %.221 = mul i64 -1, %.220
-  %.222 = add i64 %.215, %.219
-  %.223 = add i64 %.222, %.221
-  store i64 %.215, ptr %k_2
+  %.229 = and i64 %.228, 31
+  %.230 = mul i64 -1, %.229
+  %.231 = add i64 %.224, %.228
+  %.232 = add i64 %.231, %.230
+  store i64 %.224, ptr %k_2
   br label %k_test_2
 k_test_2:
-  %.224 = load i64, ptr %k_2
-  %.225 = icmp slt i64 %.224, %.223
-  br i1 %.225, label %k_body_2, label %k_end_2
+  %.233 = load i64, ptr %k_2
+  %.234 = icmp slt i64 %.233, %.232
+  br i1 %.234, label %k_body_2, label %k_end_2
 k_body_2:
-  %.226 = mul i64 %.10, %.212
-  %.227 = add i64 %.226, %.224
-  %.228 = getelementptr float, ptr %.20, i64 %.227
-  %.229 = load <32 x float>, ptr %.228, align 4
-  %.230 = load <32 x float>, ptr %sum_1
-  %.231 = fadd <32 x float> %.230, %.229
-  store <32 x float> %.231, ptr %sum_1
-  %.232 = add nsw i64 %.224, 32
-  store i64 %.232, ptr %k_2
+  %.235 = mul i64 %.10, %.221
+  %.236 = add i64 %.235, %.233
+  %.237 = getelementptr float, ptr %.20, i64 %.236
+  %.238 = load <32 x float>, ptr %.237, align 4
+  %.239 = load <32 x float>, ptr %sum_1
+  %.240 = fadd <32 x float> %.239, %.238
+  store <32 x float> %.240, ptr %sum_1
+  %.241 = add nsw i64 %.233, 32
+  store i64 %.241, ptr %k_2
   br label %k_test_2
 k_end_2:
-  %.233 = add i64 %.215, %.219
-  store i64 %.223, ptr %k_3
+  %.242 = add i64 %.224, %.228
+  store i64 %.232, ptr %k_3
   br label %k_test_3
 k_test_3:
-  %.234 = load i64, ptr %k_3
-  %.235 = icmp slt i64 %.234, %.233
-  br i1 %.235, label %k_body_3, label %k_end_3
+  %.243 = load i64, ptr %k_3
+  %.244 = icmp slt i64 %.243, %.242
+  br i1 %.244, label %k_body_3, label %k_end_3
 k_body_3:
-  %.236 = mul i64 -1, %.234
-  %.237 = add i64 %.236, %.215
-  %.238 = add i64 %.237, %.219
-  %.239 = trunc i64 %.238 to i32
-  %.240 = insertelement <8 x i32> poison, i32 %.239, i32 0
-  %.241 = shufflevector <8 x i32> %.240, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.242 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.241
-  %.243 = mul i64 %.10, %.212
-  %.244 = add i64 %.243, %.234
-  %.245 = getelementptr float, ptr %.20, i64 %.244
-  %.246 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.245, <8 x i1> %.242, <8 x float> zeroinitializer)
-  %.247 = load <8 x float>, ptr %sum_2
-  %.248 = fadd <8 x float> %.247, %.246
-  %.249 = load <8 x float>, ptr %sum_2
-  %.250 = select <8 x i1> %.242, <8 x float> %.248, <8 x float> %.249
-  store <8 x float> %.250, ptr %sum_2
-  %.251 = add nsw i64 %.234, 8
-  store i64 %.251, ptr %k_3
+  %.245 = mul i64 -1, %.243
+  %.246 = add i64 %.245, %.224
+  %.247 = add i64 %.246, %.228
+  %.248 = trunc i64 %.247 to i32
+  %.249 = insertelement <8 x i32> poison, i32 %.248, i32 0
+  %.250 = shufflevector <8 x i32> %.249, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.251 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.250
+  %.252 = mul i64 %.10, %.221
+  %.253 = add i64 %.252, %.243
+  %.254 = getelementptr float, ptr %.20, i64 %.253
+  %.255 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.254, <8 x i1> %.251, <8 x float> zeroinitializer)
+  %.256 = load <8 x float>, ptr %sum_2
+  %.257 = fadd <8 x float> %.256, %.255
+  %.258 = load <8 x float>, ptr %sum_2
+  %.259 = select <8 x i1> %.251, <8 x float> %.257, <8 x float> %.258
+  store <8 x float> %.259, ptr %sum_2
+  %.260 = add nsw i64 %.243, 8
+  store i64 %.260, ptr %k_3
   br label %k_test_3
 k_end_3:
-  %.252 = load <32 x float>, ptr %sum_1
-  %.253 = load <32 x float>, ptr %sum_1
-  %.254 = shufflevector <32 x float> %.252, <32 x float> %.253, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.255 = load <32 x float>, ptr %sum_1
-  %.256 = load <32 x float>, ptr %sum_1
-  %.257 = shufflevector <32 x float> %.255, <32 x float> %.256, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.258 = fadd <16 x float> %.254, %.257
-  %.259 = shufflevector <16 x float> %.258, <16 x float> %.258, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.260 = shufflevector <16 x float> %.258, <16 x float> %.258, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.261 = fadd <8 x float> %.259, %.260
-  %.262 = load <8 x float>, ptr %sum_2
-  %.263 = fadd <8 x float> %.261, %.262
-  store <8 x float> %.263, ptr %sum_2
-  %.264 = load <8 x float>, ptr %sum_2
-  %.265 = load <8 x float>, ptr %sum_2
-  %.266 = shufflevector <8 x float> %.264, <8 x float> %.265, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.267 = load <8 x float>, ptr %sum_2
-  %.268 = load <8 x float>, ptr %sum_2
-  %.269 = shufflevector <8 x float> %.267, <8 x float> %.268, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.270 = fadd <4 x float> %.266, %.269
-  %.271 = shufflevector <4 x float> %.270, <4 x float> %.270, <2 x i32> <i32 0, i32 1>
-  %.272 = shufflevector <4 x float> %.270, <4 x float> %.270, <2 x i32> <i32 2, i32 3>
-  %.273 = fadd <2 x float> %.271, %.272
-  %.274 = extractelement <2 x float> %.273, i32 0
-  %.275 = extractelement <2 x float> %.273, i32 1
-  %.276 = fadd float %.274, %.275
-  %.277 = load float, ptr %sum
-  %.278 = fadd float %.277, %.276
-  store float %.278, ptr %sum
-  %.279 = load float, ptr %sum
-  %.280 = fpext float %.279 to double
-  %.281 = load double, ptr %carry
-  %.282 = fadd double %.281, %.280
-  store double %.282, ptr %carry
+  %.261 = load <32 x float>, ptr %sum_1
+  %.262 = load <32 x float>, ptr %sum_1
+  %.263 = shufflevector <32 x float> %.261, <32 x float> %.262, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.264 = load <32 x float>, ptr %sum_1
+  %.265 = load <32 x float>, ptr %sum_1
+  %.266 = shufflevector <32 x float> %.264, <32 x float> %.265, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.267 = fadd <16 x float> %.263, %.266
+  %.268 = shufflevector <16 x float> %.267, <16 x float> %.267, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.269 = shufflevector <16 x float> %.267, <16 x float> %.267, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.270 = fadd <8 x float> %.268, %.269
+  %.271 = load <8 x float>, ptr %sum_2
+  %.272 = fadd <8 x float> %.270, %.271
+  store <8 x float> %.272, ptr %sum_2
+  %.273 = load <8 x float>, ptr %sum_2
+  %.274 = load <8 x float>, ptr %sum_2
+  %.275 = shufflevector <8 x float> %.273, <8 x float> %.274, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.276 = load <8 x float>, ptr %sum_2
+  %.277 = load <8 x float>, ptr %sum_2
+  %.278 = shufflevector <8 x float> %.276, <8 x float> %.277, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.279 = fadd <4 x float> %.275, %.278
+  %.280 = shufflevector <4 x float> %.279, <4 x float> %.279, <2 x i32> <i32 0, i32 1>
+  %.281 = shufflevector <4 x float> %.279, <4 x float> %.279, <2 x i32> <i32 2, i32 3>
+  %.282 = fadd <2 x float> %.280, %.281
+  %.283 = extractelement <2 x float> %.282, i32 0
+  %.284 = extractelement <2 x float> %.282, i32 1
+  %.285 = fadd float %.283, %.284
+  %.286 = load float, ptr %sum
+  %.287 = fadd float %.286, %.285
+  store float %.287, ptr %sum
+  %.288 = load float, ptr %sum
+  %.289 = fpext float %.288 to double
+  %.290 = load double, ptr %carry
+  %.291 = fadd double %.290, %.289
+  store double %.291, ptr %carry
   store float 0x0000000000000000, ptr %sum
-  %.283 = add nsw i64 %.215, 4096
-  store i64 %.283, ptr %run
+  %.292 = add nsw i64 %.224, 4096
+  store i64 %.292, ptr %run
   br label %run_test
 run_end:
   br label %endif_2
 endif_2:
-  %.284 = load double, ptr %carry
-  %.285 = fptrunc double %.284 to float
-  %.286 = getelementptr float, ptr %.31, i64 %.212
-  store float %.285, ptr %.286, align 4
-  %.287 = add nsw i64 %.212, 1
-  store i64 %.287, ptr %i0_2
+  %.293 = load double, ptr %carry
+  %.294 = fptrunc double %.293 to float
+  %.295 = getelementptr float, ptr %.31, i64 %.221
+  store float %.294, ptr %.295, align 4
+  %.296 = add nsw i64 %.221, 1
+  store i64 %.296, ptr %i0_2
   br label %i0_test_2
 i0_end_2:
   store i64 0, ptr %i0_3
   br label %i0_test_3
 i0_test_3:
-  %.288 = load i64, ptr %i0_3
-  %.289 = icmp slt i64 %.288, %.37
-  br i1 %.289, label %i0_body_3, label %i0_end_3
+  %.297 = load i64, ptr %i0_3
+  %.298 = icmp slt i64 %.297, %.37
+  br i1 %.298, label %i0_body_3, label %i0_end_3
 i0_body_3:
-  %.290 = icmp slt i64 0, %H
-  br i1 %.290, label %then_3, label %endif_3
+  %.299 = icmp slt i64 0, %H
+  br i1 %.299, label %then_3, label %endif_3
 then_3:
-  %.291 = getelementptr float, ptr %.31, i64 %.288
-  %.292 = load float, ptr %.291, align 4
+  %.300 = getelementptr float, ptr %.31, i64 %.297
+  %.301 = load float, ptr %.300, align 4
   store i64 0, ptr %i1_2
   br label %i1_test_2
 i1_test_2:
-  %.297 = load i64, ptr %i1_2
-  %.298 = icmp slt i64 %.297, %.296
-  br i1 %.298, label %i1_body_2, label %i1_end_2
+  %.306 = load i64, ptr %i1_2
+  %.307 = icmp slt i64 %.306, %.305
+  br i1 %.307, label %i1_body_2, label %i1_end_2
 i1_body_2:
-  %.299 = mul i64 %.10, %.288
-  %.300 = add i64 %.299, %.297
-  %.301 = getelementptr float, ptr %.20, i64 %.300
-  %.302 = load <16 x float>, ptr %.301, align 4
-  %.303 = insertelement <16 x float> poison, float %.292, i32 0
-  %.304 = shufflevector <16 x float> %.303, <16 x float> poison, <16 x i32> zeroinitializer
-  %.305 = fdiv <16 x float> %.302, %.304
-  %.306 = mul i64 %H, %.34
-  %.307 = mul i64 %H, %.288
-  %.308 = add i64 %.306, %.307
-  %.309 = add i64 %.308, %.297
-  %.310 = getelementptr float, ptr %div, i64 %.309
-  store <16 x float> %.305, ptr %.310, align 4
-  %.311 = add nsw i64 %.297, 16
-  store i64 %.311, ptr %i1_2
+  %.308 = mul i64 %.10, %.297
+  %.309 = add i64 %.308, %.306
+  %.310 = getelementptr float, ptr %.20, i64 %.309
+  %.311 = load <16 x float>, ptr %.310, align 4
+  %.312 = insertelement <16 x float> poison, float %.301, i32 0
+  %.313 = shufflevector <16 x float> %.312, <16 x float> poison, <16 x i32> zeroinitializer
+  %.314 = fdiv <16 x float> %.311, %.313
+  %.315 = mul i64 %H, %.34
+  %.316 = mul i64 %H, %.297
+  %.317 = add i64 %.315, %.316
+  %.318 = add i64 %.317, %.306
+  %.319 = getelementptr float, ptr %div, i64 %.318
+  store <16 x float> %.314, ptr %.319, align 4
+  %.320 = add nsw i64 %.306, 16
+  store i64 %.320, ptr %i1_2
   br label %i1_test_2
 i1_end_2:
-  store i64 %.296, ptr %i1_3
+  store i64 %.305, ptr %i1_3
   br label %i1_test_3
 i1_test_3:
-  %.312 = load i64, ptr %i1_3
-  %.313 = icmp slt i64 %.312, %H
-  br i1 %.313, label %i1_body_3, label %i1_end_3
+  %.321 = load i64, ptr %i1_3
+  %.322 = icmp slt i64 %.321, %H
+  br i1 %.322, label %i1_body_3, label %i1_end_3
 i1_body_3:
-  %.314 = mul i64 -1, %.312
-  %.315 = add i64 %H, %.314
-  %.316 = trunc i64 %.315 to i32
-  %.317 = insertelement <8 x i32> poison, i32 %.316, i32 0
-  %.318 = shufflevector <8 x i32> %.317, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.319 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.318
-  %.320 = mul i64 %.10, %.288
-  %.321 = add i64 %.320, %.312
-  %.322 = getelementptr float, ptr %.20, i64 %.321
-  %.323 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.322, <8 x i1> %.319, <8 x float> zeroinitializer)
-  %.324 = insertelement <8 x float> poison, float %.292, i32 0
-  %.325 = shufflevector <8 x float> %.324, <8 x float> poison, <8 x i32> zeroinitializer
-  %.326 = fdiv <8 x float> %.323, %.325
-  %.327 = mul i64 %H, %.34
-  %.328 = mul i64 %H, %.288
-  %.329 = add i64 %.327, %.328
-  %.330 = add i64 %.329, %.312
-  %.331 = getelementptr float, ptr %div, i64 %.330
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.326, ptr align 4 %.331, <8 x i1> %.319)
-  %.332 = add nsw i64 %.312, 8
-  store i64 %.332, ptr %i1_3
+  %.323 = mul i64 -1, %.321
+  %.324 = add i64 %H, %.323
+  %.325 = trunc i64 %.324 to i32
+  %.326 = insertelement <8 x i32> poison, i32 %.325, i32 0
+  %.327 = shufflevector <8 x i32> %.326, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.328 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.327
+  %.329 = mul i64 %.10, %.297
+  %.330 = add i64 %.329, %.321
+  %.331 = getelementptr float, ptr %.20, i64 %.330
+  %.332 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.331, <8 x i1> %.328, <8 x float> zeroinitializer)
+  %.333 = insertelement <8 x float> poison, float %.301, i32 0
+  %.334 = shufflevector <8 x float> %.333, <8 x float> poison, <8 x i32> zeroinitializer
+  %.335 = fdiv <8 x float> %.332, %.334
+  %.336 = mul i64 %H, %.34
+  %.337 = mul i64 %H, %.297
+  %.338 = add i64 %.336, %.337
+  %.339 = add i64 %.338, %.321
+  %.340 = getelementptr float, ptr %div, i64 %.339
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.335, ptr align 4 %.340, <8 x i1> %.328)
+  %.341 = add nsw i64 %.321, 8
+  store i64 %.341, ptr %i1_3
   br label %i1_test_3
 i1_end_3:
   br label %endif_3
 endif_3:
-  %.333 = add nsw i64 %.288, 1
-  store i64 %.333, ptr %i0_3
+  %.342 = add nsw i64 %.297, 1
+  store i64 %.342, ptr %i0_3
   br label %i0_test_3
 i0_end_3:
-  %.334 = add nsw i64 %.32, 1
-  store i64 %.334, ptr %task
+  %.343 = add nsw i64 %.32, 1
+  store i64 %.343, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -596,106 +605,115 @@ k_body:
   %.28 = load <32 x float>, ptr %max_2
   %.29 = fcmp ogt <32 x float> %.28, %.27
   %.30 = select <32 x i1> %.29, <32 x float> %.28, <32 x float> %.27
-  %.31 = fcmp uno <32 x float> %.28, %.28
-  %.32 = select <32 x i1> %.31, <32 x float> %.28, <32 x float> %.30
-  store <32 x float> %.32, ptr %max_2
-  %.33 = add nsw i64 %.20, 32
-  store i64 %.33, ptr %k
+  %.31 = freeze <32 x float> %.30
+  %.32 = fcmp uno <32 x float> %.28, %.28
+  %.33 = select <32 x i1> %.32, <32 x float> %.28, <32 x float> %.31
+  store <32 x float> %.33, ptr %max_2
+  %.34 = add nsw i64 %.20, 32
+  store i64 %.34, ptr %k
   br label %k_test
 k_end:
   store i64 %.19, ptr %k_1
   br label %k_test_1
 k_test_1:
-  %.34 = load i64, ptr %k_1
-  %.35 = icmp slt i64 %.34, %H
-  br i1 %.35, label %k_body_1, label %k_end_1
+  %.35 = load i64, ptr %k_1
+  %.36 = icmp slt i64 %.35, %H
+  br i1 %.36, label %k_body_1, label %k_end_1
 k_body_1:
-  %.36 = mul i64 -1, %.34
-  %.37 = add i64 %H, %.36
-  %.38 = trunc i64 %.37 to i32
-  %.39 = insertelement <8 x i32> poison, i32 %.38, i32 0
-  %.40 = shufflevector <8 x i32> %.39, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.41 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.40
-  %.42 = mul i64 %H, %.9
-  %.43 = mul i64 %H, %.13
-  %.44 = add i64 %.42, %.43
-  %.45 = add i64 %.44, %.34
-  %.46 = getelementptr float, ptr %x, i64 %.45
-  %.47 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.46, <8 x i1> %.41, <8 x float> zeroinitializer)
-  %.48 = load <8 x float>, ptr %max_3
-  %.49 = fcmp ogt <8 x float> %.48, %.47
-  %.50 = select <8 x i1> %.49, <8 x float> %.48, <8 x float> %.47
-  %.51 = fcmp uno <8 x float> %.48, %.48
-  %.52 = select <8 x i1> %.51, <8 x float> %.48, <8 x float> %.50
-  %.53 = load <8 x float>, ptr %max_3
-  %.54 = select <8 x i1> %.41, <8 x float> %.52, <8 x float> %.53
-  store <8 x float> %.54, ptr %max_3
-  %.55 = add nsw i64 %.34, 8
-  store i64 %.55, ptr %k_1
+  %.37 = mul i64 -1, %.35
+  %.38 = add i64 %H, %.37
+  %.39 = trunc i64 %.38 to i32
+  %.40 = insertelement <8 x i32> poison, i32 %.39, i32 0
+  %.41 = shufflevector <8 x i32> %.40, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.42 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.41
+  %.43 = mul i64 %H, %.9
+  %.44 = mul i64 %H, %.13
+  %.45 = add i64 %.43, %.44
+  %.46 = add i64 %.45, %.35
+  %.47 = getelementptr float, ptr %x, i64 %.46
+  %.48 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.47, <8 x i1> %.42, <8 x float> zeroinitializer)
+  %.49 = load <8 x float>, ptr %max_3
+  %.50 = fcmp ogt <8 x float> %.49, %.48
+  %.51 = select <8 x i1> %.50, <8 x float> %.49, <8 x float> %.48
+  %.52 = freeze <8 x float> %.51
+  %.53 = fcmp uno <8 x float> %.49, %.49
+  %.54 = select <8 x i1> %.53, <8 x float> %.49, <8 x float> %.52
+  %.55 = load <8 x float>, ptr %max_3
+  %.56 = select <8 x i1> %.42, <8 x float> %.54, <8 x float> %.55
+  store <8 x float> %.56, ptr %max_3
+  %.57 = add nsw i64 %.35, 8
+  store i64 %.57, ptr %k_1
   br label %k_test_1
 k_end_1:
-  %.56 = load <32 x float>, ptr %max_2
-  %.57 = load <32 x float>, ptr %max_2
-  %.58 = shufflevector <32 x float> %.56, <32 x float> %.57, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.58 = load <32 x float>, ptr %max_2
   %.59 = load <32 x float>, ptr %max_2
-  %.60 = load <32 x float>, ptr %max_2
-  %.61 = shufflevector <32 x float> %.59, <32 x float> %.60, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
-  %.62 = fcmp ogt <16 x float> %.58, %.61
-  %.63 = select <16 x i1> %.62, <16 x float> %.58, <16 x float> %.61
-  %.64 = fcmp uno <16 x float> %.58, %.58
-  %.65 = select <16 x i1> %.64, <16 x float> %.58, <16 x float> %.63
-  %.66 = shufflevector <16 x float> %.65, <16 x float> %.65, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
-  %.67 = shufflevector <16 x float> %.65, <16 x float> %.65, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
-  %.68 = fcmp ogt <8 x float> %.66, %.67
-  %.69 = select <8 x i1> %.68, <8 x float> %.66, <8 x float> %.67
-  %.70 = fcmp uno <8 x float> %.66, %.66
-  %.71 = select <8 x i1> %.70, <8 x float> %.66, <8 x float> %.69
-  %.72 = load <8 x float>, ptr %max_3
-  %.73 = fcmp ogt <8 x float> %.71, %.72
-  %.74 = select <8 x i1> %.73, <8 x float> %.71, <8 x float> %.72
-  %.75 = fcmp uno <8 x float> %.71, %.71
-  %.76 = select <8 x i1> %.75, <8 x float> %.71, <8 x float> %.74
-  store <8 x float> %.76, ptr %max_3
-  %.77 = load <8 x float>, ptr %max_3
-  %.78 = load <8 x float>, ptr %max_3
-  %.79 = shufflevector <8 x float> %.77, <8 x float> %.78, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
-  %.80 = load <8 x float>, ptr %max_3
-  %.81 = load <8 x float>, ptr %max_3
-  %.82 = shufflevector <8 x float> %.80, <8 x float> %.81, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
-  %.83 = fcmp ogt <4 x float> %.79, %.82
-  %.84 = select <4 x i1> %.83, <4 x float> %.79, <4 x float> %.82
-  %.85 = fcmp uno <4 x float> %.79, %.79
-  %.86 = select <4 x i1> %.85, <4 x float> %.79, <4 x float> %.84
-  %.87 = shufflevector <4 x float> %.86, <4 x float> %.86, <2 x i32> <i32 0, i32 1>
-  %.88 = shufflevector <4 x float> %.86, <4 x float> %.86, <2 x i32> <i32 2, i32 3>
-  %.89 = fcmp ogt <2 x float> %.87, %.88
-  %.90 = select <2 x i1> %.89, <2 x float> %.87, <2 x float> %.88
-  %.91 = fcmp uno <2 x float> %.87, %.87
-  %.92 = select <2 x i1> %.91, <2 x float> %.87, <2 x float> %.90
-  %.93 = extractelement <2 x float> %.92, i32 0
-  %.94 = extractelement <2 x float> %.92, i32 1
-  %.95 = fcmp ogt float %.93, %.94
-  %.96 = select i1 %.95, float %.93, float %.94
-  %.97 = fcmp uno float %.93, %.93
-  %.98 = select i1 %.97, float %.93, float %.96
-  %.99 = load float, ptr %max_1
-  %.100 = fcmp ogt float %.99, %.98
-  %.101 = select i1 %.100, float %.99, float %.98
-  %.102 = fcmp uno float %.99, %.99
-  %.103 = select i1 %.102, float %.99, float %.101
-  store float %.103, ptr %max_1
+  %.60 = shufflevector <32 x float> %.58, <32 x float> %.59, <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.61 = load <32 x float>, ptr %max_2
+  %.62 = load <32 x float>, ptr %max_2
+  %.63 = shufflevector <32 x float> %.61, <32 x float> %.62, <16 x i32> <i32 16, i32 17, i32 18, i32 19, i32 20, i32 21, i32 22, i32 23, i32 24, i32 25, i32 26, i32 27, i32 28, i32 29, i32 30, i32 31>
+  %.64 = fcmp ogt <16 x float> %.60, %.63
+  %.65 = select <16 x i1> %.64, <16 x float> %.60, <16 x float> %.63
+  %.66 = freeze <16 x float> %.65
+  %.67 = fcmp uno <16 x float> %.60, %.60
+  %.68 = select <16 x i1> %.67, <16 x float> %.60, <16 x float> %.66
+  %.69 = shufflevector <16 x float> %.68, <16 x float> %.68, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>
+  %.70 = shufflevector <16 x float> %.68, <16 x float> %.68, <8 x i32> <i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>
+  %.71 = fcmp ogt <8 x float> %.69, %.70
+  %.72 = select <8 x i1> %.71, <8 x float> %.69, <8 x float> %.70
+  %.73 = freeze <8 x float> %.72
+  %.74 = fcmp uno <8 x float> %.69, %.69
+  %.75 = select <8 x i1> %.74, <8 x float> %.69, <8 x float> %.73
+  %.76 = load <8 x float>, ptr %max_3
+  %.77 = fcmp ogt <8 x float> %.75, %.76
+  %.78 = select <8 x i1> %.77, <8 x float> %.75, <8 x float> %.76
+  %.79 = freeze <8 x float> %.78
+  %.80 = fcmp uno <8 x float> %.75, %.75
+  %.81 = select <8 x i1> %.80, <8 x float> %.75, <8 x float> %.79
+  store <8 x float> %.81, ptr %max_3
+  %.82 = load <8 x float>, ptr %max_3
+  %.83 = load <8 x float>, ptr %max_3
+  %.84 = shufflevector <8 x float> %.82, <8 x float> %.83, <4 x i32> <i32 0, i32 1, i32 2, i32 3>
+  %.85 = load <8 x float>, ptr %max_3
+  %.86 = load <8 x float>, ptr %max_3
+  %.87 = shufflevector <8 x float> %.85, <8 x float> %.86, <4 x i32> <i32 4, i32 5, i32 6, i32 7>
+  %.88 = fcmp ogt <4 x float> %.84, %.87
+  %.89 = select <4 x i1> %.88, <4 x float> %.84, <4 x float> %.87
+  %.90 = freeze <4 x float> %.89
+  %.91 = fcmp uno <4 x float> %.84, %.84
+  %.92 = select <4 x i1> %.91, <4 x float> %.84, <4 x float> %.90
+  %.93 = shufflevector <4 x float> %.92, <4 x float> %.92, <2 x i32> <i32 0, i32 1>
+  %.94 = shufflevector <4 x float> %.92, <4 x float> %.92, <2 x i32> <i32 2, i32 3>
+  %.95 = fcmp ogt <2 x float> %.93, %.94
+  %.96 = select <2 x i1> %.95, <2 x float> %.93, <2 x float> %.94
+  %.97 = freeze <2 x float> %.96
+  %.98 = fcmp uno <2 x float> %.93, %.93
+  %.99 = select <2 x i1> %.98, <2 x float> %.93, <2 x float> %.97
+  %.100 = extractelement <2 x float> %.99, i32 0
+  %.101 = extractelement <2 x float> %.99, i32 1
+  %.102 = fcmp ogt float %.100, %.101
+  %.103 = select i1 %.102, float %.100, float %.101
+  %.104 = freeze float %.103
+  %.105 = fcmp uno float %.100, %.100
+  %.106 = select i1 %.105, float %.100, float %.104
+  %.107 = load float, ptr %max_1
+  %.108 = fcmp ogt float %.107, %.106
+  %.109 = select i1 %.108, float %.107, float %.106
+  %.110 = freeze float %.109
+  %.111 = fcmp uno float %.107, %.107
+  %.112 = select i1 %.111, float %.107, float %.110
+  store float %.112, ptr %max_1
   br label %endif
 endif:
-  %.104 = load float, ptr %max_1
-  %.105 = add i64 %.9, %.13
-  %.106 = getelementptr float, ptr %max, i64 %.105
-  store float %.104, ptr %.106, align 4
-  %.107 = add nsw i64 %.13, 1
-  store i64 %.107, ptr %i0
+  %.113 = load float, ptr %max_1
+  %.114 = add i64 %.9, %.13
+  %.115 = getelementptr float, ptr %max, i64 %.114
+  store float %.113, ptr %.115, align 4
+  %.116 = add nsw i64 %.13, 1
+  store i64 %.116, ptr %i0
   br label %i0_test
 i0_end:
-  %.108 = add nsw i64 %.7, 1
-  store i64 %.108, ptr %task
+  %.117 = add nsw i64 %.7, 1
+  store i64 %.117, ptr %task
   br label %task_test
 task_end:
   ret void
