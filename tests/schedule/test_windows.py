@@ -28,7 +28,9 @@ def images(channels):
 def test_winograd(shape, options, is_transformed, cpu):
     channels, weight = shape[1] * options.get("groups", 1), tx.constant(normal(*shape))
     op = tx.op(x=f"f32[N, {channels}, H, W]")(lambda x: tx.ops.relu(tx.ops.conv2d(x * x - 1, weight, **options) + 1))
-    module = assert_matches_reference(op, cpu, *images(channels), tolerance=5e-6)
+    (unusual,) = images(channels)[-1]
+    unusual[0, 1, [2, 7, 12], [5, 20, 42]] = np.nan, np.inf, 1e30  # they must not reach other windows
+    module = assert_matches_reference(op, cpu, *images(channels), (unusual,), tolerance=5e-6)
     assert ("winograd" in module.explain()) == is_transformed
 
 

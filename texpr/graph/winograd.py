@@ -89,7 +89,9 @@ def _rewritten(stage: Compute, total: Reduce, matrices: list[Constant]) -> Expr 
         ex.reduce("sum", [axis for axis in total.axes if axis is not tap], product),
     )
     share = ex.load(for_results, [place % _RESULTS, point])
-    return ex.reduce("sum", [point], ex.op("mul", share, ex.substitute(sums, {tile: place // _RESULTS})))
+    result = ex.reduce("sum", [point], ex.op("mul", share, ex.substitute(sums, {tile: place // _RESULTS})))
+    # An infinity or a NaN spoils all four results, even those that do not read it. They are then summed as written.
+    return ex.op("branch", ex.op("lt", ex.op("abs", result), ex.const(math.inf, F32)), result, total)
 
 
 def use_winograd(program: Program) -> Program:

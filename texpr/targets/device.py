@@ -53,7 +53,7 @@ class DeviceBackend(Generated):
         inner = self.on_card(dims, arena_size) if simulator is None else self._simulated(simulator, dims, arena_size)
         largest, limit = max([arena_size, *(array.nbytes for array in self.weights)]), self.platform.largest_buffer
 
-        def run(arrays: Sequence[Array]) -> int:
+        def run(arrays: list[Array]) -> int:
             if max([largest, *(array.nbytes for array in arrays)]) > limit:
                 name = self.schedule.machine.name
                 raise Unsupported(f"{name} cannot address a tensor, or intermediates, of {limit + 1 >> 30} GiB or more")
