@@ -46,6 +46,10 @@ class Cases(Module):
         raise Unsupported(self._why)
 
     @property
+    def _weight_bytes(self) -> int:
+        return 0  # nothing is compiled yet
+
+    @property
     def outputs(self) -> dict[str, str]:
         return dict.fromkeys(self._program.outputs, "?")
 
