@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import assert_close, normal
 from texpr import TexprError
-from texpr.cli import options
+from texpr.cli import files
 from texpr.codegen import vecmath
 from texpr.runtime.report import LEVELS
 from texpr.targets import registry
@@ -53,7 +53,7 @@ def test_a_damaged_array_file_is_named(tmp_path, save):
     for variant in damaged:
         path.write_bytes(variant)
         try:
-            options._read_array("x", str(path))
+            files._read_array("x", str(path))
         except TexprError as error:
             messages.add(str(error).partition(": ")[0])
     assert messages == {f"cannot read {path}"}

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
+from typing import Any
 
 from texpr.errors import InvalidValue
 from texpr.graph.precision import Rules, rules_of
@@ -52,49 +54,41 @@ def _cpu() -> tuple[dict[str, Target], str]:
     return {name: target(processor) for name, processor in PROCESSORS.items()}, host_name()
 
 
-def _bang() -> tuple[dict[str, Target], str]:
-    from texpr.targets.bang.backend import BangBackend
-    from texpr.targets.bang.machine import CHIPS, Chip
-    from texpr.targets.bang.platform import platform
+def _accelerator(backend: Callable[..., Generated], chip: Any, missing: Callable[[], str | None]) -> Target:
     from texpr.targets.platform import missing_to_simulate
 
-    def target(chip: Chip) -> Target:
-        def backend(schedule: Schedule, options: Options) -> Generated:
-            return BangBackend(schedule, chip, options.simulate, options.reuse_memory)
+    def build(schedule: Schedule, options: Options) -> Generated:
+        return backend(schedule, chip, options.simulate, options.reuse_memory)
 
-        return Target(chip.machine, backend, platform(chip.arch).missing, missing_to_simulate)
-
-    return {name: target(chip) for name, chip in CHIPS.items()}, "mlu370"
+    return Target(chip.machine, build, missing, missing_to_simulate)
 
 
 def _cuda() -> tuple[dict[str, Target], str]:
     from texpr.targets.cuda.backend import CudaBackend
     from texpr.targets.cuda.driver import default_machine, missing
-    from texpr.targets.cuda.machine import GPUS, Gpu
-    from texpr.targets.platform import missing_to_simulate
+    from texpr.targets.cuda.machine import GPUS
 
-    def target(gpu: Gpu) -> Target:
-        def backend(schedule: Schedule, options: Options) -> Generated:
-            return CudaBackend(schedule, gpu, options.simulate, options.reuse_memory)
+    return {
+        name: _accelerator(CudaBackend, gpu, partial(missing, gpu)) for name, gpu in GPUS.items()
+    }, default_machine()
 
-        return Target(gpu.machine, backend, lambda: missing(gpu), missing_to_simulate)
 
-    return {name: target(gpu) for name, gpu in GPUS.items()}, default_machine()
+def _bang() -> tuple[dict[str, Target], str]:
+    from texpr.targets.bang.backend import BangBackend
+    from texpr.targets.bang.machine import CHIPS
+    from texpr.targets.bang.platform import platform
+
+    return {
+        name: _accelerator(BangBackend, chip, platform(chip.arch).missing) for name, chip in CHIPS.items()
+    }, "mlu370"
 
 
 def _xpu() -> tuple[dict[str, Target], str]:
-    from texpr.targets.platform import missing_to_simulate
     from texpr.targets.xpu.backend import XpuBackend
-    from texpr.targets.xpu.machine import CHIPS, Chip
+    from texpr.targets.xpu.machine import CHIPS
     from texpr.targets.xpu.platform import platform
 
-    def target(chip: Chip) -> Target:
-        def backend(schedule: Schedule, options: Options) -> Generated:
-            return XpuBackend(schedule, chip, options.simulate, options.reuse_memory)
-
-        return Target(chip.machine, backend, platform(chip.arch).missing, missing_to_simulate)
-
-    return {name: target(chip) for name, chip in CHIPS.items()}, "xpu3"
+    return {name: _accelerator(XpuBackend, chip, platform(chip.arch).missing) for name, chip in CHIPS.items()}, "xpu3"
 
 
 FAMILIES = {"cpu": _cpu, "cuda": _cuda, "bang": _bang, "xpu": _xpu}

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.cli import shared
 from texpr.errors import InvalidValue
 from texpr.runtime.cache import MOST_BYTES, directory, entries
 
@@ -22,6 +22,6 @@ def cache(
             raise InvalidValue(f"cannot remove {path}: {error.strerror}") from None
     sizes = [status.st_size for status in entries().values()]
     if as_json:
-        shared.print_json({"directory": str(directory()), "entries": len(sizes), "bytes": sum(sizes)})
+        files.print_json({"directory": str(directory()), "entries": len(sizes), "bytes": sum(sizes)})
     else:
         print(f"{directory()}: {len(sizes)} entries, {sum(sizes) / 2**20:.1f} MiB of at most {MOST_BYTES >> 20}")

@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from texpr.cli import options as opt
-from texpr.cli import shared
+from texpr.cli.programs import programs
 from texpr.errors import InvalidValue
 from texpr.ir.text import Names, identifier
 from texpr.pipeline import compile_whole
 from texpr.runtime.folders import write_folders
+from texpr.targets import registry
 
 
 def compile(
@@ -28,18 +29,16 @@ def compile(
     precision: opt.Precision = None,
     plans: opt.Plans = None,
     threads: opt.Threads = None,
-    no_native: shared.NoNative = False,
+    no_native: opt.NoNative = False,
 ) -> None:
     """Print the source, save the module, or export it. Of several ops, each is exported to its own subfolder."""
     if output == "":
         raise InvalidValue("-o takes the path of a .txm file or of a folder")
-    saves = output is not None and shared.is_saved(output)
+    saves = output is not None and output.lower().endswith(".txm")
     if saves and not file:
         raise InvalidValue("a .txm file holds one op, so name a FILE")
-    programs = shared.programs(file, types, dims, params, every=output is not None and not saves)
-    modules = [
-        compile_whole(program, target, opt.settings(simulate, threads, precision, plans)) for program in programs
-    ]
+    chosen = programs(file, types, dims, params, every=output is not None and not saves)
+    modules = [compile_whole(program, target, opt.settings(simulate, threads, precision, plans)) for program in chosen]
     if output is None:
         print("\n".join(module.source for module in modules), end="")
         return
@@ -48,9 +47,10 @@ def compile(
         print(output)
         return
     names, folders = Names(), {}
-    for program, module in zip(programs, modules):
-        folder = Path(output, names.fresh(identifier(program.name)) if len(programs) > 1 else "")
+    for program, module in zip(chosen, modules):
+        folder = Path(output, names.fresh(identifier(program.name)) if len(chosen) > 1 else "")
         folders[folder] = module._backend.exported(program)
     write_folders(folders)
     print("\n".join(map(str, folders)))
-    print("In each folder: `make check` builds and checks it; without a card, `make sim` does.", file=sys.stderr)
+    without = "; without a card, `make sim` does" * bool(registry.find(target).missing_to_simulate)
+    print(f"In each folder: `make check` builds and checks it{without}.", file=sys.stderr)

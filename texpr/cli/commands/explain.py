@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
+from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.cli import shared
+from texpr.cli.programs import programs
 from texpr.pipeline import compile_whole
 from texpr.runtime import report
 
@@ -25,12 +26,12 @@ def explain(
     as_json: opt.Json = False,
 ) -> None:
     """Show the kernels, tiles and memory; or the program at one level of the compiler."""
-    (program,) = shared.programs(file, types, dims, params)
+    (program,) = programs(file, types, dims, params)
     module = compile_whole(program, target, opt.settings(simulate, threads, precision, plans))
     text = module.explain() if ir is None else report.level(program, module._backend, ir)
     if as_json:
         kernels = [dataclasses.asdict(kernel) for kernel in module.kernels]
-        shared.print_json(
+        files.print_json(
             {"op": program.name, "inputs": module.inputs, "outputs": module.outputs, "kernels": kernels, "text": text}
         )
     else:

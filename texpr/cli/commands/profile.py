@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
+from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.cli import shared
+from texpr.cli.programs import workload
 from texpr.pipeline import compile_whole
 
 
@@ -30,13 +31,13 @@ def profile(
     from texpr.tuning import profile, reports
 
     options = opt.settings(simulate, threads, precision, plans)
-    program, values = shared.workload(file, target, inputs, types, dims, params)
+    program, values = workload(file, target, inputs, types, dims, params)
     result = profile.profile(compile_whole(program, target, options), values)
     if as_json:
-        shared.print_json({key: value for key, value in dataclasses.asdict(result).items() if key != "spans"})
+        files.print_json({key: value for key, value in dataclasses.asdict(result).items() if key != "spans"})
     else:
         print(reports.table(result))
     if trace is not None:
-        shared.write(trace, reports.trace(result))
+        files.write(trace, reports.trace(result))
     if plot is not None:
-        shared.write(plot, reports.plot(result, plot.suffix))
+        files.write(plot, reports.plot(result, plot.suffix))

@@ -1,15 +1,15 @@
 """`texpr run`."""
 
 import random
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
+from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.cli import shared
+from texpr.cli.programs import programs, report_random
 from texpr.ir.dtypes import dtype_of
 from texpr.pipeline import build
 from texpr.runtime import samples
@@ -31,24 +31,23 @@ def run(
     precision: opt.Precision = None,
     plans: opt.Plans = None,
     threads: opt.Threads = None,
-    no_native: shared.NoNative = False,
+    no_native: opt.NoNative = False,
     as_json: opt.Json = False,
 ) -> None:
     """Run an op or a model. Inputs that are left out are random, and sized by --dim."""
-    (program,) = shared.programs(file, types, dims, params, native=not no_native)
-    given, known = opt.read_inputs(program, inputs)
+    (program,) = programs(file, types, dims, params, native=not no_native)
+    given, known = files.read_inputs(program, inputs)
     module = build(program, target, opt.settings(simulate, threads, precision, plans))
     sizes = samples.complete_dims(program, known, dict.fromkeys(program.dims, _DEFAULT_SIZE), random.Random(0))
     values, results = samples.random_inputs(program, sizes, given, module.run)
-    if drawn := [f"{name}{list(values[name].shape)}" for name in values if name not in given]:
-        print(f"random inputs: {', '.join(drawn)}", file=sys.stderr)
+    report_random(values, given)
     if output is not None:
-        opt.write_outputs(output, results)
+        files.write_outputs(output, results)
     summary = {
         name: {"dtype": str(dtype_of(array.dtype)), "shape": list(array.shape)} for name, array in results.items()
     }
     if as_json:
-        shared.print_json({"outputs": summary})
+        files.print_json({"outputs": summary})
         return
     for name, array in results.items():
         print(f"{name}: {summary[name]['dtype']}{summary[name]['shape']}")

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.cli import shared
 from texpr.targets import registry
 
 
@@ -23,7 +23,7 @@ def targets(as_json: opt.Json = False) -> None:
         {"name": "reference", "default": False, "runs": True, "simulates": False, "status": "runs here, in NumPy"}
     )
     if as_json:
-        shared.print_json({"targets": rows})
+        files.print_json({"targets": rows})
         return
     for row in rows:
         print(f"{row['name'] + ' (default)' * row['default']:24}{row['status']}")

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.cli import shared
+from texpr.cli.programs import workload
 from texpr.errors import InvalidValue
 from texpr.schedule.plan_file import read_plans, with_plans
 
@@ -47,7 +48,7 @@ def tune(
 
     kept()  # another kind of file is refused before the search, and never overwritten
     options, start = opt.settings(simulate, threads, precision, plans), time.perf_counter()
-    program, values = shared.workload(file, target, inputs, types, dims, params)
+    program, values = workload(file, target, inputs, types, dims, params)
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("compiling", total=budget)
 
@@ -55,10 +56,10 @@ def tune(
             bar.update(task, completed=time.perf_counter() - start, description=f"{tuned.tried} plans tried")
 
         tuned = search.tune(program, target, options, values, budget - (time.perf_counter() - start), show)
-    shared.write(output, with_plans(kept(), tuned.machine, program.name, tuned.plans).encode())
+    files.write(output, with_plans(kept(), tuned.machine, program.name, tuned.plans).encode())
     if as_json:
         figures = {"tried": tuned.tried, "wrong": tuned.wrong, "speedups": tuned.speedups}
-        shared.print_json({"plans": str(output), "machine": tuned.machine, **figures})
+        files.print_json({"plans": str(output), "machine": tuned.machine, **figures})
         return
     for name, speedup in sorted(tuned.speedups.items(), key=lambda item: -item[1]):
         print(f"{speedup:5.2f}x  {name}")

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from texpr import txm
+from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.cli import shared
+from texpr.cli.programs import programs
 from texpr.errors import InvalidValue, Unavailable, Unsupported
 from texpr.targets import registry
 from texpr.testing.verify import verify as verify_program
@@ -37,15 +38,15 @@ def verify(
     precision: opt.Precision = None,
     plans: opt.Plans = None,
     threads: opt.Threads = None,
-    no_native: shared.NoNative = False,
+    no_native: opt.NoNative = False,
     as_json: opt.Json = False,
 ) -> None:
     """Compare targets with the NumPy reference, simulating where there is no device."""
     rows, skipped, explained = [], [], set()
     names = list(registry.FAMILIES) if target == "all" else [target]
     names = names if simulate else list(map(_for_this_host, names))
-    for program in shared.programs(file, types, dims, params, every=not inputs, native=not no_native):
-        given, known = opt.read_inputs(program, inputs)
+    for program in programs(file, types, dims, params, every=not inputs, native=not no_native):
+        given, known = files.read_inputs(program, inputs)
         for name in names:
             chosen = None if name == "reference" else registry.find(name)
             simulated = bool(chosen and chosen.missing_to_simulate and (simulate or chosen.missing()))
@@ -82,5 +83,5 @@ def verify(
                     print(f"  at {sizes or 'its fixed sizes'}: {trial.failure}")
     passed = all(row["ok"] for row in rows)
     if as_json:
-        shared.print_json({"ok": passed, "results": rows, "skipped": skipped})
+        files.print_json({"ok": passed, "results": rows, "skipped": skipped})
     raise typer.Exit(0 if passed else 1)

@@ -16,7 +16,7 @@ from texpr.targets.cuda.driver import INSTALL
 
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
 _USAGE = re.compile(
-    r"Function properties for (\w+)\n\D*(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads\n"
+    r"Function properties for (\w+)\n\D*\d+ bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads\n"
     r".*Used (\d+) registers"
 )
 
@@ -24,7 +24,6 @@ _USAGE = re.compile(
 @dataclass(frozen=True)
 class Usage:
     registers: int
-    stack_bytes: int
     spilled_bytes: int  # stored and loaded
 
 
@@ -42,8 +41,8 @@ class Compiled:
     def usage(self) -> dict[str, Usage]:
         """What each kernel takes."""
         return {
-            name: Usage(int(registers), int(stack), int(stored) + int(loaded))
-            for name, stack, stored, loaded, registers in _USAGE.findall(self.log)
+            name: Usage(int(registers), int(stored) + int(loaded))
+            for name, stored, loaded, registers in _USAGE.findall(self.log)
         }
 
     def ptx_of(self, kernel: str) -> str:

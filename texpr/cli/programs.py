@@ -1,0 +1,80 @@
+"""From a command's FILE and options to programs, and to inputs for them."""
+
+import random
+import sys
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from texpr.api import load, load_all
+from texpr.cli import files
+from texpr.cli import options as opt
+from texpr.errors import InvalidValue, Unsupported
+from texpr.ir.program import Program
+from texpr.operator import Op
+from texpr.pipeline import build
+from texpr.runtime import samples
+from texpr.targets import registry
+from texpr.targets.registry import Options
+
+
+def _ops(file: str | None, every: bool, native: bool) -> list[Op]:
+    if not file:
+        return list(load_all(Path(__file__).with_name("examples.tx")).values())
+    found = list(load_all(file, native).values())
+    return found if every or len(found) == 1 else [load(file)]  # which asks for a name
+
+
+def programs(
+    file: str | None,
+    types: list[str] | None,
+    dims: list[str] | None,
+    params: list[str] | None,
+    every: bool = False,
+    native: bool = False,
+) -> list[Program]:
+    """The op that `file` names; with `every`, or for the examples, all of them.
+
+    Only a command that runs a saved module has any use for its `native` code.
+    """
+    given = (
+        opt.pairs("--type", types),
+        *(
+            {k: opt.literal(v) for k, v in opt.pairs(flag, items).items()}
+            for flag, items in (("--dim", dims), ("--param", params))
+        ),
+    )
+    ops = _ops(file, every, native)
+    if len(ops) == 1:
+        return [op._program(*given) for op in ops]
+    # Among several ops, each takes the options that apply to it.
+    if unused := [name for option in given for name in option if not any(name in op._names() for op in ops)]:
+        raise InvalidValue(f"no op has a parameter or a dim called {unused[0]}")
+    chosen = []
+    for op in ops:
+        own = [{k: v for k, v in option.items() if k in op._names()} for option in given]
+        if op._is_complete() or any(own) or not any(other._is_complete() for other in ops):
+            chosen.append(op._program(*own))
+        else:
+            print(f"skipping {op.__name__}, whose parameters have no types", file=sys.stderr)
+    return chosen
+
+
+def report_random(values: Mapping[str, Any], given: Collection[str]) -> None:
+    if drawn := [f"{name}{list(values[name].shape)}" for name in values if name not in given]:
+        print(f"random inputs: {', '.join(drawn)}", file=sys.stderr)
+
+
+def workload(
+    file: str, target: str, inputs: list[str] | None, *settings: list[str] | None
+) -> tuple[Program, dict[str, Any]]:
+    """A program and inputs to time it on. --dim only sizes those, so the code is what a user's compile would give."""
+    if registry.find(target).load is None:
+        raise Unsupported(f"only cpu can be timed so far, not {target}; a simulator's speed says nothing of a card's")
+    types, dims, params = settings
+    (program,), (sized,) = (programs(file, types, fixed, params) for fixed in (None, dims))
+    given, known = files.read_inputs(sized, inputs)
+    sizes = samples.complete_dims(sized, known, samples.typical_dims(sized, known), random.Random(0))
+    values, _ = samples.random_inputs(sized, sizes, given, build(program, target, Options()).run)
+    report_random(values, given)
+    return program, values
