@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import os
 import shutil
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import ON_GPU
 from texpr.targets.cpu import machine
 
 # AVX-512's vectors and register block on whatever this host has: LLVM splits what is too wide.
@@ -13,6 +15,26 @@ _host = machine.PROCESSORS[machine.host_name()]
 _wide = machine.PROCESSORS["avx512"].machine
 _wide = dataclasses.replace(_wide, matrix=dataclasses.replace(_wide.matrix, dots=()))
 machine.PROCESSORS["wide"] = dataclasses.replace(_host, machine=_wide)
+
+
+def _beyond_a_sample(items):
+    """The cases of one test that are left when each value of each parameter has been taken, as evenly as may be."""
+    left = {item: [(name, id(value)) for name, value in item.callspec.params.items()] for item in items}
+    taken = collections.Counter()
+    while fresh := [item for item, values in left.items() if not all(taken[value] for value in values)]:
+        taken.update(left.pop(min(fresh, key=lambda item: sum(taken[value] for value in left[item]))))
+    return left
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    tests = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and not ON_GPU:
+            tests[item.function].append(item)
+    for cases in tests.values():
+        for item in _beyond_a_sample(cases):
+            item.add_marker("long")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import texpr as tx
@@ -13,6 +14,12 @@ ON_GPU = bool(os.environ.get("TEXPR_TEST_GPU"))
 def is_simulated(target):
     """With TEXPR_TEST_GPU set, cuda runs on the card."""
     return not target.startswith(("cpu", "reference", *["cuda"] * ON_GPU))
+
+
+def some_of(quick, long, name="target"):
+    """Parametrises a test, and leaves some values to the long run."""
+    values = [*quick, *(pytest.param(value, marks=pytest.mark.long) for value in long)]
+    return pytest.mark.parametrize(name, values, indirect=name == "target")  # whose fixture skips what the host lacks
 
 
 def build(program, target, **options):

@@ -15,7 +15,7 @@ from texpr.onnx.converters import CONVERTERS
 
 PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
 SETS_UP = ("pip install", "apt install", "make demo", "make test", "make bench")  # as .ci/run or the Makefile does
-NAMES_A_MODEL = re.compile(r"model\.onnx |HuggingFaceTB/|openai-community/")
+MARKS = {r"model\.onnx |HuggingFaceTB/|openai-community/": pytest.mark.models, "texpr generate": pytest.mark.long}
 APP = '#include "matmul.h"\nint main(void) { return !matmul_error(); }\n'
 
 
@@ -24,7 +24,7 @@ def blocks(page, language):
 
 
 def case(page, code):
-    return pytest.param(page, code, id=page.stem, marks=[pytest.mark.models] * bool(NAMES_A_MODEL.search(code)))
+    return pytest.param(page, code, id=page.stem, marks=[mark for cue, mark in MARKS.items() if re.search(cue, code)])
 
 
 @pytest.mark.parametrize(("page", "code"), [case(page, code) for page in PAGES for code in blocks(page, "python")])

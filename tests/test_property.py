@@ -14,7 +14,7 @@ from texpr.targets.registry import Options
 
 TARGETS = ["cpu", "cpu:wide", "bang", "cpu", "cpu:baseline", "bang:mlu590", "cuda:sm_90", "cuda:sm_75", "cuda"]
 TARGETS += ["xpu", "xpu:xpu2"]
-QUICK, LONG = 175, 3000
+QUICK, LONG = 99, 3000
 
 
 def check_formula(seed):

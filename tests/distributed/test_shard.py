@@ -1,13 +1,12 @@
 """Tensor parallelism. The functions that are not tests run on every rank."""
 
 import numpy as np
-import pytest
 from onnx import helper
 
 import texpr as tx
 from tests.distributed.launch import passes_on_ranks
 from tests.models.checkpoints import llama
-from tests.support import assert_close, normal, onnx_model
+from tests.support import assert_close, normal, onnx_model, some_of
 from texpr.ir.program import Collective
 from texpr.models import Generator
 
@@ -26,7 +25,7 @@ def decodes(folder, tokens):
     assert all_reduces(generator.module) == 4
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@some_of([2], long=[3], name="count")
 def test_a_decoder_with_three_kv_heads(count, tmp_path):
     passes_on_ranks(count, decodes, llama(tmp_path), list(Generator(tmp_path).tokens([5, 17, 3], 20)))
 

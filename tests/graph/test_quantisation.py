@@ -46,6 +46,7 @@ def test_bf16_products_at_odd_sizes():
     assert_matches_reference(op, "cpu", *cases)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("groups", [1, 2, 10])
 def test_quantise_and_dequantise_fold_into_a_convolution(target, groups):
     weight, steps = extreme("int8", 20, 10 // groups, 3, 3), np.abs(normal(20)) / 100

@@ -9,7 +9,7 @@ import pytest
 
 import texpr as tx
 from benchmarks import zoo
-from tests.support import ON_GPU, build
+from tests.support import ON_GPU, build, some_of
 from tests.targets.cuda import standin
 from tests.targets.cuda.test_nvrtc import ARCHS, WIDE_LOAD, assert_clean
 from texpr.targets.cuda import nvrtc
@@ -48,7 +48,7 @@ def test_minilm_matches_at_any_size(path, target):
         module(**padded_batch(1, 513))
 
 
-@pytest.mark.parametrize("target", ["bang", "bang:mlu590", "xpu", "xpu:xpu2", "cuda"])
+@some_of(["bang", "xpu", *["cuda"] * ON_GPU], long=["bang:mlu590", "xpu:xpu2"])  # the next test simulates cuda
 def test_minilm_matches_on_accelerators(path, target):
     assert largest_difference(build(path, target), path, [(1, 3), (2, 7)]) < 1e-3
 

@@ -6,7 +6,7 @@ import pytest
 
 import texpr as tx
 from benchmarks import zoo
-from tests.support import build, normal
+from tests.support import build, normal, some_of
 
 pytestmark = pytest.mark.models
 SMALL = ["densenet", "inception", "efficientnet", "dit", "roformer"]
@@ -49,8 +49,9 @@ def test_the_paddle_classifier():
     assert_matches(tx.compile(zoo.classifier()), zoo.classifier(), ({"x": normal(*shape)} for shape in shapes))
 
 
-def test_the_paddle_classifier_on_an_accelerator(accelerator):
-    assert_matches(build(zoo.classifier(), accelerator), zoo.classifier(), [{"x": normal(1, 3, 48, 12)}])
+@some_of(["bang"], long=["cuda", "xpu"])
+def test_the_paddle_classifier_on_an_accelerator(target):
+    assert_matches(build(zoo.classifier(), target), zoo.classifier(), [{"x": normal(1, 3, 48, 12)}])
 
 
 def test_the_paddle_detector():
@@ -78,6 +79,7 @@ def exported(name, folder, dynamo=False, half=False):
     return zoo.export(made(name).half() if half else made(name), inputs, axes, folder / f"{half}.onnx", dynamo), feed
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("name", SMALL)
 def test_a_small_network(name, dynamo, tmp_path):
@@ -85,6 +87,7 @@ def test_a_small_network(name, dynamo, tmp_path):
     assert_matches(tx.compile(path), path, [feed(1, 17), feed(3, 40), feed(2, 75)])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SMALL)
 def test_a_small_network_on_an_accelerator(name, accelerator, tmp_path):
     path, feed = exported(name, tmp_path)

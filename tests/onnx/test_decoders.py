@@ -110,6 +110,7 @@ def test_a_decoder_with_past_and_present(target, monkeypatch):
 
 
 @pytest.mark.models
+@pytest.mark.sampled
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_a_decoder_that_torch_exports(family, dynamo, tmp_path, monkeypatch):

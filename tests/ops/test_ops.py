@@ -6,7 +6,7 @@ import pytest
 
 import texpr as tx
 from tests.ops.cases import AGAINST_NUMPY, AGAINST_TORCH, CASES, FUSED, IDS, IMAGE, K, Q, V, X, layer_norm
-from tests.support import assert_close, assert_matches_reference, build, normal
+from tests.support import assert_close, assert_matches_reference, build, normal, some_of
 
 
 def each(cases):
@@ -37,13 +37,20 @@ def test_every_operator_has_a_case():
 
 
 @each([case for case in CASES if case not in FUSED])
-@pytest.mark.parametrize("family", ["cpu", "cuda", "bang", "xpu"])
-def test_on_every_target(case, family):
+def test_on_cpu(case):
     op, arrays = case.op()
-    assert_matches_reference(op, family, arrays)
+    assert_matches_reference(op, "cpu", arrays)
+
+
+@pytest.mark.sampled
+@each([case for case in CASES if case not in FUSED])
+def test_on_an_accelerator(case, accelerator):
+    op, arrays = case.op()
+    assert_matches_reference(op, accelerator, arrays)
 
 
 @each(FUSED)
+@some_of(["cpu", "cuda", "bang", "xpu"], long=["cpu:avx2", "cpu:wide", "bang:mlu590", "xpu:xpu2"])
 def test_a_fused_operator_is_one_kernel(case, target):
     op, arrays = case.op()
     module = build(op, target)

@@ -8,7 +8,7 @@ import pytest
 import texpr as tx
 from tests.distributed.launch import passes_on_ranks
 from tests.models import checkpoints
-from tests.support import ON_GPU, normal
+from tests.support import ON_GPU, normal, some_of
 from tests.targets import ranked
 from tests.targets.cuda import standin
 from tests.targets.exported import make, make_sim
@@ -16,13 +16,6 @@ from texpr import ranks
 from texpr.targets.cuda import nccl
 
 TOTAL = tx.op(x="f32[N]")(lambda x: tx.ops.all_reduce(x))
-
-
-def each(targets, quick):
-    """All but one are left to the long run."""
-    return pytest.mark.parametrize(
-        "target", [pytest.param(t, marks=[pytest.mark.long] * (t != quick)) for t in targets]
-    )
 
 
 @pytest.fixture(scope="module")
@@ -37,17 +30,17 @@ def test_every_collective_on_two_ranks():
     passes_on_ranks(2, ranked.every_collective)
 
 
-@each([*ranked.SIMULATED, "standin"], quick="bang")
+@some_of(["bang"], long=["cuda:sm_80", "xpu", "standin"])
 def test_a_llama_decodes_as_on_the_cpu(llama, target):
     ranked.check_llama(*llama, target)
 
 
-@each([*ranked.SIMULATED, "standin"], quick="standin")
+@some_of(["standin"], long=ranked.SIMULATED)
 def test_a_llama_decodes_the_same_on_two_ranks(llama, target):
     passes_on_ranks(2, ranked.llama, *llama, target)
 
 
-@each(ranked.SIMULATED, quick="bang")
+@some_of(["bang"], long=["cuda:sm_80", "xpu"])
 def test_an_export_for_one_rank_checks_itself(target, tmp_path):
     tx.compile(ranked.in_groups, target).export(tmp_path)
     result = make_sim(tmp_path, target)

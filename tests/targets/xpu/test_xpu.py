@@ -3,10 +3,9 @@
 import re
 
 import numpy as np
-import pytest
 
 import texpr as tx
-from tests.support import assert_close, normal
+from tests.support import assert_close, normal, some_of
 from texpr.errors import SimulationError
 from texpr.targets.xpu.simulator import Simulator
 
@@ -73,7 +72,7 @@ FENCED = {
 }
 
 
-@pytest.mark.parametrize("name", FENCED)
+@some_of([name for name in FENCED if name != "attention"], long=["attention"], name="name")
 def test_no_fence_can_be_removed(name):
     op, kernel, shapes = FENCED[name]
     inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
