@@ -1,6 +1,8 @@
 """Generation with small decoders."""
 
 import collections
+import json
+import sys
 
 import numpy as np
 import pytest
@@ -81,6 +83,8 @@ def test_the_distribution_of_a_sample(sampling, kept):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"sliding_window": 16}, "sliding_window"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "lacks a number for low_freq_factor"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "lacks a number for factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"intermediate_size": 81}, "the config implies"),
         ({"num_hidden_layers": 3}, "lacks the weight layers.2"),
@@ -106,3 +110,11 @@ def test_damaged_files(tmp_path):
 def test_a_bad_request(generator, prompt, options):
     with pytest.raises(ValueError, match=r"empty|not among|must be|is full"):
         generator.tokens(prompt, **options)
+
+
+def test_a_chat_template_names_the_missing_package(tmp_path, monkeypatch):
+    words = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
+    (llama(tmp_path) / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": words}))
+    monkeypatch.setitem(sys.modules, "jinja2", None)
+    with pytest.raises(tx.TexprError, match="a chat template needs pip install"):
+        Generator(tmp_path).encode([{"role": "user", "content": "Hello"}])

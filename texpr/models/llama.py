@@ -6,10 +6,16 @@ import numpy as np
 
 from texpr import ops
 from texpr.dsl.tensor import Tensor, constant
-from texpr.errors import Unsupported
+from texpr.errors import ParseError, Unsupported
 from texpr.ir.dtypes import Array
 from texpr.models.checkpoint import Checkpoint
 from texpr.models.decoder import Decoder
+
+_ROPES = {  # and the settings that each needs
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
 
 
 class Llama(Decoder):
@@ -29,9 +35,11 @@ class Llama(Decoder):
         """How far each pair of a head turns for each position."""
         base = rope.get("rope_theta") or self.checkpoint.setting("rope_theta", 10000.0)
         rates: Array = base ** -(np.arange(0, self.head_size, 2) / self.head_size)
-        kind = rope.get("rope_type") or rope.get("type") or "default"
-        if kind not in ("default", "linear", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
+        kind = str(rope.get("rope_type") or rope.get("type") or "default")
+        if kind not in _ROPES or rope.get("partial_rotary_factor", 1) != 1:
             raise Unsupported(f"{self.checkpoint.name} sets its rope to {rope}, which texpr does not support")
+        if lacking := [name for name in _ROPES[kind] if not isinstance(rope.get(name), int | float)]:
+            raise ParseError(f"the {kind} rope of {self.checkpoint.name} lacks a number for {lacking[0]}")
         kept: Any = kind == "default"  # the share of each rate that is not slowed
         if kind == "llama3":
             turns = rope["original_max_position_embeddings"] * rates / (2 * np.pi)

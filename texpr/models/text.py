@@ -48,9 +48,11 @@ class Text:
         return self.decode(shown + new)[len(self.decode(shown)) :]
 
     def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+        try:
+            from jinja2 import TemplateError
+            from jinja2.sandbox import ImmutableSandboxedEnvironment
+        except ImportError:
+            raise Unavailable(f"a chat template needs {INSTALL}") from None
         settings = self._checkpoint.json("tokenizer_config.json")
         template = settings.get("chat_template")
         if template is None and (file := self._checkpoint.file("chat_template.jinja")):
