@@ -12,10 +12,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from texpr.runtime.limits import affinity
 from texpr.targets.cpu.machine import PROCESSORS, host_name
 from texpr.tuning import limits
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = affinity()
 PAUSE = 0.2  # seconds between engines, for the idle one's threads to stop spinning
 TURN = 0.15  # seconds that an engine is timed for in each round
 

@@ -4,7 +4,7 @@ An address is a `Load` of a flat buffer. Indices here read no data: a `Let` brin
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
@@ -268,6 +268,16 @@ def blocks_of(statement: Statement) -> tuple[Sequence[Statement], ...]:
     return (statement.body,) if isinstance(statement, Loop) else ()
 
 
+def without(body: Sequence[Statement], unwanted: Callable[[Statement], bool]) -> list[Statement]:
+    return [with_blocks(step, lambda block: without(block, unwanted)) for step in body if not unwanted(step)]
+
+
+def with_blocks(step: Statement, change: Callable[[Sequence[Statement]], Sequence[Statement]]) -> Statement:
+    if isinstance(step, If):
+        return If(step.condition, change(step.body), change(step.otherwise))
+    return replace(step, body=change(step.body)) if isinstance(step, Loop) else step
+
+
 def inputs_of(statement: Statement) -> list[Argument]:
     match statement:
         case Let(_, value) | If(value, _):
@@ -327,10 +337,7 @@ def _pruned(body: Sequence[Statement], outer: set[object], needed: set[object]) 
             continue
         if pure:  # one variable may be bound in several places
             needed.discard(defined)
-        if isinstance(statement, Loop):
-            statement = replace(statement, body=_pruned(statement.body, needed, set()))
-        elif isinstance(statement, If):
-            statement = If(statement.condition, *(_pruned(block, needed, set()) for block in blocks_of(statement)))
+        statement = with_blocks(statement, lambda block: _pruned(block, needed, set()))
         needed.update(need for argument in inputs_of(statement) for need in needs_of(argument))
         kept.append(statement)
     outer |= needed

@@ -61,9 +61,13 @@ class Lowering:
     def expanded(self, e: Expr) -> Expr:
         return Expander(self.rules).expr(e)
 
+    def expanded_access(self, access: Load) -> Load:
+        result = self.expanded(access)
+        assert isinstance(result, Load)
+        return result
+
     def map(self, op: Map) -> None:
-        out, value = self.expanded(op.out), self.expanded(op.value)
-        assert isinstance(out, Load)
+        out, value = self.expanded_access(op.out), self.expanded(op.value)
         axis, lanes = self._lanes(op)
         outer = [other for other in op.axes if other is not axis]
         with contextlib.ExitStack() as blocks:

@@ -9,7 +9,7 @@ from texpr.codegen.vectorize import Emitter
 from texpr.graph.axes import estimate
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F32, F64, I64
+from texpr.ir.dtypes import F32, F64, I32, I64
 from texpr.ir.expr import Expr, Load, Op, Reduce
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, identity
@@ -177,3 +177,17 @@ def heaviest(value: Expr) -> Reduce | None:
     """The reduction in a formula that has the most terms."""
     found = [node for node in ex.walk(value) if isinstance(node, Reduce)]
     return max(found, key=lambda node: estimate(ix.product(axis.size for axis in node.axes)), default=None)
+
+
+def first_best(total: Reduce) -> tuple[Expr, Expr]:
+    """An argmax or argmin as two plain reductions: the best value, and the least position that has it."""
+    (k,), term, none = total.axes, total.body, ex.const(I32.highest, I32)
+    again = Var(k.name, k.size)
+    best = ex.reduce(total.combine.removeprefix("arg"), [again], ex.substitute(term, {k: again}))
+    is_best = ex.op("eq", term, best)
+    if term.dtype.is_float:
+        is_best = ex.op("or", is_best, ex.op("ne", term, term))
+    first = ex.reduce("min", [k], ex.op("select", is_best, ex.cast(ex.value_of(k), I32), none))
+    if ex.compare("lt", 0, k.size) is not ex.TRUE:
+        first = ex.op("select", ex.op("eq", first, none), ex.const(0, I32), first)
+    return best, ex.cast(first, I64)

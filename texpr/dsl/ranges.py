@@ -3,7 +3,6 @@
 A subscript is proved in range; or a guard on the dims makes it so; or it is checked as the op runs.
 """
 
-import functools
 from collections.abc import Sequence
 
 from texpr.dsl import trace
@@ -127,7 +126,7 @@ class BoundsChecker(ex.Rewriter):
             raise OutOfRange(reason)
         sides = [ex.compare("le", 0, low), ex.compare("le", high + 1, extent)]
         needed = [side for side, gap in zip(sides, (low, extent - 1 - high)) if not ix.nonneg(gap, nonempty)]
-        self._require(functools.reduce(functools.partial(ex.op, "and"), needed, ex.TRUE), reason)
+        self._require(ex.fold("and", [ex.TRUE, *needed]), reason)
 
     def _require(self, core: Expr, reason: str) -> None:
         """A read needs `core`, unless it is in an empty loop."""

@@ -219,4 +219,4 @@ def widened(term: Scalar) -> Scalar:
     # An index took the narrow type only by meeting it.
     terms = [f.args[0] if isinstance(f, Op) and isinstance(f.args[0], IndexValue) else f for f in ex.factors(term.expr)]
     wide = [ex.cast(factor, I32) for factor in terms]
-    return Scalar(functools.reduce(functools.partial(ex.op, "mul"), wide))
+    return Scalar(ex.fold("mul", wide))

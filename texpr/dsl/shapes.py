@@ -148,9 +148,7 @@ def reshaped(old: Shape, wanted: Sequence[Any]) -> tuple[Shape, Reindex]:
     same = next((axis for axis, (a, b) in enumerate(zip(old, new)) if a is not b), min(len(old), len(new)))
 
     def reindex(point: Point) -> Point:
-        flat, found = ix.ZERO, []
-        for i, extent in zip(point[same:], new[same:]):
-            flat = flat * extent + i
+        flat, found = ix.flat(point[same:], new[same:]), []
         for extent in reversed(old[same + 1 :]):
             flat, remainder = ix.divide(flat, extent)
             found.append(remainder)

@@ -31,6 +31,7 @@ from texpr.ir.program import (
     relinked,
     taken_whole,
     transform,
+    uses_dims,
     weights_of,
 )
 
@@ -198,10 +199,7 @@ def fold_constants(program: Program) -> Program:
         sources = producers(result)
         if not sources or isinstance(stage, Collective) or not all(isinstance(source, Constant) for source in sources):
             return result
-        parts: list[Index | Expr] = [*result.shape, *formulas(result)]
-        if isinstance(result, Scatter):
-            parts += [*result.subscripts, *(axis.size for axis in result.axes)]
-        if any(var.is_dim for part in parts for var in part.free):
+        if uses_dims(result):
             return result
         folded = constant(stage.name, np.require(reference.evaluate_stage(result, {}, {}), requirements=["C", "O"]))
         release(source.array for source in sources if isinstance(source, Constant))

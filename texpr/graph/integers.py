@@ -97,7 +97,7 @@ def _sum(total: Reduce, *factors: Expr) -> Expr:
     fresh = ex.Rewriter()
     axes = fresh.bind(total.axes)
     terms = (ex.cast(fresh.expr(factor), I32) for factor in factors)
-    return ex.reduce("sum", axes, functools.reduce(functools.partial(ex.op, "mul"), terms))
+    return ex.reduce("sum", axes, ex.fold("mul", terms))
 
 
 class _Folder(StageRewriter):
@@ -134,7 +134,7 @@ class _Folder(StageRewriter):
                 rest = ex.op("sub", _sum(total, b.values), ex.op("mul", ex.cast(ex.value_of(count), I32), b.zero))
                 result = ex.op("sub", result, ex.op("mul", a.zero, rest))
         scales = [ex.cast(scale, total.dtype) for scale in (*a.scales, *b.scales)]
-        scale = functools.reduce(functools.partial(ex.op, "mul"), scales or [ex.const(1, total.dtype)])
+        scale = ex.fold("mul", scales or [ex.const(1, total.dtype)])
         return ex.op("mul", ex.cast(result, total.dtype), scale)
 
     def _is_second(self, values: Expr) -> tuple[bool, bool]:

@@ -20,6 +20,7 @@ from texpr.ir.program import (
     axes_for,
     compute,
     constant,
+    rebound,
     taken_whole,
     transform,
 )
@@ -49,7 +50,7 @@ class _Weighted:
 
 
 def _weighted(stage: Compute) -> _Weighted | None:
-    totals = [node for node in ex.walk(stage.body, scopes=False) if isinstance(node, Reduce)]
+    totals = ex.reductions(stage.body)
     if len(totals) != 1 or totals[0].combine != "sum" or not all(axis.size.is_size for axis in totals[0].axes):
         return None
     total, summed = totals[0], set(totals[0].axes)
@@ -197,8 +198,7 @@ class _Layout:
         ):
             return result
         order = _ending_in(self.chooser.last[stage], len(stage.shape))
-        fresh = ex.Rewriter()
-        turned = compute(stage.name, fresh.bind([result.axes[old] for old in order]), fresh.expr(result.body))
+        turned = rebound(stage.name, [result.axes[old] for old in order], result.body)
         if stage not in self.chooser.fixed:
             return turned
         return _permuted(turned, tuple(map(order.index, range(len(order)))), self.names.fresh(f"{stage.name}.turned"))

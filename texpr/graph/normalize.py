@@ -1,6 +1,5 @@
 """Passes that bring every way of writing a formula to one form, before anything is fused."""
 
-import functools
 from collections.abc import Sequence
 
 from texpr.graph.narrow import must_stay_wide
@@ -204,7 +203,7 @@ def _factored(total: Reduce, private: set[Stage]) -> Expr:
     sources = [f.stage.body if isinstance(f, Load) and isinstance(f.stage, Compute) else f for f in inside]
     if total.narrow is F16 and (len(inside) > 2 or any(map(must_stay_wide, sources))):
         return total
-    result = ex.reduce("sum", total.axes, functools.reduce(functools.partial(ex.op, "mul"), inside), total.narrow)
+    result = ex.reduce("sum", total.axes, ex.fold("mul", inside), total.narrow)
     for name, factor in outside:
         result = ex.op(name, result, factor)
     count = ix.product(axis.size for axis in total.axes)

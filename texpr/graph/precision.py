@@ -10,7 +10,7 @@ from texpr.ir import expr as ex
 from texpr.ir.dtypes import BF16, F16, F32, I8, DType, dtype_of
 from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Var
-from texpr.ir.program import Compute, Input, Program, StageRewriter, axes_for, compute, producers, transform
+from texpr.ir.program import Compute, Input, Program, StageRewriter, axes_for, producers, rebound, transform
 
 Rules = tuple[tuple[str, DType], ...]  # patterns of stage names; the last that matches wins
 
@@ -25,11 +25,6 @@ def rules_of(precision: Any) -> Rules:
     if wrong := [dtype for _, dtype in rules if dtype not in (F32, BF16, F16, I8)]:
         raise InvalidValue(f"a precision must be f32, bf16, f16 or i8, not {wrong[0]}")
     return rules
-
-
-def _rebound(name: str, axes: list[Var] | tuple[Var, ...], body: Expr) -> Compute:
-    fresh = ex.Rewriter()
-    return compute(name, fresh.bind(axes), fresh.expr(body))
 
 
 class _Lowering:
@@ -69,7 +64,7 @@ class _Lowering:
         read = factor.args[0] if isinstance(factor, Op) and factor.op == "cast" else factor
         if not isinstance(read, Load):
             axes = [axis for axis in (*own, *total.axes) if axis in factor.free]
-            read = ex.load(_rebound(f"{name}.operand", axes, factor), axes)
+            read = ex.load(rebound(f"{name}.operand", axes, factor), axes)
         kept = tuple(n for n, x in enumerate(read.subscripts) if x.free.isdisjoint(total.axes))
         if (read.stage, kept) not in self.quantised:
             self.quantised[read.stage, kept] = _quantised(read.stage, kept)
@@ -83,9 +78,9 @@ def _quantised(source: Stage, kept: tuple[int, ...]) -> tuple[Stage, Stage]:
     value, rows = ex.cast(ex.load(source, axes), F32), [axes[n] for n in kept]
     top = ex.reduce("max", [axis for axis in axes if axis not in rows], ex.op("abs", value))
     largest = ex.op("max", top, ex.const(0, F32))  # the maximum of nothing is -inf
-    scale = _rebound(f"{source.name}.scale", rows, ex.op("div", largest, ex.const(I8.highest, F32)))
+    scale = rebound(f"{source.name}.scale", rows, ex.op("div", largest, ex.const(I8.highest, F32)))
     steps = ex.op("round", ex.op("div", value, ex.load(scale, rows)))
-    return _rebound(f"{source.name}.i8", axes, ex.cast(steps, I8)), scale
+    return rebound(f"{source.name}.i8", axes, ex.cast(steps, I8)), scale
 
 
 class _Rewriter(StageRewriter):

@@ -13,7 +13,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import F32
 from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import IndexLike, Var
-from texpr.ir.program import Compute, Constant, Program, StageRewriter, compute, constant, transform
+from texpr.ir.program import Compute, Constant, Program, StageRewriter, compute, constant, rebound, transform
 
 _RESULTS, _TAPS = 4, 3
 _PRODUCTS = _RESULTS + _TAPS - 1
@@ -41,8 +41,7 @@ def _slides(data: Expr, place: Var, tap: Var) -> bool:
 
 
 def _stored(name: str, axes: list[Var], body: Expr) -> Load:
-    fresh = ex.Rewriter()
-    return ex.load(compute(name, fresh.bind(axes), fresh.expr(body)), axes)
+    return ex.load(rebound(name, axes, body), axes)
 
 
 def _rewritten(stage: Compute, total: Reduce, matrices: list[Constant]) -> Expr | None:
@@ -101,7 +100,7 @@ def use_winograd(program: Program) -> Program:
         result = StageRewriter(new).stage(stage)
         if not isinstance(result, Compute):
             return result
-        totals = [node for node in ex.walk(result.body, scopes=False) if isinstance(node, Reduce)]
+        totals = ex.reductions(result.body)
         if len(totals) != 1 or (cheaper := _rewritten(result, totals[0], matrices)) is None:
             return result
         return compute(result.name, result.axes, ex.replace(result.body, {totals[0]: cheaper}))

@@ -1,8 +1,9 @@
 """Scalar expressions. Nodes are interned, so equal expressions are one object and form a DAG."""
 
+import functools
 import math
 import weakref
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -247,6 +248,11 @@ def op(name: str, *args: Expr, facts: Facts = ()) -> Expr:
     return _make(name, args, BOOL if name in primitives.COMPARISONS else dtype)
 
 
+def fold(name: str, operands: Iterable[Expr]) -> Expr:
+    """A primitive applied from the left, along at least one operand."""
+    return functools.reduce(functools.partial(op, name), operands)
+
+
 def _simplify(name: str, a: Expr, b: Expr, facts: Facts) -> Expr | None:
     x, y = plain_index(a), plain_index(b)
     if x is not None and y is not None and (result := _on_indices(name, x, y, facts)) is not None:
@@ -345,6 +351,11 @@ def walk(root: Expr, *, scopes: bool = True, done: Container[Expr] = ()) -> Iter
 
 def loads(root: Expr) -> list[Load]:
     return [node for node in walk(root) if isinstance(node, Load)]
+
+
+def reductions(root: Expr) -> list[Reduce]:
+    """Those that are always evaluated, and not within another."""
+    return [node for node in walk(root, scopes=False) if isinstance(node, Reduce)]
 
 
 def contains(root: Expr, kind: type[Expr]) -> bool:

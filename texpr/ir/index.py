@@ -274,6 +274,14 @@ def product(values: Iterable[IndexLike]) -> Index:
     return functools.reduce(lambda a, b: a * b, map(index, values), ONE)
 
 
+def flat(subscripts: Iterable[IndexLike], extents: Iterable[IndexLike]) -> Index:
+    """The offset of an element, with the last axis innermost."""
+    offset = ZERO
+    for subscript, extent in zip(subscripts, extents):
+        offset = offset * extent + subscript
+    return offset
+
+
 def _sum_of_products(terms: Iterable[Iterable[IndexLike]]) -> Index:
     """Only the sum is interned, and none of the products on the way."""
     expanded: list[Term] = []

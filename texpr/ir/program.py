@@ -95,6 +95,12 @@ def compute(name: str, axes: Sequence[Var], body: Expr) -> Compute:
     return Compute(name, body.dtype, tuple(axis.size for axis in axes), tuple(axes), body)
 
 
+def rebound(name: str, axes: Sequence[Var], body: Expr) -> Compute:
+    """A stage with axes of its own, made from a part of another's formula."""
+    fresh = Rewriter()
+    return compute(name, fresh.bind(axes), fresh.expr(body))
+
+
 def axes_for(shape: Sequence[Index]) -> tuple[Var, ...]:
     return tuple(Var(f"i{position}", extent) for position, extent in enumerate(shape))
 
@@ -108,6 +114,13 @@ def formulas(stage: Stage) -> list[Expr]:
     if isinstance(stage, Scatter):
         return [*(atom.value for x in stage.subscripts for atom in x.data), stage.value]
     return [stage.body] if isinstance(stage, Compute) else []
+
+
+def uses_dims(stage: Stage) -> bool:
+    parts: list[Expr | Index] = [*stage.shape, *formulas(stage)]
+    if isinstance(stage, Scatter):
+        parts += [*stage.subscripts, *(axis.size for axis in stage.axes)]
+    return any(var.is_dim for part in parts for var in part.free)
 
 
 def taken_whole(stage: Stage) -> list[Stage]:

@@ -20,7 +20,18 @@ from texpr.ir import primitives, reference
 from texpr.ir.dtypes import BOOL, I32, I64, Array
 from texpr.ir.expr import Check, Const, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Collective, Compute, Constant, Input, Scan, Scatter, formulas, producers, toposort
+from texpr.ir.program import (
+    Collective,
+    Compute,
+    Constant,
+    Input,
+    Scan,
+    Scatter,
+    formulas,
+    producers,
+    toposort,
+    uses_dims,
+)
 from texpr.onnx.values import Known, known
 
 SMALL = 64  # elements
@@ -116,7 +127,7 @@ class _Elements(ex.Rewriter):
         points = (dict(zip(node.axes, point)) for point in np.ndindex(*map(_fixed, shape)))
         terms = [self.expr(ex.substitute(node.body, point)) for point in points]
         start = ex.const(primitives.identity(node.combine, node.dtype), node.dtype)
-        return functools.reduce(functools.partial(ex.op, primitives.COMBINERS[node.combine]), terms or [start])
+        return ex.fold(primitives.COMBINERS[node.combine], terms or [start])
 
 
 def _expressions(array: Array, stage: Stage) -> Array:
@@ -149,13 +160,6 @@ def _symbolically(stage: Stage, arrays: Mapping[Stage, Array]) -> Array:
     return result
 
 
-def _uses_dims(stage: Stage) -> bool:
-    parts: list[Expr | Index] = [*stage.shape, *formulas(stage)]
-    if isinstance(stage, Scatter):
-        parts += [*stage.subscripts, *(axis.size for axis in stage.axes)]
-    return any(var.is_dim for part in parts for var in part.free)
-
-
 def inputs_of(x: Tensor) -> list[Input]:
     return [stage for stage in toposort([x.stage]) if isinstance(stage, Input)]
 
@@ -170,7 +174,7 @@ def evaluated(x: Tensor, inputs: Mapping[str, Array]) -> Known | None:
                 raise _Unknown
             if isinstance(stage, Input | Constant):
                 arrays[stage] = stage.array if isinstance(stage, Constant) else inputs[stage.name]
-            elif _uses_dims(stage) or any(arrays[source].dtype == object for source in producers(stage)):
+            elif uses_dims(stage) or any(arrays[source].dtype == object for source in producers(stage)):
                 arrays[stage] = known(_symbolically(stage, arrays), stage.dtype).array
             else:
                 arrays[stage] = np.array(reference.evaluate_stage(stage, arrays, {}))

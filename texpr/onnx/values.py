@@ -73,9 +73,7 @@ def as_tensor(value: Value) -> Tensor:
     flat = list(value.array.flat)
 
     def element(point: Any) -> Any:
-        position, result = ix.ZERO, Scalar(flat[-1])
-        for i, extent in zip(point, value.dims):
-            position = position * extent + i
+        position, result = ix.flat(point, value.dims), Scalar(flat[-1])
         for number, item in enumerate(flat[:-1]):
             result = apply("select", apply("eq", position, number), Scalar(item), result)
         return result

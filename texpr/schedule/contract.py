@@ -1,6 +1,5 @@
 """Tiles a contraction: slabs of terms, operands read in place or packed, and an epilogue."""
 
-import functools
 from dataclasses import dataclass
 
 from texpr.codegen.tile import Buffer, Contract, Map, Matrix, Scales, buffer_of, shifted
@@ -222,4 +221,4 @@ class ContractionTiler:
             exists = ex.compare("lt", at, k.size) if place and k.size % self.group is not ix.ZERO else ex.TRUE
             part = ex.op("branch", exists, ex.substitute(bits, {k: at}), ex.const(0, U32))
             parts.append(ex.op("mul", part, ex.const(1 << place * narrow.bits, U32)))
-        return functools.reduce(functools.partial(ex.op, "or"), parts)
+        return ex.fold("or", parts)

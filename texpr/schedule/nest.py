@@ -171,9 +171,9 @@ class _Flattener(ex.Rewriter):
     def visit(self, node: Expr) -> Expr:
         if isinstance(node, Load):
             target, positions = self.place(node.stage)
-            offset = ix.ZERO
-            for position in positions:
-                offset = offset * node.stage.shape[position] + self.index(node.subscripts[position])
+            offset = ix.flat(
+                (self.index(node.subscripts[n]) for n in positions), (node.stage.shape[n] for n in positions)
+            )
             return target.at(ix.recombine(offset))
         result = super().visit(node)
         if isinstance(result, Reduce) and (merged := _merges(result.axes, [result.body])):
@@ -300,12 +300,8 @@ class Nester:
             self.packs[key] = Packed(name, b.dtype, shape, compute(name, [*batch, run, k, n], b), used)
         target = buffer(self.packs[key].name, b.dtype, ix.product(shape), local=False)
         nest.arguments[target] = self.packs[key]
-        offset = ix.ZERO
-        for subscript, extent in zip(
-            (*batch, n // columns, run if outer else 0, k // group, n % columns, k % group), shape
-        ):
-            offset = offset * extent + subscript
-        return target.at(offset)
+        subscripts = (*batch, n // columns, run if outer else ix.ZERO, k // group, n % columns, k % group)
+        return target.at(ix.flat(subscripts, shape))
 
     def _join_rows(self, nest: Nest) -> None:
         """Makes one axis of all that only first operands vary with, so that blocks are full however short each is."""

@@ -56,7 +56,7 @@ class Node:
     @functools.cached_property
     def reduction(self) -> Reduce | None:
         """Its reduction, if it has just one that every point evaluates."""
-        found = [node for node in ex.walk(self.value, scopes=False) if isinstance(node, Reduce)]
+        found = ex.reductions(self.value)
         return found[0] if len(found) == 1 and not self.ordered else None
 
     @property
@@ -93,10 +93,6 @@ def node_of(stage: Stage) -> Node:
     return Node(tuple(split), ex.load(stage, at), stage.body if split == list(stage.axes) else stage.at(at))
 
 
-def _product(terms: Sequence[Expr]) -> Expr:
-    return functools.reduce(functools.partial(ex.op, "mul"), terms)
-
-
 def contraction_of(
     node: Node, machine: Machine, constants: set[Stage], shared: Sequence[Var] = ()
 ) -> Contraction | None:
@@ -117,7 +113,7 @@ def contraction_of(
         a, b = [t for t in terms if n not in axes_of(t)], [t for t in terms if n in axes_of(t)]
         if not a or not b or (n.size.const is not None and n.size.const < _NARROWEST):
             continue
-        left, right = _product(a), _product(b)
+        left, right = ex.fold("mul", a), ex.fold("mul", b)
         rows = [axis for axis in node.axes if axis in axes_of(left) - axes_of(right)]
         fixed = is_constant(right, constants)
         if all(not side.free.isdisjoint(total.axes) for side in (left, right)) and (

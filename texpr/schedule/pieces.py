@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from texpr.codegen.tile import Let, Map, Sweep
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BOOL, I32, I64
+from texpr.ir.dtypes import BOOL
 from texpr.ir.expr import Const, Expr, Load, Op, Reduce
 from texpr.ir.index import Index, IndexLike, Var
 from texpr.ir.primitives import COMBINERS
@@ -129,20 +129,6 @@ def stream_reduction(
         start, terms = loops.enter_context(slabs(builder, "slab", whole, depth))
         partial.add(axes, ex.reduce(total.combine, [terms], ex.substitute(total.body, values | {k: start + terms})))
     return partial.at(axes)
-
-
-def first_position(total: Reduce) -> Expr:
-    """An argmax or argmin as two plain reductions: the best value, and the least position that has it."""
-    (k,), term, none = total.axes, total.body, ex.const(I32.highest, I32)
-    again = Var(k.name, k.size)
-    best = ex.reduce(total.combine.removeprefix("arg"), [again], ex.substitute(term, {k: again}))
-    is_best = ex.op("eq", term, best)
-    if term.dtype.is_float:
-        is_best = ex.op("or", is_best, ex.op("ne", term, term))
-    first = ex.reduce("min", [k], ex.op("select", is_best, ex.cast(ex.value_of(k), I32), none))
-    if ex.compare("lt", 0, k.size) is not ex.TRUE:
-        first = ex.op("select", ex.op("eq", first, none), ex.const(0, I32), first)
-    return ex.cast(first, I64)
 
 
 def stream_scan(builder: TileBuilder, op: Sweep, depth: Index) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from texpr.codegen import tile
+from texpr.codegen.reduce import first_best
 from texpr.codegen.staged import ScalarLoop, step_of
 from texpr.codegen.tile import Accumulator, Buffer, For, If, Let, Map, Product, Statement, Sweep, buffer_of
 from texpr.ir import expr as ex
@@ -150,15 +151,9 @@ class Stager:
     @contextlib.contextmanager
     def staged(self) -> Iterator[TileBuilder]:
         """Stages the statements that are added meanwhile."""
-        with self._apart() as body:
+        with self.builder.nested() as body:
             yield self.builder
         self.block(body)
-
-    @contextlib.contextmanager
-    def _apart(self) -> Iterator[list[Statement]]:
-        outer, self.builder.body = self.builder.body, []
-        yield self.builder.body
-        self.builder.body = outer
 
     @contextlib.contextmanager
     def within(self, block: contextlib.AbstractContextManager[_T]) -> Iterator[_T]:
@@ -183,7 +178,7 @@ class Stager:
                     inside = list(tile.statements(step.body))
                     self.forget({op.out.stage for op in inside if isinstance(op, Map | Sweep)})
                     self.forget({op.sums for op in inside if isinstance(op, Product)})
-                with self._apart() as inner, self.within(contextlib.nullcontext()):
+                with self.builder.nested() as inner, self.within(contextlib.nullcontext()):
                     self.block(step.body)
                 self.builder.body.append(replace(step, body=inner))
             elif isinstance(step, Product):
@@ -362,7 +357,7 @@ class Stager:
             self.scalar(axes, op.out, total, f"there is no vector {total.combine} of {total.body.dtype}")
             return op.out
         if total.combine not in COMBINERS:
-            return self._prepared(pieces.first_position(total), frame)
+            return self._prepared(first_best(total)[1], frame)
         if ragged := [axis for axis in axes if any(axis in k.size.free for k in total.axes)]:
             op = self._pieced(total, frame)
             with self.staged(), pieces.one_at_a_time(builder, op, ragged[0]) as row:

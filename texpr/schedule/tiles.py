@@ -115,7 +115,7 @@ class TileBuilder:
         return self.local(name, dtype, [axis.size for axis in axes]).at(row_major(axes))
 
     @contextlib.contextmanager
-    def _nested(self) -> Iterator[list[Statement]]:
+    def nested(self) -> Iterator[list[Statement]]:
         outer, self.body = self.body, []
         yield self.body
         self.body = outer
@@ -126,13 +126,13 @@ class TileBuilder:
             yield ix.ZERO
             return
         var = Var(self.names.fresh(name), extent)
-        with self._nested() as body:
+        with self.nested() as body:
             yield ix.index(var)
         self.body.append(For(var, body))
 
     @contextlib.contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
-        with self._nested() as body:
+        with self.nested() as body:
             yield
         if not isinstance(condition, Const):
             self.body.append(If(condition, body))
@@ -150,10 +150,7 @@ class TileBuilder:
 
 
 def row_major(axes: Sequence[Var]) -> Index:
-    offset = ix.ZERO
-    for axis in axes:
-        offset = offset * axis.size + axis
-    return offset
+    return ix.flat(axes, (axis.size for axis in axes))
 
 
 class Point(ex.Rewriter):
@@ -183,7 +180,4 @@ class Point(ex.Rewriter):
         inside = (self.values[axis] - self.box[axis].start for axis in self.builder.nest.shared)
         parts = list(zip(inside, self.builder.extents(self.box)))
         parts.insert(len(parts) - self.builder.by_column, (within, pitch))
-        offset = ix.ZERO
-        for coordinate, extent in parts:
-            offset = offset * extent + coordinate
-        return storage.at(offset)
+        return storage.at(ix.flat(*zip(*parts)))

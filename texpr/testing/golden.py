@@ -3,7 +3,6 @@
 import collections
 import difflib
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,6 +12,7 @@ import pytest
 from texpr.api import compile
 from texpr.errors import InvalidType
 from texpr.runtime.module import Module
+from texpr.runtime.sections import write_atomically
 from texpr.targets.device import DeviceBackend
 
 _FIXED_MACHINES = {"cpu": "cpu:avx2", "cuda": "cuda:sm_80"}  # the default of these follows the host
@@ -66,9 +66,7 @@ class Golden:
             return f"two different sources share the golden file {path}; give each its own name="
         if _read(path) != source:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{os.getpid()}.tmp")  # another worker may be reading the file
-            draft.write_text(source, encoding="utf-8", newline="\n")
-            draft.replace(path)
+            write_atomically(path, [source.encode()])  # another worker may be reading the file
         return None
 
     def _compare(self, path: Path, source: str) -> str | None:

@@ -18,8 +18,7 @@ _MOST_SEGMENTS = 1 << 16
 
 def resolved(lowering: Lowering, address: Load) -> Load:
     """Reads the data that an address depends on."""
-    found = lowering.expanded(address)
-    assert isinstance(found, Load)
+    found = lowering.expanded_access(address)
     return buffer_of(address).at(Emitter(lowering.context).index(found.subscripts[0]))
 
 

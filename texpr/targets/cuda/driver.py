@@ -8,6 +8,7 @@ from typing import Any
 
 from texpr.errors import Unavailable
 from texpr.targets.cuda.machine import GPUS, Gpu
+from texpr.targets.platform import ask
 
 INSTALL = 'pip install ".[cuda]" in a checkout of texpr'
 _MAJOR, _MINOR, _SHARED_BYTES = 75, 76, 97  # device attributes; the last is what a block may opt in to
@@ -46,13 +47,9 @@ def _present() -> list[tuple[int, int]]:
     except OSError:
         return []
 
-    def ask(function: Any, *arguments: int) -> int:
-        value = ctypes.c_int()
-        return 0 if function(ctypes.byref(value), *arguments) else value.value
-
-    count = 0 if driver.cuInit(0) else ask(driver.cuDeviceGetCount)
-    devices = [ask(driver.cuDeviceGet, number) for number in range(count)]
-    answers = [[ask(driver.cuDeviceGetAttribute, n, d) for n in (_MAJOR, _MINOR, _SHARED_BYTES)] for d in devices]
+    count = 0 if driver.cuInit(0) else ask(driver.cuDeviceGetCount) or 0
+    devices = [ask(driver.cuDeviceGet, number) or 0 for number in range(count)]
+    answers = [[ask(driver.cuDeviceGetAttribute, n, d) or 0 for n in (_MAJOR, _MINOR, _SHARED_BYTES)] for d in devices]
     return [(10 * major + minor, shared) for major, minor, shared in answers]
 
 

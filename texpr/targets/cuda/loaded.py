@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any
 from texpr.codegen.loop import Function
 from texpr.errors import OutOfMemory
 from texpr.ir.dtypes import Array
+from texpr.runtime.limits import affinity
 from texpr.targets.cuda import arrays, driver, nvrtc
 
 ALIGNMENT = 256
@@ -26,14 +26,10 @@ def offsets(sizes: list[int]) -> list[int]:
     return [0, *itertools.accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)]
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def kernels(cupy: Any, device: int, functions: Sequence[Function], source_of: SourceOf) -> dict[str, Any]:
     """The RawKernels by name, each allowed all the shared memory there is. `device` must be current."""
     arch, shared_bytes = driver.limits(cupy, device)
-    count = min(len(functions), cores())
+    count = min(len(functions), affinity())
     batches = {source_of(batch): batch for batch in (functions[start::count] for start in range(count))}
     new = [source for source in batches if (cupy, device, source) not in _kernels]
     with ThreadPoolExecutor(max(count, 1)) as pool, tempfile.TemporaryDirectory() as folder:

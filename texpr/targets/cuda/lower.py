@@ -14,7 +14,7 @@ from texpr.codegen.vectorize import Context, Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import U8
-from texpr.ir.expr import Load, Stage
+from texpr.ir.expr import Stage
 from texpr.ir.index import Var
 from texpr.schedule.host import Host
 from texpr.targets.cuda.fragments import Layout, layout_of, sums_in
@@ -65,8 +65,7 @@ class _CudaLowering(Lowering):
             before = self.read, self.written
             if isinstance(step, tile.For):  # its last turn came before
                 reads, writes = _accesses(tile.statements(step.body))
-                work = {product.work for product in self.products.values()}
-                self.read, self.written = self.read | reads, self.written | writes | (work & writes)
+                self.read, self.written = self.read | reads, self.written | writes
             with self.threads.scope() if isinstance(step, tile.For | tile.If) else contextlib.nullcontext():
                 super().block([step])
             if isinstance(step, tile.For | tile.If):  # it may not have run
@@ -76,8 +75,7 @@ class _CudaLowering(Lowering):
         self.builder.emit(loop.Comment(text))
 
     def map(self, op: Map) -> None:
-        out, value = self.expanded(op.out), self.expanded(op.value)
-        assert isinstance(out, Load)
+        out, value = self.expanded_access(op.out), self.expanded(op.value)
         comment, op, emitter = tile.brief(op), Map(op.axes, out, value), Emitter(self.context)
         held = [sums for read in sums_in(out, value) if isinstance(sums := read.stage, Accumulator)]
         reads, writes = _accesses([op])
@@ -109,8 +107,7 @@ class _CudaLowering(Lowering):
         lower_product(self, self.threads, op, self._layout([op.sums]), self.copies_async)
 
     def sweep(self, op: Sweep) -> None:
-        out = self.expanded(op.out)
-        assert isinstance(out, Load)
+        out = self.expanded_access(op.out)
         self._order(*_accesses([op]))
         lower_sweep(self.threads, Emitter(self.context), replace(op, out=out, value=self.expanded(op.value)))
 

@@ -18,12 +18,11 @@ from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES, WARP
 from texpr.targets.cuda.threads import THREAD, Threads, Vectors, address, main_read, runs_along
 
 _FEW_TERMS = 16  # a reduction this short is one thread's work
-_IN_FLIGHT = 1
 _SHORT_SUM = 1 << 13  # terms that a team adds in f32 without drifting
 
 
 def lower_map(threads: Threads, emitter: Emitter, op: Map, copies_async: bool) -> None:
-    totals = [node for node in ex.walk(op.value, scopes=False) if isinstance(node, Reduce)]
+    totals = ex.reductions(op.value)
     if len(totals) == 1 and _suits_a_team(totals[0]):
         _Reduction(threads, emitter, op, totals[0]).emit()
     elif op.axes:
@@ -36,10 +35,6 @@ def lower_map(threads: Threads, emitter: Emitter, op: Map, copies_async: bool) -
 def _suits_a_team(total: Reduce) -> bool:
     *outer, k = total.axes
     return k.size.free.isdisjoint(outer) and not ix.nonneg(_FEW_TERMS - k.size)
-
-
-def _unroll(vectors: Vectors) -> int:
-    return _IN_FLIGHT if any(not buffer_of(access).local for access in vectors.accesses) else 1
 
 
 def _elementwise(threads: Threads, emitter: Emitter, op: Map, copies_async: bool) -> None:
@@ -66,7 +61,7 @@ def _elementwise(threads: Threads, emitter: Emitter, op: Map, copies_async: bool
         with (
             threads.points(rows, THREAD // team, ix.index(THREADS) // team),
             threads.hoisted(emitter, [op.value, *op.out.operands()], column, column.size) as inner,
-            builder.loop(column, THREAD % team * lanes, column.size, team * lanes, _unroll(vectors)),
+            builder.loop(column, THREAD % team * lanes, column.size, team * lanes, unroll=1),
         ):
             if is_async and isinstance(op.value, Load):
                 builder.call("copy_async", address(inner, op.out), address(inner, op.value), ex.const(True, BOOL))
@@ -155,7 +150,7 @@ class _Reduction:
             emitter = loops.enter_context(threads.hoisted(emitter, steady, k, extent))
             for vectors in [across] if across else threads.each_width(emitter, threads.vectors(k, body)):
                 step = 1 if across else vectors.lanes
-                with builder.loop(k, member * step, extent, team * step, 4 if across else _unroll(vectors)):
+                with builder.loop(k, member * step, extent, team * step, unroll=4 if across else 1):
                     inner = emitter.inner()
                     with threads.lanes(inner, vectors, body) as (lane, term):
                         slot, position = (lane, ix.index(k)) if across else (ix.ZERO, k + lane)

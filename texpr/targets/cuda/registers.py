@@ -1,7 +1,5 @@
 """Maps on sums that lie in registers: each thread works on those that it holds."""
 
-import functools
-
 from texpr.codegen import loop
 from texpr.codegen.tile import Accumulator, Buffer, Map, buffer
 from texpr.codegen.vectorize import Emitter
@@ -33,7 +31,7 @@ def _assign(threads: Threads, emitter: Emitter, out: Load, value: Expr, at: dict
     memory = [read for read in (out, *ex.loads(value)) if not isinstance(read.stage, Accumulator)]
     limited = [axis for axis in at if axis in only or any(axis in read.free for read in memory)]
     tests = [ex.compare("lt", at[axis], axis.size) for axis in limited]
-    with builder.when(emitter.inner().value(functools.reduce(functools.partial(ex.op, "and"), tests, ex.TRUE))):
+    with builder.when(emitter.inner().value(ex.fold("and", [ex.TRUE, *tests]))):
         builder.body += [loop.Let(axis, x) for axis, x in at.items()]
         inner = emitter.inner()
         inner.store(out, inner.value(value))

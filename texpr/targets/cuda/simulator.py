@@ -9,9 +9,6 @@ import ctypes
 import dataclasses
 import functools
 import re
-import shutil
-import subprocess
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -156,32 +153,15 @@ class Simulator(BaseSimulator):
 
     def _by_line(self, counts: dict[int, int]) -> dict[int, int]:
         lines: Counter[int] = Counter()
-        for line, count in zip(self._kernel_lines(list(counts)), counts.values()):
+        for line, count in zip(self._lines_of(list(counts)), counts.values()):
             lines[line] += count
         return dict(sorted(lines.items()))
 
-    def _describe(self, entry: str, report: Any) -> str:
-        report.line = report.line or self._kernel_lines([report.address])[0]
-        return super()._describe(entry, report)
-
-    def _kernel_lines(self, addresses: Sequence[int]) -> list[int]:
-        """Each instruction's innermost line in its kernel, which may be a lambda's but not a helper's. 0 is unknown."""
-        tool = shutil.which("addr2line")
-        if tool is None or not addresses:
-            return [0] * len(addresses)
-        with tempfile.NamedTemporaryFile(prefix="texpr-") as file:
-            file.write(self._program._file)
-            file.flush()
-            offsets = (hex(max(address - self._program._base, 0)) for address in addresses)
-            command = [tool, "-a", "-i", "-e", file.name, *offsets]
-            text = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
-        starts = [number for number, line in enumerate(self.source.split("\n"), 1) if "__global__" in line]
-        found = [0] * len(addresses)
-        for position, frames in enumerate(re.split(r"(?m)^0x\w+$", text)[1:]):
-            if lines := [int(line) for line in re.findall(r"\.cc:([1-9]\d*)", frames)]:
-                start = max((start for start in starts if start <= lines[-1]), default=0)
-                found[position] = next(line for line in lines if start <= line <= lines[-1])
-        return found
+    def _chosen_line(self, lines: list[int]) -> int:
+        """The innermost in its kernel, which may be a lambda's but not a helper's."""
+        before = enumerate(self.source.split("\n")[: lines[-1]], 1)
+        start = max((number for number, line in before if "__global__" in line), default=0)
+        return next(line for line in lines if start <= line <= lines[-1])
 
 
 def _triple(role: str, extents: Sequence[int]) -> list[int]:

@@ -1,7 +1,6 @@
 """How a block's threads share an operation: in teams, each thread taking a vector of elements at a time."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -79,7 +78,7 @@ class Threads:
         if any(step.const is not None for step in steps):
             return Vectors(axis)
         tests = [ex.compare("eq", step % lanes, 0) for step in steps]
-        return Vectors(axis, lanes, tuple(accesses), functools.reduce(functools.partial(ex.op, "and"), tests, ex.TRUE))
+        return Vectors(axis, lanes, tuple(accesses), ex.fold("and", [ex.TRUE, *tests]))
 
     def _steps(self, access: Load, axis: Var) -> list[Index]:
         """Sizes such that every vector of the access starts at a sum of their multiples."""

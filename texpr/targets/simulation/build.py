@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import os
 import re
 import shutil
 import subprocess
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from texpr import errors
 from texpr.runtime.cache import cached
+from texpr.runtime.limits import affinity
 from texpr.targets.simulation import flops
 from texpr.targets.simulation.compiler import Compiler, find_compiler
 
@@ -72,7 +72,7 @@ class Runtime:
     def _build(self, flags: Sequence[str]) -> bytes:
         sources = [source for folder in reversed(self.folders) for source in sorted(folder.glob("*.cc"))]
         objects = [f"{number}.o" for number in range(len(sources))]
-        with tempfile.TemporaryDirectory(prefix="texpr-") as name, ThreadPoolExecutor(os.cpu_count()) as pool:
+        with tempfile.TemporaryDirectory(prefix="texpr-") as name, ThreadPoolExecutor(affinity()) as pool:
             folder = Path(name)
             flags = (*RUNTIME_FLAGS, *flags, *self.includes, "-c")
             list(
@@ -137,14 +137,17 @@ class Program:
         ctypes.CDLL(None).dladdr(address, info)
         return address.value if info[1] == self._base else None
 
-    def lines_at(self, address: int) -> list[int]:
-        """The line of the text that an instruction comes from and those of its inlined calls, if binutils can tell."""
+    def lines_at(self, addresses: Sequence[int]) -> list[list[int]]:
+        """For each instruction, its line of the text and those of its inlined calls, if binutils can tell."""
         tool = shutil.which("addr2line")
-        if tool is None or address < self._base:
-            return []
-        with tempfile.NamedTemporaryFile(prefix="texpr-") as file:
-            file.write(self._file)
-            file.flush()
-            command = [tool, "-i", "-e", file.name, hex(address - self._base)]
-            frames = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
-        return [int(line) for line in re.findall(rf"{re.escape(_SOURCE)}:([1-9]\d*)", frames)]
+        frames = []
+        if tool is not None and addresses:
+            with tempfile.NamedTemporaryFile(prefix="texpr-") as file:
+                file.write(self._file)
+                file.flush()
+                offsets = (hex(max(address - self._base, 0)) for address in addresses)
+                command = [tool, "-a", "-i", "-e", file.name, *offsets]
+                text = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
+            frames = re.split(r"(?m)^0x\w+$", text)[1:]
+        frames += [""] * (len(addresses) - len(frames))
+        return [[int(line) for line in re.findall(rf"{re.escape(_SOURCE)}:([1-9]\d*)", each)] for each in frames]

@@ -177,13 +177,18 @@ class BaseSimulator:
         )
         return counters if counter else dataclasses.replace(counters, scalar_flops=None)
 
-    def _line_at(self, address: int) -> int | None:
-        return next(iter(self._program.lines_at(address)), None)
+    def _lines_of(self, addresses: Sequence[int]) -> list[int]:
+        """The line to report for each instruction. 0 is unknown."""
+        return [self._chosen_line(lines) if lines else 0 for lines in self._program.lines_at(addresses)]
+
+    def _chosen_line(self, lines: list[int]) -> int:
+        """Of an instruction's own line and those of its inlined calls."""
+        return lines[0]
 
     def _describe(self, entry: str, report: _Report) -> str:
         kernel = report.kernel.decode(errors="replace")
         place = [f"kernel {kernel}" if kernel else f"launcher {entry}"]
-        line = report.line or self._line_at(report.address)
+        line = report.line or self._lines_of([report.address])[0]
         return self._message(place, line, report.who.decode(errors="replace"), report.message.decode(errors="replace"))
 
     def _message(self, place: list[str], line: int | None, who: str, text: str) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 from texpr.codegen import loop, tile
 from texpr.codegen.bounds import Bounds
@@ -158,20 +157,8 @@ class Memory:
                 return a is b
             return a not in self._beside[b] and b not in self._beside[a]
 
-        rest = without(body, lambda step: isinstance(step, loop.Place) and step.buffer in arrays)
+        rest = loop.without(body, lambda step: isinstance(step, loop.Place) and step.buffer in arrays)
         return [*map(loop.Declare, arrays), *self.places, *rest], overlap
-
-
-def without(body: Sequence[loop.Statement], unwanted: Callable[[loop.Statement], bool]) -> list[loop.Statement]:
-    return [with_blocks(step, lambda block: without(block, unwanted)) for step in body if not unwanted(step)]
-
-
-def with_blocks(
-    step: loop.Statement, change: Callable[[Sequence[loop.Statement]], Sequence[loop.Statement]]
-) -> loop.Statement:
-    if isinstance(step, loop.If):
-        return loop.If(step.condition, change(step.body), change(step.otherwise))
-    return replace(step, body=change(step.body)) if isinstance(step, loop.Loop) else step
 
 
 class Core:

@@ -7,12 +7,11 @@ import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from texpr.codegen import loop
-from texpr.codegen.loop import Statement, lanes_of
+from texpr.codegen.loop import Statement, lanes_of, with_blocks, without
 from texpr.codegen.tile import Buffer, buffer_of
 from texpr.ir import index as ix
 from texpr.ir.expr import Load
 from texpr.ir.index import Facts
-from texpr.targets.xpu.core import with_blocks, without
 
 FENCE = "mfence"
 SWAP = "tx_swap"  # of two buffers' places

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from texpr.codegen import loop
 from texpr.codegen.loop import Operand, Reg
-from texpr.codegen.reduce import emit_reduce
+from texpr.codegen.reduce import emit_reduce, first_best
 from texpr.codegen.tile import buffer_of
 from texpr.codegen.vecmath import TRIG_LIMIT
 from texpr.codegen.vectorize import Emitter
@@ -270,18 +270,6 @@ def spreads(core: Core, node: Reduce) -> bool:
     return survey.pays and not any(isinstance(part, Load) for part in survey.obstacles if axis in part.free)
 
 
-def first_best(node: Reduce) -> tuple[Expr, Expr]:
-    """For an argmax or argmin over a few terms: the best value, and the first position that has it."""
-    (axis,) = node.axes
-    again = Var(axis.name, axis.size)
-    best, term = ex.reduce(node.combine[3:], [axis], node.body), ex.substitute(node.body, {axis: again})
-    found = ex.op("eq", term, best)
-    found = ex.op("or", found, ex.op("ne", term, term)) if term.dtype.is_float else found
-    position = ex.op("select", found, ex.cast(ex.value_of(again), I32), ex.const(I32.highest, I32))
-    first = ex.reduce("min", [again], position)
-    return best, ex.cast(ex.op("select", ex.compare("lt", 0, axis.size), first, ex.const(0, I32)), node.dtype)
-
-
 class _Divisions(ex.Rewriter):
     """There is no vector division, so a divisor that all lanes share is inverted once."""
 
@@ -302,7 +290,7 @@ class _Divisions(ex.Rewriter):
 def _choose_axis(core: Core, axes: Sequence[Var], pairs: Sequence[Assignment]) -> tuple[Var | None, str | None]:
     """The axis for the lanes, if there is one, and why scalar code is needed, if it is."""
     outs, values = zip(*pairs)
-    totals = [node for value in values for node in ex.walk(value, scopes=False) if isinstance(node, Reduce)]
+    totals = [node for value in values for node in ex.reductions(value)]
     if totals and all(spreads(core, total) for total in totals):
         inside = (why for total in totals for why in _survey(core, [total.body], total.axes[-1]).obstacles.values())
         return None, next(inside, None)

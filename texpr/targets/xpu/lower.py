@@ -9,7 +9,7 @@ from texpr.codegen import loop, tile
 from texpr.codegen.expand import numpy_edges
 from texpr.codegen.loop import Builder, Function
 from texpr.codegen.maps import Lowering
-from texpr.codegen.reduce import emit_reduce
+from texpr.codegen.reduce import emit_reduce, first_best
 from texpr.codegen.tile import Kernel, Map, Product, Sweep, buffer, buffer_of
 from texpr.codegen.vecmath import Value, select
 from texpr.codegen.vectorize import Context
@@ -23,7 +23,7 @@ from texpr.schedule.host import Host
 from texpr.targets.xpu import formulas
 from texpr.targets.xpu.core import Core
 from texpr.targets.xpu.fences import place_fences
-from texpr.targets.xpu.lanes import FEW, Assignment, Lanes, assign, first_best, reads_global
+from texpr.targets.xpu.lanes import FEW, Assignment, Lanes, assign, reads_global
 from texpr.targets.xpu.machine import CORES, LANES
 from texpr.targets.xpu.product import lower_product
 from texpr.targets.xpu.stream import Stream, stride, transfer
@@ -91,17 +91,12 @@ class _XpuLowering(Lowering):
                 self.builder.emit(loop.Comment(tile.brief(step)))
             super().block([step])
 
-    def _expanded_out(self, out: Load) -> Load:
-        result = self.expanded(out)
-        assert isinstance(result, Load)
-        return result
-
     def map(self, op: Map) -> None:
         parts = list(ex.walk(op.value))
         sums = any(isinstance(node, Reduce) and node.combine == "sum" and node.dtype is F32 for node in parts)
         if not self.exact and (sums or any(isinstance(n, Load) and n.stage in self.core.sums for n in parts)):
             self.core.sums.add(op.out.stage)
-        self._map(op.axes, self._expanded_out(op.out), self.expanded(op.value))
+        self._map(op.axes, self.expanded_access(op.out), self.expanded(op.value))
 
     def product(self, op: Product) -> None:
         lower_product(self.core, op, self.map)
@@ -119,7 +114,7 @@ class _XpuLowering(Lowering):
 
     def _map(self, axes: Sequence[Var], out: Load, value: Expr) -> None:
         core, name = self.core, out.stage.name
-        totals = (node for node in ex.walk(value, scopes=False) if isinstance(node, Reduce))
+        totals = ex.reductions(value)
         total = next((node for node in totals if reads_global(node.body)), None)
         if total is not None and core.memory.least >= _LEAST_ROOM:
             self._reduce(axes, out, value, total)
