@@ -500,7 +500,7 @@ def installed():
         patch.setitem(sys.modules, "cupy", sys.modules[__name__])
         patch.setitem(sys.modules, "cupy.cuda.nccl", nccl)
         patch.setattr(nvrtc, "image", lambda source, arch: source.encode())
-        patch.setattr(loaded, "cores", lambda: 1)
+        patch.setattr(loaded, "affinity", lambda: 1)
         patch.setattr(arrays, "_libraries", {})
         counts.clear()
         yield sys.modules[__name__]

@@ -455,7 +455,7 @@ def test_a_call_runs_on_the_device_of_its_arrays(cupy):
 
 
 def test_kernels_may_be_compiled_apart(cupy, monkeypatch):
-    monkeypatch.setattr(loaded, "cores", lambda: 2)
+    monkeypatch.setattr(loaded, "affinity", lambda: 2)
     equal(cuda(short)(np.array([2, 1, 3], np.float32), np.zeros(1, np.int32))[0], [2, 2, 2])
 
 
