@@ -58,7 +58,8 @@ class OutOfMemoryError(MemoryError):
 
 
 def _capturing():
-    return [stream for stream in list(_streams.values()) if stream._recording is not None]
+    with _lock:
+        return [stream for stream in _streams.values() if stream._recording is not None]
 
 
 def _refuse_in_strict_captures():
@@ -85,7 +86,8 @@ class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.ptr, self.device_id, self._blocking = 0 if null else next(_handles), _thread.device, not non_blocking
         self._queue, self._done, self._recording, self._mode = collections.deque(), 0, None, None
-        _streams[self.ptr, self.device_id] = self
+        with _lock:
+            _streams[self.ptr, self.device_id] = self
 
     @classmethod
     def from_external(cls, obj):
@@ -134,7 +136,7 @@ class Stream:
     def begin_capture(self, mode=None):
         if not self.ptr or self._recording is not None:
             raise RuntimeError("cannot capture on this stream")
-        self._recording, self._mode = [], mode
+        self._capturer, self._mode, self._recording = threading.get_ident(), mode, []
 
     def end_capture(self):
         counts["captures"] += 1
@@ -187,7 +189,9 @@ def _new_block(size):
 
 
 def _count_allocation():
-    if _capturing() and not get_current_stream().is_capturing():
+    """A capture must not take memory from another stream's pool. CuPy's relaxed mode leaves other threads free."""
+    captures = any(stream._capturer == threading.get_ident() for stream in _capturing())
+    if captures and not get_current_stream().is_capturing():
         raise CUDARuntimeError(900)
     counts["allocations"] += 1
 
@@ -231,7 +235,7 @@ class MemoryPointer:
 
 def _bytes(pointer, size):
     """Device memory, which must lie in one allocation."""
-    for start, (block, _) in list(_blocks.items()):
+    for start, (block, _) in _blocks.copy().items():
         if start <= pointer and pointer + size <= start + block.size:
             return block[pointer - start :][:size]
     raise CUDARuntimeError(1)
@@ -345,7 +349,7 @@ class RawKernel:
         program, name, device, limit = self._program, self._name, self._device, self.max_dynamic_shared_size_bytes
 
         def run():
-            memory = [block for block, where in list(_blocks.values()) if where == device]
+            memory = [block for block, where in _blocks.copy().values() if where == device]
             program.launch(name, grid, block, words, memory, shared_mem, limit)
 
         stream._put(run)

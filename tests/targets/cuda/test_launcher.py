@@ -440,6 +440,20 @@ def test_threads_share_a_module(cupy, monkeypatch, own_streams):
         list(pool.map(work, range(3)))
 
 
+def test_a_thread_may_call_while_another_captures(cupy):
+    module, inputs = cuda(model), model_inputs(3)
+    given = *map(cupy.asarray, inputs), zero(cupy)
+    module(*given)
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.begin_capture()
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            y, _ = pool.submit(module, *given).result()
+    finally:
+        stream.end_capture()
+    equal(y, expected_of_model(*inputs))
+
+
 def test_a_call_runs_on_the_device_of_its_arrays(cupy):
     if cupy.cuda.runtime.getDeviceCount() < 2:
         pytest.skip("needs two GPUs")
