@@ -8,9 +8,12 @@ import sys
 import time
 
 import numpy as np
+import pytest
 
 import texpr as tx
 from tests.support import normal
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
 
 WEIGHT = normal(96, 200)
 
@@ -34,6 +37,35 @@ def test_eight_threads_share_a_module(cpu):
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert all(pool.map(agrees, sizes * 40))
+
+
+@pytest.fixture
+def restless_threads():
+    """Four, which Python switches between as often as it can."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        yield pool
+    sys.setswitchinterval(interval)
+
+
+def test_threads_that_write_the_same_formula_get_the_same_objects(restless_threads):
+    def written(_):
+        sizes = [ix.dim(f"N{n}") * 2 // 3 for n in range(3000)]
+        return sizes + [ex.compare("lt", size, 7) for size in sizes]
+
+    for same in zip(*restless_threads.map(written, range(4))):
+        assert len({*map(id, same)}) == 1
+
+
+def test_threads_compile_at_once(restless_threads):
+    def compiled(scale):
+        op = tx.op(x="f32[Rows, Width]")(lambda x: tx.ops.softmax(x * scale)[1:] + 1)
+        return tx.compile(op)(WEIGHT)
+
+    for scale, result in enumerate(restless_threads.map(compiled, range(4))):
+        powers = np.exp(WEIGHT[1:].astype(np.float64) * scale)
+        np.testing.assert_allclose(result, powers / powers.sum(-1, keepdims=True) + 1, rtol=1e-5)
 
 
 def test_a_module_works_on_both_sides_of_a_fork(cpu):

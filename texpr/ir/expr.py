@@ -2,7 +2,6 @@
 
 import functools
 import math
-import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from texpr.ir import index as ix
 from texpr.ir import primitives
 from texpr.ir.dtypes import BOOL, F32, F64, I64, DType
 from texpr.ir.index import Data, Facts, Index, IndexLike, Var
+from texpr.ir.interning import interned
 from texpr.ir.limits import nested
 
 
@@ -132,13 +132,11 @@ class Reduce(Expr):
 
 
 _Node = TypeVar("_Node", bound=Expr)
-_interned: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
 
 
 def _intern(kind: type[_Node], *parts: Any) -> _Node:
-    key = (kind, parts[0], repr(parts[1])) if kind is Const else (kind, *parts)
-    found: _Node | None = _interned.get(key)
-    return found if found is not None else _interned.setdefault(key, kind(*parts))
+    key: tuple[Any, ...] = (kind, parts[0], repr(parts[1])) if kind is Const else (kind, *parts)
+    return interned(key, kind, *parts)
 
 
 def const(value: Any, dtype: DType) -> Const:

@@ -8,10 +8,10 @@ import functools
 import itertools
 import math
 import operator
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, Union
 
+from texpr.ir.interning import interned, lock
 from texpr.ir.limits import nested
 
 IndexLike: TypeAlias = Union["Index", "Atom", int]
@@ -20,7 +20,6 @@ Term: TypeAlias = tuple[Monomial, int]
 Facts: TypeAlias = tuple["Index", ...]  # each is known to be at least 0
 
 _serials = itertools.count()
-_interned: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
 
 
 class _Arithmetic:
@@ -72,7 +71,8 @@ class Atom(_Arithmetic):
     def alone(self) -> "Index":
         """Not in the table of interned indices, whose key would keep this atom, and so the index, alive for ever."""
         if self._alone is None:
-            self._alone = Index((((self,), 1),))
+            with lock:
+                self._alone = self._alone or Index((((self,), 1),))
         return self._alone
 
 
@@ -219,8 +219,7 @@ def _polynomial(terms: Iterable[Term]) -> Index:
 def _ordered(terms: tuple[Term, ...]) -> Index:
     if len(terms) == 1 and terms[0][1] == 1 and len(terms[0][0]) == 1:
         return terms[0][0][0].alone
-    found: Index | None = _interned.get(terms)
-    return found if found is not None else _interned.setdefault(terms, Index(terms))
+    return interned(terms, Index, terms)
 
 
 def _multiplied(a: Iterable[Term], b: Iterable[Term]) -> list[Term]:
@@ -252,18 +251,15 @@ def dim(name: str) -> Var:
     """The symbolic size called `name`."""
     var = Var(name)
     var.is_dim, var.key = True, (-1, 0, name)
-    found: Var = _interned.setdefault(("dim", name), var)
-    return found
+    return interned(("dim", name), lambda: var)
 
 
 def data(value: Any, extent: Index | None = None) -> Index:
-    found: Data = _interned.setdefault(("data", value), Data(value, extent))
-    return index(found)
+    return index(interned(("data", value), Data, value, extent))
 
 
 def _call(op: str, a: Index, b: Index) -> Index:
-    found: Call | None = _interned.get((op, a, b))
-    return index(found if found is not None else _interned.setdefault((op, a, b), Call(op, a, b)))
+    return index(interned((op, a, b), Call, op, a, b))
 
 
 def total(values: Iterable[IndexLike]) -> Index:
