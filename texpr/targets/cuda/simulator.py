@@ -157,10 +157,13 @@ class Simulator(BaseSimulator):
             lines[line] += count
         return dict(sorted(lines.items()))
 
+    @functools.cached_property
+    def _kernel_starts(self) -> list[int]:
+        return [number for number, line in enumerate(self.source.split("\n"), 1) if "__global__" in line]
+
     def _chosen_line(self, lines: list[int]) -> int:
         """The innermost in its kernel, which may be a lambda's but not a helper's."""
-        before = enumerate(self.source.split("\n")[: lines[-1]], 1)
-        start = max((number for number, line in before if "__global__" in line), default=0)
+        start = max((start for start in self._kernel_starts if start <= lines[-1]), default=0)
         return next(line for line in lines if start <= line <= lines[-1])
 
 
