@@ -9,7 +9,7 @@ import numpy as np
 from texpr.dsl import shapes, trace
 from texpr.dsl.ranges import BoundsChecker, infer_extent
 from texpr.dsl.scalar import Scalar, apply, scalar, size, widened
-from texpr.dsl.tensor import Tensor, elementwise, finish, outside_op, reduce_axes, reduced, tensor, unwidened
+from texpr.dsl.tensor import Tensor, elementwise, finish, outside_op, reduce_axes, reduced, subscript, tensor, unwidened
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir.dtypes import BOOL, promote
@@ -144,17 +144,20 @@ def scatter_named(
     target: Tensor, names: Sequence[str], sizes: Sequence[Any], values: Formula, where: Formula, combine: str | None
 ) -> Tensor:
     extents = [None if given is None else shapes.extent_of(given, "a scatter's range") for given in sizes]
-    axes, (value, *places) = _bind_all(
-        names, extents, lambda *i: [values(*i), *(_listed(where(*i)) or ())], "its range"
-    )
+
+    def value_and_places(*indices: Scalar) -> list[Any]:
+        value, places = values(*indices), _listed(where(*indices)) or []
+        if len(places) != target.ndim:
+            raise InvalidValue(f"{target!r} has {target.ndim} axes, but the scatter gives {len(places)} subscripts")
+        return [value, *map(subscript, places, target.dims)]
+
+    axes, (value, *places) = _bind_all(names, extents, value_and_places, "its range")
     if value.weak and (target.dtype.is_float or value.dtype.kind == target.dtype.kind.replace("u", "i")):
         value = Scalar(value.to(target.dtype.computed), target.dtype)
     return _scatter(target, axes, value, places, combine)
 
 
 def _scatter(target: Tensor, axes: Sequence[Var], value: Scalar, places: list[Scalar], combine: str | None) -> Tensor:
-    if len(places) != target.ndim:
-        raise InvalidValue(f"{target!r} has {target.ndim} axes, but the scatter gives {len(places)} subscripts")
     if not (value.dtype.is_float and target.dtype.is_float) and promote(target.dtype, value.dtype) != target.dtype:
         raise InvalidType(f"cannot scatter {value.dtype} values into {target!r}; convert them with tx.cast")
     stage = target.stage
@@ -168,7 +171,6 @@ def _scatter(target: Tensor, axes: Sequence[Var], value: Scalar, places: list[Sc
             stage = target.astype(stage.dtype.computed).stage
     checker = BoundsChecker(axes)
     at = [checker.index(size(place, "a subscript")) for place in places]
-    at = [x + n if x.const is not None and x.const < 0 else x for x, n in zip(at, stage.shape)]
     subscripts = tuple(checker.subscript(stage, axis, x) for axis, x in enumerate(at))
     written = ex.cast(unwidened(checker.expr(value.settled().expr), stage.dtype), stage.dtype)
     name = trace.stage_name("scatter")

@@ -16,7 +16,7 @@ from texpr.dsl import build, constants, functions, syntax, trace
 from texpr.dsl.definition import REQUIRED, Definition, Parameter
 from texpr.dsl.scalar import Scalar, Value, scalar
 from texpr.dsl.syntax import Node, name_of, symbol_of
-from texpr.dsl.tensor import Tensor, bitcast, tensor
+from texpr.dsl.tensor import FromStart, Tensor, bitcast, tensor
 from texpr.errors import InvalidType, InvalidValue, ParseError
 from texpr.ir import dtypes, limits
 from texpr.ir.solve import solution_steps, solve
@@ -25,7 +25,11 @@ Library = Mapping[str, Callable[..., Any]]
 
 _LITERALS = {"inf": math.inf, "nan": math.nan, "true": True, "false": False, "None": None}
 _LITERALS |= {"True": True, "False": False}
-_BUILDERS: Library = {**functions.BY_NAME, **build.REDUCTIONS, "scan": build.scan, "equal": build.equal}
+_BUILDERS: Library = {
+    **functions.BY_NAME,
+    **build.REDUCTIONS,
+    **{"scan": build.scan, "equal": build.equal, "from_start": FromStart},
+}
 _ATTRIBUTES = ("T", "ndim", "dtype", "reshape", "transpose", "astype")
 _UNARY: dict[str, Callable[[Any], Any]] = {"-": operator.neg, "+": operator.pos, "~": operator.invert}
 

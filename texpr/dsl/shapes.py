@@ -109,30 +109,42 @@ def _clamped(x: Index) -> Index:
     return ix.maximum(x, 0, trace.current().facts)
 
 
+def from_start(x: Index, extent: Index) -> Index:
+    """Returns the position that the size `x` names on an axis. It counts from the end where `x` is negative."""
+    facts = trace.current().facts
+    if ix.nonneg(-x - 1, facts):
+        return x + extent
+    if ix.counts_from_start(x, extent, facts):
+        return x
+    is_negative = ix.minimum(ix.maximum(-x, 0, facts), 1, facts)
+    return x + is_negative * ix.substitute(extent, {}, (*facts, -x - 1))
+
+
 def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
-    """The start, step and length of a slice, clamped as in Python."""
+    """Returns the start, step and length of a slice, clamped as in Python."""
     facts = trace.current().facts
     step = 1 if part.step is None else size(part.step, "a slice's step").const
     if not step:
         raise InvalidValue(f"a slice's step must be a fixed integer other than 0, not {part.step}")
+    lowest, highest = (ix.ZERO, extent) if step > 0 else (ix.index(-1), extent - 1)
 
     def bound(value: Any, default: Index) -> tuple[Index, Index]:
-        """The bound limited from below only, and from above only."""
+        """Returns the bound limited from below only, and from above only."""
         if value is None:
             return default, default
         x = size(value, "a slice's bound")
         if not x.is_size:
             raise InvalidValue("a slice's bounds must be dims or integers; use tx.compute for other windows")
-        if x is not ix.ZERO and trace.proves(-x):
-            trace.require(ex.compare("lt", x, 0), f"the slice bound {x} would not count from the end")
-            return ix.maximum(extent + x, -(step < 0), facts), extent + x
-        trace.require(ex.compare("le", 0, x), f"the slice bound {x} is negative")
-        return x, ix.minimum(x, extent - (step < 0), facts)
+        at = from_start(x, extent)
+        return (
+            at if trace.proves(x) else ix.maximum(at, lowest, facts),
+            at if trace.proves(-x - 1) else ix.minimum(at, highest, facts),
+        )
 
     if step > 0:
-        start, stop = bound(part.start, ix.ZERO)[0], bound(part.stop, extent)[1]
+        start, stop = bound(part.start, lowest)[0], bound(part.stop, highest)[1]
         return start, step, _clamped(ix.ceildiv(stop - start, step))
-    start, stop = bound(part.start, extent - 1)[1], bound(part.stop, ix.index(-1))[0]
+    start, stop = bound(part.start, highest)[1], bound(part.stop, lowest)[0]
     return start, step, _clamped(ix.ceildiv(start - stop, -step))
 
 

@@ -87,7 +87,7 @@ class Tensor(Value):
             raise InvalidValue(f"{self!r} has {self.ndim} axes, but {len(given)} subscripts are given")
         if whole or len(given) < self.ndim:
             return self._view(items, self.ndim - len(given))
-        return self.at([_subscript(item, extent) for item, extent in zip(items, self.dims)])
+        return self.at([subscript(item, extent) for item, extent in zip(items, self.dims)])
 
     def _view(self, items: list[Any], skipped: int) -> "Tensor":
         if any(map(_varies, items)):
@@ -136,9 +136,17 @@ def _varies(item: Any) -> bool:
     return isinstance(item, Scalar) and not all(var.is_dim for var in item.expr.free)
 
 
-def _subscript(item: Any, extent: Index) -> Index:
+class FromStart(Scalar):
+    """A subscript that never counts from the end. Printed text has these where a negative size is an error."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(ex.value_of(size(value, "a subscript")), weak=True)
+
+
+def subscript(item: Any, extent: Index) -> Index:
+    """Returns the position that `item` names on an axis. A negative size counts from the end."""
     x = size(item, "a subscript")
-    return x + extent if x.is_size and x is not ix.ZERO and trace.proves(-x) else x
+    return shapes.from_start(x, extent) if x.is_size and not isinstance(item, FromStart) else x
 
 
 def _axis_reader(item: Any, extent: Index, shape: list[Index]) -> Callable[[Point], Index]:
@@ -152,7 +160,7 @@ def _axis_reader(item: Any, extent: Index, shape: list[Index]) -> Callable[[Poin
         chosen = tensor(item)
         shape += chosen.dims
         return lambda point: size(chosen.at(point[first : first + chosen.ndim]), "a subscript")
-    return lambda point: _subscript(item, extent)
+    return lambda point: subscript(item, extent)
 
 
 def constant(array: Any) -> Tensor:

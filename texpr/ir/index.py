@@ -472,6 +472,11 @@ def in_range(x: Index, extent: Index, facts: Facts = ()) -> bool:
     return nonneg(x, facts) and nonneg(extent - 1 - x, facts)
 
 
+def counts_from_start(x: Index, extent: Index, facts: Facts = ()) -> bool:
+    """Whether the subscript `x` is proved to be negative only on an empty axis, whose two ends are the same."""
+    return nonneg(x, facts) or nonneg(-extent, (*facts, -x - 1))
+
+
 def equal(a: Index, b: Index, facts: Facts = ()) -> bool:
     return a is b or (nonneg(a - b, facts) and nonneg(b - a, facts))
 

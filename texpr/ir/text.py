@@ -90,6 +90,9 @@ class Printer:
     def indices(self, xs: Sequence[Index]) -> str:
         return ", ".join(map(self.index, xs))
 
+    def subscripts(self, stage: Stage, xs: Sequence[Index]) -> str:
+        return self.indices(xs)
+
     def _atom(self, atom: Atom) -> str | None:
         if isinstance(atom, Data):
             return self.expr(atom.value, _ATOM)
@@ -115,7 +118,7 @@ class Printer:
         if isinstance(node, IndexValue):
             return self.index(node.index), _ATOM if node.index.var else 6
         if isinstance(node, Load):
-            return f"{self.name(node.stage)}[{self.indices(node.subscripts)}]", _ATOM
+            return f"{self.name(node.stage)}[{self.subscripts(node.stage, node.subscripts)}]", _ATOM
         if isinstance(node, Check):
             return self._expr(node.value)
         if isinstance(node, Reduce):
@@ -145,10 +148,9 @@ class Printer:
             return f'{self.name(stage)} = scan({self.name(stage.source)}, {stage.axis}, "{stage.combine}")'
         if isinstance(stage, Scatter):
             combine = f', "{stage.combine}"' if stage.combine else ""
-            return (
-                f"{self.name(stage)} = scatter[{', '.join(map(self.bind, stage.axes))}]"
-                f"({self.name(stage.target)}, {self.formula(stage.value)}, [{self.indices(stage.subscripts)}]{combine})"
-            )
+            head = f"{self.name(stage)} = scatter[{', '.join(map(self.bind, stage.axes))}]"
+            value, places = self.formula(stage.value), self.subscripts(stage, stage.subscripts)
+            return f"{head}({self.name(stage.target)}, {value}, [{places}]{combine})"
         if isinstance(stage, Collective):
             return f"{self.name(stage)} = ops.{self._exchange(stage)}"
         assert isinstance(stage, Constant)
@@ -216,6 +218,19 @@ class _ProgramPrinter(Printer):
             if thing not in self.names:
                 self.names[thing] = self.tensors.fresh(thing.name)
         self.local: set[str] = set()
+        # The guards that keep subscripts in range follow from the formulas, so a parser finds them again.
+        self.required = [guard.condition for guard in program.guards if guard.error is not OutOfRange]
+        self.facts = tuple(fact for condition in self.required for fact in ex.facts_of(condition))
+
+    def subscripts(self, stage: Stage, xs: Sequence[Index]) -> str:
+        """A parser counts a negative size from the end, which must not happen to these a second time."""
+
+        def spelled(x: Index, extent: Index) -> str:
+            if not x.is_size or ix.counts_from_start(x, extent, self.facts):
+                return self.index(x)
+            return self.index(x - extent) if ix.nonneg(extent - 1 - x) else f"from_start({self.index(x)})"
+
+        return ", ".join(map(spelled, xs, stage.shape))
 
     def _local(self, wanted: str) -> str:
         name, count = wanted, 0
@@ -258,8 +273,7 @@ def program_text(program: Program) -> str:
     printer = _ProgramPrinter(program)
     inputs = ", ".join(f"{printer.name(stage)}: {printer.type(stage)}" for stage in program.inputs)
     outputs = ", ".join(map(quote, program.outputs))
-    # The guards that keep subscripts in range follow from the formulas, so a parser finds them again.
-    lines = [f"require {printer.expr(guard.condition)}" for guard in program.guards if guard.error is not OutOfRange]
+    lines = [f"require {printer.expr(condition)}" for condition in printer.required]
     lines += [printer.definition(stage) for stage in program.stages if not isinstance(stage, Input)]
     aliases = {name: stage for name, stage in program.outputs.items() if printer.names[stage] != name}
     if aliases:
