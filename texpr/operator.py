@@ -9,6 +9,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from texpr import forks
 from texpr.dsl import trace
 from texpr.dsl.definition import REQUIRED, Definition, from_function
 from texpr.dsl.scalar import Value
@@ -95,7 +96,7 @@ class Op:
         self._default: Program | None = None
         self.__name__ = name
 
-    @functools.cached_property
+    @forks.cached_property
     def _definition(self) -> Definition:
         return self._define()
 

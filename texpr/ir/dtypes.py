@@ -1,12 +1,12 @@
 """Element types."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from texpr import forks
 from texpr.errors import InvalidType
 
 Array = npt.NDArray[Any]
@@ -23,7 +23,7 @@ class DType:
         prefix = {"f": "bfloat" if self is BF16 else "float", "i": "int", "u": "uint"}.get(self.kind)
         return f"{prefix}{self.bits}" if prefix else "bool"
 
-    @functools.cached_property
+    @forks.cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is BF16:
             # It teaches NumPy the name. That takes up to a second, so only programs that need it wait.

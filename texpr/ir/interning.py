@@ -1,16 +1,14 @@
 """One object for each index and each expression, so that identity is equality, whichever thread made them."""
 
-import os
-import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from texpr import forks
+
 _T = TypeVar("_T")
 _table: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
-lock = threading.RLock()  # a weak dictionary's setdefault is not atomic
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+lock = forks.lock()  # a weak dictionary's setdefault is not atomic
 
 
 def interned(key: Hashable, make: Callable[..., _T], *parts: Any) -> _T:

@@ -1,14 +1,13 @@
 """Generates tokens and text with a compiled decoder."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from texpr import ranks
+from texpr import forks, ranks
 from texpr.api import compile
 from texpr.errors import InvalidValue, Unsupported
 from texpr.ir import index as ix
@@ -60,11 +59,11 @@ class Generator:
         self._spare_caches: list[list[Any]] = []
         self.module = compile(decoder.op(), target, simulate=simulate, threads=threads, shard=True)
 
-    @functools.cached_property
+    @forks.cached_property
     def _text(self) -> Text:
         return Text(self._checkpoint)
 
-    @functools.cached_property
+    @forks.cached_property
     def stop_tokens(self) -> frozenset[int]:
         """Those with which the model ends an answer."""
         given = self._checkpoint.json("generation_config.json").get(

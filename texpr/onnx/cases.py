@@ -3,11 +3,11 @@
 Each call answers the questions that the importer asked, and each set of answers gets a compilation.
 """
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from texpr import forks
 from texpr.errors import Unsupported
 from texpr.ir import reference
 from texpr.ir.expr import Expr
@@ -39,7 +39,7 @@ class Cases(Module):
         self._names, self._binder = [stage.name for stage in signature.inputs], Binder(signature)
         self._question, self._why = first.question, str(first)
         self._found: OrderedDict[Hashable, Module | Question] = OrderedDict()  # by the answers so far
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
 
     @property
     def _backend(self) -> Backend:

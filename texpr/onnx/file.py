@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from texpr import forks
 from texpr.dsl import trace
 from texpr.ir.program import Program
 from texpr.onnx.cases import Answers, Cases, Undecided
@@ -31,7 +32,7 @@ class Model(Op):
         self._load = load
         self._cases: Module | None = None
 
-    @functools.cached_property
+    @forks.cached_property
     def _importer(self) -> "Importer":
         return self._load()
 

@@ -1,6 +1,5 @@
 """A compiled program."""
 
-import functools
 import itertools
 import math
 import os
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from texpr import forks
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import index as ix
 from texpr.ir.dtypes import Array
@@ -75,7 +75,7 @@ class Module:
         # By the inputs' shapes; and by their forms, for those that have been seen to need no conversion.
         self._prepared: dict[Hashable, _Prepared] = {}
 
-    @functools.cached_property
+    @forks.cached_property
     def _whole(self) -> "Module":
         return self._rebuild()
 

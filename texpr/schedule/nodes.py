@@ -1,9 +1,9 @@
 """Stored stages as loop nests, and the recognition of contractions among them."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from texpr import forks
 from texpr.codegen.tile import Buffer
 from texpr.graph.axes import points, split_axes
 from texpr.ir import expr as ex
@@ -49,11 +49,11 @@ class Node:
     def stage(self) -> Stage:
         return self.out.stage
 
-    @functools.cached_property
+    @forks.cached_property
     def reads(self) -> list[Load]:
         return [*ex.loads(self.out)[:-1], *ex.loads(self.value)]
 
-    @functools.cached_property
+    @forks.cached_property
     def reduction(self) -> Reduce | None:
         """Its reduction, if it has just one that every point evaluates."""
         found = ex.reductions(self.value)

@@ -2,12 +2,12 @@
 
 import abc
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
+from texpr import forks
 from texpr.errors import Unavailable, Unsupported
 from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
@@ -38,12 +38,12 @@ class DeviceBackend(Generated):
         self.simulator = self.make_simulator() if simulate else None
         self.counters: Counters | None = None  # of the last simulated run
         self._card: Card | None = None
-        self._starting = threading.Lock()
+        self._starting = forks.lock()
 
     @abc.abstractmethod
     def make_simulator(self) -> Simulator: ...
 
-    @functools.cached_property
+    @forks.cached_property
     def weights(self) -> list[Array]:
         return self.load_weights()
 

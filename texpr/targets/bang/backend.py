@@ -1,7 +1,6 @@
 """The bang target: BANG C for Cambricon MLUs."""
 
-import functools
-
+from texpr import forks
 from texpr.codegen.loop import Function
 from texpr.codegen.tile import Kernel
 from texpr.schedule.host import host_program
@@ -21,11 +20,11 @@ class BangBackend(DeviceBackend):
         self.lowered = {kernel: lower_kernel(kernel, host) for kernel in schedule.kernels}
         super().__init__(schedule, host, platform(chip.arch), simulate)
 
-    @functools.cached_property
+    @forks.cached_property
     def functions(self) -> list[Function]:
         return [*(function for function, _ in self.lowered.values()), self.host.function]
 
-    @functools.cached_property
+    @forks.cached_property
     def source(self) -> str:
         return print_source(self.schedule.graph.program.name, self.functions, self.chip)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from texpr import forks
 from texpr.runtime.cache import cached
 from texpr.targets.cpu.machine import PROCESSORS, Processor, host_architecture
 
@@ -20,8 +21,7 @@ Watch = Callable[[Callable[[], None]], None]  # is given each launch to make
 _Parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 _LIBRARIES_PER_ENGINE = 32
 _libraries = itertools.count()
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = forks.awaited(llvm.ffi.lib._lock._lock)  # llvmlite takes it for every call, even one that only frees an object
 
 
 def _describe(processor: Processor) -> tuple[str, str, str]:

@@ -46,6 +46,7 @@ done:
 ; Also called in the child of a fork, which has none of the parent's threads.
 define void @texpr.reset() {
   call void @llvm.memset.p0.i64(ptr @tickets, i8 0, i64 32768, i1 false)
+  store i64 0, ptr @unfinished
   store i64 0, ptr @busy
   store i64 0, ptr @started
   store i64 0, ptr @sleepers

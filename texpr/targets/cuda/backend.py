@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from texpr import forks
 from texpr.codegen.loop import Function
 from texpr.runtime.backend import Run
 from texpr.schedule.host import host_program
@@ -30,11 +31,11 @@ class CudaBackend(DeviceBackend):
     def prepare(self, dims: Sequence[int]) -> Run:
         return self.launcher.prepare(dims) if self.launcher else super().prepare(dims)
 
-    @functools.cached_property
+    @forks.cached_property
     def functions(self) -> list[Function]:
         return [*self.lowered, self.host.function]
 
-    @functools.cached_property
+    @forks.cached_property
     def source(self) -> str:
         return print_source(self.schedule.graph.program.name, self.functions, self.gpu)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from texpr import forks
 from texpr.codegen.loop import Function
 from texpr.errors import DeviceError, InvalidValue, Unsupported
 from texpr.ir import index as ix
@@ -92,7 +93,7 @@ class _Workspace:
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream  # held, so that no other stream can take its handle
-        self.lock = threading.Lock()
+        self.lock = forks.lock()
         self.memory: DeviceArray | None = None  # the fault word, the arena and the slots
         self.bound: dict[Hashable, _Bound] = {}
         self.graphs: Graphs | None = None
@@ -114,7 +115,7 @@ class Launcher(backend.Launcher):
         self._can_fault = graph.can_fault
         self._block = (gpu.machine.threads,)
         self._cupy: Any = None
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self._plans: dict[tuple[int, ...], _Plan] = {}
         self._loaded: dict[int, tuple[dict[str, Any], loaded.Weights]] = {}
         self._workspaces: dict[Hashable, _Workspace] = {}

@@ -2,12 +2,12 @@
 
 import hashlib
 import itertools
-import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from texpr import forks
 from texpr.codegen.loop import Function
 from texpr.errors import OutOfMemory
 from texpr.ir.dtypes import Array
@@ -32,7 +32,7 @@ def kernels(cupy: Any, device: int, functions: Sequence[Function], source_of: So
     count = min(len(functions), affinity())
     batches = {source_of(batch): batch for batch in (functions[start::count] for start in range(count))}
     new = [source for source in batches if (cupy, device, source) not in _kernels]
-    with ThreadPoolExecutor(max(count, 1)) as pool, tempfile.TemporaryDirectory() as folder:
+    with ThreadPoolExecutor(max(count, 1)) as pool, forks.temporary_folder() as folder:
         for source, image in zip(new, pool.map(nvrtc.image, new, itertools.repeat(arch))):
             path = Path(folder, hashlib.sha256(image).hexdigest())  # CuPy remembers a module by its path
             path.write_bytes(image)

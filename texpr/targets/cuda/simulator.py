@@ -7,7 +7,6 @@ nor how fast it runs.
 import bisect
 import ctypes
 import dataclasses
-import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from texpr import errors
+from texpr import errors, forks
 from texpr.targets import simulation
 from texpr.targets.cuda.rewrite import SED_SCRIPT, rewrite
 from texpr.targets.simulation import BaseSimulator, Standalone, find_compiler
@@ -40,7 +39,7 @@ class Counters(simulation.Counters):
     buffer_sectors: tuple[tuple[int, int], ...] = ()  # read and written, for each buffer of a `run`
     _conflicts: Callable[[], dict[int, int]] = field(default=dict, repr=False, compare=False)
 
-    @functools.cached_property
+    @forks.cached_property
     def conflicts_by_line(self) -> dict[int, int]:
         """For the kernels' lines that have any. An access in a helper function belongs to the line of its call."""
         return self._conflicts()
@@ -157,7 +156,7 @@ class Simulator(BaseSimulator):
             lines[line] += count
         return dict(sorted(lines.items()))
 
-    @functools.cached_property
+    @forks.cached_property
     def _kernel_starts(self) -> list[int]:
         return [number for number, line in enumerate(self.source.split("\n"), 1) if "__global__" in line]
 

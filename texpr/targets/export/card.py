@@ -2,15 +2,12 @@
 
 import ctypes
 import os
-import subprocess
-import tempfile
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 
-from texpr import ranks
+from texpr import forks, ranks
 from texpr.errors import DeviceError, OutOfMemory, Unavailable, Unsupported
 from texpr.ir.dtypes import Array
 from texpr.runtime.cache import cached
@@ -24,11 +21,10 @@ def _make(export: Export, texts: Mapping[str, str], sdk: Mapping[str, Path]) -> 
     target = f"build/lib{export.name}.so"
     environment = {key: value for key, value in os.environ.items() if key not in ("MAKEFLAGS", "MFLAGS")}
     environment |= {variable: str(folder) for variable, folder in sdk.items()}
-    with tempfile.TemporaryDirectory(prefix="texpr-") as folder:
+    with forks.temporary_folder() as folder:
         for name, text in texts.items():
             Path(folder, name).write_text(text, encoding="utf-8")
-        command = ["make", "-s", "-j2", target]
-        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+        result = forks.run(["make", "-s", "-j2", target], cwd=folder, env=environment)
         if result.returncode:
             raise DeviceError(
                 f"building {export.program.name} for {export.machine} failed; `texpr compile -o DIR` or "
@@ -84,8 +80,8 @@ class Card:
         self._name, self._machine, self._inputs = export.name, export.machine, len(program.inputs)
         results = iter(range(self._inputs, self._inputs + len(program.outputs)))
         self._outputs = [export.states[name] if name in export.states else next(results) for name in program.outputs]
-        self._lock = threading.Lock()
-        with tempfile.TemporaryDirectory(prefix="texpr-") as folder:
+        self._lock = forks.lock()
+        with forks.temporary_folder() as folder:
             library, weights = Path(folder, "library.so"), Path(folder, "weights.bin")
             library.write_bytes(_build(export))
             try:

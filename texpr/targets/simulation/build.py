@@ -5,15 +5,12 @@ import functools
 import hashlib
 import re
 import shutil
-import subprocess
-import tempfile
-import threading
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from texpr import errors
+from texpr import errors, forks
 from texpr.runtime.cache import cached
 from texpr.runtime.limits import affinity
 from texpr.targets.simulation import flops
@@ -42,8 +39,8 @@ _LINK = ("-shared", "-Wl,-z,defs,-Bsymbolic")
 
 
 def _load(image: bytes) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory(prefix="texpr-") as folder:
-        path = Path(folder, "library.so")
+    with forks.temporary_folder() as folder:
+        path = folder / "library.so"
         path.write_bytes(image)
         try:
             return ctypes.CDLL(str(path))
@@ -65,15 +62,17 @@ class Runtime:
         # A program asks for the runtime by this name, and the loader finds it already in the process.
         self._name = f"libtexpr_{hashlib.sha256(self.key.encode()).hexdigest()[:16]}.so"
         self.image = cached(f"simulator runtime {self.key}", lambda: self._build(flags), self.sources)
-        self.library = _load(self.image)
+        with forks.postponed:
+            if self._name not in _libraries:
+                _libraries[self._name] = _load(self.image)
+        self.library = _libraries[self._name]
         self.library.sim_read_image.restype = ctypes.c_void_p
         self.lock = _RUN_LOCK
 
     def _build(self, flags: Sequence[str]) -> bytes:
         sources = [source for folder in reversed(self.folders) for source in sorted(folder.glob("*.cc"))]
         objects = [f"{number}.o" for number in range(len(sources))]
-        with tempfile.TemporaryDirectory(prefix="texpr-") as name, ThreadPoolExecutor(affinity()) as pool:
-            folder = Path(name)
+        with forks.temporary_folder() as folder, ThreadPoolExecutor(affinity()) as pool:
             flags = (*RUNTIME_FLAGS, *flags, *self.includes, "-c")
             list(
                 pool.map(
@@ -85,8 +84,9 @@ class Runtime:
 
 
 # One for all simulators, because a run also takes over the process's fault signals.
-_RUN_LOCK = threading.Lock()
-_LOAD_LOCK = threading.Lock()
+_RUN_LOCK = forks.awaited()
+_LOAD_LOCK = forks.lock()
+_libraries: dict[str, ctypes.CDLL] = {}  # by name, since a child may make a Runtime that its parent had half made
 _load_runtime = functools.cache(Runtime)
 
 
@@ -102,8 +102,7 @@ class Program:
 
     def __init__(self, runtime: Runtime, text: str, flags: Sequence[str] = ()) -> None:
         def build() -> bytes:
-            with tempfile.TemporaryDirectory(prefix="texpr-") as name:
-                folder = Path(name)
+            with forks.temporary_folder() as folder:
                 (folder / _SOURCE).write_text(text, encoding="utf-8")
                 (folder / "runtime.so").write_bytes(runtime.image)
                 runtime.compiler.run(folder, *KERNEL_FLAGS, *flags, *runtime.includes, "-S", _SOURCE, "-o", "kernel.s")
@@ -116,7 +115,7 @@ class Program:
 
         self._file = cached(f"simulated program {runtime.key} {list(flags)} {text}", build, runtime.sources)
         self._library = _load(self._file)
-        loader = ctypes.CDLL(None)
+        loader = ctypes.PyDLL(None)  # it keeps the GIL, so that no thread forks while a library is half unloaded
         handle = ctypes.c_void_p(self._library._handle)
         weakref.finalize(self, loader.dlclose, handle).atexit = False
         link_map = ctypes.POINTER(ctypes.c_size_t)()
@@ -142,12 +141,10 @@ class Program:
         tool = shutil.which("addr2line")
         frames = []
         if tool is not None and addresses:
-            with tempfile.NamedTemporaryFile(prefix="texpr-") as file:
-                file.write(self._file)
-                file.flush()
+            with forks.temporary_folder() as folder:
+                (folder / "out").write_bytes(self._file)
                 offsets = (hex(max(address - self._base, 0)) for address in addresses)
-                command = [tool, "-a", "-i", "-e", file.name, *offsets]
-                text = subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
+                text = forks.run([tool, "-a", "-i", "-e", str(folder / "out"), *offsets]).stdout
             frames = re.split(r"(?m)^0x\w+$", text)[1:]
         frames += [""] * (len(addresses) - len(frames))
         return [[int(line) for line in re.findall(rf"{re.escape(_SOURCE)}:([1-9]\d*)", each)] for each in frames]

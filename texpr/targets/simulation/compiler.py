@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from texpr import errors
+from texpr import errors, forks
 
 _INSTALL = "install g++ or clang++ (on Debian or Ubuntu: apt install g++), or set CXX to one"
 
@@ -21,9 +21,7 @@ class Compiler:
     version: str
 
     def run(self, folder: Path, *arguments: str) -> None:
-        result = subprocess.run(
-            [*self.command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace"
-        )
+        result = forks.run([*self.command, *arguments], cwd=folder)
         if result.returncode:
             raise errors.SimulationError(f"the host compiler rejected the code:\n{result.stderr[:6000]}")
 
@@ -47,7 +45,8 @@ def find_compiler() -> Compiler:
 @functools.cache
 def _identify(command: tuple[str, ...]) -> Compiler:
     try:
-        result = subprocess.run([*command, "--version"], capture_output=True, check=True)
+        result = forks.run([*command, "--version"])
+        result.check_returncode()
     except (OSError, subprocess.CalledProcessError) as error:
         raise errors.Unavailable(f"the C++ compiler {command[0]} does not run: {_INSTALL}") from error
     return Compiler(command, f"{result.stdout!r} {platform.machine()} {platform.libc_ver()}")

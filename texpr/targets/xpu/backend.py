@@ -1,7 +1,6 @@
 """The xpu target: XPU C for Kunlunxin chips."""
 
-import functools
-
+from texpr import forks
 from texpr.codegen.loop import Function
 from texpr.codegen.tile import Kernel
 from texpr.graph.reciprocals import feeding_jumps
@@ -25,11 +24,11 @@ class XpuBackend(DeviceBackend):
         self.lowered = {kernel: lower_kernel(kernel, host, kernel in exact) for kernel in schedule.kernels}
         super().__init__(schedule, host, platform(chip.arch), simulate)
 
-    @functools.cached_property
+    @forks.cached_property
     def functions(self) -> list[Function]:
         return [*(lowered.function for lowered in self.lowered.values()), self.host.function]
 
-    @functools.cached_property
+    @forks.cached_property
     def source(self) -> str:
         return print_source(self.schedule.graph.program.name, self.functions, self.chip)
 
