@@ -13,8 +13,9 @@ from texpr.errors import InvalidValue, ParseError, Unsupported
 from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
 from texpr.runtime.backend import Backend
+from texpr.runtime.drafts import write_atomically
 from texpr.runtime.encoding import decode, encode
-from texpr.runtime.sections import Damaged, Section, read_section, write_atomically
+from texpr.runtime.sections import Damaged, Section, read_section
 from texpr.targets import snapshot
 from texpr.targets.registry import Options
 

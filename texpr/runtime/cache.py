@@ -1,6 +1,6 @@
 """The compile cache on disk. It only ever saves time: an entry that is missing or damaged is built again.
 
-There are no locks. An entry appears whole or not at all, and two processes that build one both write the same thing.
+Nothing waits. An entry appears whole or not at all, and two processes that build one both write the same thing.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ import numpy as np
 import platformdirs
 
 from texpr.errors import OutOfMemory
-from texpr.runtime.sections import Damaged, Section, read_section, write_atomically
+from texpr.runtime.drafts import write_atomically
+from texpr.runtime.sections import Damaged, Section, read_section
 
 MOST_BYTES = 2 << 30
 _LEAST_CHARGE = 128 << 10  # what even a small entry counts as, which bounds their number too

@@ -4,15 +4,12 @@ A section is the lengths of the document and of the data (two u64), the document
 of all that. Each array starts at a multiple of 128 bytes in the data. Everything is little-endian and in C order.
 """
 
-import contextlib
 import hashlib
 import json
 import os
-import secrets
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -81,21 +78,3 @@ def read_section(file: BinaryIO) -> Section:
         return Section(json.loads(text), [data])
     except (ValueError, RecursionError):
         raise Damaged("it holds no valid JSON") from None
-
-
-def write_atomically(path: Path, pieces: Iterable[bytes | memoryview], durable: bool = False) -> None:
-    """Whatever happens, `path` is either as it was or complete. With `durable`, that also holds after a power cut."""
-    draft = path.with_name(f".texpr-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            with contextlib.suppress(OSError):
-                draft.chmod(path.stat().st_mode & 0o777)
-            file.writelines(pieces)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise

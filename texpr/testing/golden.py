@@ -11,8 +11,8 @@ import pytest
 
 from texpr.api import compile
 from texpr.errors import InvalidType
+from texpr.runtime.drafts import write_atomically
 from texpr.runtime.module import Module
-from texpr.runtime.sections import write_atomically
 from texpr.targets.device import DeviceBackend
 
 _FIXED_MACHINES = {"cpu": "cpu:avx2", "cuda": "cuda:sm_80"}  # the default of these follows the host
