@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -67,7 +68,7 @@ def tracing(op: str) -> Iterator[Trace]:
                 place = f"{step.tb_frame.f_code.co_filename}:{step.tb_lineno}"
             in_sympy |= _library(step.tb_frame) == "sympy"
             step = step.tb_next
-        where = f"op {op} ({trace.place or place or location()})"
+        where = f"op {op} ({trace.place or place or _full_location()})"
         if isinstance(error, TexprError):
             error.args = (f"{where}: {error}",)
         elif type(error) in _MISTAKES and (place or trace.place):
@@ -99,6 +100,13 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def location() -> str:
+    """Returns the user's file and line, without the folder: guards and faults keep it, and so do saved files."""
+    place = _full_location()
+    is_path = current().place is None or os.path.isabs(place) or place.startswith(os.pardir)  # and not an ONNX node
+    return os.path.basename(place) if is_path else place
+
+
+def _full_location() -> str:
     if (place := current().place) is not None:
         return place
     frame = sys._getframe()

@@ -9,6 +9,7 @@ released keeps its name, its fields and its meaning, even if the class that it i
 
 import bisect
 import dataclasses
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +42,8 @@ from texpr.runtime.sections import Damaged, Section, padded
 _REDUCTIONS = (*primitives.COMBINERS, "argmax", "argmin")
 _BINARY = "add sub mul div floordiv mod fmod quotient pow max min and or xor shl shr lt le eq ne copysign arctan2 hypot"
 _OPERANDS = dict.fromkeys(_BINARY.split(), 2) | dict.fromkeys(("fma", "select", "branch"), 3)
+# Files of the first release name the author's folders, which would pass into whatever is saved or exported from them.
+_FOLDER = re.compile(r"(?<= \()/.*?/(?=[^/]*:\d+[:)])")
 
 
 def _require(condition: object, what: str) -> None:
@@ -97,7 +100,7 @@ def _guard(condition: Expr, reason: str, error: str) -> Guard:
     kind = getattr(errors, error, None)
     _require(condition.dtype is BOOL, "a guard is not boolean")
     is_known = isinstance(kind, type) and issubclass(kind, errors.TexprError)
-    return Guard(condition, reason, kind if is_known and kind else errors.InvalidValue)
+    return Guard(condition, _FOLDER.sub("", reason), kind if is_known and kind else errors.InvalidValue)
 
 
 def _program(
@@ -155,7 +158,7 @@ _KINDS = {
         ex.Check,
         _of("value", "extent", "wrap", "site"),
         (Expr, Index, bool, str),
-        lambda value, *rest: ex.check(ex.cast(value, I64), *rest),
+        lambda value, extent, wrap, site: ex.check(ex.cast(value, I64), extent, wrap, _FOLDER.sub("", site)),
     ),
     "reduce": _Kind(ex.Reduce, _of("combine", "axes", "body", "narrow"), (str, [Var], Expr, DType | None), _reduce),
     "input": _Kind(Input, _of("name", "dtype", "shape", "inout"), (str, DType, [Index], bool), Input),
