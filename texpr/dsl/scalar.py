@@ -13,6 +13,7 @@ from texpr.ir import primitives
 from texpr.ir.dtypes import BF16, BOOL, F32, F64, I8, I32, I64, U64, DType, dtype_of, promote
 from texpr.ir.expr import Const, Expr, IndexValue, Op
 from texpr.ir.index import Atom, Index
+from texpr.ir.masked import refuse_masked
 from texpr.ir.text import show
 
 _FLOAT_ONLY = {*primitives.MATH, "div", "sqrt", "copysign"}
@@ -148,6 +149,7 @@ def scalar(value: Any) -> Scalar:
     if isinstance(value, Value):
         raise InvalidType(f"a formula works on one element at a time, but {value!r} has no subscripts")
     if isinstance(value, np.ndarray):
+        refuse_masked(value, "an operand")
         if not value.ndim:
             return scalar(value[()])
         raise InvalidType("an array in a formula must be wrapped in tx.constant and given subscripts")

@@ -17,6 +17,7 @@ from texpr.ir import limits, program
 from texpr.ir.dtypes import BOOL, DType, dtype_of
 from texpr.ir.expr import Expr, Op, Reduce, Stage
 from texpr.ir.index import Index, Var
+from texpr.ir.masked import refuse_masked
 
 
 class Tensor(Value):
@@ -167,6 +168,7 @@ def constant(array: Any) -> Tensor:
     """A weight: its values are known at compile time, so it is folded and prepacked."""
     if isinstance(array, Value):
         raise InvalidType(f"tx.constant takes an array, not the symbolic {array!r}")
+    refuse_masked(array, "the constant")
     if not isinstance(array, np.ndarray | np.generic):
         array = np.from_dlpack(array) if hasattr(array, "__dlpack__") else np.array(array)
         array = array.astype(np.float32) if array.dtype == np.float64 and array.base is None else array

@@ -12,6 +12,7 @@ from onnx.backend import base
 
 from texpr.api import compile
 from texpr.errors import InvalidType, InvalidValue, TexprError
+from texpr.ir.masked import refuse_masked
 from texpr.runtime.module import Module
 from texpr.targets import registry
 
@@ -75,6 +76,7 @@ class Backend(base.Backend):
             if len(inputs) != len(names):
                 raise InvalidType(f"the node takes {len(names)} inputs, not {len(inputs)}")
             inputs = dict(zip(names, inputs))
+        refuse_masked(list(inputs.values()), "the list of inputs")
         arrays = {name: np.asarray(_array(value)) for name, value in inputs.items()}
         helper = onnx.helper
         typed = [

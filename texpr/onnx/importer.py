@@ -15,6 +15,7 @@ from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidValue, ParseError, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.masked import refuse_masked
 from texpr.ir.program import TensorType
 from texpr.ir.text import Names, show
 from texpr.onnx import converters, folding, functions
@@ -118,6 +119,7 @@ class Importer:
         return Definition(self.name, parameters, build, self.origin, graph.outputs)
 
     def _constant(self, parameter: Parameter, value: Any) -> Known:
+        refuse_masked(value, parameter.name)
         try:
             return known(np.array(value, parameter.type.dtype.numpy if parameter.type else None), name=parameter.name)
         except (ValueError, TypeError, OverflowError) as error:

@@ -14,6 +14,7 @@ from texpr.ir import index as ix
 from texpr.ir import reference
 from texpr.ir.dtypes import BF16, Array, DType, dtype_of
 from texpr.ir.index import Var
+from texpr.ir.masked import refuse_masked
 from texpr.ir.program import Input, Program
 from texpr.ir.solve import solution_steps, solve
 from texpr.ir.text import Printer
@@ -107,6 +108,8 @@ def is_array(value: Any) -> bool:
 def view(value: Any, name: str) -> Array:
     """A NumPy array over the same memory as an array of any library."""
     if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray:
+            refuse_masked(value, name)
         return np.asarray(value)
     try:
         return tensors.as_array(value) if tensors.is_tensor(value) else np.from_dlpack(value)
@@ -138,6 +141,8 @@ def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
         if array.dtype is not dtype.numpy and array.dtype.name != dtype.long_name:
             raise wrong_dtype(array.dtype, name, dtype, op)
         return array
+    if isinstance(value, list | tuple):
+        refuse_masked(value, name)
     try:
         if type(value) is float and dtype.is_float:  # much quicker
             return np.array(value, dtype.numpy)
@@ -145,7 +150,7 @@ def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
         kind = "f" if natural.dtype.name == BF16.long_name else natural.dtype.kind
         if kind in {"f": "biuf", "b": "b"}.get(dtype.kind, "biu") or (not natural.size and kind == "f"):
             return np.array(natural.tolist(), dtype.numpy)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidValue(f"{op}: {name} is not a valid {dtype} array: {error}") from None
     raise InvalidType(
         f"{op}: {name} must be {dtype} data, not {type(value).__name__}"
