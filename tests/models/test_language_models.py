@@ -13,8 +13,9 @@ from tests.support import softmax
 from texpr.models import Generator
 from texpr.models.checkpoint import Checkpoint
 from texpr.models.generation import decoder_of
+from texpr.models.text import Text
 
-pytestmark = pytest.mark.models
+pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("error:.*(unused|texpr ignores)")]
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
     "The capital of France is",
@@ -60,6 +61,17 @@ def test_greedy_tokens_are_those_of_transformers(name, prompts):
         assert generator.encode(chat) == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
 
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_any_tokens_stream_to_the_text_that_transformers_decodes(name):
+    from transformers import AutoTokenizer
+
+    text, tokenizer, random = Text(Checkpoint(name)), AutoTokenizer.from_pretrained(name), np.random.default_rng(0)
+    prompt = tokenizer.encode("Größe 大きさ 🙂")
+    choices = [*prompt, *range(300), tokenizer.eos_token_id]  # the first ids are single bytes
+    for answer in random.choice(choices, (500, 12)).tolist():
+        assert "".join(text.stream(prompt, answer)) == tokenizer.decode(answer, skip_special_tokens=True)
+
+
 @pytest.mark.parametrize(
     "rope",
     [
@@ -82,7 +94,7 @@ def perplexity(name, weights):
     """On the text of the licence, and the start of the language reference."""
     checkpoint = Checkpoint(name)
     decoder, text = decoder_of(checkpoint, weights), Path("LICENSE").read_text() + Path("docs/language.md").read_text()
-    tokens = np.array(tx.models.text.Text(checkpoint).encode(text)[:768])
+    tokens = np.array(Text(checkpoint).encode(text)[:768])
     caches = np.zeros((2 * decoder.layers, 1, decoder.cached_heads, len(tokens), decoder.head_size), np.float32)
     logits = tx.compile(decoder.op(every_token=True))(tokens[None], np.zeros(1, np.int64), *caches)[0][0]
     return np.exp(-np.mean([np.log(softmax(row)[token]) for row, token in zip(logits, tokens[1:])]))

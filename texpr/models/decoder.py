@@ -24,18 +24,28 @@ _RUN = 32  # 8-bit weights that share a scale
 class Decoder(abc.ABC):
     """`weights` is the type of the matrices. All arithmetic is in f32."""
 
+    vocabulary: int
+    width: int
     layers: int
     heads: int
     cached_heads: int
     head_size: int
     positions: int  # the most that it was made for
+    tied: bool  # whether the embedding and the output projection may be stored as one table
 
     def __init__(self, checkpoint: Checkpoint, weights: str) -> None:
         if weights not in WEIGHT_TYPES:
             raise InvalidValue(f"weights must be one of {', '.join(WEIGHT_TYPES)}, not {weights!r}")
-        checkpoint.require(quantization_config=(), pruned_heads=({},), is_encoder_decoder=(False,))
+        checkpoint.require(
+            quantization_config=(),
+            pruned_heads=({},),
+            is_encoder_decoder=(False,),
+            is_causal=(True,),
+            sliding_window=(),
+            attention_chunk_size=(),
+            per_layer_config=({},),
+        )
         self.checkpoint, self.weights = checkpoint, weights
-        self.vocabulary: int = checkpoint.setting("vocab_size")
 
     @abc.abstractmethod
     def embed(self, tokens: Tensor, positions: Tensor) -> Any:
@@ -50,6 +60,12 @@ class Decoder(abc.ABC):
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.checkpoint.weight(name, size).astype(F32)
+
+    def table(self, name: str, twin: str) -> Tensor:
+        """Returns the embedding or the output projection. If a tied model lacks it, `twin` stands in."""
+        has = self.checkpoint.has
+        stored = twin if self.tied and not has(f"{name}.weight") and has(f"{twin}.weight") else name
+        return self.checkpoint.weight(f"{stored}.weight", self.vocabulary, self.width)
 
     def project(self, x: Tensor, matrix: Tensor) -> Any:
         """`matrix` is `[outputs, inputs]`. One that is stored narrower than f32 loses nothing by staying so."""

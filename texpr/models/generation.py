@@ -9,9 +9,10 @@ import numpy as np
 
 from texpr import forks, ranks
 from texpr.api import compile
-from texpr.errors import InvalidValue, Unsupported
+from texpr.errors import InvalidType, InvalidValue, ParseError, Unsupported
 from texpr.ir import index as ix
 from texpr.ir.dtypes import Array
+from texpr.models.chat import Messages
 from texpr.models.checkpoint import Checkpoint
 from texpr.models.decoder import Decoder
 from texpr.models.gpt2 import GPT2
@@ -23,12 +24,27 @@ from texpr.runtime.buffers import allocate_together
 _ARCHITECTURES: dict[str, type[Decoder]] = {"gpt2": GPT2, "llama": Llama}
 _USUAL_CAPACITY = 4096
 _PROMPT_STEP = 256  # tokens that are read at once, which bounds the memory for a long prompt
+# These generation settings would change the tokens that transformers chooses, unless they have these values.
+_NEUTRAL: dict[str, Any] = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "stop_strings": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+}
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Messages
 
 
 def decoder_of(checkpoint: Checkpoint, weights: str) -> Decoder:
-    if (kind := checkpoint.config.get("model_type")) not in _ARCHITECTURES:
+    if (kind := str(checkpoint.config.get("model_type"))) not in _ARCHITECTURES:
         raise Unsupported(f"{checkpoint.name} is a {kind} model, but texpr has only {' and '.join(_ARCHITECTURES)}")
     return _ARCHITECTURES[kind](checkpoint, weights)
 
@@ -55,9 +71,13 @@ class Generator:
         self.capacity = min(decoder.positions, _USUAL_CAPACITY) if capacity is None else capacity
         if not isinstance(self.capacity, int) or not 0 < self.capacity <= decoder.positions:
             raise InvalidValue(f"the capacity must be from 1 to the model's {decoder.positions} tokens, not {capacity}")
+        has_own = self._checkpoint.file("generation_config.json") is not None
+        self._generation = self._checkpoint.json("generation_config.json") if has_own else self._checkpoint.config
+        self._checkpoint.warn_ignored(self._generation, **_NEUTRAL)
         self._vocabulary = decoder.vocabulary
         self._spare_caches: list[list[Any]] = []
         self.module = compile(decoder.op(), target, simulate=simulate, threads=threads, shard=True)
+        self._checkpoint.warn_unused()  # only now has the decoder asked for its weights
 
     @forks.cached_property
     def _text(self) -> Text:
@@ -66,16 +86,19 @@ class Generator:
     @forks.cached_property
     def stop_tokens(self) -> frozenset[int]:
         """Those with which the model ends an answer."""
-        given = self._checkpoint.json("generation_config.json").get(
-            "eos_token_id", self._checkpoint.config.get("eos_token_id")
-        )
-        return frozenset(given if isinstance(given, list) else [] if given is None else [given])
+        given = self._generation.get("eos_token_id")
+        tokens = given if isinstance(given, list) else [] if given is None else [given]
+        if not all(isinstance(token, int) for token in tokens):
+            raise ParseError(f"{self._checkpoint.name} sets eos_token_id to {given!r}, which is not token ids")
+        return frozenset(tokens)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The tokens of text, or of chat messages such as `[{"role": "user", "content": "Hello"}]`."""
         given: Any = prompt
         if isinstance(given, str):
             tokens = self._text.encode(given)
+        elif isinstance(given, Mapping):
+            raise InvalidType("chat messages must be in a list, even if there is only one")
         else:
             tokens = self._text.chat(given) if len(given) and isinstance(given[0], Mapping) else [*map(int, given)]
         if not tokens:

@@ -4,10 +4,11 @@ from typing import Any
 
 from texpr import ops
 from texpr.dsl.tensor import Tensor
+from texpr.errors import ParseError
 from texpr.models.checkpoint import Checkpoint
 from texpr.models.decoder import Decoder
 
-_GELUS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "none"}
+_GELUS = {"gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh", "gelu": "none"}
 
 
 class GPT2(Decoder):
@@ -20,12 +21,15 @@ class GPT2(Decoder):
             add_cross_attention=(False,),
         )
         setting = checkpoint.setting
-        self.layers, self.width, self.positions = setting("n_layer"), setting("n_embd"), setting("n_positions")
-        self.heads = self.cached_heads = setting("n_head")
+        self.vocabulary, self.tied = setting("vocab_size", 50257), setting("tie_word_embeddings", True)
+        # As in transformers, the names that other architectures use override GPT-2's own.
+        self.layers = setting("num_hidden_layers", setting("n_layer", 12))
+        self.width = setting("hidden_size", setting("n_embd", 768))
+        self.positions = setting("max_position_embeddings", setting("n_positions", 1024))
+        self.heads = self.cached_heads = setting("num_attention_heads", setting("n_head", 12))
+        if self.width % self.heads:
+            raise ParseError(f"{checkpoint.name} has {self.heads} heads, which do not divide its width, {self.width}")
         self.head_size, self.inner = self.width // self.heads, setting("n_inner", 4 * self.width)
-
-    def _table(self, name: str, rows: int) -> Tensor:
-        return self.checkpoint.weight(f"{name}.weight", rows, self.width)
 
     def _norm(self, x: Tensor, name: str) -> Any:
         weight, bias = (self.vector(f"{name}.{part}", self.width) for part in ("weight", "bias"))
@@ -37,8 +41,8 @@ class GPT2(Decoder):
         return self.project(x, matrix) + self.vector(f"{name}.bias", outputs)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Any:
-        words = ops.embedding(tokens, self._table("wte", self.vocabulary)).astype("f32")
-        return words + ops.embedding(positions, self._table("wpe", self.positions)), None
+        words = ops.embedding(tokens, self.table("wte", "lm_head")).astype("f32")
+        return words + ops.embedding(positions, self.checkpoint.weight("wpe.weight", self.positions, self.width)), None
 
     def layer(self, number: int, x: Tensor, turns: Any, attend: Any) -> Any:
         name, width = f"h.{number}", self.width
@@ -50,5 +54,4 @@ class GPT2(Decoder):
         return x + self._dense(active, f"{name}.mlp.c_proj", self.inner, width)
 
     def logits(self, x: Tensor) -> Any:
-        name = "wte" if self.checkpoint.setting("tie_word_embeddings", True) else "lm_head"
-        return self.project(self._norm(x, "ln_f"), self._table(name, self.vocabulary))
+        return self.project(self._norm(x, "ln_f"), self.table("lm_head", "wte"))

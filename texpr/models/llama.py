@@ -1,5 +1,6 @@
 """Llama, and the models that share its architecture."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,42 +13,56 @@ from texpr.models.checkpoint import Checkpoint
 from texpr.models.decoder import Decoder
 
 _ROPES = {  # and the settings that each needs
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "default": ("rope_theta",),
+    "linear": ("rope_theta", "factor"),
+    "llama3": ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
 
 
 class Llama(Decoder):
     def __init__(self, checkpoint: Checkpoint, weights: str) -> None:
         super().__init__(checkpoint, weights)
-        checkpoint.require(
-            hidden_act=("silu",), sliding_window=(), partial_rotary_factor=(1,), rope_interleaved=(False,)
-        )
+        checkpoint.require(hidden_act=("silu", "swish"), partial_rotary_factor=(1,), rope_interleaved=(False,))
         setting = checkpoint.setting
-        self.layers, self.width, self.inner = map(setting, ("num_hidden_layers", "hidden_size", "intermediate_size"))
-        self.heads, self.positions = setting("num_attention_heads"), setting("max_position_embeddings", 2048)
+        self.vocabulary, self.tied = setting("vocab_size", 32000), setting("tie_word_embeddings", False)
+        self.layers, self.positions = setting("num_hidden_layers", 32), setting("max_position_embeddings", 2048)
+        self.width, self.inner = setting("hidden_size", 4096), setting("intermediate_size", 11008)
+        self.heads = setting("num_attention_heads", 32)
         self.cached_heads = setting("num_key_value_heads", self.heads)
         self.head_size = setting("head_dim", self.width // self.heads)
-        self.rates = self._rates(setting("rope_parameters", {}) or setting("rope_scaling", {}))
-
-    def _rates(self, rope: dict[str, Any]) -> Array:
-        """How far each pair of a head turns for each position."""
-        base = rope.get("rope_theta") or self.checkpoint.setting("rope_theta", 10000.0)
-        rates: Array = base ** -(np.arange(0, self.head_size, 2) / self.head_size)
-        kind = str(rope.get("rope_type") or rope.get("type") or "default")
-        if kind not in _ROPES or rope.get("partial_rotary_factor", 1) != 1:
-            raise Unsupported(f"{self.checkpoint.name} sets its rope to {rope}, which texpr does not support")
-        if lacking := [name for name in _ROPES[kind] if not isinstance(rope.get(name), int | float)]:
-            raise ParseError(f"the {kind} rope of {self.checkpoint.name} lacks a number for {lacking[0]}")
-        kept: Any = kind == "default"  # the share of each rate that is not slowed
-        if kind == "llama3":
-            turns = rope["original_max_position_embeddings"] * rates / (2 * np.pi)
-            kept = np.clip(
-                (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1
+        if self.heads % self.cached_heads:
+            raise ParseError(
+                f"{checkpoint.name} has {self.heads} heads, not a multiple of {self.cached_heads} KV heads"
             )
-        scaled: Array = rates * (kept + (1 - kept) / rope.get("factor", 1))
-        return scaled.astype(np.float32)
+        self.rates = self._rates(*self._rope())
+
+    def _rope(self) -> tuple[str, dict[str, Any]]:
+        """Returns the type of rope and its settings. Where spellings disagree, it takes the one transformers takes."""
+        setting, original = self.checkpoint.setting, "original_max_position_embeddings"
+        given = setting("rope_scaling", {}) or setting("rope_parameters", {})
+        rope = {"rope_theta": setting("rope_theta", 10000.0), original: self.positions}
+        rope |= {name: value for name, value in given.items() if value is not None}
+        rope[original] = setting(original, 0) or rope[original]
+        kind = str(rope.get("rope_type") or rope.get("type") or "default")
+        is_per_layer = any(isinstance(value, dict) for value in given.values())
+        if kind not in _ROPES or is_per_layer or rope.get("partial_rotary_factor", 1) != 1:
+            raise Unsupported(f"{self.checkpoint.name} sets its rope to {given}, which texpr does not support")
+        for name in _ROPES[kind]:
+            if not isinstance(rope.get(name), int | float) or not 0 < rope[name] < math.inf:
+                raise ParseError(f"the {kind} rope of {self.checkpoint.name} lacks a number for {name} (above 0)")
+        return kind, rope
+
+    def _rates(self, kind: str, rope: dict[str, Any]) -> Array:
+        """Returns the angle by which each pair of a head rotates for each position."""
+        rates: Array = rope["rope_theta"] ** -(np.arange(0, self.head_size, 2) / self.head_size)
+        if kind == "linear":
+            rates = rates / rope["factor"]
+        elif kind == "llama3":
+            turns = rope["original_max_position_embeddings"] * rates / (2 * np.pi)
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            kept = np.interp(turns, [low, max(low, high)], [0, 1])  # the share of each rate that is not slowed
+            rates = rates * (kept + (1 - kept) / rope["factor"])
+        return rates.astype(np.float32)
 
     def _norm(self, x: Tensor, name: str) -> Any:
         return ops.rms_norm(x, self.vector(f"{name}.weight", self.width), self.checkpoint.setting("rms_norm_eps", 1e-6))
@@ -57,12 +72,10 @@ class Llama(Decoder):
         has_bias = self.checkpoint.setting("mlp_bias" if ".mlp." in name else "attention_bias", False)
         return y + self.vector(f"{name}.bias", outputs) if has_bias else y
 
-    def _table(self, name: str) -> Tensor:
-        return self.checkpoint.weight(f"{name}.weight", self.vocabulary, self.width)
-
     def embed(self, tokens: Tensor, positions: Tensor) -> Any:
         angles = positions[:, None, :, None] * constant(self.rates)
-        return ops.embedding(tokens, self._table("embed_tokens")).astype("f32"), [ops.cos(angles), ops.sin(angles)]
+        words = ops.embedding(tokens, self.table("embed_tokens", "lm_head")).astype("f32")
+        return words, [ops.cos(angles), ops.sin(angles)]
 
     def layer(self, number: int, x: Tensor, turns: Any, attend: Any) -> Any:
         name = f"layers.{number}"
@@ -78,5 +91,4 @@ class Llama(Decoder):
         return x + self._dense(ops.silu(gate) * up, f"{name}.mlp.down_proj", self.width)
 
     def logits(self, x: Tensor) -> Any:
-        name = "embed_tokens" if self.checkpoint.setting("tie_word_embeddings", False) else "lm_head"
-        return self.project(self._norm(x, "norm"), self._table(name))
+        return self.project(self._norm(x, "norm"), self.table("lm_head", "embed_tokens"))

@@ -1,79 +1,71 @@
-"""Between text and tokens: the tokenizer, the chat template and the tokens that end an answer."""
+"""Converts between text and tokens, whole or as a stream."""
 
-import datetime
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from texpr.errors import InvalidValue, MissingFile, ParseError, Unavailable, Unsupported
-from texpr.models.checkpoint import INSTALL, Checkpoint
+from texpr.models import chat, tokenizer
+from texpr.models.checkpoint import Checkpoint
 
-_CONTEXT = 8  # tokens before a new one, which decide how it is spelt
+_REPLACEMENT = "\ufffd"
+_ESCAPED_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), _REPLACEMENT)  # what "surrogateescape" makes of invalid bytes
 
 
 class Text:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        try:
-            from tokenizers import Tokenizer
-        except ImportError:
-            raise Unavailable(f"reading and writing text needs {INSTALL}") from None
-        if not (settings := checkpoint.json("tokenizer.json")):
-            raise MissingFile(f"{checkpoint.name} has no tokenizer.json")
         self._checkpoint = checkpoint
-        try:
-            tokenizer = Tokenizer.from_str(json.dumps(settings | {"padding": None, "truncation": None}))
-        except Exception as error:  # it raises nothing narrower
-            raise ParseError(f"cannot read the tokenizer of {checkpoint.name}: {error}") from None
-        self._tokenizer: Any = getattr(tokenizer, "compile", lambda: tokenizer)()  # a step since tokenizers 1
+        loaded, self._special_tokens = tokenizer.load(checkpoint)
+        self._tokenizer: Any = getattr(loaded, "compile", lambda: loaded)()  # a step since tokenizers 1
+        self._byte_tokens = [self._tokenizer.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        has_bytes = None not in self._byte_tokens[0x80:]
+        self._bytes = {token: byte for byte, token in enumerate(self._byte_tokens) if has_bytes}
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         valid = text.encode(errors="replace").decode()
         return list(self._tokenizer.encode(valid, add_special_tokens=special).ids)
 
+    def chat(self, messages: chat.Messages) -> list[int]:
+        """Returns the tokens of a conversation. The template writes any BOS token, so the tokenizer adds none."""
+        return self.encode(chat.render(self._checkpoint, messages, self._special_tokens), special=False)
+
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=True))
+        """Returns the text without its special tokens, and with U+FFFD for bytes that are not UTF-8.
+
+        The library would replace a whole run of byte-fallback tokens if one of them is invalid, valid characters
+        included, so the invalid ones are replaced first.
+        """
+        valid: list[int] = []
+        for are_bytes, run in itertools.groupby(filter(self._is_text, tokens), self._bytes.__contains__):
+            if are_bytes:
+                text = bytes(self._bytes[token] for token in run).decode(errors="surrogateescape")
+                valid += [self._byte_tokens[byte] for byte in text.translate(_ESCAPED_BYTES).encode()]
+            else:
+                valid += run
+        return str(self._tokenizer.decode(valid))
+
+    def _is_text(self, token: int) -> bool:
+        """Returns False for a special token, and for an id that pads the model's vocabulary."""
+        decode = self._tokenizer.decode
+        is_known = self._tokenizer.id_to_token(token) is not None
+        return is_known and decode([token], skip_special_tokens=True) == decode([token], skip_special_tokens=False)
 
     def stream(self, before: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """Each piece of text once it is whole: a character may take several tokens."""
-        shown, pending = list(before[-_CONTEXT:]), []
+        """Yields the text that `tokens` add to `before`, each piece as soon as its last character is whole.
+
+        The library's DecodeStream does not serve: it raises on an invalid byte, drops an unfinished last character,
+        and repeats a prompt that ends in one.
+        """
+        context, pending = list(before), []
         for token in tokens:
             pending.append(token)
-            if not (piece := self._after(shown, pending)).endswith("\ufffd"):
-                shown, pending = (shown + pending if len(pending) > 1 or not piece else shown[-_CONTEXT:] + pending), []
+            if (piece := self._added(context, pending)) and not piece.endswith(_REPLACEMENT):
+                context, pending = pending, []
                 yield piece
-        if pending:
-            yield self._after(shown, pending)
+        if pending and (piece := self._added(context, pending)):
+            yield piece
 
-    def _after(self, shown: list[int], new: list[int]) -> str:
-        return self.decode(shown + new)[len(self.decode(shown)) :]
-
-    def chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        try:
-            from jinja2 import TemplateError
-            from jinja2.sandbox import ImmutableSandboxedEnvironment
-        except ImportError:
-            raise Unavailable(f"a chat template needs {INSTALL}") from None
-        settings = self._checkpoint.json("tokenizer_config.json")
-        template = settings.get("chat_template")
-        if template is None and (file := self._checkpoint.file("chat_template.jinja")):
-            template = file.read_text(encoding="utf-8")
-        if isinstance(template, list):
-            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        if not template:
-            raise Unsupported(f"{self._checkpoint.name} has no chat template")
-
-        def refuse(message: str) -> NoReturn:
-            raise InvalidValue(f"the chat template says: {message}")
-
-        names = {
-            k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token") and v
-        }
-        names |= {"raise_exception": refuse, "strftime_now": datetime.datetime.now().strftime}
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        try:
-            text = environment.from_string(template).render(messages=messages, add_generation_prompt=True, **names)
-        except TemplateError as error:
-            raise ParseError(f"the chat template of {self._checkpoint.name} failed: {error}") from None
-        return self.encode(text, special=False)
+    def _added(self, context: list[int], new: list[int]) -> str:
+        """Decodes `new` after `context`, which decides its leading space and may hold its first bytes."""
+        shown, whole = self.decode(context), self.decode(context + new)
+        same = next((n for n, (old, now) in enumerate(zip(shown, whole)) if old != now), len(shown))
+        return whole[same:]

@@ -1,5 +1,6 @@
 """`texpr generate`."""
 
+import io
 import json
 import sys
 import time
@@ -48,6 +49,8 @@ def generate(
             times.append(time.perf_counter())
             yield token
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack characters that the model writes
+        sys.stdout.reconfigure(errors="backslashreplace")
     speaks = ranks.rank() == 0
     for piece in generator._text.stream(given, noted()):
         pieces.append(piece)
