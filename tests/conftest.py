@@ -2,12 +2,14 @@ import collections
 import dataclasses
 import os
 import shutil
+import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
 
 from tests.support import ON_GPU
+from texpr import cli
 from texpr.targets.cpu import machine
 
 # AVX-512's vectors and register block on whatever this host has: LLVM splits what is too wide.
@@ -74,3 +76,16 @@ def target(request):
 @pytest.fixture(params=["cuda", "bang", "xpu"])
 def accelerator(request):
     return request.param
+
+
+@pytest.fixture
+def texpr(monkeypatch, capsys):
+    """Runs the command, and returns its exit status (or its message) and its output."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["texpr", *map(str, args)])
+        with pytest.raises(SystemExit) as caught:
+            cli.main()
+        return caught.value.code or 0, capsys.readouterr().out
+
+    return run

@@ -62,7 +62,9 @@ def backend_for(program: Program, target: str, options: Options, planner: Planne
     scheduled = schedule(optimise(program, chosen.machine), chosen.machine, planner)
     if isinstance(planner, StoredPlans):
         planner.check_names(kernel.name for kernel in scheduled.kernels)
-    return chosen.backend(scheduled, options)
+    backend = chosen.backend(scheduled, options)
+    backend.precision = options.precision
+    return backend
 
 
 def compile_whole(program: Program, target: str, options: Options, planner: Planner | None = None) -> Module:

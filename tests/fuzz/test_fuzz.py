@@ -28,8 +28,9 @@ from tests.fuzz.mutations import mutated_bytes, mutated_model, mutated_text
 from tests.onnx.node_tests import cases
 from tests.support import build
 from tests.test_property import TARGETS, check_formula
+from texpr.checks.draws import random_inputs
+from texpr.checks.sizes import complete_dims
 from texpr.ir import index as ix
-from texpr.runtime.samples import complete_dims, random_inputs
 
 TEXTS = Path(__file__).with_name("seeds.tx").read_text().split("\n\n")
 PATIENCE = 300  # seconds of CPU time, after which a case of the long mode counts as a hang

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from texpr.api import load, load_all
+from texpr.checks.draws import random_inputs
+from texpr.checks.sizes import complete_dims, typical_dims
 from texpr.cli import files
 from texpr.cli import options as opt
 from texpr.errors import InvalidValue, Unsupported
 from texpr.ir.program import Program
 from texpr.operator import Op
 from texpr.pipeline import build
-from texpr.runtime import samples
 from texpr.targets import registry
 from texpr.targets.registry import Options
 
@@ -74,7 +75,7 @@ def workload(
     types, dims, params = settings
     (program,), (sized,) = (programs(file, types, fixed, params) for fixed in (None, dims))
     given, known = files.read_inputs(sized, inputs)
-    sizes = samples.complete_dims(sized, known, samples.typical_dims(sized, known), random.Random(0))
-    values, _ = samples.random_inputs(sized, sizes, given, build(program, target, Options()).run)
+    sizes = complete_dims(sized, known, typical_dims(sized, known), random.Random(0))
+    values, _ = random_inputs(sized, sizes, given, build(program, target, Options()).run)
     report_random(values, given)
     return program, values

@@ -1,6 +1,5 @@
 """A model's files, from a folder or from Hugging Face. Weights are mapped, so only those that are used are read."""
 
-import functools
 import json
 import math
 import os
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from texpr import forks
 from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidValue, MissingFile, ParseError, Unavailable, Unsupported
 from texpr.ir.dtypes import BF16, F16, F32, Array
@@ -86,7 +86,7 @@ class Checkpoint:
         if names := [name for name, value in neutral.items() if settings.get(name) not in (None, value)]:
             warnings.warn(f"{self.name} sets {', '.join(names)}, which texpr ignores", stacklevel=3)
 
-    @functools.cached_property
+    @forks.cached_property
     def _stored(self) -> dict[str, Array | None]:
         """Holds every tensor by its name in the files, with None for one that is not of a float type."""
         named = self.setting("transformers_weights", "")
@@ -107,7 +107,7 @@ class Checkpoint:
         """Finds a file that another file names, which must not lead out of the model's folder."""
         return None if Path(name).anchor or ".." in Path(name).parts else self.file(name)
 
-    @functools.cached_property
+    @forks.cached_property
     def _keys(self) -> dict[str, str]:
         """Maps the name of each weight to its name in the files."""
         return {_BODY.sub("", key): key for key in sorted(self._stored, key=len, reverse=True)}

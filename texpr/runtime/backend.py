@@ -9,6 +9,7 @@ import numpy as np
 from texpr.codegen.loop import Function
 from texpr.codegen.tile import Kernel
 from texpr.errors import Unsupported
+from texpr.graph.precision import Rules
 from texpr.ir import index as ix
 from texpr.ir import reference
 from texpr.ir.dtypes import Array
@@ -83,6 +84,8 @@ class Backend(Runner):
 
 class Generated(Backend):
     """A target that generates code from a schedule."""
+
+    precision: Rules = ()  # the operands that were lowered before scheduling, which an export's check must lower too
 
     def __init__(self, schedule: Schedule, host: Host) -> None:
         self.schedule, self.host = schedule, host

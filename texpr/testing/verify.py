@@ -2,23 +2,34 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from texpr.errors import OutOfRange, SimulationError
+from texpr.checks import tolerance
+from texpr.checks.draws import copied
+from texpr.checks.samples import Oracle, Sample, samples
+from texpr.checks.sizes import awkward_dims
+from texpr.checks.weakness import weaknesses
+from texpr.errors import InvalidValue, OutOfRange, SimulationError
+from texpr.graph.precision import Rules
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BF16, Array, dtype_of
+from texpr.ir.dtypes import Array
 from texpr.ir.index import Var
 from texpr.ir.program import Input, Program, StageRewriter, transform
-from texpr.pipeline import backend_for, build
-from texpr.runtime.arguments import checked, plain
+from texpr.pipeline import backend_for
+from texpr.runtime.arguments import plain
 from texpr.runtime.backend import Generated, readable
 from texpr.runtime.module import Module
-from texpr.runtime.samples import TOLERANCES, Dims, awkward_dims, random_inputs
 from texpr.targets.registry import Options
 
-_TRIALS = 8
+_SETS_OF_SIZES = 8
+_MOST_WORK = 1 << 25  # which keeps a sample to about a second under a simulator
+
+
+@dataclass(frozen=True)
+class Check:
+    samples: list[Sample]
+    weaknesses: list[str]
 
 
 @dataclass(frozen=True)
@@ -28,23 +39,17 @@ class Trial:
     failure: str | None = None
 
 
-def relative_error(actual: Array, expected: Array) -> float:
-    if not dtype_of(expected.dtype).is_float:
-        return 0.0 if np.array_equal(actual, expected) else np.inf
-    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(wanted)
-    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
-        return np.inf
-    return float(np.abs(got[finite] - wanted[finite]).max(initial=0) / (np.abs(wanted[finite]).max(initial=0) or 1))
+def check_for(program: Program, precision: Rules, given: Mapping[str, Array], known: Mapping[Var, int]) -> Check:
+    """The samples that every target is held to. `given` are the user's inputs, and `known` the dims that follow."""
+    oracle = Oracle(program, precision)
+    given = {name: plain(array) for name, array in given.items()}
+    found = samples(oracle, awkward_dims(program, known, _SETS_OF_SIZES, _MOST_WORK), given, _MOST_WORK)
+    if not found:
+        raise InvalidValue(f"found no inputs that {program.name} accepts; give some with --input")
+    return Check(found, weaknesses(oracle, found))
 
 
-def differs(actual: Array, expected: Array, options: Options) -> bool:
-    """A lowered operand may round the other way."""
-    lowered = [TOLERANCES.get(dtype, TOLERANCES[BF16]) for _, dtype in options.precision]
-    return relative_error(actual, expected) > max([TOLERANCES.get(dtype_of(expected.dtype), 0), *lowered])
-
-
-def _first_wrong_kernel(module: Module, target: str, options: Options, inputs: Mapping[str, Any], dims: Dims) -> str:
+def _first_wrong_kernel(module: Module, target: str, options: Options, sample: Sample) -> str:
     """Compiles the program again with every tensor that passes between kernels as an output."""
     assert isinstance(module._backend, Generated)
     schedule = module._backend.schedule
@@ -59,43 +64,40 @@ def _first_wrong_kernel(module: Module, target: str, options: Options, inputs: M
     exposed = transform(
         exposed, lambda s, new: replace(s, inout=False) if isinstance(s, Input) else StageRewriter(new).stage(s)
     )
-    arrays = [plain(checked(inputs[s.name], s.name, s.dtype, exposed.name), s.dtype) for s in exposed.inputs]
-    results = []
-    for where in (target, "reference"):
-        outputs = [np.zeros([ix.evaluate(n, dims) for n in stage.shape], stage.dtype.numpy) for stage in makers]
-        buffers = arrays + outputs
-        run = backend_for(exposed, where, replace(options, precision=(), plans="")).prepare(
-            [dims[var] for var in exposed.dims]
-        )
-        run(buffers if where == "reference" else list(map(readable, buffers)))
-        results.append(outputs)
-    for (stage, kernel), actual, expected in zip(makers.items(), *results):
-        if differs(actual, expected, options):
+    outputs = [np.zeros([ix.evaluate(n, sample.dims) for n in stage.shape], stage.dtype.numpy) for stage in makers]
+    backend = backend_for(exposed, target, replace(options, precision=(), plans=""))
+    run = backend.prepare([sample.dims[var] for var in exposed.dims])
+    run([readable(array) for array in (*(sample.inputs[stage.name] for stage in exposed.inputs), *outputs)])
+    expected, allowed, _ = Oracle(exposed, options.precision, is_lowered=True).judged(sample.dims, sample.inputs)
+    for (stage, kernel), actual, name in zip(makers.items(), outputs, exposed.outputs):
+        if tolerance.exceeds(actual, expected[name], allowed[name]):
             return f"the first kernel that differs is {kernel}, in {stage.name}"
     return "no single kernel differs by more than the tolerance"
 
 
-def verify(
-    program: Program, target: str, options: Options, given: Mapping[str, Any], known: Mapping[Var, int]
-) -> Iterator[Trial]:
-    """`given` are the user's inputs, and `known` the dims that follow from them."""
-    module, reference = build(program, target, options), build(program, "reference", options)
-    for dims in awkward_dims(program, known, _TRIALS):
+def verify(module: Module, target: str, options: Options, check: Check) -> Iterator[Trial]:
+    """Runs each sample on a module that was compiled for `target` with `options`."""
+    culprit = None
+    for sample in check.samples:
+        sizes = {var.name: size for var, size in sample.dims.items()}
         try:
-            inputs, expected = random_inputs(program, dims, given, reference.run)
-        except OutOfRange:
-            if given or not program.dims:
-                raise
-            continue  # at these sizes no index is in range
-        sizes = {var.name: size for var, size in dims.items()}
-        try:
-            actual = module.run(
-                {name: np.array(value) if isinstance(value, np.ndarray) else value for name, value in inputs.items()}
-            )
-        except SimulationError as error:
+            actual = module.run(copied(sample.inputs))
+        except (OutOfRange, SimulationError) as error:
             yield Trial(sizes, np.inf, str(error))
             continue
-        worst = max(relative_error(actual[name], expected[name]) for name in expected)
-        wrong = [name for name in expected if differs(actual[name], expected[name], options)]
-        culprit = _first_wrong_kernel(module, target, options, inputs, dims) if wrong else None
-        yield Trial(sizes, worst, culprit and f"{', '.join(wrong)} differs from the reference; {culprit}")
+        worst = max(tolerance.relative_error(actual[name], values) for name, values in sample.expected.items())
+        if wrong := sample.wrong(actual):
+            # The search costs a compile, and one fault is usually behind every failure.
+            where = "" if culprit else f"; {(culprit := _first_wrong_kernel(module, target, options, sample))}"
+            yield Trial(sizes, worst, f"{_difference(sample, wrong[0], actual[wrong[0]])}{where}")
+        else:
+            yield Trial(sizes, worst)
+
+
+def _difference(sample: Sample, name: str, actual: Array) -> str:
+    is_wrong = tolerance.errors(actual, sample.expected[name]) > sample.allowed[name]
+    first = tuple(map(int, np.argwhere(is_wrong)[0]))
+    return (
+        f"{name} differs from the reference in {is_wrong.sum()} of {is_wrong.size} elements, "
+        f"first at {list(first)}: {actual[first]} for {sample.expected[name][first]}"
+    )

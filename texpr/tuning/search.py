@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from texpr import txm
+from texpr.checks.tolerance import differs
 from texpr.errors import InvalidValue
 from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
@@ -18,7 +19,6 @@ from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
 from texpr.schedule.plan import UNLIMITED, Plan, check_plan, roles_of
 from texpr.targets.registry import Options
-from texpr.testing.verify import differs
 from texpr.tuning.stopwatch import Stopwatch
 
 _GAIN = 1.03  # a smaller one may be noise
@@ -87,7 +87,9 @@ class _Search:
         return watch.module.run({name: np.array(value) for name, value in self.inputs.items()})
 
     def is_right(self, watch: Stopwatch) -> bool:
-        return not any(differs(array, self.expected[name], self.options) for name, array in self.results(watch).items())
+        return not any(
+            differs(array, self.expected[name], self.options.precision) for name, array in self.results(watch).items()
+        )
 
 
 def tune(

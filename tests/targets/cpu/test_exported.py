@@ -107,7 +107,7 @@ def test_the_operators_on_aarch64(batch, tmp_path, monkeypatch):
     whole.__name__ = "f"
     op = tx.op(whole, **dict(zip(names.split(", "), types)))
     expected = dict(zip(op._program().outputs, tx.compile(op, "reference")(*arrays)))
-    monkeypatch.setattr(data, "samples", lambda program: [])  # they are slow to make, and the cases replace them
+    monkeypatch.setattr(data, "check_for", lambda *_: ([], []))  # they are slow to make, and the cases replace them
     tx.compile(op, "cpu:neon").export(tmp_path)
     built(tmp_path, "build/libf.a")
     link(tmp_path, ARM, "pipe.c", *STATIC)

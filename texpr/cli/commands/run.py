@@ -7,12 +7,13 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from texpr.checks.draws import random_inputs
+from texpr.checks.sizes import complete_dims
 from texpr.cli import files
 from texpr.cli import options as opt
 from texpr.cli.programs import programs, report_random
 from texpr.ir.dtypes import dtype_of
 from texpr.pipeline import build
-from texpr.runtime import samples
 
 _DEFAULT_SIZE = 8
 
@@ -38,8 +39,8 @@ def run(
     (program,) = programs(file, types, dims, params, native=not no_native)
     given, known = files.read_inputs(program, inputs)
     module = build(program, target, opt.settings(simulate, threads, precision, plans))
-    sizes = samples.complete_dims(program, known, dict.fromkeys(program.dims, _DEFAULT_SIZE), random.Random(0))
-    values, results = samples.random_inputs(program, sizes, given, module.run)
+    sizes = complete_dims(program, known, dict.fromkeys(program.dims, _DEFAULT_SIZE), random.Random(0))
+    values, results = random_inputs(program, sizes, given, module.run)
     report_random(values, given)
     if output is not None:
         files.write_outputs(output, results)

@@ -10,9 +10,13 @@ from texpr import txm
 from texpr.cli import files
 from texpr.cli import options as opt
 from texpr.cli.programs import programs
-from texpr.errors import InvalidValue, Unavailable, Unsupported
+from texpr.errors import Unavailable, Unsupported
+from texpr.pipeline import build
 from texpr.targets import registry
-from texpr.testing.verify import verify as verify_program
+from texpr.testing.verify import Trial, check_for
+from texpr.testing.verify import verify as verify_module
+
+_WEAK = 3  # the exit status; 2 means a wrong option
 
 
 def _number(value: float) -> float | str:
@@ -25,6 +29,17 @@ def _for_this_host(name: str) -> str:
         return name
     machines = registry.FAMILIES[name]()[0]
     return next((f"{name}:{machine}" for machine, target in machines.items() if not target.missing()), name)
+
+
+def _report(subject: str, trials: list[Trial], weaknesses: list[str]) -> None:
+    failed, error = [trial for trial in trials if trial.failure], max(trial.error for trial in trials)
+    verdict = "FAILED" if failed else "WEAK" if weaknesses else "ok"
+    print(f"{subject}: {verdict}, {len(trials)} sample{'s' * (len(trials) > 1)}, relative error {error:.1e}")
+    for trial in failed:
+        sizes = ", ".join(f"{dim} = {size}" for dim, size in trial.dims.items())
+        print(f"  at {sizes or 'its fixed sizes'}: {trial.failure}")
+    if weaknesses and not failed:
+        print(f"  a wrong kernel could match too, because {', and '.join(weaknesses)}; give real data with --input")
 
 
 def verify(
@@ -47,6 +62,7 @@ def verify(
     names = names if simulate else list(map(_for_this_host, names))
     for program in programs(file, types, dims, params, every=not inputs, native=not no_native):
         given, known = files.read_inputs(program, inputs)
+        check = None
         for name in names:
             chosen = None if name == "reference" else registry.find(name)
             simulated = bool(chosen and chosen.missing_to_simulate and (simulate or chosen.missing()))
@@ -57,7 +73,9 @@ def verify(
             # The tolerance follows the precision, which a saved module may bring with it.
             options = txm.without_file(program, opt.settings(simulated, threads, precision, plans))[1]
             try:
-                trials = list(verify_program(program, name, options, given, known))
+                module = build(program, name, options)
+                check = check or check_for(program, options.precision, given, known)
+                trials = list(verify_module(module, name, options, check))
             except (Unsupported, Unavailable) as refusal:
                 if target != "all":
                     raise
@@ -65,23 +83,18 @@ def verify(
                 if not as_json:
                     print(f"{program.name} on {name}: skipped: {refusal}")
                 continue
-            if not trials:
-                raise InvalidValue(f"found no inputs that {program.name} accepts; give some with --input")
             failures = [{"dims": trial.dims, "reason": trial.failure} for trial in trials if trial.failure]
-            error = max(trial.error for trial in trials)
+            error, weak = max(trial.error for trial in trials), check.weaknesses
             rows.append(
-                {"op": program.name, "target": name, "simulated": simulated, "ok": not failures}
-                | {"sizes": [trial.dims for trial in trials], "error": _number(error), "failures": failures}
+                {"op": program.name, "target": name, "simulated": simulated, "ok": not failures and not weak}
+                | {"sizes": [trial.dims for trial in trials], "error": _number(error)}
+                | {"failures": failures, "weak": weak}
             )
             if not as_json:
-                verdict = "FAILED" if failures else "ok"
                 on_card = chosen and chosen.missing_to_simulate
                 where = f"{name} (simulated)" if simulated else f"{name} (on the device)" if on_card else name
-                print(f"{program.name} on {where}: {verdict}, {len(trials)} sets of sizes, relative error {error:.1e}")
-                for trial in (trial for trial in trials if trial.failure):
-                    sizes = ", ".join(f"{dim} = {size}" for dim, size in trial.dims.items())
-                    print(f"  at {sizes or 'its fixed sizes'}: {trial.failure}")
+                _report(f"{program.name} on {where}", trials, weak)
     passed = all(row["ok"] for row in rows)
     if as_json:
         files.print_json({"ok": passed, "results": rows, "skipped": skipped})
-    raise typer.Exit(0 if passed else 1)
+    raise typer.Exit(0 if passed else 1 if any(row["failures"] for row in rows) else _WEAK)

@@ -5,29 +5,28 @@ import itertools
 import random
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
+from texpr.checks.samples import Oracle, Sample, samples
+from texpr.checks.sizes import Dims, complete_dims, shrunk
+from texpr.checks.weakness import weaknesses
 from texpr.errors import InvalidValue, OutOfRange
-from texpr.ir import index as ix
-from texpr.ir import reference
+from texpr.graph.precision import Rules
 from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
-from texpr.runtime.samples import Dims, complete_dims, random_inputs
 
-VERSION = 1
-WEIGHTS_MAGIC, SAMPLES_MAGIC = "TXWEIGHT", "TXSAMPLE"
+WEIGHTS_MAGIC, WEIGHTS_VERSION = "TXWEIGHT", 1
+SAMPLES_MAGIC, SAMPLES_VERSION = "TXSAMPLE", 2
 
 Pieces = list[bytes | memoryview]
 
 _SIZES = ((37, 131, 67, 19), (5, 3, 7, 2), (1,))  # a sample's dims take these in turn
-_MOST_SAMPLES = 2
-_MOST_ELEMENTS = 1 << 19  # in all stages whose size follows the dims, so that the simulator takes seconds
+_MOST_WORK = 1 << 23  # which keeps the file small, and the simulator to seconds
 
 
-def _header(magic: str, program_id: int, count: int) -> bytes:
-    return struct.pack("<8sQQQ", magic.encode(), VERSION, program_id, count)
+def _header(magic: str, version: int, program_id: int, count: int) -> bytes:
+    return struct.pack("<8sQQQ", magic.encode(), version, program_id, count)
 
 
 def _raw(array: Array) -> memoryview:
@@ -35,44 +34,36 @@ def _raw(array: Array) -> memoryview:
 
 
 def weights_file(program_id: int, weights: Sequence[Array]) -> Pieces:
-    return [_header(WEIGHTS_MAGIC, program_id, sum(weight.nbytes for weight in weights)), *map(_raw, weights)]
+    size = sum(weight.nbytes for weight in weights)
+    return [_header(WEIGHTS_MAGIC, WEIGHTS_VERSION, program_id, size), *map(_raw, weights)]
 
 
 def _sample_dims(program: Program) -> Iterator[Dims]:
-    counts = [ix.product(stage.shape) for stage in (*program.inputs, *program.stages)]
-    elements, seen = ix.total(count for count in counts if count.const is None), []
+    seen = []
     for sizes in _SIZES:
-        wanted = dict(zip(program.dims, itertools.cycle(sizes)))
-        while ix.evaluate(elements, wanted) > _MOST_ELEMENTS and max(wanted.values()) > 3:
-            largest = max(wanted, key=wanted.__getitem__)
-            wanted[largest] = wanted[largest] // 4 * 2 + 1
+        wanted = shrunk(program, {}, dict(zip(program.dims, itertools.cycle(sizes))), _MOST_WORK)
         with contextlib.suppress(InvalidValue):
             if (dims := complete_dims(program, {}, wanted, random.Random(0))) not in seen:
                 seen.append(dims)
                 yield dims
 
 
-def _samples(program: Program) -> Iterator[list[Array]]:
-    """For each: the dims, the inputs, and each output's shape and value."""
-    for dims in _sample_dims(program):
-
-        def run(inputs: dict[str, Any]) -> dict[str, Array]:
-            return reference.run(program, [inputs[stage.name] for stage in program.inputs], dims)
-
-        try:
-            inputs, outputs = random_inputs(program, dims, {}, run)
-        except OutOfRange:
-            continue
-        arrays = [np.array([dims[var] for var in program.dims], np.int64), *(inputs[s.name] for s in program.inputs)]
-        yield arrays + [array for value in outputs.values() for array in (np.array(value.shape, np.int64), value)]
+def check_for(program: Program, precision: Rules) -> tuple[list[Sample], list[str]]:
+    """The samples, and the reasons why they make a weak check, if they do."""
+    oracle, found = Oracle(program, precision), []
+    with contextlib.suppress(OutOfRange):  # the folder is of use without samples
+        found = samples(oracle, _sample_dims(program), {}, _MOST_WORK)
+    return found, weaknesses(oracle, found) if found else []
 
 
-def samples(program: Program) -> list[list[Array]]:
-    return list(itertools.islice(_samples(program), _MOST_SAMPLES))
-
-
-def samples_file(program_id: int, samples: Sequence[Sequence[Array]]) -> Pieces:
-    pieces: Pieces = [_header(SAMPLES_MAGIC, program_id, len(samples))]
-    for array in itertools.chain(*samples):
-        pieces += [struct.pack("<Q", array.nbytes), _raw(array)]
-    return pieces
+def samples_file(program_id: int, program: Program, found: Sequence[Sample]) -> Pieces:
+    """Each sample is the dims, the inputs, and for each output its shape, its allowed errors and its value."""
+    arrays: list[Array] = []
+    for sample in found:
+        arrays.append(np.array([sample.dims[var] for var in program.dims], np.int64))
+        arrays += [sample.inputs[stage.name] for stage in program.inputs]
+        for name, value in sample.expected.items():
+            allowed = sample.allowed[name] if program.outputs[name].dtype.is_float else np.zeros(0)
+            arrays += [np.array(value.shape, np.int64), allowed, value]
+    pieces: Pieces = [_header(SAMPLES_MAGIC, SAMPLES_VERSION, program_id, len(found))]
+    return pieces + [piece for array in arrays for piece in (struct.pack("<Q", array.nbytes), _raw(array))]

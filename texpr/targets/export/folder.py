@@ -13,7 +13,6 @@ from texpr.ir.program import Program
 from texpr.ir.text import Names, Printer, identifier, quote
 from texpr.runtime.backend import Generated
 from texpr.runtime.folders import Files
-from texpr.runtime.samples import TOLERANCES
 from texpr.targets.export import data
 from texpr.targets.export.makefile import makefile_words, simulator_files
 from texpr.targets.export.sizes import Sizes
@@ -62,16 +61,16 @@ class Export:
         for name, size in (*fixed, *(("a constant", weight.nbytes) for weight in self.weights)):
             if size > self.platform.largest_buffer:
                 raise Unsupported(f"{self.machine} cannot address {name}, which has {size:,} bytes")
-        texts = self.library() | {"main.cc": self._main(), "README.md": self._readme()}
+        alone = not self.exchanges or ranks.count() == 1  # otherwise the reference would wait for the other ranks
+        samples, weaknesses = data.check_for(self.program, self.backend.precision) if alone else ([], [])
+        texts = self.library() | {"main.cc": self._main(weaknesses), "README.md": self._readme()}
         small = {name: text.encode() for name, text in texts.items()} | simulator_files(self.platform)
         small |= self.platform.native.objects if self.platform.native else {}
-        alone = not self.exchanges or ranks.count() == 1  # otherwise the reference would wait for the other ranks
-        samples = data.samples_file(self.id, data.samples(self.program) if alone else [])
-        binary = {"weights.bin": self.weights_file(), "samples.bin": samples}
+        binary = {"weights.bin": self.weights_file(), "samples.bin": data.samples_file(self.id, self.program, samples)}
         return {**{name: [content] for name, content in small.items()}, **binary}
 
     def fill(self, template: str, **values: object) -> str:
-        formats = {"VERSION": data.VERSION, "WEIGHTS_MAGIC": data.WEIGHTS_MAGIC, "SAMPLES_MAGIC": data.SAMPLES_MAGIC}
+        formats = {"VERSION": data.WEIGHTS_VERSION, "WEIGHTS_MAGIC": data.WEIGHTS_MAGIC}
         values |= {"EXCHANGES": self.exchanges, "RANK": ranks.rank(), "RANKS": ranks.count(), **formats}
         values |= _words(self.platform.collectives.group, "GROUP_")
         native = self.platform.native
@@ -142,14 +141,16 @@ class Export:
             SIZES="\n".join(sizes.statements([stage.shape for _, stage in self.tensors])),
         )
 
-    def _main(self) -> str:
+    def _main(self, weaknesses: Sequence[str]) -> str:
         outputs = [
             f"{{{string(name)}, Kind::{stage.dtype if stage.dtype.is_float else 'exact'}, {stage.dtype.size}, "
-            f"{TOLERANCES.get(stage.dtype, 0)}, {self.states.get(name, -1)}}}"
+            f"{self.states.get(name, -1)}}}"
             for name, stage in self.program.outputs.items()
         ]
         tables = [self._dim_names(), table("Output", "kOutputs", outputs)]
-        return self.fill("main.cc", TABLES="\n".join(tables), CARD=self.platform.card)
+        tables.append(table("const char*", "kWeaknesses", map(string, weaknesses)))
+        formats = {"SAMPLES_MAGIC": data.SAMPLES_MAGIC, "SAMPLES_VERSION": data.SAMPLES_VERSION}
+        return self.fill("main.cc", TABLES="\n".join(tables), CARD=self.platform.card, **formats)
 
     def _readme(self) -> str:
         return self.fill(

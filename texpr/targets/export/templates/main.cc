@@ -24,8 +24,7 @@ struct Output {
   const char* name;
   Kind kind;
   size_t item_bytes;
-  double tolerance;  // as a share of the output's largest value
-  int state;         // for an inout tensor, its position among the inputs; otherwise -1
+  int state;  // for an inout tensor, its position among the inputs; otherwise -1
 };
 
 @TABLES@
@@ -54,6 +53,7 @@ struct Sample {
   std::vector<int64_t> dims;
   std::vector<Bytes> inputs, outputs;
   std::vector<std::vector<int64_t>> shapes;  // of the outputs
+  std::vector<std::vector<double>> allowed;  // the error that each element of a float output may have
 };
 
 // After the header, each array is its length in bytes, and then those bytes.
@@ -68,7 +68,7 @@ std::vector<Sample> read_samples(const std::string& path) {
     uint64_t version, program, count;
   } header;
   if (fread(&header, sizeof header, 1, file) != 1 || memcmp(header.magic, "@SAMPLES_MAGIC@", sizeof header.magic) ||
-      header.version != @VERSION@ || header.program != @PROGRAM_ID@u || header.count > size)
+      header.version != @SAMPLES_VERSION@ || header.program != @PROGRAM_ID@u || header.count > size)
     stop(path + " does not hold this program's samples");
   auto read = [&](auto& array) {
     uint64_t bytes;
@@ -84,7 +84,10 @@ std::vector<Sample> read_samples(const std::string& path) {
     for (int i = 0; i < @NAME@_num_inputs; ++i) read(sample.inputs.emplace_back());
     for (int i = 0; i < @NAME@_num_outputs; ++i) {
       read(sample.shapes.emplace_back());
+      read(sample.allowed.emplace_back());
       read(sample.outputs.emplace_back());
+      const size_t floats = kOutputs[i].kind == Kind::exact ? 0 : sample.outputs[i].size() / kOutputs[i].item_bytes;
+      if (sample.allowed[i].size() != floats) stop(path + " is damaged");
     }
   }
   fclose(file);
@@ -115,7 +118,7 @@ Bytes sentinel(Bytes expected) {
 }
 
 // Returns the largest error, as a share of the largest value.
-double compare(const Output& output, const Bytes& actual, const Bytes& expected) {
+double compare(const Output& output, const Bytes& actual, const Bytes& expected, const std::vector<double>& allowed) {
   const size_t step = output.item_bytes;
   const Bytes before = sentinel(expected);
   double scale = 0, worst = 0;
@@ -128,13 +131,13 @@ double compare(const Output& output, const Bytes& actual, const Bytes& expected)
     if (output.kind == Kind::exact) stop(element() + " differs from the reference");
     const double got = number(output.kind, &actual[at]), wanted = number(output.kind, &expected[at]);
     if (isnan(got) && isnan(wanted)) continue;
-    const double error = fabs(got - wanted) / (scale ? scale : 1);
-    if (!(error <= output.tolerance)) {
+    const double error = fabs(got - wanted);
+    if (!(error <= allowed[at / step])) {
       char values[80];
       snprintf(values, sizeof values, " is %.9g, but the reference has %.9g", got, wanted);
       stop(element() + values);
     }
-    worst = std::max(worst, error);
+    worst = std::max(worst, error / (scale ? scale : 1));
   }
   return worst;
 }
@@ -182,7 +185,7 @@ class Trial {
     for (size_t i = 0; i < kOutputs.size(); ++i) {
       Bytes actual(sample_.outputs[i].size());
       on_device(platform::download(actual.data(), outputs_[i], actual.size()));
-      result.error = std::max(result.error, compare(kOutputs[i], actual, sample_.outputs[i]));
+      result.error = std::max(result.error, compare(kOutputs[i], actual, sample_.outputs[i], sample_.allowed[i]));
     }
     return result;
   }
@@ -244,7 +247,7 @@ int main(int count, char** arguments) {
 @END@
   for (const Sample& sample : samples) {
     const double error = Trial(model, queue, sample).run(1).error;
-    printf("at %s: ok, relative error %.1e\n", sizes(sample).c_str(), error);
+    printf("at %s: %s, relative error %.1e\n", sizes(sample).c_str(), kWeaknesses.empty() ? "ok" : "equal", error);
   }
   if (!kSimulated) measure(Trial(model, queue, samples[0]), samples[0]);
   call(@NAME@_destroy(model));
@@ -252,6 +255,10 @@ int main(int count, char** arguments) {
   on_device(platform::leave(communicator));
 @END@
   on_device(platform::destroy_queue(queue));
+  fflush(stdout);
+  for (const char* weakness : kWeaknesses)
+    fprintf(stderr, "WEAK: a wrong kernel could match too, because %s\n", weakness);
+  if (!kWeaknesses.empty()) return 3;
   printf("PASSED: @NAME@ for @MACHINE@ %s\n",
          kSimulated ? "matches the reference under the simulator, which says nothing of a device's speed"
                     : "matches the reference on the device");

@@ -1,0 +1,81 @@
+"""`verify` and `make sim` pass a right kernel, and fail each kernel that has one plausible mistake."""
+
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import texpr as tx
+from tests.checks.operators import MISTAKES
+from tests.targets.exported import make, make_sim
+from texpr.checks.draws import copied
+from texpr.cli.commands import verify as command
+from texpr.pipeline import build
+from texpr.targets.export import data
+from texpr.testing.verify import check_for
+
+FILE = Path(__file__).with_name("operators.py")
+TARGETS = ["bang", "xpu", "cuda"]
+CASES = [
+    pytest.param(
+        op, mistake, TARGETS[number % 3], id=f"{op.__name__}-{mistake}", marks=[pytest.mark.slow] * (number > 0)
+    )
+    for op, mistakes in MISTAKES.items()
+    for number, mistake in enumerate(mistakes)
+]
+EACH_OP = pytest.mark.parametrize("op", MISTAKES, ids=lambda op: op.__name__)
+
+
+@functools.cache
+def check_of(op):
+    return check_for(op._program(), (), {}, {})
+
+
+@functools.cache
+def exported(op, target):
+    """A folder in which `make sim` has passed."""
+    keeper = tempfile.TemporaryDirectory()
+    tx.compile(op, target).export(keeper.name)
+    result = make_sim(Path(keeper.name), target)
+    assert result.returncode == 0 and "PASSED" in result.stdout, result.stderr
+    return keeper
+
+
+@EACH_OP
+def test_the_samples_tell_each_mistake_from_the_right_formula(op):
+    samples = data.check_for(op._program(), ())[0]
+    for mistake in MISTAKES[op]:
+        wrong = tx.compile(op, "reference", params={"mistake": mistake})
+        assert any(sample.wrong(wrong.run(copied(sample.inputs))) for sample in samples), mistake
+
+
+@pytest.mark.slow
+@EACH_OP
+def test_verify_passes_the_right_kernels(op, texpr):
+    status, text = texpr("verify", f"{FILE}:{op.__name__}")
+    assert (status, text.count(": ok, ")) == (0, 4), text
+
+
+@pytest.mark.parametrize(("op", "mistake", "target"), CASES)
+def test_verify_fails_a_broken_kernel(op, mistake, target, texpr, monkeypatch):
+    broken = op._program(params={"mistake": mistake})
+    monkeypatch.setattr(command, "build", lambda _, *where: build(broken, *where))
+    monkeypatch.setattr(command, "check_for", lambda *_: check_of(op))  # the same samples, made once
+    status, text = texpr("verify", f"{FILE}:{op.__name__}", "--target", target)
+    assert status == 1 and "FAILED" in text and "differs from the reference" in text
+
+
+@pytest.mark.parametrize(("op", "mistake", "target"), CASES)
+def test_make_sim_fails_a_broken_kernel(op, mistake, target, tmp_path, monkeypatch):
+    right, broken = tmp_path / "right", tmp_path / "broken"
+    shutil.copytree(exported(op, target).name, right)
+    monkeypatch.setattr(data, "check_for", lambda *_: ([], []))  # only its code is wanted
+    tx.compile(op, target, params={"mistake": mistake}).export(broken)
+    suffix = {"bang": ".mlu", "xpu": ".xpu", "cuda": ".cu"}[target]
+    for name in (op.__name__ + suffix, "interface.cc", "weights.bin"):
+        shutil.copyfile(broken / name, right / name)
+    result = make(right, "sim")
+    assert result.returncode and "PASSED" not in result.stdout
+    assert "but the reference has" in result.stderr

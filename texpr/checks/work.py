@@ -1,0 +1,69 @@
+"""An upper estimate of the work in one run, by which a check keeps its sizes small enough to end soon."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from texpr.checks.draws import Sampler
+from texpr.checks.intervals import Intervals
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Expr, Reduce
+from texpr.ir.index import Index, Var
+from texpr.ir.program import Compute, Program, Scatter, formulas, uses_dims
+
+# The unit is about one scalar operation under a simulator.
+_ELEMENT = 8  # to store and compare one
+_MULTIPLY_ADD = 1 / 2  # in a product of matrices
+_TILE = 32  # a simulator computes whole tiles of a product, however little of them is used
+
+Extent = Callable[[Index], float]
+
+
+def _of_product(total: Reduce, extent: Extent) -> float | None:
+    """The work for each result, if it is a product of matrices whose operands the sizes alone decide."""
+    factors = [factor for factor in ex.factors(total.body) if not factor.free.isdisjoint(total.axes)]
+    if total.combine != "sum" or len(factors) != 2 or any(ex.contains(factor, Reduce) for factor in factors):
+        return None
+    a, b = ({var for var in factor.free if not var.is_dim} - set(total.axes) for factor in factors)
+    if not (a - b and b - a) or any(x.data for node in ex.walk(total) for x in node.indices()):
+        return None
+    rows, columns, terms = (math.prod(extent(var.size) for var in side) for side in (a - b, b - a, total.axes))
+    padded = math.prod(math.ceil(size / _TILE) * _TILE for size in (rows, columns, terms))
+    return _MULTIPLY_ADD * padded / max(rows * columns, 1)
+
+
+def _of_formula(root: Expr, extent: Extent) -> float:
+    """A nested reduction counts once for each term of the one around it."""
+    work, seen, pending = 0.0, set[Expr](), [root]
+    while pending:
+        for node in [*ex.walk(pending.pop(), scopes=False, done=seen)]:
+            seen.add(node)
+            if isinstance(node, Reduce):
+                terms = math.prod(extent(axis.size) for axis in node.axes)
+                work += _of_product(node, extent) or terms * _of_formula(node.body, extent)
+            else:
+                work += 1
+                pending += node.scoped()
+    return work
+
+
+def work(program: Program, dims: Mapping[Var, int], longest: int = 1 << 62) -> float:
+    """An extent from data counts at the most that a draw can make it, of which `longest` is the limit."""
+    intervals = None
+
+    def extent(size: Index) -> float:
+        nonlocal intervals
+        if size.is_size:
+            return max(ix.evaluate(size, dims), 0)
+        intervals = intervals or Intervals(program, dims, Sampler(program, dims, {}, longest).intervals())
+        bound = intervals.of_index(size).high
+        return max(bound, 0) if math.isfinite(bound) else max([1, *dims.values()])
+
+    total = 0.0
+    for stage in dict.fromkeys((*program.inputs, *program.stages)):
+        if uses_dims(stage) or not program.dims:  # no choice of sizes makes a weight smaller
+            total += _ELEMENT * math.prod(map(extent, stage.shape))
+        if isinstance(stage, Compute | Scatter):
+            points = math.prod(extent(axis.size) for axis in stage.axes)
+            total += points * sum(_of_formula(root, extent) for root in formulas(stage))
+    return total
