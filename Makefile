@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test test-models test-long test-gpu lint bench bench-language bench-gpu traffic
+.PHONY: demo test test-slow test-emulated test-models test-long test-gpu lint bench bench-language bench-gpu traffic
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
 	$(PYTEST) -n auto
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -n auto -m "slow and not (emulated or models or long)"
+
+test-emulated: .venv/installed-dev
+	$(PYTEST) -n auto -m "emulated and not long"
 
 test-models: .venv/installed-peers
 	$(PYTEST) -n auto -m "models and not long"
@@ -17,7 +23,7 @@ test-long: .venv/installed-peers .venv/installed-nccl
 	$(PYTEST) -n auto -m long
 
 test-gpu: .venv/installed-gpu .venv/installed-nccl
-	TEXPR_TEST_GPU=1 $(PYTEST) -n auto -m "not long" -k cuda
+	TEXPR_TEST_GPU=1 $(PYTEST) -n auto -m "not (emulated or long)" -k cuda
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -15,7 +15,11 @@ from texpr.onnx.converters import CONVERTERS
 
 PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
 SETS_UP = ("pip install", "apt install", "make demo", "make test", "make bench")  # as .ci/run or the Makefile does
-MARKS = {r"model\.onnx |HuggingFaceTB/|openai-community/": pytest.mark.models, "texpr generate": pytest.mark.long}
+MARKS = {
+    r"model\.onnx |HuggingFaceTB/|openai-community/": pytest.mark.models,
+    "texpr generate": pytest.mark.long,
+    "qemu-": pytest.mark.emulated,
+}
 APP = '#include "matmul.h"\nint main(void) { return !matmul_error(); }\n'
 
 

@@ -35,7 +35,7 @@ def contents(folder):
 def test_make_sim_checks_and_claims_no_speed(target):
     _, result, _ = simulated_step(target)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count(": ok, relative error") == 2
+    assert result.stdout.count(": ok, relative error") == 5
     assert "PASSED" in result.stdout and "simulator" in result.stdout and " us " not in result.stdout
 
 

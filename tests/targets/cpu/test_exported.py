@@ -53,7 +53,7 @@ def unpacked(result, likes):
 def test_make_check_compares_and_times(tmp_path):
     tx.compile(step).export(tmp_path)
     said = built(tmp_path, "check")
-    assert said.count(": ok, relative error") == 2 and " us a run" in said and "PASSED" in said
+    assert said.count(": ok, relative error") == 5 and " us a run" in said and "PASSED" in said
     built(tmp_path, "clean")
     assert not list((tmp_path / "build").iterdir()) and (tmp_path / "kernels.o").exists()
 
@@ -78,6 +78,7 @@ def test_a_c_program_links_the_shared_library(tmp_path):
     assert b"whose size is V" in call(tmp_path, (8, 700), (table[:8], ids)).stderr
 
 
+@pytest.mark.emulated
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
 def test_a_processor_of_the_wrong_kind_is_an_error(tmp_path):
     tx.compile(tx.parse("op f(x: f32[N]) -> y { y = x + 1 }"), "cpu:avx2").export(tmp_path)
@@ -87,6 +88,7 @@ def test_a_processor_of_the_wrong_kind_is_an_error(tmp_path):
     assert b"this is code for cpu:avx2, but the processor lacks avx2" in result.stderr
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_the_operators_on_aarch64(batch, tmp_path, monkeypatch):
     """The cases are the outputs of one program, so that it is built and started once."""
