@@ -74,6 +74,7 @@ class Module:
         self._places = [places[name] for name in program.outputs]  # among the inputs and then the results
         # By the inputs' shapes; and by their forms, for those that have been seen to need no conversion.
         self._prepared: dict[Hashable, _Prepared] = {}
+        self._may_warn = any(stage.dtype.is_float for stage in program.outputs.values())  # others have no gradient
 
     @forks.cached_property
     def _whole(self) -> "Module":
@@ -205,6 +206,8 @@ class Module:
         prepared = self._prepared.get(shapes) or self._prepare(shapes)
         if not is_converted:
             self._remember(forms, prepared)
+        if is_converted or out:
+            self._check_gradient(values, out)
         if written:
             self._copy_overlapped(arrays, written)
         for (key, stage), (shape, dtype, size) in zip(self._results.items(), prepared.results):
@@ -225,6 +228,11 @@ class Module:
                 tensors.note_change(given[key])
             results.append(given[key])
         return results
+
+    def _check_gradient(self, values: Sequence[Any], out: Mapping[str, Any]) -> None:
+        if self._may_warn and tensors.expects_gradient((*values, *out.values())):
+            tensors.warn_of_no_gradient(self._program.name)
+            self._may_warn = False  # not reached if warnings are errors, so then every such call fails
 
     def _copy_overlapped(self, arrays: list[Array], written: Mapping[str, Array]) -> None:
         """Kernels take it that what they write overlaps nothing that they read."""
@@ -254,6 +262,7 @@ class Module:
                 )
         shapes = tuple([array.shape for array in arrays])
         prepared = self._prepared.get(shapes) or self._prepare(shapes)
+        self._check_gradient(values, out)
         if given:
             arrays += [supplied[key] or self._writable(key, out[key]) if key in out else None for key in self._results]
             overlapped = self._check_written(arrays, prepared)

@@ -502,6 +502,18 @@ def test_a_forked_child_is_told_to_spawn(cupy):
 # torch
 
 
+def test_a_lost_gradient_is_reported_once(standin, monkeypatch):
+    module, torch = cuda(pair), standin.torch_on(standin.cuda.Stream())
+    torch.is_grad_enabled, torch.is_inference_mode_enabled = lambda: True, lambda: False
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    tensor = torch.Tensor(standin.asarray(normal(4, 4)))
+    tensor.requires_grad = True
+    with pytest.warns(UserWarning, match="carry no gradient") as caught:
+        module(tensor, tensor)
+        module(tensor, tensor)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_each_library_keeps_its_own_stream_in_order(standin, monkeypatch):
     module, x, theirs = cuda(pair), normal(4, 4), standin.cuda.Stream(non_blocking=True)
     torch = standin.torch_on(theirs)
