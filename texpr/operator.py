@@ -1,10 +1,10 @@
 """Ops: formulas that can be called on arrays, called from other ops, and compiled."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from types import ModuleType
 from typing import Any, overload
 
 import numpy as np
@@ -13,8 +13,8 @@ from texpr import forks
 from texpr.dsl import trace
 from texpr.dsl.definition import REQUIRED, Definition, from_function
 from texpr.dsl.scalar import Value
-from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidType, InvalidValue
+from texpr.fingerprint import fingerprint
 from texpr.ir import index as ix
 from texpr.ir.dtypes import Array
 from texpr.ir.index import Var
@@ -27,6 +27,7 @@ from texpr.targets.registry import Options
 
 _PLAIN = (type(None), bool, int, float, str)  # which their repr tells apart, and which cannot change
 _MOST_CALLS = 512
+_MOST_OBJECTS = 256  # whose modules an op keeps, since one object can change without end
 
 
 def _parse_types(types: Mapping[str, Any]) -> dict[str, TensorType]:
@@ -55,27 +56,15 @@ def _is_symbolic(value: Any) -> bool:
     return isinstance(value, Value) or (isinstance(value, list | tuple) and any(isinstance(v, Value) for v in value))
 
 
-def _fingerprint(name: str, value: Any) -> Hashable:
-    """Equal only for values that compile alike, which 1, 1.0 and True do not."""
-    if isinstance(value, list | tuple):
-        return type(value), tuple(_fingerprint(name, item) for item in value)
-    if isinstance(value, dict):
-        return dict, tuple((key, _fingerprint(name, item)) for key, item in value.items())
-    if isinstance(value, slice):
-        return slice, _fingerprint(name, (value.start, value.stop, value.step))
-    if is_array(value):
-        raise InvalidType(f"{name} holds arrays, so it must be one array or a flat list of nothing else")
-    kind: Any = type(value)
-    is_record = kind.__hash__ in (None, object.__hash__) and hasattr(value, "__dict__")
-    if is_record and not callable(value) and not isinstance(value, Value | ModuleType):
-        return kind, _fingerprint(name, vars(value))  # its fields may change between calls
-    if isinstance(value, Tensor):
-        return value.stage
-    if not isinstance(value, Hashable):
-        raise InvalidType(
-            f"{name} is fixed at compile time, so it must be hashable, which {type(value).__name__} is not"
-        )
-    return type(value), repr(value) if isinstance(value, float | np.floating) else value
+def _refuse_nested_arrays(name: str, value: Any) -> None:
+    """They were surely meant as inputs, but would be fixed at compile time."""
+    waiting, seen = [value], set()
+    while waiting:
+        if is_array(item := waiting.pop()):
+            raise InvalidType(f"{name} holds arrays, so it must be one array or a flat list of nothing else")
+        if isinstance(item, list | tuple | dict) and id(item) not in seen:
+            seen.add(id(item))
+            waiting += item.values() if isinstance(item, dict) else item
 
 
 def _is_fixed(value: Any) -> bool:
@@ -93,7 +82,8 @@ class Op:
         self._define = define
         self._modules: dict[Hashable, Module] = {}
         self._calls: dict[Hashable, tuple[Module, list[int]]] = {}  # and where each input is among the arguments
-        self._default: Program | None = None
+        self._for_objects: collections.deque[Hashable] = collections.deque()  # keys of `_modules`, the oldest first
+        self._default: tuple[Hashable, Program] | None = None  # and the fingerprint of the defaults that it is for
         self.__name__ = name
 
     @forks.cached_property
@@ -127,9 +117,11 @@ class Op:
         params: Mapping[str, Any] | None = None,
     ) -> Program:
         """Its stages, for the declared types and defaults or the ones that replace them."""
-        if not (types or dims or params) and self._default is not None:
-            return self._default
         definition, fixed = self._definition, dict(params or {})
+        is_default = not (types or dims or params)
+        defaults = fingerprint([p.default for p in definition.parameters if p.type is None]) if is_default else None
+        if self._default is not None and self._default[0] == defaults:
+            return self._default[1]
         definition.check_names({**(types or {}), **fixed})
         declared = {p.name: p.type for p in definition.parameters if p.type is not None} | _parse_types(types or {})
         if tensors := fixed.keys() & declared.keys():
@@ -145,8 +137,8 @@ class Op:
                 f'types={{"{unknown[0]}": "f32[B, H]"}} (--type), and any other parameter a value in params= (--param)'
             )
         program = definition.program(arguments, _dims_of(declared))
-        if not (types or dims or params):
-            self._default = program
+        if is_default:
+            self._default = defaults, program
         return program
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -175,6 +167,7 @@ class Op:
             return definition.inline(arguments)
         inputs: list[Any] = []
         key: list[Hashable] = []
+        fixed: dict[str, Any] = {}
         for parameter in definition.parameters:
             name, value = parameter.name, arguments[parameter.name]
             if parameter.type is not None:
@@ -185,7 +178,8 @@ class Op:
                 key.append((is_array(value), *((a.dtype, *(size == 1 for size in a.shape)) for a in arrays)))
                 inputs += items
             else:
-                key.append(_fingerprint(name, value))
+                key.append(fingerprint(value))
+                fixed[name] = value
         if not inputs and trace.active():
             return definition.inline(arguments)
         target = "cpu"
@@ -195,7 +189,13 @@ class Op:
         key.append(target)
         module = self._modules.get(tuple(key))
         if module is None:
+            for name, value in fixed.items():
+                _refuse_nested_arrays(name, value)
             module = self._modules[tuple(key)] = build(self._specialised(arguments), target, Options())
+            if not all(map(_is_fixed, fixed.values())):
+                self._for_objects.append(tuple(key))
+                if len(self._for_objects) > _MOST_OBJECTS:
+                    self._modules.pop(self._for_objects.popleft(), None)
         if call is not None and inputs:
             self._remember(call, module, args, kwargs)
         return module(*inputs)

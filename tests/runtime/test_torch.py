@@ -1,6 +1,7 @@
 """torch's tensors on the host."""
 
 import runpy
+import warnings
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ def test_tensors_give_tensors(torch, name):
         assert (matrix.tolist(), element.item()) == (given.T.tolist(), given[1, 2].item())
 
 
+@pytest.mark.filterwarnings("ignore:.*requires grad")
 def test_one_tensor_among_the_inputs_is_enough(torch):
     module = tx.compile(tx.op(x="f32[N]", w="f32[N]", scale="f32")(lambda x, w, scale: x * w * scale))
     weight, x = torch.nn.Parameter(torch.ones(2)), np.array([1, 2], np.float32)
@@ -50,6 +52,50 @@ def test_state_is_written_in_place_and_autograd_knows(torch):
         loss.backward()
     with torch.inference_mode():
         assert step(torch.zeros(1, dtype=torch.bfloat16)).tolist() == [1]
+
+
+def test_a_lost_gradient_is_reported_once_at_the_callers_line(torch):
+    weight, plain = torch.ones(2, requires_grad=True), np.ones(2, np.float32)
+    untyped, module = tx.op(lambda x: x * 2), lambda: tx.compile(tx.op(x="f32[N]")(lambda x: x * 2))
+    joined, first, second = tx.op(lambda xs: xs[0] + xs[1]), module(), module()
+    for call in (
+        lambda: untyped(weight),
+        lambda: joined([plain, weight * 2]),
+        lambda: first.run({"x": weight}),
+        lambda: second.run({"x": plain}, out={"out": weight * 2}),
+    ):
+        with torch.no_grad():
+            call()
+        with pytest.warns(UserWarning, match="carry no gradient") as caught:
+            call()
+            call()
+        assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, call.__code__.co_firstlineno)]
+
+
+def test_no_warning_where_torch_expects_no_gradient(torch):
+    double, weight = tx.op(lambda x: x * 2), torch.ones(2, requires_grad=True)
+
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, x: double(x))
+
+    with warnings.catch_warnings(action="error"):
+        double(weight.detach())
+        with torch.no_grad():
+            double(weight)
+        with torch.inference_mode():
+            double(weight)
+        Double.apply(weight).sum().backward()
+        tx.op(lambda x: tx.argmax(x))(weight)
+    assert weight.grad.tolist() == [2, 2]
+
+
+def test_a_torch_module_as_a_parameter_is_read_again_once_it_has_changed(torch):
+    layer, x = torch.nn.Linear(2, 2, bias=False), np.ones(2, np.float32)
+    apply = tx.op(lambda x, layer: tx.constant(layer.weight.detach()) @ x)
+    for value in (1, 1, 2):
+        torch.nn.init.constant_(layer.weight, value)
+        assert apply(x, layer).tolist() == [2 * value] * 2
+    assert len(apply._modules) == 2
 
 
 def test_the_example_swaps_an_op_into_a_model(torch):
