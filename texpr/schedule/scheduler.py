@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from texpr.codegen.symbols import SYSTEM_SYMBOLS
 from texpr.codegen.tile import FAULT, WORKERS, Kernel, buffer_of
 from texpr.errors import Unsupported
 from texpr.graph.axes import points
@@ -73,7 +74,7 @@ class _Scheduler:
         self.graph, self.machine, self.planner = graph, machine, planner
         self.nester = Nester(graph, machine)
         self.tiled: dict[str, Tiled] = {}
-        self.names = Names()
+        self.names = Names([*SYSTEM_SYMBOLS, f"{identifier(graph.program.name)}_launch"])  # that is the host program
 
     def step(self, group: Group) -> Step:
         if group.collective is not None:

@@ -15,12 +15,10 @@ from texpr.runtime.backend import Generated
 from texpr.runtime.folders import Files
 from texpr.targets.export import data
 from texpr.targets.export.makefile import makefile_words, simulator_files
+from texpr.targets.export.names import export_name, interface_functions
 from texpr.targets.export.sizes import Sizes
 from texpr.targets.export.text import fill, string, table
 from texpr.targets.platform import Group, Platform, Runtime
-
-# The C library has a NAME_create, a NAME_destroy or a NAME_error for each of these.
-_TAKEN_NAMES = "argp cnd epoll memfd mtx pthread sem thrd timer timerfd tss"
 
 
 def _words(spelling: Runtime | Group, prefix: str = "") -> dict[str, str]:
@@ -32,7 +30,7 @@ class Export:
 
     def __init__(self, program: Program, backend: Generated, platform: Platform, weights: Sequence[Array]) -> None:
         self.program, self.backend, self.platform, self.weights = program, backend, platform, weights
-        self.name = Names(_TAKEN_NAMES.split()).fresh(identifier(program.name))
+        self.name = export_name(program.name)
         self.machine = backend.schedule.machine.name
         self.exchanges = backend.host.interface.exchanges
         self.states = {stage.name: number for number, stage in enumerate(program.inputs) if stage.inout}
@@ -46,12 +44,18 @@ class Export:
             {"native.hpp": self.fill("native.h", ENTRY=self.backend.host.function.name)} if self.platform.native else {}
         )
         return native | {
-            self.name + self.platform.suffix: self.backend.source,
+            self.name + self.platform.suffix: self._kernels(),
             f"{self.name}.h": self._header(),
             "interface.cc": self._interface(),
             "platform.hpp": self.fill("platform.h", **_words(self.platform.runtime)),
             "Makefile": self.fill("build.mk", **makefile_words(self.platform)),
         }
+
+    def _kernels(self) -> str:
+        """A kernel is named after its op and its output, so one for an output such as `error` needs another symbol."""
+        kernels = () if self.platform.native else {function.name for function in self.backend.functions}
+        taken = [name for name in interface_functions(self.name) if name in kernels]
+        return "".join(f"#define {name} {name}_kernel_\n" for name in taken) + self.backend.source
 
     def weights_file(self) -> data.Pieces:
         return data.weights_file(self.id, self.weights)

@@ -79,3 +79,11 @@ const char* @NAME@_error(void);
 }
 #endif
 #endif
+
+// If this folder is on the include path, this file may be hiding another library's header. That is included too.
+#if defined(__has_include) && defined(__has_include_next)
+#if __has_include(<.texpr-export>) && __has_include_next(<@NAME@.h>)
+#pragma GCC system_header
+#include_next <@NAME@.h>
+#endif
+#endif
