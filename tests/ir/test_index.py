@@ -52,6 +52,12 @@ def test_reshapes_cancel():
     assert ix.recombine(flat // (6 * N) * 6 * N + flat // 6 % N * 6 + flat % 6) is ix.index(flat)
 
 
+def test_a_divisor_of_several_terms_cancels():
+    rows = (N // 320 - 1) * M
+    assert (32 * rows) // (16 * rows) is ix.index(2)
+    assert (32 * rows) % rows is ix.ZERO
+
+
 def test_a_strided_window_is_proved_in_range():
     i, k = Var("i", (N - M) // 2 + 1), Var("k", M)
     assert ix.in_range(2 * i + k, ix.index(N))

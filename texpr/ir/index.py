@@ -316,7 +316,7 @@ def maximum(a: IndexLike, b: IndexLike, facts: Facts = ()) -> Index:
 
 def _take_multiples(x: Index, d: Index) -> tuple[Index, Index]:
     """`q` and `r` such that `x = q * d + r`, with the evident multiples of `d` in `q`."""
-    lead, factor = d.terms[0]
+    lead, factor = max(d.terms, key=lambda term: len(term[0]))  # a term of lower degree may divide the other terms
     quotient = []
     for monomial, coefficient in x.terms:
         divides = all(monomial.count(atom) >= lead.count(atom) for atom in lead)
