@@ -75,3 +75,18 @@ def test_a_subscript_that_is_never_positive_may_be_zero():
         return tx.ops.stack([x[tx.minimum(k, x.shape[0] - 1)] for k in range(3)])
 
     assert first_three(np.array([[5], [7]], np.float32)).tolist() == [[5], [7], [7]]
+
+
+def test_a_place_that_reuses_its_parts_prints_and_compiles_in_linear_time():
+    @tx.op(x="f32[8]", n="i64[1]")
+    def f(x, n):
+        def place():
+            value = n[0]
+            for _ in range(40):  # written out, it has 2^40 terms
+                value = value ^ (value >> 1)
+            return value
+
+        return tx.scatter(x, 9, place)
+
+    assert len(str(f)) < 2000
+    assert tx.parse(str(f))(np.zeros(8, np.float32), np.array([5])).argmax() == 5

@@ -85,7 +85,7 @@ class Printer:
         return f"{prefix}{of.dtype}[{self.indices(of.shape)}]"
 
     def index(self, x: Index) -> str:
-        return self.expr(x.atom.value) if isinstance(x.atom, Data) else ix.show(x, self._atom)
+        return self.formula(x.atom.value) if isinstance(x.atom, Data) else ix.show(x, self._atom)
 
     def indices(self, xs: Sequence[Index]) -> str:
         return ", ".join(map(self.index, xs))

@@ -95,7 +95,7 @@ class Nest:
         parts = [*map(text.bind, self.shared), f"{self.guarded} {self.online} {self.regime}"]
         for node in self.nodes:
             parts += [*map(text.bind, (*node.axes, *node.ordered)), f"{node.scan} {len(node.ordered)}"]
-            parts += [text.expr(node.out), text.formula(node.value), str(node in self.packed)]
+            parts += [text.formula(node.out), text.formula(node.value), str(node in self.packed)]
             parts += [f"{self.contractions[node].total.narrow}" if node in self.contractions else "map"]
             parts += [n.site for e in (node.out, node.value) for n in ex.walk(e) if isinstance(n, Check)]
         parts += [f"{text.name(b)}: {text.type(b)} {b.local}" for b in (*self.arguments, *self.rows)]
