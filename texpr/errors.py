@@ -9,6 +9,10 @@ class InvalidValue(TexprError, ValueError):
     """A size, shape, name or option is wrong."""
 
 
+class UnusualSize(InvalidValue):
+    """The sizes are valid for an imported model, but it was compiled on an assumption that they break."""
+
+
 class InvalidType(TexprError, TypeError):
     """A dtype, or the kind of an argument, is wrong."""
 

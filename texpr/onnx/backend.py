@@ -3,42 +3,56 @@
 `device` is "CPU" or "CUDA". Further keywords, such as `target="bang", simulate=True`, go to `tx.compile`.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx.backend import base
 
-from texpr.api import compile
+from texpr.api import as_op, compile
 from texpr.errors import InvalidType, InvalidValue, TexprError
 from texpr.ir.masked import refuse_masked
+from texpr.runtime.arguments import element_type
 from texpr.runtime.module import Module
 from texpr.targets import registry
 
 _TARGETS = {"CPU": "cpu", "CUDA": "cuda", "CUDA:0": "cuda", "CPU:0": "cpu"}
 _TEST_SETTINGS = ("rtol", "atol")  # onnx's test runner passes a case's settings on
+_MOST_RETYPED = 8
+Retyped = Callable[[tuple[tuple[str, str], ...]], Module]  # compiles the model with these further inputs and types
 
 
 def _array(value: Any) -> Any:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
+def _type_of(value: Any, name: str) -> str:
+    array = np.asarray(value)
+    return f"{element_type(array, name)}{list(array.shape)}"
+
+
 class BackendRep(base.BackendRep):
     """A compiled model."""
 
-    def __init__(self, module: Module, outputs: list[str]) -> None:
-        self.module, self._outputs = module, outputs
+    def __init__(self, module: Module, outputs: list[str], retyped: Retyped | None = None) -> None:
+        self.module, self._outputs, self._retyped = module, outputs, retyped
         self._results = base.namedtupledict("Outputs", outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes a list, a dict by name or one array. The outputs can be read by position or by name."""
+        """Takes a list, a dict by name or one array. The outputs can be read by position or by name.
+
+        A dict may also give values to inputs that have initializers.
+        """
         if not isinstance(inputs, Mapping):
             values, names = inputs if isinstance(inputs, list | tuple) else [inputs], list(self.module.inputs)
             if len(values) != len(names):
                 raise InvalidType(f"the model takes {len(names)} inputs ({', '.join(names)}), not {len(values)}")
             inputs = dict(zip(names, values))
-        results = self.module.run({name: _array(value) for name, value in inputs.items()})
+        arrays, required = {name: _array(value) for name, value in inputs.items()}, self.module._names
+        types = tuple((name, _type_of(arrays[name], name)) for name in sorted(arrays.keys() - required))
+        results = (self._retyped(types) if types and self._retyped else self.module).run(arrays)
         outputs: tuple[Any, ...] = self._results(*(results[name] for name in self._outputs))
         return outputs
 
@@ -58,9 +72,18 @@ class Backend(base.Backend):
         if device not in _TARGETS:
             raise InvalidValue(f'the device must be "CPU" or "CUDA", not {device!r}; choose others with target=')
         options = {name: value for name, value in kwargs.items() if name not in _TEST_SETTINGS}
-        module = compile(model, **{"target": _TARGETS[device], **options})
+        options = {"target": _TARGETS[device], **options}
+        program = as_op(model)
+        module = compile(program, **options)
+
+        @functools.lru_cache(maxsize=_MOST_RETYPED)
+        def retyped(types: tuple[tuple[str, str], ...]) -> Module:
+            settings: dict[str, Any] = {"types": {**(options.get("types") or {}), **dict(types)}}
+            return compile(program, **options | settings)
+
         is_proto = isinstance(model, onnx.ModelProto)  # which may list an output twice
-        return BackendRep(module, [value.name for value in model.graph.output] if is_proto else list(module.outputs))
+        outputs = [value.name for value in model.graph.output] if is_proto else list(module.outputs)
+        return BackendRep(module, outputs, retyped)
 
     @classmethod
     def run_model(cls, model: Any, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:

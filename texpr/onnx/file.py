@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from texpr import forks
 from texpr.dsl import trace
+from texpr.dsl.definition import Definition
+from texpr.errors import UnusualSize
 from texpr.ir.program import Program
-from texpr.onnx.cases import Answers, Cases, Undecided
+from texpr.onnx.cases import Cases, Oracle, Undecided, UsualCase
 from texpr.onnx.content import Content
 from texpr.operator import Op
 from texpr.pipeline import build, compile_whole, lightened
@@ -28,9 +30,9 @@ Settings = Mapping[str, Any] | None
 
 class Model(Op):
     def __init__(self, name: str, load: Callable[[], "Importer"]) -> None:
-        super().__init__(name, lambda: self._importer.definition({}, {}))
+        super().__init__(name, lambda: self._importer.definition(None, {}))
         self._load = load
-        self._cases: Module | None = None
+        self._module: Module | None = None  # for direct calls, if one program cannot serve them all
 
     @forks.cached_property
     def _importer(self) -> "Importer":
@@ -42,44 +44,64 @@ class Model(Op):
 
     def _program(self, types: Settings = None, dims: Settings = None, params: Settings = None) -> Program:
         """`params` turns inputs into constants."""
-        return self._case({}, types, dims, params) if params else super()._program(types, dims)
+        if not (types or dims or params):
+            return super()._program()
+        return self._traced(self._importer.definition(None, params or {}, types or {}), types, dims)
 
-    def _case(self, answers: Answers, types: Settings, dims: Settings, params: Settings) -> Program:
-        self._definition.check_names(params or {})
-        return Op(self.__name__, lambda: self._importer.definition(answers, params or {}))._program(types, dims)
+    def _traced(self, definition: Definition, types: Settings, dims: Settings) -> Program:
+        return Op(self.__name__, lambda: definition)._program(types, self._importer.signature.dims(dims or {}))
 
     def _compile(self, target: str, options: Options, *settings: Settings) -> Module:
         try:
-            return super()._compile(target, options, *settings)
-        except Undecided as first:
-            types, dims, params = settings
+            module = self._compile_usual(target, options, *settings)
+        except Undecided as question:
             if target != "reference":
                 registry.find(target)
-            whole = self._importer.definition({}, params or {})
-            hollow = replace(whole, build=lambda _: dict.fromkeys(whole.output_names or (), 0))
-            return Cases(
-                Op(self.__name__, lambda: hollow)._program(types, dims),
-                first,
-                lambda answers: build(self._case(answers, *settings), target, options),
-                functools.partial(self._compile, target, options, *settings),
-            )
+            return self._cases(str(question), target, options, *settings)
+        if any(guard.error is UnusualSize for guard in module._program.guards):
+            return UsualCase(module, functools.partial(self._cases, "", target, options, *settings))
+        return module
+
+    def _compile_usual(self, target: str, options: Options, *settings: Settings) -> Module:
+        return super()._compile(target, options, *settings)
+
+    def _cases(self, why: str, target: str, options: Options, *settings: Settings) -> Cases:
+        types, dims, params = settings
+
+        def definition(oracle: Oracle | None) -> Definition:
+            return self._importer.definition(oracle, params or {}, types or {})
+
+        whole = definition(None)
+        hollow = replace(whole, build=lambda _: dict.fromkeys(whole.output_names or (), 0))
+        return Cases(
+            self._traced(hollow, types, dims),
+            why,
+            lambda oracle: build(self._traced(definition(oracle), types, dims), target, options),
+            functools.partial(self._compile, target, options, *settings),
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._cases is None or trace.active():
+        if self._module is None or trace.active():
             try:
                 return super().__call__(*args, **kwargs)
-            except Undecided:
+            except (Undecided, UnusualSize):
                 if trace.active():
                     raise
-            self._cases = self._compile("cpu", Options(), None, None, None)
-        return self._cases(*args, **kwargs)
+            self._module = self._cases("", "cpu", Options(), None, None, None)
+        return self._module(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return _from_importer, (self._importer,)
+
+
+def _from_importer(importer: "Importer") -> Model:
+    return Model(importer.name, lambda: importer)
 
 
 def from_proto(model: Any) -> Model:
     from texpr.onnx.importer import Importer
 
-    importer = Importer(model, model.graph.name or "model", "the model")
-    return Model(importer.name, lambda: importer)
+    return _from_importer(Importer(model, model.graph.name or "model", "the model"))
 
 
 class ModelFile(Model):
@@ -98,6 +120,10 @@ class ModelFile(Model):
     def _program(self, types: Settings = None, dims: Settings = None, params: Settings = None) -> Program:
         self._content.check()
         return super()._program(types, dims, params)
+
+    def _traced(self, definition: Definition, types: Settings, dims: Settings) -> Program:
+        self._content.check()
+        return super()._traced(definition, types, dims)
 
     def _build(self, program: Program, target: str, options: Options) -> Module:
         """The file's digest is a quicker key than `build` could find."""
@@ -118,16 +144,14 @@ class ModelFile(Model):
             if self._importer.self_contained and not self._importer.exchanges:
                 cache.write(f"imports {self._key}", b"")
 
-    def _compile(self, target: str, options: Options, *settings: Settings) -> Module:
+    def _compile_usual(self, target: str, options: Options, *settings: Settings) -> Module:
         (types, dims, params), machine = settings, None if options.shard else snapshot.key(target, options)
         key = f"snapshot {self._key} {machine} {types} {dims}" if machine and not params else None
         rebuild = functools.partial(Op._compile, self, target, options, *settings)
         lent = [self._content.data]
         if key and (found := cache.load(key)) is not None:
             return Module(*snapshot.restore(found, target, options, lent), rebuild)
-        module = super()._compile(target, options, *settings)
-        if isinstance(module, Cases):
-            return module
+        module = super()._compile_usual(target, options, *settings)
         is_kept = self._importer.self_contained and not self._importer.exchanges
         if key and is_kept and (taken := snapshot.take(module._program, module._backend, lent)) is not None:
             cache.store(key, taken)

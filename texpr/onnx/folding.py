@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
-from fractions import Fraction
 
 import numpy as np
 
@@ -15,10 +14,9 @@ from texpr.dsl import trace
 from texpr.dsl.tensor import Tensor
 from texpr.errors import OutOfRange
 from texpr.ir import expr as ex
-from texpr.ir import index as ix
 from texpr.ir import primitives, reference
-from texpr.ir.dtypes import BOOL, I32, I64, Array
-from texpr.ir.expr import Check, Const, Expr, Load, Op, Reduce, Stage
+from texpr.ir.dtypes import I64, Array
+from texpr.ir.expr import Check, Expr, Load, Reduce, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.program import (
     Collective,
@@ -51,44 +49,6 @@ def is_small(shape: tuple[Index, ...]) -> bool:
     return all(n.const is not None for n in shape) and math.prod(map(_fixed, shape)) <= SMALL
 
 
-def _ratio(e: Expr) -> tuple[Index, Index] | None:
-    """A number as a numerator and a positive denominator. Floats are taken to hold sizes exactly."""
-    if isinstance(e, Const):
-        exact = Fraction(e.value) if math.isfinite(e.value) else None
-        return (
-            (ix.index(exact.numerator), ix.index(exact.denominator))
-            if exact is not None and exact.denominator <= 1024
-            else None
-        )
-    if (plain := ex.plain_index(e)) is not None:
-        return plain, ix.ONE
-    parts = [part for arg in (e.args if isinstance(e, Op) else ()) if (part := _ratio(arg)) is not None]
-    if not isinstance(e, Op) or len(parts) < len(e.args) or (e.dtype.size < 4 and e.op != "cast"):
-        return None
-    (a, b), (c, d) = parts[0], parts[-1]
-    if e.op == "floor" or (e.op == "trunc" and trace.proves(a)):
-        return a // b, ix.ONE
-    if e.op == "ceil":
-        return ix.ceildiv(a, b), ix.ONE
-    if e.op == "cast" and e.dtype.size >= 4:
-        return (a, b) if e.dtype.is_float or b is ix.ONE else (a // b, ix.ONE) if trace.proves(a) else None
-    if b is ix.ONE and d is ix.ONE and e.op in ("min", "max"):
-        return ix.call(e.op, a, c), ix.ONE
-    if e.op == "div" and b is ix.ONE and trace.proves(c):
-        return a * d, c
-    if any(x.const is None or x.const & (x.const - 1) for x in (b, d)):
-        return None  # an operand was rounded
-    return {"mul": (a * c, b * d), "add": (a * d + c * b, b * d), "sub": (a * d - c * b, b * d)}.get(e.op)
-
-
-def as_size(e: Expr) -> Index | None:
-    """An integer in terms of the dims."""
-    if isinstance(e, Const):
-        return ix.index(int(e.value))
-    found = _ratio(e)
-    return found[0] if found is not None and found[1] is ix.ONE else None
-
-
 class _Elements(ex.Rewriter):
     def __init__(self, arrays: Mapping[Stage, Array], values: Mapping[Var, int]) -> None:
         super().__init__(values, trace.current().facts)
@@ -105,20 +65,7 @@ class _Elements(ex.Rewriter):
             return ex.const(position % extent, I64)
         if isinstance(node, Reduce):
             return self._reduce(node)
-        result = super().visit(node)
-        return self._on_sizes(result) if isinstance(result, Op) else result
-
-    def _on_sizes(self, e: Op) -> Expr:
-        """Arithmetic on sizes in other types is done again in the index algebra."""
-        if e.op == "cast" and e.dtype in (I32, I64) and (size := as_size(e)) is not None:
-            return ex.cast(ex.value_of(size), e.dtype)
-        if e.op == "cast" and e.dtype is BOOL and (size := as_size(e.args[0])) is not None:
-            return ex.compare("ne", size, 0, self.facts)
-        if e.op != "cast" and all(arg.dtype is I32 for arg in e.args):
-            sizes = [ex.value_of(size) for arg in e.args if (size := as_size(arg)) is not None]
-            if len(sizes) == len(e.args):
-                return ex.cast(ex.op(e.op, *sizes, facts=self.facts), e.dtype)
-        return e
+        return super().visit(node)
 
     def _reduce(self, node: Reduce) -> Expr:
         shape = tuple(self.index(axis.size) for axis in node.axes)
@@ -164,8 +111,21 @@ def inputs_of(x: Tensor) -> list[Input]:
     return [stage for stage in toposort([x.stage]) if isinstance(stage, Input)]
 
 
-def evaluated(x: Tensor, inputs: Mapping[str, Array]) -> Known | None:
-    """`inputs` has the value of each that it depends on. None if it is large and depends on the dims."""
+def dims_of(x: Tensor) -> list[Var]:
+    """Returns the dims that the value of a tensor depends on."""
+    found: set[Var] = set()
+    for stage in toposort([x.stage]):
+        parts: list[Expr | Index] = [*stage.shape, *formulas(stage)]
+        parts += [*stage.subscripts, *(axis.size for axis in stage.axes)] if isinstance(stage, Scatter) else []
+        found.update(var for part in parts for var in part.free if var.is_dim)
+    return sorted(found, key=lambda var: var.name)
+
+
+def evaluated(x: Tensor, inputs: Mapping[str, Array], dims: Mapping[Var, int] | None = None) -> Known | None:
+    """Returns the value of a tensor, given that of each input that it depends on.
+
+    Without `dims`, the result may hold expressions in the dims, and is None if a large tensor depends on them.
+    """
     rounded = x.astype(x.dtype).stage
     arrays: dict[Stage, Array] = {}
     try:
@@ -174,10 +134,10 @@ def evaluated(x: Tensor, inputs: Mapping[str, Array]) -> Known | None:
                 raise _Unknown
             if isinstance(stage, Input | Constant):
                 arrays[stage] = stage.array if isinstance(stage, Constant) else inputs[stage.name]
-            elif uses_dims(stage) or any(arrays[source].dtype == object for source in producers(stage)):
+            elif dims is None and (uses_dims(stage) or any(arrays[read].dtype == object for read in producers(stage))):
                 arrays[stage] = known(_symbolically(stage, arrays), stage.dtype).array
             else:
-                arrays[stage] = np.array(reference.evaluate_stage(stage, arrays, {}))
+                arrays[stage] = np.array(reference.evaluate_stage(stage, arrays, dims or {}))
     except _Unknown:
         return None
     return known(arrays[rounded], x.dtype, x.stage.name)

@@ -1,56 +1,32 @@
 """Reads an ONNX model as the definition of an op."""
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Container, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
 from texpr.dsl import trace
-from texpr.dsl.definition import Definition, Parameter
+from texpr.dsl.definition import Definition
 from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidValue, ParseError, Unsupported
-from texpr.ir import expr as ex
-from texpr.ir import index as ix
-from texpr.ir.masked import refuse_masked
-from texpr.ir.program import TensorType
-from texpr.ir.text import Names, show
 from texpr.onnx import converters, folding, functions
-from texpr.onnx.cases import Answers, Undecided
+from texpr.onnx.cases import Oracle, Undecided
+from texpr.onnx.decisions import Decisions
 from texpr.onnx.distributed import STATE, is_collective
 from texpr.onnx.graphs import Call, Graph, Reader, Reference, check_names, opsets_of
 from texpr.onnx.node import Node, Outputs
-from texpr.onnx.values import Known, Value, as_tensor, element_type, known
+from texpr.onnx.signature import Signature
+from texpr.onnx.sizes import condition_of
+from texpr.onnx.values import Known, Value, as_tensor, known
 from texpr.onnx.wire import Raw
 
 _OLDEST_OPSET = 7
 _DEEPEST = 32  # functions and branches within each other
 # These change nothing in the types that texpr has, or say again what the shapes say.
 _HARMLESS = {"saturate", "round_mode", "stash_type", "kernel_shape", "hidden_size", "seed", "momentum", "sorted"}
-
-
-def _parameters(graph: onnx.GraphProto, weights: Mapping[str, Known]) -> list[Parameter]:
-    inputs = [value for value in graph.input if value.name not in weights]
-    names = Names(dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim)
-    parameters = []
-    for value in inputs:
-        if not value.type.HasField("tensor_type"):
-            raise Unsupported(f"the input {value.name} is not a tensor")
-        declared, shape = value.type.tensor_type, []
-        for axis, dim in enumerate(declared.shape.dim):
-            if dim.HasField("dim_value") and dim.dim_value >= 0:
-                shape.append(ix.index(dim.dim_value))
-            else:
-                anonymous = dim.dim_param in ("", "?", "-1")
-                shape.append(ix.index(ix.dim(names.fresh(f"{value.name}_{axis}") if anonymous else dim.dim_param)))
-        ranked = declared.HasField("shape")
-        parameters.append(
-            Parameter(value.name, TensorType(element_type(declared.elem_type), tuple(shape)) if ranked else None)
-        )
-    return parameters
 
 
 class Importer:
@@ -69,11 +45,8 @@ class Importer:
         calls = [call for graph in (self.graph, *self.functions.values()) for call in graph.all_calls()]
         self.exchanges = any(is_collective(call.op_type, call.attributes) for call in calls)
         self.states = [name for call in self.graph.calls for name in call.inputs[: STATE.get(call.op_type, 0)]]
-        self.parameters = [
-            replace(p, type=replace(p.type, inout=True)) if p.type and p.name in self.states else p
-            for p in _parameters(model.graph, self.graph.weights)
-        ]
-        if len(self.states) != sum(p.name in self.states for p in self.parameters):
+        self.signature = Signature(model.graph, self.graph.weights, self.states)
+        if len(self.states) != sum(p.name in self.states for p in self.signature.parameters()):
             raise Unsupported(f"each KV cache of {origin} must be an input of its own, which is updated in place")
 
     def _refusal(self, call: Call, graph: Graph) -> str | None:
@@ -105,25 +78,30 @@ class Importer:
         if is_needed and not _OLDEST_OPSET <= (opset or 0) <= newest:
             raise Unsupported(f"{self.origin} has opset {opset}, but texpr reads {_OLDEST_OPSET} to {newest}")
 
-    def definition(self, answers: Answers, fixed: Mapping[str, Any]) -> Definition:
-        """`fixed` turns inputs into constants."""
-        constants = {p.name: self._constant(p, fixed[p.name]) for p in self.parameters if p.name in fixed}
-        graph = replace(self.graph, outputs=tuple(dict.fromkeys((*self.graph.outputs, *self.states))))
+    def definition(self, oracle: Oracle | None, fixed: Mapping[str, Any], typed: Container[str] = ()) -> Definition:
+        """`fixed` turns inputs into constants. An initializer that is listed as an input stays one if it is `typed`."""
+        constants = {name: self.signature.constant(name, value) for name, value in fixed.items()}
+        parameters = tuple(p for p in self.signature.parameters(typed) if p.name not in fixed)
+        replaced = {*constants, *(p.name for p in parameters)}
+        graph = replace(
+            self.graph,
+            outputs=tuple(dict.fromkeys((*self.graph.outputs, *self.states))),
+            weights={name: weight for name, weight in self.graph.weights.items() if name not in replaced},
+        )
 
         def build(arguments: dict[str, Any]) -> Any:
             given = {name: value if isinstance(value, Tensor) else known(value) for name, value in arguments.items()}
-            results = tuple(map(as_tensor, _Tracer(self, answers).run(graph, given | constants, _Frame())))
+            decisions = Decisions(oracle)
+            try:
+                results = tuple(map(as_tensor, _Tracer(self, decisions).run(graph, given | constants, _Frame())))
+            except InvalidValue as error:
+                if not decisions.has_assumed:
+                    raise
+                # The model may be meant for the other side, as one that squeezes its batch is meant for a batch of 1.
+                raise Undecided(f"{error}, at the usual sizes; fix the dims with dims= (--dim)") from None
             return results[0] if len(results) == 1 else results
 
-        parameters = tuple(p for p in self.parameters if p.name not in fixed)
         return Definition(self.name, parameters, build, self.origin, graph.outputs)
-
-    def _constant(self, parameter: Parameter, value: Any) -> Known:
-        refuse_masked(value, parameter.name)
-        try:
-            return known(np.array(value, parameter.type.dtype.numpy if parameter.type else None), name=parameter.name)
-        except (ValueError, TypeError, OverflowError) as error:
-            raise InvalidValue(f"cannot fix the input {parameter.name} at {value!r}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -135,8 +113,8 @@ class _Frame:
 
 
 class _Tracer:
-    def __init__(self, importer: Importer, answers: Answers) -> None:
-        self.importer, self.answers = importer, answers
+    def __init__(self, importer: Importer, decisions: Decisions) -> None:
+        self.importer, self.decisions = importer, decisions
 
     def run(self, graph: Graph, outer: Mapping[str, Any], frame: _Frame) -> list[Value]:
         if frame.depth > _DEEPEST:
@@ -173,11 +151,11 @@ class _Tracer:
         }
         attributes = {name: value for name, value in attributes.items() if value is not None}
         opset = graph.opsets.get(call.domain, 1)
-        node = Node(call.op_type, opset, inputs, attributes, call.outputs, self._evaluate)
+        node = Node(call.op_type, opset, inputs, attributes, call.outputs, self.decisions)
         schema = functions.schema_of(call.domain, call.op_type, opset)
         functions.check_attributes(schema, attributes)
         if call.kind == "If":
-            return self.run(node.attribute("then_branch" if self._holds(node) else "else_branch"), values, frame)
+            return self.run(node.attribute("then_branch" if _holds(node) else "else_branch"), values, frame)
         body = self.importer.functions.get((call.domain, call.op_type, call.overload))
         if body is None and (converter := converters.find(call.domain, call.op_type)) is not None:
             made = converter(node)
@@ -191,37 +169,13 @@ class _Tracer:
         arguments = dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs))
         return self.run(body, arguments, _Frame(label, is_standard, body.defaults | attributes, frame.depth))
 
-    def _holds(self, node: Node) -> bool:
-        found = self._evaluate(node.value(0), "condition")
-        if found.array.size != 1:
-            raise ParseError("its condition must be one bool")
-        if not found.is_symbolic:
-            return bool(found.array.item())
-        condition = found.array.item()
-        if condition not in self.answers:
-            hint = "fix those dims with dims= (--dim)"
-            raise Undecided(f"its branch depends on {show(condition)}, so each is compiled apart; {hint}", condition)
-        trace.require(condition if self.answers[condition] else ex.op("not", condition), "it chose that branch")
-        return bool(self.answers[condition])
 
-    def _evaluate(self, value: Value, what: str) -> Known:
-        if isinstance(value, Known):
-            return value
-        inputs = folding.inputs_of(value)
-        for stage in inputs:
-            if len(stage.shape) > 1 or not (folding.is_small(stage.shape) or stage.shape[0].const is None):
-                raise Unsupported(
-                    f"its {what} must follow from constants and shapes, but it depends on an input's data"
-                )
-            if stage.name not in self.answers:
-                raise Undecided(
-                    f"its {what} comes from the input {stage.name}, so each value is compiled apart; "
-                    f'fix one with params={{"{stage.name}": ...}} (--param)',
-                    stage.name,
-                )
-        if (found := folding.evaluated(value, {stage.name: self.answers[stage.name] for stage in inputs})) is None:
-            raise Unsupported(f"its {what} cannot be worked out while the dims are symbolic; fix them with dims=")
-        return found
+def _holds(node: Node) -> bool:
+    """Returns the condition of an If."""
+    conditions = node.expressions(0, "condition")
+    if len(conditions) != 1:
+        raise ParseError("its condition must be one bool")
+    return node.decisions.holds(condition_of(conditions[0], node.decisions, "branch"), "branch")
 
 
 def _branches(call: Call) -> list[Graph]:

@@ -1,6 +1,5 @@
 """Converters for constants, shapes, and operators that move elements to places that no data decides."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,13 @@ from texpr.dsl.tensor import Tensor, define
 from texpr.errors import InvalidValue, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir import limits
+from texpr.ir.dtypes import F64, I64
+from texpr.ir.expr import Const, Expr, Op
 from texpr.ir.index import Index
+from texpr.onnx.decisions import holds_when_large
 from texpr.onnx.node import Node, converts
+from texpr.onnx.sizes import condition_of, sizes_of
 from texpr.onnx.values import as_tensor, element_type, known, known_sizes
 from texpr.ops.movement import padded, pieces, window
 
@@ -50,14 +54,24 @@ def _eye(node: Node) -> Any:
 @converts("Range")
 def _range(node: Node) -> Any:
     start, _, step = (x.reshape(()) for x in node.tensors())
-    if not (stride := node.number(2, "delta")):
+    first, limit, delta = (node.expressions(n, what)[0] for n, what in enumerate(("start", "limit", "delta")))
+    if node.decisions.holds(ex.op("eq", *_widened(delta, ex.const(0, delta.dtype))), "delta", usual=False):
         raise InvalidValue("its delta is 0")
     if start.dtype.is_float:
-        count = ix.index(max(math.ceil((node.number(1, "limit") - node.number(0, "start")) / stride), 0))
+        first, limit, delta = _widened(first, limit, delta)
+        steps = ex.cast(ex.op("ceil", ex.op("div", ex.op("sub", limit, first), delta)), I64)
+        (count,) = sizes_of([ex.op("max", steps, ex.const(0, I64))], node.decisions, "length")
         return define("range", [count], lambda p: start.at([]) + scalar(p[0]) * step.at([]))
-    (first,), (limit,) = node.sizes(0, "start"), node.sizes(1, "limit")
-    count = ix.maximum(-((first - limit) // stride), 0, trace.current().facts)
-    return define("range", [count], lambda p: scalar(first + p[0] * stride).astype(start.dtype))
+    begin, end, stride = sizes_of([first, limit, delta], node.decisions, "length", signed=True)
+    if any(abs(x.const or 0) > limits.ELEMENTS for x in (begin, end, stride)):  # a formula in them could overflow
+        begin, end, stride = (ix.index(node.decisions.value(ex.value_of(x), "length")) for x in (begin, end, stride))
+    sign = 1 if node.decisions.holds(ex.compare("lt", 0, stride), "delta", holds_when_large(stride)) else -1
+    count = ix.maximum(ix.ceildiv((end - begin) * sign, stride * sign), 0, trace.current().facts)
+    return define("range", [count], lambda p: (scalar(begin) + scalar(p[0]) * scalar(stride)).astype(start.dtype))
+
+
+def _widened(*numbers: Expr) -> list[Expr]:
+    return [ex.cast(number, F64 if number.dtype.is_float else I64) for number in numbers]
 
 
 @converts("Identity")
@@ -75,9 +89,22 @@ def _size(node: Node) -> Any:
     return known_sizes(ix.product(node.value(0).dims))
 
 
+def _chosen(node: Node, size: Expr) -> Expr:
+    """Decides a choice between a size and 0 or -1, since those two have meanings of their own in a Reshape."""
+    while isinstance(size, Op) and size.op == "select":
+        condition, yes, no = size.args
+        is_special = [isinstance(arm, Const) and arm.value <= 0 for arm in (yes, no)]
+        if not any(is_special):
+            break
+        holds = node.decisions.holds(condition_of(condition, node.decisions, "shape"), "shape", not is_special[0])
+        size = yes if holds else no
+    return size
+
+
 @converts("Reshape")
 def _reshape(node: Node) -> Any:
-    x, new = node.tensor(0), node.sizes(1, "shape")
+    x = node.tensor(0)
+    new = sizes_of([_chosen(node, size) for size in node.expressions(1, "shape")], node.decisions, "shape")
     if not node.attribute("allowzero", 0):
         if any(size is ix.ZERO for size in new[x.ndim :]):
             raise InvalidValue(f"the shape {shapes.show(new)} copies an axis that {shapes.show(x.dims)} lacks")
@@ -99,7 +126,12 @@ def _unsqueeze(node: Node) -> Any:
 
 @converts("Squeeze")
 def _squeeze(node: Node) -> Any:
-    return ops.squeeze(node.tensor(0), node.axes() or None)
+    x = node.tensor(0)
+
+    def is_one(extent: Index) -> bool:
+        return node.decisions.holds(ex.compare("eq", extent, 1), "rank", usual=trace.proves(1 - extent))
+
+    return ops.squeeze(x, node.axes() or [axis for axis, extent in enumerate(x.dims) if is_one(extent)])
 
 
 @converts("Transpose")
@@ -143,13 +175,10 @@ def _slice(start: Index, end: Index, step: int, extent: Index) -> slice:
             inside = (x.const < 0) == ((step > 0) == is_start)
             return None if inside else (extent if x.const > 0 else 0)
         # Unlike Python, ONNX clamps the start of a backward slice to the first element.
-        if is_start and step < 0 and x.const is not None and x.const < 0:
-            return ix.maximum(extent + x, 0)
-        if not trace.proves(x) and not trace.proves(-x - 1) and step > 0:  # only the run knows which end it counts from
-            return ix.maximum(x + extent * ix.minimum(ix.maximum(-x, 0), 1), 0)
-        return x
+        return ix.maximum(shapes.from_start(x, extent), 0) if is_start and step < 0 and not trace.proves(x) else x
 
-    return slice(bound(start, True), bound(end, False), step)
+    # No axis is longer than this step, and a longer one would overflow in the slice's length.
+    return slice(bound(start, True), bound(end, False), max(min(step, limits.ELEMENTS), -limits.ELEMENTS))
 
 
 @converts("Slice")
@@ -172,7 +201,7 @@ def _slices(node: Node) -> Any:
 @converts("Pad")
 def _pad(node: Node) -> Any:
     x, mode = node.tensor(0), node.attribute("mode", "constant")
-    widths = [*map(ix.index, node.attribute("pads"))] if node.opset < 11 else node.sizes(1, "pads")
+    widths = [*map(ix.index, node.attribute("pads"))] if node.opset < 11 else node.sizes(1, "pads", signed=True)
     axes = shapes.axis_numbers(node.axes(3), x.ndim)
     if len(widths) != 2 * len(axes):
         raise InvalidValue(f"it has {len(widths)} pads for {len(axes)} axes")

@@ -4,13 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
+
 from texpr.dsl import shapes
 from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidType, ParseError, Unsupported
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import Array
+from texpr.ir.expr import Const, Expr
 from texpr.ir.index import Index
-from texpr.onnx.folding import as_size
+from texpr.ir.program import Collective, toposort
+from texpr.onnx import folding
+from texpr.onnx.decisions import Decisions
+from texpr.onnx.sizes import sizes_of
 from texpr.onnx.values import Known, Value, as_tensor
 
 _REQUIRED = object()
@@ -24,7 +31,7 @@ class Node:
     inputs: list[Value | None]
     attributes: dict[str, Any]  # text is str, and a tensor is Known
     outputs: tuple[str, ...]  # "" for one that is left out
-    evaluate: Callable[[Value, str], Known]
+    decisions: Decisions
     read: set[str] = field(default_factory=set)  # the attributes that the converter has looked at
 
     def wants(self, position: int) -> bool:
@@ -58,11 +65,40 @@ class Node:
 
     # Operands that shapes depend on. If one comes from an input of the model, each value gets a compilation.
 
+    def known(self, position: int, what: str) -> Known:
+        """Returns an operand's elements as numbers, or as expressions in the dims."""
+        if isinstance(value := self.value(position), Known):
+            return value
+        inputs = folding.inputs_of(value)
+        for stage in inputs:
+            if len(stage.shape) > 1 or not (folding.is_small(stage.shape) or stage.shape[0].const is None):
+                raise Unsupported(
+                    f"its {what} must follow from constants and shapes, but it depends on an input's data"
+                )
+        if any(isinstance(stage, Collective) for stage in toposort([value.stage])):
+            raise Unsupported(f"its {what} must follow from constants and shapes, but it comes from another rank")
+        arrays = {stage.name: self.decisions.ask(stage.name, what) for stage in inputs}
+        found = folding.evaluated(value, arrays)
+        if found is None:
+            dims = {var: self.decisions.value(ex.value_of(var), what) for var in folding.dims_of(value)}
+            found = folding.evaluated(value, arrays, dims)
+        assert found is not None
+        return found
+
+    def expressions(self, position: int, what: str) -> list[Expr]:
+        found = self.known(position, what)
+        return [item if isinstance(item, Expr) else ex.const(item, found.dtype) for item in found.array.flat]
+
     def array(self, position: int, what: str) -> Array:
-        found = self.evaluate(self.value(position), what)
-        if found.is_symbolic:
-            raise Unsupported(f"its {what} must be constant, but it depends on a dim")
-        return found.array
+        """Returns an operand that must be constant. If it depends on the dims, each value gets a compilation."""
+        found = self.known(position, what)
+        if not found.is_symbolic:
+            return found.array
+        if found.dtype.is_float:
+            items = [e.value if isinstance(e, Const) else self.decisions.ask(e, what) for e in found.array.flat]
+        else:
+            items = [self.decisions.value(ex.value_of(size), what) for size in self.sizes(position, what, signed=True)]
+        return np.array(items, found.dtype.numpy).reshape(found.array.shape)
 
     def integers(self, position: int, what: str) -> list[int]:
         return [int(item) for item in self.array(position, what).flat]
@@ -73,12 +109,12 @@ class Node:
             raise ParseError(f"its {what} must be one number")
         return array.astype(float).item() if array.dtype.kind not in "iub" else array.item()
 
-    def sizes(self, position: int, what: str) -> list[Index]:
-        found = self.evaluate(self.value(position), what)
-        sizes = [as_size(item) if found.is_symbolic else ix.index(int(item)) for item in found.array.flat]
-        if any(size is None for size in sizes):
-            raise Unsupported(f"its {what} is not a polynomial, quotient, min or max of the dims; fix them with dims=")
-        return [size for size in sizes if size is not None]
+    def sizes(self, position: int, what: str, signed: bool = False) -> list[Index]:
+        """Returns an operand's elements as indices. `signed` says that negative ones are nothing unusual."""
+        found = self.known(position, what)
+        if not found.is_symbolic:
+            return [ix.index(int(item)) for item in found.array.flat]
+        return sizes_of(list(found.array.flat), self.decisions, what, signed)
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         if name not in self.attributes and default is _REQUIRED:

@@ -7,10 +7,14 @@ from typing import Any
 from texpr.dsl import shapes
 from texpr.dsl.scalar import apply
 from texpr.dsl.tensor import Tensor, define
-from texpr.errors import InvalidValue, Unsupported
+from texpr.errors import InvalidValue
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.dtypes import F32, I64
+from texpr.ir.expr import Const, Expr
 from texpr.ir.index import Index
 from texpr.onnx.node import Node, converts
+from texpr.onnx.sizes import Ratio, ratio_of, sizes_of
 from texpr.ops import resize
 from texpr.ops.resize import Filter, Scaling, Source
 
@@ -50,11 +54,27 @@ def _keeping_aspect(node: Node, olds: list[Index], news: list[Index]) -> list[Sc
     pick = node.choice("keep_aspect_ratio_policy", "stretch", {"stretch": None, "not_larger": min, "not_smaller": max})
     if pick is None:
         return [Scaling.to(old, new) for old, new in zip(olds, news)]
-    if not all(size.const for size in (*olds, *news)):
-        raise Unsupported("it keeps the aspect ratio, so its sizes must be fixed; use dims=")
-    ratio = pick(Fraction(new.const or 0, old.const or 1) for old, new in zip(olds, news))
+
+    def fixed(size: Index) -> int:
+        return node.decisions.value(ex.value_of(size), "aspect ratio")
+
+    ratio = pick(Fraction(fixed(new), fixed(old) or 1) for old, new in zip(olds, news))
     up, down = ix.index(ratio.numerator), ix.index(ratio.denominator)
     return [Scaling(old, (2 * old * up + down) // (2 * down), up, down) for old in olds]
+
+
+def _scaled(node: Node, old: Index, scale: Expr) -> Scaling:
+    """The new size is the product in f32, rounded down, which may be one less than the scale's ratio gives."""
+    ratio = None if isinstance(scale, Const) else ratio_of(scale, node.decisions, "scale")
+    if ratio is None or not node.decisions.holds(ex.compare("lt", 0, ratio.top), "scale", usual=True):
+        value = scale.value if isinstance(scale, Const) else float(node.decisions.ask(scale, "scale"))
+        scaling, scale = Scaling.by(old, value), ex.const(value, F32)
+        if resize.fraction(value) == value:
+            return scaling
+        ratio = Ratio(scaling.up, scaling.down)
+    product = ex.op("mul", ex.cast(scale, F32), ex.cast(ex.value_of(old), F32))
+    (new,) = sizes_of([ex.cast(product, I64)], node.decisions, "size")
+    return Scaling(old, new, *ratio)
 
 
 def _scalings(node: Node, olds: list[Index]) -> list[Scaling]:
@@ -63,8 +83,11 @@ def _scalings(node: Node, olds: list[Index]) -> list[Scaling]:
         found, count = _keeping_aspect(node, olds, news), len(news)
     else:
         node.attribute("keep_aspect_ratio_policy", None)
-        scales = node.attribute("scales") if node.opset < 9 else node.array(1 + (node.opset > 10), "scales").tolist()
-        found, count = [Scaling.by(old, scale) for old, scale in zip(olds, scales)], len(scales)
+        if node.opset < 9:
+            scales: list[Expr] = [ex.const(scale, F32) for scale in node.attribute("scales")]
+        else:
+            scales = node.expressions(1 + (node.opset > 10), "scales")
+        found, count = [_scaled(node, old, scale) for old, scale in zip(olds, scales)], len(scales)
     if count != len(olds):
         raise InvalidValue(f"it has {count} scales or sizes for {len(olds)} axes")
     return found
