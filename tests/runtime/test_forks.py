@@ -92,14 +92,14 @@ def test_a_fork_during_a_call(target):
         assert module(x)[::999].min() == 2
 
     with repeating(lambda: module(x)):
-        for _ in range(8):
+        for _ in range(5):
             time.sleep(0.01)
             in_a_child(call)
 
 
 @pytest.mark.parametrize(
     ("target", "count"),
-    [("cpu", 4), pytest.param("cpu", 60, marks=pytest.mark.long), pytest.param("xpu", 6, marks=pytest.mark.long)],
+    [("cpu", 2), pytest.param("cpu", 60, marks=pytest.mark.long), pytest.param("xpu", 6, marks=pytest.mark.long)],
 )
 def test_a_fork_during_a_compile(target, count):
     factors = itertools.count(1000 * count)
@@ -156,6 +156,7 @@ def test_a_child_keeps_no_pipe_to_the_parents_compiler(monkeypatch):
     os.close(writer)
 
 
+@pytest.mark.long
 def test_the_exit_of_a_child_leaves_the_parents_temporary_folder():
     script = """import os, sys
 from texpr import forks

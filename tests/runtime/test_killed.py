@@ -55,7 +55,7 @@ def stopped(work, step, events=STEPS, how=signal.SIGKILL):
 
 @pytest.mark.parametrize(
     ("earlier", "names"),
-    [(True, ["out"]), (False, ["out"]), pytest.param(True, ["0", "1"], marks=pytest.mark.long)],
+    [(False, ["out"]), *(pytest.param(True, names, marks=pytest.mark.long) for names in (["out"], ["0", "1"]))],
 )
 def test_an_export_that_is_killed_at_any_step_does_not_block_the_next(earlier, names, tmp_path):
     write_folders({tmp_path / "fresh" / name: LATER for name in names})

@@ -63,9 +63,8 @@ def test_a_c_program_links_with_any_name(name, tmp_path):
     tx.compile(doubling(name)).export(tmp_path)
     assert "PASSED" in make(tmp_path, "all", "check").stdout
     chosen = export_name(name)
-    text = (
-        f'#include <math.h>\n#include "{chosen}.h"\nint main(int n, char** a) {{ return *{chosen}_error() + cos(n); }}'
-    )
+    text = f'#include <math.h>\n#include "{chosen}.h"\n'
+    text += f"int main(int count, char** words) {{ return *{chosen}_error() || cos(count - 1) != 1; }}"
     link = [f"-I{tmp_path}", f"-L{tmp_path}/build", f"-l{chosen}", "-lm", f"-Wl,-rpath,{tmp_path}/build"]
     subprocess.run(["gcc", "-xc", "-", *link, "-o", tmp_path / "app"], input=text, text=True, check=True)
     subprocess.run([tmp_path / "app"], check=True)

@@ -206,7 +206,8 @@ class Module:
         prepared = self._prepared.get(shapes) or self._prepare(shapes)
         if not is_converted:
             self._remember(forms, prepared)
-        if is_converted or out:
+        gives_tensors = is_converted and any(map(tensors.is_tensor, values))
+        if gives_tensors or (out and {*map(type, out.values())} != {np.ndarray}):
             self._check_gradient(values, out)
         if written:
             self._copy_overlapped(arrays, written)
@@ -217,7 +218,7 @@ class Module:
         fault = prepared.run(list(map(readable, arrays)) if prepared.stand_ins else arrays)
         if fault and check:
             raise self._runner.fault(fault, prepared.dims)
-        results, gives_tensors = [], is_converted and any(map(tensors.is_tensor, values))
+        results = []
         for key, result in zip(self._program.outputs, map(arrays.__getitem__, self._places)):
             if key not in given:
                 results.append(tensors.as_tensor(result) if gives_tensors else result)
