@@ -1,8 +1,16 @@
-"""Small networks with random weights: for each a module, its input shapes at some size, and their symbolic axes."""
+"""Networks, most of them small and with random weights.
+
+Each has a module, its input shapes at some size, and their symbolic axes.
+"""
+
+import re
 
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
+
+from benchmarks.zoo import first_output
 
 
 def conv(inputs, outputs, size, stride=1, groups=1, activation=nn.ReLU):
@@ -120,6 +128,74 @@ class RoformerLayer(nn.Module):
         return self.second(x + self.ffn(x))
 
 
+class Cropped(nn.Module):
+    """Preprocessing as it is written inside models: a centre crop, padding to a multiple, and a scaled size."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = conv(3, 8, 3), nn.Sequential(conv(8, 8, 4, 4), head(8))
+
+    def forward(self, x):
+        height, width = x.shape[2:]
+        x = functional.interpolate(x, scale_factor=1.5, mode="bilinear", recompute_scale_factor=True)
+        x = self.first(functional.pad(x, (0, -width % 4, 0, -height % 4)))
+        top, left = (x.shape[2] - 16) // 2, (x.shape[3] - 16) // 2
+        return self.second(x[:, :, top : top + 16, left : left + 16])
+
+
+def wav2vec2():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"conv_dim": (16,) * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 2}
+    return first_output(transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes)), "input_values")
+
+
+def detr():
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[16, 16, 32, 32], depths=[1] * 4, out_features=["stage4"]
+    )
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    # With the usual small weights, the result would hardly depend on the image.
+    config = transformers.DetrConfig(backbone_config=backbone, d_model=32, num_queries=10, init_std=0.2, **sizes)
+    return first_output(transformers.DetrForObjectDetection(config), "pixel_values")
+
+
+def pretrained_wav2vec2():
+    return first_output(transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h"), "input_values")
+
+
+_DETR_NAMES = {
+    r"conv_encoder\.": "",
+    r"model\.conv1": "model.embedder.embedder.convolution",
+    r"model\.bn1": "model.embedder.embedder.normalization",
+    r"\.layer(\d)\.": lambda found: f".encoder.stages.{int(found[1]) - 1}.layers.",
+    r"\.conv(\d)": lambda found: f".layer.{int(found[1]) - 1}.convolution",
+    r"\.bn(\d)": lambda found: f".layer.{int(found[1]) - 1}.normalization",
+    r"downsample\.0": "shortcut.convolution",
+    r"downsample\.1": "shortcut.normalization",
+    r"out_proj": "o_proj",
+    r"\.fc": ".mlp.fc",
+}
+
+
+def pretrained_detr():
+    """The checkpoint's backbone is timm's, which needs torchvision. Its weights go into transformers' own ResNet."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    weights = load_file(hf_hub_download("facebook/detr-resnet-50", "model.safetensors"))
+    for old, new in _DETR_NAMES.items():
+        weights = {re.sub(old, new, name): weight for name, weight in weights.items()}
+    config = transformers.DetrConfig(backbone_config=transformers.ResNetConfig(out_features=["stage4"]), num_labels=91)
+    model = transformers.DetrForObjectDetection(config)
+    model.load_state_dict({name: weight for name, weight in weights.items() if "num_batches" not in name})
+    return first_output(model, "pixel_values")
+
+
+def _sound(batch, size):
+    return {"x": (batch, 125 * size)}
+
+
 def _image(batch, size):
     return {"x": (batch, 3, size, size + 5)}
 
@@ -127,6 +203,9 @@ def _image(batch, size):
 _IMAGE_AXES, _TOKEN_AXES = {"x": {0: "batch", 2: "height", 3: "width"}}, {"x": {0: "batch", 1: "length"}}
 NETWORKS = {
     **{make.__name__: (make, _image, _IMAGE_AXES) for make in (densenet, inception, efficientnet)},
+    **{make.__name__: (make, _image, _IMAGE_AXES) for make in (detr, pretrained_detr)},
+    **{make.__name__: (make, _sound, _TOKEN_AXES) for make in (wav2vec2, pretrained_wav2vec2)},
+    "cropped": (Cropped, _image, _IMAGE_AXES),
     "dit": (
         DiTBlock,
         lambda b, n: {"x": (b, n, WIDTH), "condition": (b, WIDTH)},

@@ -64,7 +64,7 @@ def test_the_paddle_detector():
         module(normal(1, 3, 32, 40))
 
 
-def exported(name, folder, dynamo=False, half=False):
+def exported(name, folder, dynamo=False, half=False, size=32):
     """The file, and a function from a batch and a size to inputs."""
     import torch
 
@@ -75,7 +75,7 @@ def exported(name, folder, dynamo=False, half=False):
     def feed(*sizes):
         return {key: normal(*shape, dtype=np.float16 if half else np.float32) for key, shape in shapes(*sizes).items()}
 
-    inputs = {key: torch.from_numpy(array) for key, array in feed(2, 32).items()}
+    inputs = {key: torch.from_numpy(array) for key, array in feed(2, size).items()}
     return zoo.export(made(name).half() if half else made(name), inputs, axes, folder / f"{half}.onnx", dynamo), feed
 
 
@@ -85,6 +85,22 @@ def exported(name, folder, dynamo=False, half=False):
 def test_a_small_network(name, dynamo, tmp_path):
     path, feed = exported(name, tmp_path, dynamo)
     assert_matches(tx.compile(path), path, [feed(1, 17), feed(3, 40), feed(2, 75)])
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("name", ["wav2vec2", "detr", "cropped"])
+def test_a_network_that_computes_its_sizes(name, dynamo, tmp_path):
+    path, feed = exported(name, tmp_path, dynamo, size=96)
+    tx.compile(path).save(saved := tmp_path / "model.txm")  # which holds one program, and cannot compile another
+    assert_matches(tx.compile(saved), path, [feed(1, 17), feed(3, 40), feed(2, 131)])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("name", ["pretrained_wav2vec2", "pretrained_detr"])
+def test_a_checkpoint_that_computes_its_sizes(name, dynamo, tmp_path):
+    path, feed = exported(name, tmp_path, dynamo, size=96)
+    assert_matches(tx.compile(path), path, [feed(1, 480), feed(2, 131)])
 
 
 @pytest.mark.sampled
