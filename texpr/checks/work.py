@@ -15,6 +15,7 @@ from texpr.ir.program import Compute, Program, Scatter, formulas, uses_dims
 _ELEMENT = 8  # to store and compare one
 _MULTIPLY_ADD = 1 / 2  # in a product of matrices
 _TILE = 32  # a simulator computes whole tiles of a product, however little of them is used
+_START = 1 << 17  # to start the threads of one product in a batch, which outweighs a tiny one
 
 Extent = Callable[[Index], float]
 
@@ -29,7 +30,7 @@ def _of_product(total: Reduce, extent: Extent) -> float | None:
         return None
     rows, columns, terms = (math.prod(extent(var.size) for var in side) for side in (a - b, b - a, total.axes))
     padded = math.prod(math.ceil(size / _TILE) * _TILE for size in (rows, columns, terms))
-    return _MULTIPLY_ADD * padded / max(rows * columns, 1)
+    return (_START + _MULTIPLY_ADD * padded) / max(rows * columns, 1)
 
 
 def _of_formula(root: Expr, extent: Extent) -> float:
