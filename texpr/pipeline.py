@@ -8,6 +8,7 @@ from texpr.graph.inline import fold_constants, inline
 from texpr.graph.integers import fold_quantisation
 from texpr.graph.layout import choose_layouts
 from texpr.graph.narrow import store_operands_narrow
+from texpr.graph.narrow_state import keep_state_narrow
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
 from texpr.graph.precision import lower_precision
 from texpr.graph.reciprocals import multiply_by_reciprocals
@@ -34,6 +35,7 @@ _SPARE_BYTES = 16 << 20
 
 
 def optimise(program: Program, machine: Machine) -> Graph:
+    program = keep_state_narrow(program)
     program = simplify(program)
     if machine.contracts(I32):
         program = fold_quantisation(program, next(((d.a, d.b) for d in machine.matrix.dots if d.a.size == 1), None))

@@ -195,6 +195,7 @@ class Kernel:
     notes: tuple[str, ...]  # the formulas and the plan, for whoever reads the generated code
     facts: Facts = ()  # what holds wherever its variables have values
     registers: tuple[Accumulator, ...] = ()  # sums that take no local memory
+    exact: bool = False  # whether its divisions must be correctly rounded
 
     def layout(self) -> tuple[dict[Buffer, Index], Index]:
         """The byte offset of each local buffer, and their total size."""

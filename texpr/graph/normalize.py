@@ -1,12 +1,16 @@
 """Passes that bring every way of writing a formula to one form, before anything is fused."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
+
+from texpr.graph.jumps import already_rounded, feeding_jumps, is_rounded
 from texpr.graph.narrow import must_stay_wide
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F16
-from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
+from texpr.ir.dtypes import BOOL, F16
+from texpr.ir.expr import Const, Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Call, Facts, Index, IndexLike, Var
 from texpr.ir.program import (
     Compute,
@@ -84,7 +88,10 @@ def simplify(program: Program) -> Program:
         if isinstance(result, Scan) and result.shape[result.axis] is ix.ONE:
             result = copy_of(result.source, result.name)
         if isinstance(result, Constant):
-            return Constant(names.fresh(stage.name), result.dtype, result.shape, result.array)
+            array = result.array
+            if result.dtype is BOOL and array.view(np.uint8).max(initial=0) > 1:  # any byte but 0 is true
+                array = array.view(np.uint8).astype(bool)
+            return Constant(names.fresh(stage.name), result.dtype, result.shape, array)
         if not isinstance(result, Input):
             result.name = names.fresh(outputs.get(stage, stage.name))
         return result
@@ -155,7 +162,12 @@ def hoist_reductions(program: Program) -> Program:
 
 
 def extract_factors(program: Program) -> Program:
-    """Moves a scale or a divisor that does not vary along a contraction out of its sum."""
+    """Moves a scale or a divisor that does not vary along a contraction out of its sum.
+
+    That changes the rounding, so before a jump it is done only where the remaining terms are not exact anyway.
+    """
+    exact = feeding_jumps(program)
+    rounded = already_rounded(program) if exact else set()
     readers = program.consumers()
     only_read_once = {stage for stage, users in readers.items() if len(users) == 1} - {*program.outputs.values()}
     replaced: set[Stage] = set()
@@ -165,13 +177,17 @@ def extract_factors(program: Program) -> Program:
         if stage in only_read_once:
             replaced.add(result)
         if isinstance(result, Compute) and isinstance(result.body, Reduce) and result.dtype.is_float:
-            return compute(result.name, result.axes, _factored(result.body, replaced))
+            body = _factored(result.body, replaced, rounded if stage in exact else None)
+            result = compute(result.name, result.axes, body)
+        if stage in rounded:
+            rounded.add(result)
         return result
 
     return transform(program, rebuild)
 
 
-def _factored(total: Reduce, private: set[Stage]) -> Expr:
+def _factored(total: Reduce, private: set[Stage], rounded: set[Stage] | None) -> Expr:
+    """For a sum that reaches a jump, `rounded` holds the stages that are not exact anyway."""
     summed = set(total.axes)
     if total.combine != "sum" or not all(axis.size.is_size for axis in total.axes):
         return total
@@ -199,6 +215,9 @@ def _factored(total: Reduce, private: set[Stage]) -> Expr:
     # Only a contraction gains, and only there is the order of the products left open.
     if pending or not outside or len({factor.free for factor in inside}) < 2:
         return total
+    if rounded is not None and not any(is_rounded(factor, rounded) for factor in inside):
+        if not all(isinstance(factor, Const) and abs(math.frexp(factor.value)[0]) == 0.5 for _, factor in outside):
+            return total
     # An engine may round the operands that remain, and without their scale they could overflow.
     sources = [f.stage.body if isinstance(f, Load) and isinstance(f.stage, Compute) else f for f in inside]
     if total.narrow is F16 and (len(inside) > 2 or any(map(must_stay_wide, sources))):

@@ -2,18 +2,21 @@
 
 from dataclasses import dataclass, replace
 
+from texpr.forks import cached_property
+from texpr.graph.jumps import feeding_jumps
+from texpr.graph.state import has_checks, only_writing, order_updates, updates_of
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Check, Expr, Stage
-from texpr.ir.index import Var
+from texpr.ir.dtypes import BOOL, U8, DType
+from texpr.ir.expr import Expr, Op, Stage
 from texpr.ir.program import (
+    Collective,
     Compute,
     Constant,
     Input,
     Program,
     Scatter,
     StageRewriter,
-    compute,
     copy_of,
     formulas,
     transform,
@@ -27,6 +30,7 @@ class Graph:
     program: Program
     homes: dict[Stage, Stage]  # stages that are written over another's memory
     write_backs: list[Compute]  # copies into state, to run after all else
+    waits: dict[Stage, list[Stage]]  # for an update of state: what must run before it, besides its producers
     can_fault: bool
     fused: dict[str, list[str]]  # by stage name: the stages that were inlined into it
 
@@ -36,35 +40,28 @@ class Graph:
     def writes_state(self, stage: Stage) -> bool:
         return isinstance(self.home(stage), Input)
 
+    def element_type(self, home: Stage) -> DType:
+        """Returns the type of a stage's memory. Bools from a caller or another rank are bytes, true unless 0."""
+        return U8 if home in self._foreign_bools else home.dtype
+
+    @cached_property
+    def _foreign_bools(self) -> set[Stage]:
+        stages = (*self.program.inputs, *self.program.stages)
+        return {self.home(stage) for stage in stages if isinstance(stage, Input | Collective) and stage.dtype is BOOL}
+
+    def must_be_exact(self, stage: Stage) -> bool:
+        """Returns whether arithmetic in a stage reaches a jump, so that a target may not approximate a division."""
+        return any(isinstance(node, Op) and node in self._feeding_jumps for e in formulas(stage) for node in ex.walk(e))
+
+    @cached_property
+    def _feeding_jumps(self) -> set[Stage | Expr]:
+        return feeding_jumps(self.program)
+
     @property
     def results(self) -> dict[str, Stage]:
         """The outputs that need memory of their own."""
         states = {stage.name for stage in self.program.inputs if stage.inout}
         return {name: stage for name, stage in self.program.outputs.items() if name not in states}
-
-
-def _checks(stage: Stage) -> bool:
-    return any(ex.contains(formula, Check) for formula in formulas(stage))
-
-
-def _stored(e: Expr, axes: tuple[Var, ...], name: str) -> Expr:
-    used = [axis for axis in axes if axis in e.free]
-    fresh = [Var(axis.name, axis.size) for axis in used]
-    body = ex.substitute(e, dict(zip(used, fresh)))
-    nonempty = ex.compare("lt", 0, ix.product(axis.size for axis in axes if axis not in used))
-    return ex.load(compute(name, fresh, ex.op("branch", nonempty, body, ex.const(0, e.dtype))), used)
-
-
-def _checked_first(scatter: Scatter) -> Scatter:
-    """Moves the checks into stages of their own, so that a bad index leaves the state as it was."""
-    at = tuple(
-        ex.index_of(_stored(ex.value_of(x), scatter.axes, f"{scatter.name}.index{axis}")) if x.data else x
-        for axis, x in enumerate(scatter.subscripts)
-    )
-    value = scatter.value
-    if ex.contains(value, Check):
-        value = _stored(value, scatter.axes, f"{scatter.name}.value")
-    return replace(scatter, subscripts=at, value=value)
 
 
 def _base(stage: Stage) -> Stage:
@@ -74,37 +71,11 @@ def _base(stage: Stage) -> Stage:
     return stage
 
 
-def _prepare(program: Program) -> Program:
-    """Adds copies, so that each scatter may overwrite its target and each output is a stage of its own."""
-    readers, outputs = program.consumers(), set(program.outputs.values())
-
-    def owns_target(scatter: Scatter) -> bool:
-        rereads = any(read.stage is scatter.target for e in formulas(scatter) for read in ex.loads(e))
-        return readers[scatter.target] == [scatter] and scatter.target not in outputs and not rereads
-
-    updates: set[Stage] = set()
-    for state in program.inputs:
-        chain, stage = [], program.outputs[state.name] if state.inout else None
-        while isinstance(stage, Scatter) and owns_target(stage):
-            chain.append(stage)
-            stage = stage.target
-        if stage is state:
-            updates.update(chain)
-
-    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
-        result = StageRewriter(new).stage(stage)
-        if not isinstance(stage, Scatter) or not isinstance(result, Scatter):
-            return result
-        if stage in updates:
-            return _checked_first(result)
-        if isinstance(stage.target, Input | Constant) or not owns_target(stage):
-            return replace(result, target=copy_of(result.target, f"{stage.name}.copy"))
-        return result
-
-    program = transform(program, rebuild)
+def _distinct_outputs(program: Program) -> Program:
+    """Adds copies, so that each output is a stage of its own that no update of state overwrites."""
     states = {stage.name: stage for stage in program.inputs if stage.inout}
     distinct: dict[str, Stage] = {}
-    taken: set[Stage] = set()
+    taken = {update.target for update in updates_of(program)}
     # Where outputs share a stage, the state that it updates in place has the first claim.
     claims = {
         name: (_base(stage) is not states.get(name), name not in states) for name, stage in program.outputs.items()
@@ -116,9 +87,30 @@ def _prepare(program: Program) -> Program:
     return replace(program, outputs={name: distinct[name] for name in program.outputs})
 
 
+def _owned_targets(program: Program) -> Program:
+    """Adds copies, so that each scatter may overwrite its target. An update of state needs none."""
+    readers, outputs, updates = program.consumers(), set(program.outputs.values()), set(updates_of(program))
+
+    def owns_target(scatter: Scatter) -> bool:
+        rereads = any(read.stage is scatter.target for e in formulas(scatter) for read in ex.loads(e))
+        return readers[scatter.target] == [scatter] and scatter.target not in outputs and not rereads
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        result = StageRewriter(new).stage(stage)
+        if not isinstance(stage, Scatter) or not isinstance(result, Scatter):
+            return result
+        if stage in updates:
+            return only_writing(result)
+        if isinstance(stage.target, Input | Constant) or not owns_target(stage):
+            return replace(result, target=copy_of(result.target, f"{stage.name}.copy"))
+        return result
+
+    return transform(program, rebuild)
+
+
 def assign_storage(program: Program, fused: dict[str, list[str]]) -> Graph:
-    program = _prepare(program)
-    graph = Graph(program, {}, [], any(map(_checks, program.stages)), fused)
+    program, waits = order_updates(_owned_targets(_distinct_outputs(program)))
+    graph = Graph(program, {}, [], waits, any(map(has_checks, program.stages)), fused)
     readers = program.consumers()
     for state in program.inputs:
         if not state.inout or (new := program.outputs[state.name]) is state:

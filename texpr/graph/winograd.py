@@ -1,6 +1,7 @@
 """Winograd's F(4, 3): four neighbouring sums over a window of three weights take six products, not twelve.
 
 It is applied along one axis. Along two it would save more products, but the transformed data would leave the cache.
+The transforms round even where the sum as written is exact, so a sum that reaches a jump is left as it is.
 """
 
 import math
@@ -8,12 +9,13 @@ import math
 import numpy as np
 
 from texpr.graph.axes import estimate, points
+from texpr.graph.jumps import feeding_jumps
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import F32
 from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import IndexLike, Var
-from texpr.ir.program import Compute, Constant, Program, StageRewriter, compute, constant, rebound, transform
+from texpr.ir.program import Compute, Constant, Program, StageRewriter, compute, constant, formulas, rebound, transform
 
 _RESULTS, _TAPS = 4, 3
 _PRODUCTS = _RESULTS + _TAPS - 1
@@ -94,17 +96,18 @@ def _rewritten(stage: Compute, total: Reduce, matrices: list[Constant]) -> Expr 
 
 
 def use_winograd(program: Program) -> Program:
-    matrices = _matrices()
+    windows = (node for stage in program.stages if isinstance(stage, Compute) for node in ex.walk(stage.body))
+    if not any(isinstance(n, Reduce) and any(axis.size.const == _TAPS for axis in n.axes) for n in windows):
+        return program
+    matrices, exact = _matrices(), feeding_jumps(program)
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
         result = StageRewriter(new).stage(stage)
-        if not isinstance(result, Compute):
+        if not isinstance(result, Compute) or any(not exact.isdisjoint(ex.reductions(e)) for e in formulas(stage)):
             return result
         totals = ex.reductions(result.body)
         if len(totals) != 1 or (cheaper := _rewritten(result, totals[0], matrices)) is None:
             return result
         return compute(result.name, result.axes, ex.replace(result.body, {totals[0]: cheaper}))
 
-    windows = (node for stage in program.stages if isinstance(stage, Compute) for node in ex.walk(stage.body))
-    has_taps = any(isinstance(n, Reduce) and any(axis.size.const == _TAPS for axis in n.axes) for n in windows)
-    return transform(program, rebuild) if has_taps else program
+    return transform(program, rebuild)

@@ -34,14 +34,18 @@ def precise_log(x: Tensor) -> Any:
     source = total.body.stage if isinstance(total.body, Load) else None
     if not isinstance(source, Compute) or not isinstance(source.body, ex.Op) or source.body.op != "exp":
         return fn.log(x)
-    is_one = ex.op("eq", total.body, ex.const(1, total.dtype))
+    # The parts are continuous in the terms. A comparison would be a jump, and keep Winograd from all that precedes it.
+    zero, one = ex.const(0, total.dtype), ex.const(1, total.dtype)
+    high = ex.op("min", ex.op("max", ex.op("sub", ex.op("add", total.body, total.body), one), zero), one)
 
     def part(term: Expr) -> Tensor:
-        whole = compute(stage.name, stage.axes, ex.reduce("sum", total.axes, term))
-        return Tensor(StageRewriter({}).stage(whole), x.dtype)
+        summed = compute(stage.name, stage.axes, ex.reduce("sum", total.axes, term))
+        return Tensor(StageRewriter({}).stage(summed), x.dtype)
 
-    ones, rest = part(ex.cast(is_one, total.dtype)), part(ex.op("select", is_one, ex.const(0, total.dtype), total.body))
-    return fn.where(ones > 0, fn.log1p(ones - 1 + rest), fn.log(rest))
+    ones, rest = part(high), part(ex.op("sub", total.body, high))
+    whole = ones + rest
+    lost = (ones - whole + rest) / whole
+    return fn.log(whole) + fn.where(fn.isfinite(lost), lost, 0)
 
 
 @op

@@ -1,5 +1,6 @@
 """Groups nodes into kernels: consumers that work on the same rows, and siblings that share an operand."""
 
+import graphlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -132,13 +133,27 @@ def matching(axes: list[Var], theirs: Load, ours: Load, node: Node) -> list[Var 
     return [match if (match := found.get(axis)) is not None and match.size is axis.size else None for axis in axes]
 
 
+def _depths(graph: Graph, sources: dict[Stage, list[Stage]], formed: list[Group]) -> dict[Stage, int]:
+    """Returns the length of the longest chain of stages that must run before each stage."""
+    last = {node.stage: list(group.shared)[-1].stage for group in formed for node in group.shared}
+    before = {stage: own + [last.get(s, s) for s in graph.waits.get(stage, ())] for stage, own in sources.items()}
+    depth: dict[Stage, int] = {}
+    for stage in graphlib.TopologicalSorter(before).static_order():
+        depth[stage] = max((depth[source] + 1 for source in before[stage]), default=0)
+    return depth
+
+
 def fuse(graph: Graph, machine: Machine, formed: Iterable[Group] = ()) -> list[Group]:
     """Of each group that is `formed` already, other stages read only the last node."""
-    group_of = {node.stage: group for group in formed for node in group.shared}
-    depth: dict[Stage, int] = {}
+    formed = list(formed)
     sources = {stage: producers(stage) for stage in graph.program.stages}
-    for stage in graph.program.stages:
-        depth[stage] = max((depth[source] + 1 for source in sources[stage]), default=0)
+    try:
+        depth = _depths(graph, sources, formed)
+    except graphlib.CycleError:  # an update of state must run in the middle of a group
+        awaited = {stage for stages in graph.waits.values() for stage in stages}
+        formed = [group for group in formed if awaited.isdisjoint(node.stage for node in group.shared)]
+        depth = _depths(graph, sources, formed)
+    group_of = {node.stage: group for group in formed for node in group.shared}
     fuser = _Fuser(graph, machine)
     # In order of depth, siblings are neighbours and all of a node's operands are ready early.
     for stage in sorted(graph.program.stages, key=depth.__getitem__):

@@ -143,14 +143,15 @@ def host_program(schedule: Schedule, pooled: bool, reuse: bool = True) -> Host:
 
     arena = buffer("arena", U8, offsets[-1], local=False)
     buffers = {
-        stage: buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False) for stage in (*given, *weights)
+        stage: buffer(stage.name, graph.element_type(stage), ix.product(stage.shape), local=False)
+        for stage in (*given, *weights, *slots)
     }
-    parameters: tuple[Buffer | Var, ...] = (*program.dims, WORKERS, *buffers.values(), arena, FAULT)
+    outside = (buffers[stage] for stage in dict.fromkeys((*given, *weights)))
+    parameters: tuple[Buffer | Var, ...] = (*program.dims, WORKERS, *outside, arena, FAULT)
     parameters += (COMMUNICATOR,) if program.collective else ()
     builder = Builder()
     builder.body += [loop.Let(let.var, let.value) for let in sizes]
     for stage, slot in slots.items():
-        buffers[stage] = buffer(stage.name, stage.dtype, ix.product(stage.shape), local=False)
         builder.emit(loop.Place(buffers[stage], arena, offsets[slot]))
     buffers[FAULT] = FAULT
     for step, (variant, flag) in ((step, pair) for step, choice in zip(schedule.steps, choices) for pair in choice):

@@ -56,6 +56,7 @@ class Nest:
     online: bool = False
     name: str = ""  # that of its kernel, once it is planned
     regime: int = 0  # which of its engine's blocks it is for
+    exact: bool = False  # whether its divisions must be correctly rounded
 
     def engine(self, node: Node, machine: Machine) -> Engine:
         total = self.contractions[node].total
@@ -92,7 +93,7 @@ class Nest:
     def key(self) -> str:
         """Equal for nests that differ only in names, which one kernel can serve."""
         text = _Anonymous()
-        parts = [*map(text.bind, self.shared), f"{self.guarded} {self.online} {self.regime}"]
+        parts = [*map(text.bind, self.shared), f"{self.guarded} {self.online} {self.regime} {self.exact}"]
         for node in self.nodes:
             parts += [*map(text.bind, (*node.axes, *node.ordered)), f"{node.scan} {len(node.ordered)}"]
             parts += [text.formula(node.out), text.formula(node.value), str(node in self.packed)]
@@ -147,9 +148,11 @@ def _remaining(axes: Sequence[Var], values: dict[Var, IndexLike]) -> tuple[Var, 
 
 
 def _rewritten(node: Node, rewrite: Callable[[Expr], Expr], **changes: Any) -> Node:
+    """Where the rewrite reads the output through a cast, the value is written through the inverse cast."""
     out = rewrite(node.out)
+    out = out.args[0] if isinstance(out, Op) else out
     assert isinstance(out, Load)
-    return replace(node, out=out, value=rewrite(node.value), **changes)
+    return replace(node, out=out, value=ex.cast(rewrite(node.value), out.dtype), **changes)
 
 
 def _substituted(node: Node, values: dict[Var, IndexLike]) -> Node:
@@ -174,7 +177,7 @@ class _Flattener(ex.Rewriter):
             offset = ix.flat(
                 (self.index(node.subscripts[n]) for n in positions), (node.stage.shape[n] for n in positions)
             )
-            return target.at(ix.recombine(offset))
+            return ex.cast(target.at(ix.recombine(offset)), node.dtype)
         result = super().visit(node)
         if isinstance(result, Reduce) and (merged := _merges(result.axes, [result.body])):
             body = ex.substitute(result.body, merged)
@@ -211,7 +214,8 @@ class Nester:
         members = {node.stage: node for node in group.shared}
         shared = tuple(next(iter(group.shared.values())))
         guarded = self.graph.can_fault and any(map(self.graph.writes_state, members))
-        nest = Nest(shared, [], {}, guarded=guarded, facts=self.facts, online=group.online)
+        exact = any(map(self.graph.must_be_exact, members))
+        nest = Nest(shared, [], {}, guarded=guarded, facts=self.facts, online=group.online, exact=exact)
         places: dict[Stage, tuple[Buffer, list[int]]] = {}
         names = Names()
 
@@ -223,8 +227,8 @@ class Nester:
                 if local:
                     node = members[stage]
                     positions = [p for p in positions if node.out.subscripts[p].var not in group.shared[node]]
-                size = ix.product(stage.shape[position] for position in positions)
-                places[home] = buffer(names.fresh(home.name), home.dtype, size, local=local), positions
+                size, dtype = ix.product(stage.shape[n] for n in positions), self.graph.element_type(home)
+                places[home] = buffer(names.fresh(home.name), dtype, size, local=local), positions
                 nest.arguments[places[home][0]] = home
             return places[home]
 

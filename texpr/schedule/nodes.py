@@ -8,7 +8,7 @@ from texpr.codegen.tile import Buffer
 from texpr.graph.axes import points, split_axes
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F32
+from texpr.ir.dtypes import BOOL, F32
 from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Call, Index, Var
 from texpr.ir.primitives import COMBINERS
@@ -74,6 +74,12 @@ def _most(axis: Var) -> Index:
     return axis.size if axis.size.is_size else ix.index(_LIKELY_TERMS)
 
 
+def _combined(combine: str, old: Expr, value: Expr) -> Expr:
+    if old.dtype is BOOL:
+        return ex.op("or" if combine == "max" else "and", old, value)
+    return ex.cast(ex.op(COMBINERS[combine], *(ex.cast(x, old.dtype.computed) for x in (old, value))), old.dtype)
+
+
 def node_of(stage: Stage) -> Node:
     if isinstance(stage, Scan):
         axes = axes_for(stage.shape)
@@ -81,7 +87,7 @@ def node_of(stage: Stage) -> Node:
         return Node(others, ex.load(stage, axes), ex.load(stage.source, axes), (axes[stage.axis],), stage.combine)
     if isinstance(stage, Scatter):
         out = ex.load(stage, stage.subscripts)
-        value = stage.value if stage.combine is None else ex.op(COMBINERS[stage.combine], out, stage.value)
+        value = stage.value if stage.combine is None else _combined(stage.combine, out, stage.value)
         # Points that differ in an axis that is a subscript by itself never meet.
         apart = {x.var for x in stage.subscripts}
         axes = tuple(axis for axis in stage.axes if axis in apart)

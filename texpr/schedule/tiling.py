@@ -174,6 +174,7 @@ class _Tiler:
             notes,
             tuple(builder.facts),
             tuple(builder.registers),
+            nest.exact,
         )
         if nest.guarded or kernel.checks():
             kernel.parameters += (FAULT,)

@@ -341,6 +341,8 @@ class BangUnit(VectorUnit):
             return self._from_i64(node) if name == "cast" else self._compared_as_i64(node)
         if not self.handles(dtype):
             raise _NoIntrinsic(f"no vector instruction computes in {dtype}")
+        if name == "cast" and dtype is U8 and node.dtype is BOOL and isinstance(node.args[0], Load):
+            return self._wrapped(self._converted(self._stored(node.args[0]), F32), BOOL)  # one call for a mask
         args = [self._lanes(arg) for arg in node.args]
         if dtype is BOOL and name != "cast":
             common = next((arg.dtype for arg in args if self._varies(arg)), F32)
@@ -373,7 +375,7 @@ class BangUnit(VectorUnit):
             best = self._binary(f"{name}equal", a, b)  # which keeps a NaN of the first operand only
             is_number = isinstance(b, Const) and b.value == b.value
             return best if is_number else self._binary("add", best, self._nan_or_zero(b))
-        if name == "div" and a is ex.const(1, F32):
+        if name == "div" and a is ex.const(1, F32) and not self.stager.builder.nest.exact:
             return self._call("__bang_recip", b)
         if name == "copysign":
             size, sign = (_bits(self._spread(side, axes), I32) for side in args)

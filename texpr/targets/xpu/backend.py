@@ -3,7 +3,6 @@
 from texpr import forks
 from texpr.codegen.loop import Function
 from texpr.codegen.tile import Kernel
-from texpr.graph.reciprocals import feeding_jumps
 from texpr.schedule.host import host_program
 from texpr.schedule.scheduler import Schedule
 from texpr.targets.device import DeviceBackend
@@ -17,11 +16,8 @@ from texpr.targets.xpu.source import print_source
 class XpuBackend(DeviceBackend):
     def __init__(self, schedule: Schedule, chip: Chip, simulate: bool, reuse_memory: bool = True) -> None:
         host = host_program(schedule, pooled=False, reuse=reuse_memory)
-        launches = (launch for step in schedule.steps for variant in step.variants for launch in variant.launches)
-        sensitive = feeding_jumps(schedule.graph.program)
-        exact = {launch.kernel for launch in launches if not sensitive.isdisjoint(launch.stages)}
         self.chip = chip
-        self.lowered = {kernel: lower_kernel(kernel, host, kernel in exact) for kernel in schedule.kernels}
+        self.lowered = {kernel: lower_kernel(kernel, host) for kernel in schedule.kernels}
         super().__init__(schedule, host, platform(chip.arch), simulate)
 
     @forks.cached_property

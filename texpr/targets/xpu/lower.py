@@ -78,10 +78,10 @@ def _affinity(reads: Sequence[Load], axis: Var) -> int:
 
 
 class _XpuLowering(Lowering):
-    def __init__(self, kernel: Kernel, host: Host, exact: bool) -> None:
+    def __init__(self, kernel: Kernel, host: Host) -> None:
         context = Context(Builder(facts=kernel.facts), 1, host.interface.fault_number, emit_reduce, True)
         super().__init__(context, [numpy_edges, formulas.by_other_functions])
-        self.core, self.exact = Core(kernel, context), exact
+        self.core, self.exact = Core(kernel, context), kernel.exact
 
     def block(self, body: Sequence[tile.Statement]) -> None:
         for step in body:
@@ -213,9 +213,9 @@ class Lowered:
     remarks: list[str]  # where it has scalar loops, and why
 
 
-def lower_kernel(kernel: Kernel, host: Host, exact: bool) -> Lowered:
-    """Unless it must be `exact`, a division by a row's sum may be a multiplication by its reciprocal."""
-    lowering = _XpuLowering(kernel, host, exact)
+def lower_kernel(kernel: Kernel, host: Host) -> Lowered:
+    """Unless the kernel is exact, a division by a row's sum may be a multiplication by its reciprocal."""
+    lowering = _XpuLowering(kernel, host)
     core, builder = lowering.core, lowering.builder
     # Consecutive tasks go to different clusters, so that a small job uses them all.
     worker, workers = (

@@ -1,0 +1,149 @@
+"""Keeps the updates of f16, bf16 or bool state in the state's own type, so that they can be done in place.
+
+A scatter that combines values works in f32 or u8, so the front end casts its whole target to that type and back.
+This pass removes those casts, and widens only the elements that the scatter touches.
+"""
+
+from dataclasses import replace
+
+from texpr.graph.axes import points
+from texpr.graph.state import stored, with_stored_subscripts
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.dtypes import BOOL, U8, DType
+from texpr.ir.expr import Const, Expr, Load, Op, Stage
+from texpr.ir.index import Index, IndexLike, Var
+from texpr.ir.primitives import COMBINERS
+from texpr.ir.program import Compute, Input, Program, Scatter, StageRewriter, axes_for, compute, rebound, transform
+
+_PAIRS_PER_ELEMENT = 16  # comparisons of two subscripts that take as long as widening an element and writing it back
+_FEW_PAIRS = 1 << 16
+
+
+def keep_state_narrow(program: Program) -> Program:
+    dtypes = {stage: state.dtype for state in program.inputs if state.inout for stage in _versions(program, state)}
+    narrow: dict[Stage, Stage] = {}
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        result = _Widening(new, narrow).stage(stage)
+        if stage not in dtypes:
+            return result
+        source = _previous(stage)
+        assert source is not None
+        before = narrow.get(source, new[source])
+        narrow[stage] = _narrowed(result, before) if isinstance(result, Scatter) else before
+        return _cast(narrow[stage], stage.dtype, stage.name)
+
+    return transform(program, rebuild) if dtypes else program
+
+
+class _Widening(StageRewriter):
+    def __init__(self, new: dict[Stage, Stage], narrow: dict[Stage, Stage]) -> None:
+        super().__init__(new)
+        self.narrow = narrow
+
+    def read(self, stage: Stage, subscripts: tuple[Index, ...]) -> Expr:
+        return ex.cast(ex.load(self.narrow.get(stage, self.new[stage]), subscripts), stage.dtype)
+
+
+def _cast(source: Stage, dtype: DType, name: str) -> Stage:
+    axes = axes_for(source.shape)
+    return source if source.dtype is dtype else compute(name, axes, ex.cast(ex.load(source, axes), dtype))
+
+
+def _previous(stage: Stage) -> Stage | None:
+    """Returns the target of a scatter, or what a stage only casts."""
+    if isinstance(stage, Scatter):
+        return stage.target
+    if not isinstance(stage, Compute):
+        return None
+    read = stage.body.args[0] if isinstance(stage.body, Op) and stage.body.op == "cast" else stage.body
+    if not isinstance(read, Load) or read.stage.shape != stage.shape:
+        return None
+    is_same = all(x.var is axis or axis.size is ix.ONE for x, axis in zip(read.subscripts, stage.axes))
+    return read.stage if is_same else None
+
+
+def _versions(program: Program, state: Input) -> list[Stage]:
+    """Returns the scatters and casts that lead from a state to its new value, if the casts can be removed."""
+    chain, stage = [], program.outputs[state.name]
+    while (source := _previous(stage)) is not None:
+        chain.append(stage)
+        stage = source
+    wide = [version for version in chain if version.dtype is not state.dtype]
+    scatters = [version for version in wide if isinstance(version, Scatter)]
+    if stage is not state or not scatters or not {*program.outputs.values()}.isdisjoint(wide):
+        return []
+    if state.dtype is BOOL:
+        return chain if all(version.dtype is U8 for version in wide) and all(map(_writes_bools, scatters)) else []
+    return chain if all(version.dtype is state.dtype.computed for version in wide) else []
+
+
+def _writes_bools(scatter: Scatter) -> bool:
+    value = scatter.value
+    is_cast = isinstance(value, Op) and value.op == "cast" and value.args[0].dtype is BOOL
+    return scatter.combine != "sum" and (is_cast or (isinstance(value, Const) and value.value <= 1))
+
+
+def _narrowed(scatter: Scatter, target: Stage) -> Stage:
+    """Returns the same update of a narrow target, in which each element is rounded once."""
+    dtype, combine = target.dtype, scatter.combine
+    if combine in (None, "max", "min") or dtype is BOOL:  # rounding first changes nothing
+        return replace(scatter, dtype=dtype, target=target, value=ex.cast(scatter.value, dtype))
+    assert combine is not None
+    repeating = _repeating_axes(scatter)
+    if not repeating:
+        value = ex.op(COMBINERS[combine], ex.cast(ex.load(target, scatter.subscripts), scatter.dtype), scatter.value)
+        return replace(scatter, dtype=dtype, target=target, value=ex.cast(value, dtype), combine=None)
+    # Finding the points that meet takes quadratic time, so very many points are better served by a wide copy.
+    pairs = points(scatter.axes if any(len(x.free & {*scatter.axes}) > 1 for x in scatter.subscripts) else repeating)
+    spare = _PAIRS_PER_ELEMENT * ix.product(target.shape) + _FEW_PAIRS - pairs * points(repeating)
+    are_few = ix.minimum(ix.maximum(spare, 0), 1) if target.shape else ix.ZERO
+    if are_few is not ix.ZERO:
+        target = _through_slots(scatter, target, repeating, are_few)
+    return target if are_few is ix.ONE else _through_copy(scatter, target, repeating[0], 1 - are_few)
+
+
+def _repeating_axes(scatter: Scatter) -> list[Var]:
+    """Returns the axes along which two points may write the same element. The subscripts determine the others."""
+    unknown = [axis for axis in scatter.axes if axis.size is not ix.ONE]
+    for x in scatter.subscripts * len(unknown):
+        if len(axes := [axis for axis in unknown if axis in x.free]) == 1:
+            if (step := x.stride(axes[0])) is not None and step.const:
+                unknown.remove(axes[0])
+    return unknown
+
+
+def _over(scatter: Scatter, axes: tuple[Var, ...], values: dict[Var, IndexLike]) -> Scatter:
+    at = tuple(ex.substitute_index(x, values) for x in scatter.subscripts)
+    return replace(scatter, axes=axes, subscripts=at, value=ex.substitute(scatter.value, values))
+
+
+def _through_slots(scatter: Scatter, target: Stage, repeating: list[Var], enabled: Index) -> Stage:
+    """Combines the values in a wide slot for each point. Points that meet share the slot of the first of them."""
+    name, others = scatter.name, [axis for axis in scatter.axes if axis not in repeating]
+    point, other = (Var("point", points(repeating) * enabled) for _ in range(2))
+    values: dict[Var, IndexLike] = {}
+    rest = ix.index(point)
+    for axis in reversed(repeating[1:]):
+        rest, values[axis] = ix.divide(rest, axis.size)
+    scatter = with_stored_subscripts(_over(scatter, axes := (point, *others), values | {repeating[0]: rest}))
+    varying = [x for x in scatter.subscripts if point in x.free]
+    meets = ex.fold("and", [ex.TRUE, *(ex.compare("eq", x, ex.substitute_index(x, {point: other})) for x in varying)])
+    slot = ex.index_of(stored(ex.reduce("argmax", [other], ex.cast(meets, U8)), axes, f"{name}.slot"))
+    old = rebound(f"{name}.old", axes, ex.cast(ex.load(target, scatter.subscripts), scatter.dtype))
+    at = (slot, *map(ix.index, others))
+    slots = StageRewriter({}).stage(replace(scatter, name=f"{name}.slots", target=old, subscripts=at))
+    value = ex.cast(ex.load(slots, at), target.dtype)
+    return replace(scatter, dtype=target.dtype, target=target, value=value, combine=None)
+
+
+def _through_copy(scatter: Scatter, target: Stage, first: Var, enabled: Index) -> Stage:
+    """Combines the values in a wide copy of the whole target, which has no rows unless `enabled` is 1."""
+    axes = axes_for([*(size * enabled for size in target.shape[:1]), *target.shape[1:]])
+    point = Var(first.name, first.size * enabled)
+    copy = rebound(f"{scatter.name}.copy", axes, ex.cast(ex.load(target, axes), scatter.dtype))
+    scatter = _over(scatter, tuple(point if axis is first else axis for axis in scatter.axes), {first: point})
+    wide = StageRewriter({}).stage(replace(scatter, name=f"{scatter.name}.wide", target=copy))
+    value = ex.cast(ex.load(wide, axes), target.dtype)
+    return Scatter(scatter.name, target.dtype, target.shape, target, axes, tuple(map(ix.index, axes)), value, None)
