@@ -7,6 +7,7 @@ from texpr import ranks, txm
 from texpr.graph.inline import fold_constants, inline
 from texpr.graph.integers import fold_quantisation
 from texpr.graph.layout import choose_layouts
+from texpr.graph.means import shift_means
 from texpr.graph.narrow import store_operands_narrow
 from texpr.graph.narrow_state import keep_state_narrow
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
@@ -42,6 +43,7 @@ def optimise(program: Program, machine: Machine) -> Graph:
     program = hoist_reductions(program)
     program = extract_factors(program)
     program, fused = inline(program, pads_on_reading=bool(machine.cache_bytes))
+    program = shift_means(program)
     program = fold_constants(program)
     program = choose_layouts(program)
     if machine.cache_bytes:
@@ -59,7 +61,7 @@ def backend_for(program: Program, target: str, options: Options, planner: Planne
     if options.precision:
         program = lower_precision(program, options.precision)
     if target == "reference":
-        return Reference(program)
+        return Reference(shift_means(program))
     chosen, planner = registry.find(target), planner or planner_for(program, target, options)
     scheduled = schedule(optimise(program, chosen.machine), chosen.machine, planner)
     if isinstance(planner, StoredPlans):

@@ -131,7 +131,7 @@ def readable(array: Array) -> Array:
 
 
 class Reference(Backend):
-    """The NumPy interpreter, on the program exactly as it was written."""
+    """The NumPy interpreter, on a program that has not been optimised."""
 
     def __init__(self, program: Program) -> None:
         self.program = program

@@ -7,27 +7,44 @@ from texpr.codegen.tile import Buffer, buffer, buffer_of
 from texpr.graph.axes import points
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Expr, Load, Stage
-from texpr.ir.index import Index, Var
+from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
+from texpr.ir.index import Facts, Index, Var
 from texpr.ir.primitives import COMBINERS
 from texpr.ir.text import Names
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
 from texpr.schedule.plan import roles_of
-from texpr.schedule.tiles import row_major
+from texpr.schedule.tiles import place_in_row, row_major
+from texpr.schedule.tiling import nonempty_sizes
+
+_Row = tuple[Expr, Var, Buffer]  # a read along an axis, and the local buffer that holds it
 
 
 class _ReadRows(ex.Rewriter):
-    def __init__(self, rows: dict[Load, Load]) -> None:
+    """Reads from a held row instead of its source: whole, or one element that `facts` prove to lie in it."""
+
+    def __init__(self, whole: dict[Load, Load], rows: list[_Row], facts: Facts) -> None:
         super().__init__()
-        self.rows = rows
+        self.whole, self.rows, self.known = whole, rows, facts
 
     def visit(self, node: Expr) -> Expr:
-        return super().visit(self.rows.get(node, node) if isinstance(node, Load) else node)
+        if isinstance(node, Load):
+            for source, axis, row in self.rows:
+                if (place := place_in_row(node, source, axis, self.known)) is not None:
+                    return row.at(place)
+            return super().visit(self.whole.get(node, node))
+        if isinstance(node, Op) and node.op == "branch" and not ex.contains(node, Reduce):
+            condition, chosen, other = node.args
+            if ex.Rewriter(facts=self.known).expr(condition) is ex.TRUE:
+                return self.expr(chosen)
+            inner = _ReadRows(self.whole, self.rows, self.known + ex.facts_of(condition))
+            inner.values = self.values
+            return ex.op("branch", self.expr(condition), inner.expr(chosen), self.expr(other))
+        return super().visit(node)
 
 
-def hold_operands(nest: Nest) -> Nest:
+def hold_operands(nest: Nest, machine: Machine) -> Nest:
     """Copies a row of an operand into local memory first, if several nodes read it."""
     written = {node.stage for node in nest.nodes}
     along: dict[Index, Var] = {}
@@ -42,16 +59,20 @@ def hold_operands(nest: Nest) -> Nest:
                         axis = along.setdefault(axes[0].size, Var(axes[0].name, axes[0].size))
                         found[ex.substitute(read, {axes[0]: axis}), axis].append((read, axes[0]))
     names = Names(stage.name for stage in (*nest.arguments, *nest.rows))
+    facts = (*nest.facts, *(size - 1 for size in nonempty_sizes(nest, machine)))
     copies: list[Node] = []
-    rows: dict[Load, Load] = {}
+    whole: dict[Load, Load] = {}
+    rows: list[_Row] = []
     for (source, axis), reads in found.items():
         if len(reads) > 1 and (not nest.shared or not source.free.isdisjoint(nest.shared)):
             row = buffer(names.fresh(f"{reads[0][0].stage.name}.row"), source.dtype, axis.size, local=True)
             copies.append(Node((*nest.shared, axis), row.at(axis), source))
-            rows |= {read: row.at(own) for read, own in reads}
+            whole |= {read: row.at(own) for read, own in reads}
+            rows.append((source, axis, row))
     if not copies or nest.contractions:
         return nest
-    return replace(nest, nodes=copies + [replace(node, value=_ReadRows(rows).expr(node.value)) for node in nest.nodes])
+    nodes = [replace(node, value=_ReadRows(whole, rows, facts).expr(node.value)) for node in nest.nodes]
+    return replace(nest, nodes=copies + nodes)
 
 
 def split_reduction(nest: Nest, machine: Machine) -> tuple[Index, Nest, Nest] | None:

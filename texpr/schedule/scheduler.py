@@ -94,7 +94,7 @@ class _Scheduler:
         """The ways to compute a group, best first. The last needs nothing."""
         nest, machine = self.nester.nest(group), self.machine
         if not machine.cache_bytes and not machine.staged and len(nest.nodes) > 1:
-            nest = hold_operands(nest)
+            nest = hold_operands(nest, machine)
         if (split := split_reduction(nest, machine)) is not None:
             yield [(split[0], "the terms are few or there are results for each core")], self._later(group, nest)
             yield [], self._later(group, *split[1:])

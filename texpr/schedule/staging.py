@@ -22,7 +22,7 @@ from texpr.ir.primitives import COMBINERS
 from texpr.schedule import pieces
 from texpr.schedule.buffering import arrange_buffers
 from texpr.schedule.machine import Machine
-from texpr.schedule.tiles import TileBuilder
+from texpr.schedule.tiles import TileBuilder, place_in_row
 
 _T = TypeVar("_T")
 _MANY_TERMS = 8192  # beyond this, there may be enough slabs for their sum to drift
@@ -306,6 +306,8 @@ class Stager:
         axes = frame.of(read)
         if self._is_dense(read, frame, axes):
             return read
+        if (held := self._in_known_tile(read)) is not None:
+            return self.tile(held, frame)
 
         def fetched(order: Sequence[Var]) -> Load:
             if frame.pitch is None and self._is_dense(read, frame, order):
@@ -323,6 +325,15 @@ class Stager:
 
         return self.remembered("tile", read, frame, make)
 
+    def _in_known_tile(self, read: Load) -> Load | None:
+        """Returns the same elements in local memory, if they are one column of a tile that is there already."""
+        for (kind, whole, *_), known in self.known.items():
+            if kind == "tile" and isinstance(whole, Load) and not buffer_of(whole).local:
+                for axis in (var for var in whole.free - read.free if not var.is_dim):
+                    if (place := place_in_row(read, whole, axis, tuple(self.builder.facts))) is not None:
+                        return ex.loads(ex.substitute(known.value, {axis: place}))[0]
+        return None
+
     def _prepared(self, value: Expr, frame: Frame) -> Expr:
         """The formula, with reads of local tiles in place of its reductions and branches."""
         rewriter = ex.Rewriter()
@@ -331,6 +342,8 @@ class Stager:
                 rewriter.done[node] = self._reduce(node, frame)
             elif pieces.is_branch(node) and (frame.of(node) or ex.contains(node, Reduce)):
                 condition = rewriter.expr(node.operands()[0])
+                if all(var.is_dim for var in condition.free):
+                    condition = ex.Rewriter(facts=tuple(self.builder.facts)).expr(condition)
                 rewriter.done[node] = self._choose(ex.op("branch", condition, *node.scoped()), frame)
         return rewriter.expr(value) if rewriter.done else value
 

@@ -10,7 +10,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import U8, DType
 from texpr.ir.expr import Const, Expr, Load
-from texpr.ir.index import Index, IndexLike, Var
+from texpr.ir.index import Facts, Index, IndexLike, Var
 from texpr.ir.text import Names
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
@@ -181,3 +181,11 @@ class Point(ex.Rewriter):
         parts = list(zip(inside, self.builder.extents(self.box)))
         parts.insert(len(parts) - self.builder.by_column, (within, pitch))
         return storage.at(ix.flat(*zip(*parts)))
+
+
+def place_in_row(read: Load, row: Expr, axis: Var, facts: Facts) -> Index | None:
+    """Returns the fixed value of `axis` at which `row` reads the same element as `read`, if there is one."""
+    if not isinstance(row, Load) or row.stage is not read.stage or row.subscripts[0].stride(axis) is not ix.ONE:
+        return None
+    place = read.subscripts[0] - row.subscripts[0] + axis
+    return place if place.is_size and ix.in_range(place, axis.size, facts) else None

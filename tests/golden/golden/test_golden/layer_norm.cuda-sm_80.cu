@@ -79,7 +79,10 @@ static __device__ __forceinline__ void await_all_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// mean[i0 < B, i1 < 1] = sum[k < H](x[i0, k]) / cast(H, f32)
+// mean[i0 < B, i1 < 1] = let(v0 = x[i0, 0] - (abs(x[i0, H // 2] - x[i0, 0]) + abs(x[i0, H - 1] - x[i0, 0])) *
+//     256.0, v1 = x[i0, 0] + (abs(x[i0, H // 2] - x[i0, 0]) + abs(x[i0, H - 1] - x[i0, 0])) * 256.0, v2 =
+//     where(0 < H, where(0.0 < v0, v0, 0.0) + where(v1 < 0.0, v1, 0.0), 0.0), v2 + sum[k < H](x[i0, k] - v2) /
+//     cast(H, f32))
 // scale[i0 < B, i1 < 1] = rsqrt(sum[k < H]((x[i0, k] - mean[i0, 0]) * (x[i0, k] - mean[i0, 0])) / cast(H, f32) +
 //     1e-05)
 // add_1[i0 < B, i1 < H] = (x[i0, i1] - mean[i0, 0]) * scale[i0, 0] * weight[i1] + bias[i1]
@@ -113,13 +116,29 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1(const floa
     }
   }
   __syncthreads();
-  // mean = sum[k < H](x.row) / cast(H, f32)
+  // mean = let(v0 = x.row - (abs(x.row - x.row) + abs(x.row - x.row)) * 256.0, v1 = x.row + (abs(x.row - x.row) +
+  //     abs(x.row - x.row)) * 256.0, v2 = where(0 < H, where(0.0 < v0, v0, 0.0) + where(v1 < 0.0, v1, 0.0), 0.0),
+  //     v2 + sum[k < H](x.row - v2) / cast(H, f32))
   for (int first_row = 0; first_row < i0_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
     float sum[1];
     sum[0] = 0.0f;
     if (row < i0_len) {
       const int i0 = row;
+      const bool t = 0 < H;
+      float chosen = 0.0f;
+      const bool t_1 = !t;
+      if (t) {
+        const float t_2 = x_row[8 * i0 * x_row_vectors];
+        const float t_3 = fabsf(x_row[8 * i0 * x_row_vectors + (H / 2)] - t_2) + fabsf(x_row[8 * i0 * x_row_vectors + H - 1] - t_2);
+        const float t_4 = t_3 * 256.0f;
+        const float t_5 = t_2 - t_4;
+        const float t_6 = t_2 + t_4;
+        chosen = ((0.0f < t_5) ? t_5 : 0.0f) + ((t_6 < 0.0f) ? t_6 : 0.0f);
+      }
+      if (t_1) {
+        chosen = 0.0f;
+      }
       if ((H % 4) == 0) {
         #pragma unroll 1
         for (int64_t k = 4 * (thread % team); k < H; k += 4 * team) {
@@ -127,20 +146,34 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1(const floa
           load128(x_row_v, x_row + 8 * i0 * x_row_vectors + k);
           #pragma unroll
           for (int lane = 0; lane < 4; ++lane) {
-            sum[0] = sum[0] + x_row_v[lane];
+            sum[0] = sum[0] + (x_row_v[lane] - chosen);
           }
         }
       } else {
         #pragma unroll 1
         for (int64_t k = thread % team; k < H; k += team) {
-          sum[0] = sum[0] + x_row[8 * i0 * x_row_vectors + k];
+          sum[0] = sum[0] + (x_row[8 * i0 * x_row_vectors + k] - chosen);
         }
       }
     }
     const float sum_1 = team_sum(sum[0], team, 1);
     if ((row < i0_len) && ((thread % team) == 0)) {
       const int i0 = row;
-      mean[i0] = sum_1 / (float)H;
+      const bool t = 0 < H;
+      float chosen = 0.0f;
+      const bool t_7 = !t;
+      if (t) {
+        const float t_8 = x_row[8 * i0 * x_row_vectors];
+        const float t_9 = fabsf(x_row[8 * i0 * x_row_vectors + (H / 2)] - t_8) + fabsf(x_row[8 * i0 * x_row_vectors + H - 1] - t_8);
+        const float t_10 = t_9 * 256.0f;
+        const float t_11 = t_8 - t_10;
+        const float t_12 = t_8 + t_10;
+        chosen = ((0.0f < t_11) ? t_11 : 0.0f) + ((t_12 < 0.0f) ? t_12 : 0.0f);
+      }
+      if (t_7) {
+        chosen = 0.0f;
+      }
+      mean[i0] = chosen + (sum_1 / (float)H);
     }
   }
   __syncthreads();
@@ -159,15 +192,15 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1(const floa
           load128(x_row_v, x_row + 8 * i0 * x_row_vectors + k);
           #pragma unroll
           for (int lane = 0; lane < 4; ++lane) {
-            const float t_1 = x_row_v[lane] - t;
-            sum[0] = fmaf(t_1, t_1, sum[0]);
+            const float t_13 = x_row_v[lane] - t;
+            sum[0] = fmaf(t_13, t_13, sum[0]);
           }
         }
       } else {
         #pragma unroll 1
         for (int64_t k = thread % team; k < H; k += team) {
-          const float t_2 = x_row[8 * i0 * x_row_vectors + k] - t;
-          sum[0] = fmaf(t_2, t_2, sum[0]);
+          const float t_14 = x_row[8 * i0 * x_row_vectors + k] - t;
+          sum[0] = fmaf(t_14, t_14, sum[0]);
         }
       }
     }
@@ -182,7 +215,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1(const floa
   if ((H % 4) == 0) {
     for (int i0 = thread / team; i0 < i0_len; i0 += 256 / team) {
       const float t = mean[i0];
-      const float t_3 = scale[i0];
+      const float t_15 = scale[i0];
       #pragma unroll 1
       for (int64_t i1 = 4 * (thread % team); i1 < H; i1 += 4 * team) {
         __align__(16) float add_1_v[4];
@@ -194,7 +227,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1(const floa
         load128(bias_v, bias + i1);
         #pragma unroll
         for (int lane = 0; lane < 4; ++lane) {
-          add_1_v[lane] = (((x_row_v[lane] - t) * t_3) * weight_v[lane]) + bias_v[lane];
+          add_1_v[lane] = (((x_row_v[lane] - t) * t_15) * weight_v[lane]) + bias_v[lane];
         }
         store128(add_1 + i00 * H + i0 * H + i1, add_1_v);
       }
@@ -202,16 +235,19 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1(const floa
   } else {
     for (int i0 = thread / team; i0 < i0_len; i0 += 256 / team) {
       const float t = mean[i0];
-      const float t_4 = scale[i0];
+      const float t_16 = scale[i0];
       #pragma unroll 1
       for (int64_t i1 = thread % team; i1 < H; i1 += team) {
-        add_1[i00 * H + i0 * H + i1] = (((x_row[8 * i0 * x_row_vectors + i1] - t) * t_4) * weight[i1]) + bias[i1];
+        add_1[i00 * H + i0 * H + i1] = (((x_row[8 * i0 * x_row_vectors + i1] - t) * t_16) * weight[i1]) + bias[i1];
       }
     }
   }
 }
 
-// mean[i0 < B, i1 < 1] = sum[k < H](x[i0, k]) / cast(H, f32)
+// mean[i0 < B, i1 < 1] = let(v0 = x[i0, 0] - (abs(x[i0, H // 2] - x[i0, 0]) + abs(x[i0, H - 1] - x[i0, 0])) *
+//     256.0, v1 = x[i0, 0] + (abs(x[i0, H // 2] - x[i0, 0]) + abs(x[i0, H - 1] - x[i0, 0])) * 256.0, v2 =
+//     where(0 < H, where(0.0 < v0, v0, 0.0) + where(v1 < 0.0, v1, 0.0), 0.0), v2 + sum[k < H](x[i0, k] - v2) /
+//     cast(H, f32))
 // plan: tasks divide i0 < B, part < (H + 8191) // 8192; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const float* __restrict__ x,
     float* __restrict__ mean_parts, int64_t B, int64_t H, int64_t i0_tile, int64_t part_tile, int64_t part_tiles) {
@@ -221,7 +257,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const
   const int part_len = minimum(part_tile, ((H + 8191) / 8192) - (int64_t)part0);
   const int64_t i00 = (task / part_tiles) * i0_tile;
   const int i0_len = minimum(i0_tile, B - i00);
-  // mean.parts = sum[k < minimum(H - 8192 * part0 - 8192 * part, 8192)](x)
+  // mean.parts = let(v0 = x - (abs(x - x) + abs(x - x)) * 256.0, v1 = x + (abs(x - x) + abs(x - x)) * 256.0, sum[k
+  //     < minimum(H - 8192 * part0 - 8192 * part, 8192)](x - where(0 < H, where(0.0 < v0, v0, 0.0) + where(v1 <
+  //     0.0, v1, 0.0), 0.0)))
   const int team = team_size(256, 2048, i0_len * part_len, 8);
   for (int first_row = 0; first_row < i0_len * part_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
@@ -230,22 +268,38 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const
     if (row < (i0_len * part_len)) {
       const int part = row % part_len;
       const int i0 = row / part_len;
-      const bool t = (floormod(minimum(H - 8192 * (int64_t)part0 - 8192 * (int64_t)part, 8192), 4)) == 0;
-      if (((H % 4) == 0) && t) {
-        #pragma unroll 1
-        for (int64_t k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part0 - 8192 * (int64_t)part, 8192); k += 4 * team) {
-          __align__(16) float x_v[4];
-          load128(x_v, x + 8192 * (int64_t)part0 + i00 * H + (int64_t)i0 * H + 8192 * (int64_t)part + k);
-          #pragma unroll
-          for (int lane = 0; lane < 4; ++lane) {
-            sum[0] = sum[0] + x_v[lane];
-          }
+      if (0 < (minimum(H - 8192 * (int64_t)part0 - 8192 * (int64_t)part, 8192))) {
+        const bool t = 0 < H;
+        float chosen = 0.0f;
+        const bool t_1 = !t;
+        if (t) {
+          const float t_2 = x[i00 * H + i0 * H];
+          const float t_3 = fabsf(x[i00 * H + i0 * H + (H / 2)] - t_2) + fabsf(x[i00 * H + i0 * H + H - 1] - t_2);
+          const float t_4 = t_3 * 256.0f;
+          const float t_5 = t_2 - t_4;
+          const float t_6 = t_2 + t_4;
+          chosen = ((0.0f < t_5) ? t_5 : 0.0f) + ((t_6 < 0.0f) ? t_6 : 0.0f);
         }
-      } else {
-        #pragma unroll 1
-        for (int64_t k = thread % team; k < minimum(H - 8192 * (int64_t)part0 - 8192 * (int64_t)part, 8192); k += team) {
-          const float t_1 = sum[0] + x[8192 * (int64_t)part0 + i00 * H + (int64_t)i0 * H + 8192 * (int64_t)part + k];
-          sum[0] = t_1;
+        if (t_1) {
+          chosen = 0.0f;
+        }
+        const bool t_7 = (floormod(minimum(H - 8192 * (int64_t)part0 - 8192 * (int64_t)part, 8192), 4)) == 0;
+        if (((H % 4) == 0) && t_7) {
+          #pragma unroll 1
+          for (int64_t k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part0 - 8192 * (int64_t)part, 8192); k += 4 * team) {
+            __align__(16) float x_v[4];
+            load128(x_v, x + 8192 * (int64_t)part0 + i00 * H + (int64_t)i0 * H + 8192 * (int64_t)part + k);
+            #pragma unroll
+            for (int lane = 0; lane < 4; ++lane) {
+              sum[0] = sum[0] + (x_v[lane] - chosen);
+            }
+          }
+        } else {
+          #pragma unroll 1
+          for (int64_t k = thread % team; k < minimum(H - 8192 * (int64_t)part0 - 8192 * (int64_t)part, 8192); k += team) {
+            const float t_8 = x[8192 * (int64_t)part0 + i00 * H + (int64_t)i0 * H + 8192 * (int64_t)part + k] - chosen;
+            sum[0] = sum[0] + t_8;
+          }
         }
       }
     }
@@ -258,15 +312,20 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const
   }
 }
 
-// mean[i0 < B, i1 < 1] = sum[k < H](x[i0, k]) / cast(H, f32)
+// mean[i0 < B, i1 < 1] = let(v0 = x[i0, 0] - (abs(x[i0, H // 2] - x[i0, 0]) + abs(x[i0, H - 1] - x[i0, 0])) *
+//     256.0, v1 = x[i0, 0] + (abs(x[i0, H // 2] - x[i0, 0]) + abs(x[i0, H - 1] - x[i0, 0])) * 256.0, v2 =
+//     where(0 < H, where(0.0 < v0, v0, 0.0) + where(v1 < 0.0, v1, 0.0), 0.0), v2 + sum[k < H](x[i0, k] - v2) /
+//     cast(H, f32))
 // plan: tasks divide i0 < B; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean(const float* __restrict__ mean_parts,
-    float* __restrict__ mean, int64_t B, int64_t H, int64_t i0_tile) {
+extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean(const float* __restrict__ x,
+    const float* __restrict__ mean_parts, float* __restrict__ mean, int64_t B, int64_t H, int64_t i0_tile) {
   const int task = blockIdx.x;
   const int thread = threadIdx.x;
   const int64_t i00 = task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i00);
-  // mean = sum[part < (H + 8191) // 8192](mean.parts) / cast(H, f32)
+  // mean = let(v0 = x - (abs(x - x) + abs(x - x)) * 256.0, v1 = x + (abs(x - x) + abs(x - x)) * 256.0, where(0 <
+  //     H, where(0.0 < v0, v0, 0.0) + where(v1 < 0.0, v1, 0.0), 0.0) + sum[part < (H + 8191) // 8192](mean.parts)
+  //     / cast(H, f32))
   const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);
   for (int first_row = 0; first_row < i0_len; first_row += 256 / team) {
     const int row = (thread / team) + first_row;
@@ -296,7 +355,21 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean(const float
     const float t = (float)sum_1;
     if ((row < i0_len) && ((thread % team) == 0)) {
       const int i0 = row;
-      mean[i00 + i0] = t / (float)H;
+      const bool t_1 = 0 < H;
+      float chosen = 0.0f;
+      const bool t_2 = !t_1;
+      if (t_1) {
+        const float t_3 = x[i00 * H + i0 * H];
+        const float t_4 = fabsf(x[i00 * H + i0 * H + (H / 2)] - t_3) + fabsf(x[i00 * H + i0 * H + H - 1] - t_3);
+        const float t_5 = t_4 * 256.0f;
+        const float t_6 = t_3 - t_5;
+        const float t_7 = t_3 + t_5;
+        chosen = ((0.0f < t_6) ? t_6 : 0.0f) + ((t_7 < 0.0f) ? t_7 : 0.0f);
+      }
+      if (t_2) {
+        chosen = 0.0f;
+      }
+      mean[i00 + i0] = chosen + (t / (float)H);
     }
   }
 }
@@ -512,7 +585,7 @@ extern "C" cudaError_t layer_norm_launch(cudaStream_t queue, const int64_t* dims
       layer_norm_mean_parts<<<tasks, 256, 0, queue>>>(x, mean_parts, B, H, i0_tile_1, part_tile, part_tiles);
     }
     if (0 < i0_tiles_2) {
-      layer_norm_mean<<<i0_tiles_2, 256, 0, queue>>>(mean_parts, mean, B, H, i0_tile_2);
+      layer_norm_mean<<<i0_tiles_2, 256, 0, queue>>>(x, mean_parts, mean, B, H, i0_tile_2);
     }
     if (0 < tasks_1) {
       layer_norm_scale_parts<<<tasks_1, 256, 0, queue>>>(x, mean, scale_parts, B, H, i0_tile_3, part_tile_1, part_tiles_1);
