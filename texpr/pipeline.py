@@ -9,11 +9,11 @@ from texpr.graph.integers import fold_quantisation
 from texpr.graph.layout import choose_layouts
 from texpr.graph.means import shift_means
 from texpr.graph.narrow import store_operands_narrow
-from texpr.graph.narrow_state import keep_state_narrow
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
 from texpr.graph.precision import lower_precision
 from texpr.graph.reciprocals import multiply_by_reciprocals
 from texpr.graph.shard import shard
+from texpr.graph.state_views import dissolve_state_views
 from texpr.graph.storage import Graph, assign_storage
 from texpr.graph.winograd import use_winograd
 from texpr.ir import index as ix
@@ -36,7 +36,7 @@ _SPARE_BYTES = 16 << 20
 
 
 def optimise(program: Program, machine: Machine) -> Graph:
-    program = keep_state_narrow(program)
+    program = dissolve_state_views(program)
     program = simplify(program)
     if machine.contracts(I32):
         program = fold_quantisation(program, next(((d.a, d.b) for d in machine.matrix.dots if d.a.size == 1), None))

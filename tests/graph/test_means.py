@@ -42,11 +42,20 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SPELLINGS)
-@pytest.mark.parametrize(
-    "target", ["reference", "cpu", *(pytest.param(t, marks=pytest.mark.long) for t in ("cuda", "bang", "xpu"))]
-)
+@pytest.mark.parametrize("target", ["reference", "cpu"])
 def test_a_constant_row_gives_zeros(name, target):
+    assert_gives_zeros(name, target)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_so_it_does_on_an_accelerator(name, accelerator):
+    assert_gives_zeros(name, accelerator)
+
+
+def assert_gives_zeros(name, target):
     module = build(tx.op(x="f32[B, 6, H]")(SPELLINGS[name]), target)
     for length in (1, 7, 384, 1001):
         assert not module(constant_rows(6, length)).any()
@@ -73,6 +82,7 @@ def test_narrow_floats(dtype, target):
     assert not module(constant_rows(30_001, dtype=np.float16 if dtype == "f16" else ml_dtypes.bfloat16)).any()
 
 
+@some_of(["cpu"], ["cpu:avx2", "cuda", "bang", "bang:mlu590", "xpu", "xpu:xpu2"])
 def test_other_rows_are_as_accurate_as_with_a_plain_mean(target):
     @tx.op(x="f32[B, H]")
     def centred(x):

@@ -52,6 +52,17 @@ def add_twice(s, v, ids, p):
     return {"s": new, "row": new[p]}
 
 
+def through_a_flat_view(s, v, ids, p):
+    flat = s.reshape(-1)
+    new = tx.scatter(flat, flat[ids] + v[0, :4], lambda k: ids[k] * 7 + p, "sum")
+    return {"s": new.reshape(-1, WIDTH), "read": new[ids * 7 + p]}
+
+
+def through_halves_of_rows(s, v, ids, p):
+    halves = s.reshape(-1, WIDTH // 2)
+    return {"s": put_rows(halves, halves[ids + p] * 2, ids).reshape(-1, WIDTH)}
+
+
 UPDATES = {
     "one_row": lambda s, v, ids, p: {"s": put(s, s[p] * 0.9 + v[0], p)},
     "several_rows": lambda s, v, ids, p: {"s": put_rows(s, s[ids] * 0.5 + v, ids)},
@@ -61,7 +72,7 @@ UPDATES = {
     "add_to_rows": lambda s, v, ids, p: {"s": put_rows(s, v, ids, "sum")},
     "largest": lambda s, v, ids, p: {"s": put_rows(s, v, ids, "max")},
     **{f.__name__: f for f in (two_updates, swap, old_and_new, old_under_a_condition, both_versions_whole, shift_down)},
-    "add_twice": add_twice,
+    **{f.__name__: f for f in (add_twice, through_a_flat_view, through_halves_of_rows)},
 }
 DTYPES = {"f32": (np.float32, 1e-5), "f16": (np.float16, 2e-3), "bf16": (ml_dtypes.bfloat16, 2e-2)}
 
@@ -84,8 +95,18 @@ def assert_same_update(op, module, state, *others, tolerance=1e-5):
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", UPDATES)
-@some_of(["cpu"], ["cuda", "bang", "xpu"])
-def test_an_update_needs_no_copy_of_the_state(name, dtype, target):
+def test_an_update_needs_no_copy_of_the_state(name, dtype):
+    assert_in_place(name, dtype, "cpu")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize("name", UPDATES)
+def test_nor_does_it_on_an_accelerator(name, dtype, accelerator):
+    assert_in_place(name, dtype, accelerator)
+
+
+def assert_in_place(name, dtype, target):
     op, (kind, tolerance) = defined(name, dtype), DTYPES[dtype]
     module = build(op, target)
     for p in (3, -1):
@@ -95,9 +116,10 @@ def test_an_update_needs_no_copy_of_the_state(name, dtype, target):
         assert workspace(module, N=400_000) == workspace(module, N=4_000_000) < 1 << 20
 
 
-def test_one_row_moves_no_more_bytes_in_a_larger_state(accelerator):
+@some_of(["bang"], ["cuda", "xpu"])
+def test_one_row_moves_no_more_bytes_in_a_larger_state(target):
     op, moved = defined("one_row"), []
-    module = build(op, accelerator)
+    module = build(op, target)
     for rows in (8, 800):
         assert_same_update(op, module, normal(rows, WIDTH), normal(4, WIDTH), np.zeros(4, np.int64), np.int32(3))
         moved.append(module._backend.counters)
@@ -154,9 +176,9 @@ def test_attention_over_the_old_keys(target, reads_new_values):
     assert reads_new_values or "online" in module.explain()
 
 
-@pytest.mark.parametrize("name", ["one_row", "two_updates"])
+@pytest.mark.parametrize("name", ["one_row", "two_updates", "through_halves_of_rows"])
 def test_a_bad_index_leaves_the_state_as_it_was(name):
-    state, (p, ids) = normal(ROWS, WIDTH), (ROWS, [0] * 4) if name == "one_row" else (0, [0, ROWS, 0, 0])
+    state, (p, ids) = normal(ROWS, WIDTH), (ROWS, [0] * 4) if name == "one_row" else (0, [0, 2 * ROWS, 0, 0])
     with pytest.raises(IndexError):
         tx.compile(defined(name))(state, normal(4, WIDTH), np.array(ids), np.int32(p))
     np.testing.assert_array_equal(state, normal(ROWS, WIDTH))

@@ -1,16 +1,17 @@
-"""Keeps the updates of f16, bf16 or bool state in the state's own type, so that they can be done in place.
+"""Turns a scatter into a cast or a reshape of state into a scatter into the state itself, which can be in place.
 
-A scatter that combines values works in f32 or u8, so the front end casts its whole target to that type and back.
-This pass removes those casts, and widens only the elements that the scatter touches.
+A scatter that combines values works in f32 or u8, so the front end casts the whole of an f16, bf16 or bool target to
+that type and back. This pass removes those casts, and widens only the elements that the scatter touches.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from texpr.graph.axes import points
 from texpr.graph.state import stored, with_stored_subscripts
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BOOL, U8, DType
+from texpr.ir.dtypes import BOOL, U8
 from texpr.ir.expr import Const, Expr, Load, Op, Stage
 from texpr.ir.index import Index, IndexLike, Var
 from texpr.ir.primitives import COMBINERS
@@ -20,63 +21,79 @@ _PAIRS_PER_ELEMENT = 16  # comparisons of two subscripts that take as long as wi
 _FEW_PAIRS = 1 << 16
 
 
-def keep_state_narrow(program: Program) -> Program:
-    dtypes = {stage: state.dtype for state in program.inputs if state.inout for stage in _versions(program, state)}
-    narrow: dict[Stage, Stage] = {}
+def dissolve_state_views(program: Program) -> Program:
+    versions = {stage for state in program.inputs if state.inout for stage in _versions(program, state)}
+    direct: dict[Stage, Stage] = {}  # each version, in the state's own type and shape
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
-        result = _Widening(new, narrow).stage(stage)
-        if stage not in dtypes:
+        rewriter = _DirectReads(new, direct)
+        result = rewriter.stage(stage)
+        if stage not in versions or (source := _previous(stage)) is None:
             return result
-        source = _previous(stage)
-        assert source is not None
-        before = narrow.get(source, new[source])
-        narrow[stage] = _narrowed(result, before) if isinstance(result, Scatter) else before
-        return _cast(narrow[stage], stage.dtype, stage.name)
+        direct[stage] = state = direct.get(source, new[source])
+        if isinstance(result, Scatter):
+            result = replace(
+                result, shape=state.shape, subscripts=_reshaped(result.subscripts, stage.shape, state.shape)
+            )
+            direct[stage] = _narrowed(result, state)
+        if (stage.dtype, stage.shape) == (state.dtype, state.shape):
+            return direct[stage]
+        axes = axes_for(stage.shape)
+        return compute(stage.name, axes, rewriter.read(stage, tuple(map(ix.index, axes))))
 
-    return transform(program, rebuild) if dtypes else program
+    return transform(program, rebuild) if versions else program
 
 
-class _Widening(StageRewriter):
-    def __init__(self, new: dict[Stage, Stage], narrow: dict[Stage, Stage]) -> None:
+class _DirectReads(StageRewriter):
+    def __init__(self, new: dict[Stage, Stage], direct: dict[Stage, Stage]) -> None:
         super().__init__(new)
-        self.narrow = narrow
+        self.direct = direct
 
     def read(self, stage: Stage, subscripts: tuple[Index, ...]) -> Expr:
-        return ex.cast(ex.load(self.narrow.get(stage, self.new[stage]), subscripts), stage.dtype)
+        source = self.direct.get(stage) or self.new[stage]
+        return ex.cast(ex.load(source, _reshaped(subscripts, stage.shape, source.shape)), stage.dtype)
 
 
-def _cast(source: Stage, dtype: DType, name: str) -> Stage:
-    axes = axes_for(source.shape)
-    return source if source.dtype is dtype else compute(name, axes, ex.cast(ex.load(source, axes), dtype))
+def _reshaped(subscripts: tuple[Index, ...], old: Sequence[Index], new: Sequence[Index]) -> tuple[Index, ...]:
+    """Returns the subscripts of the same element after a reshape from `old` to `new`."""
+    if tuple(old) == tuple(new):
+        return subscripts
+    rest, found = ix.recombine(ix.flat(subscripts, old)), []
+    for size in reversed(new[1:]):
+        rest, position = ix.divide(rest, size)
+        found.append(position)
+    return (rest, *reversed(found))
 
 
 def _previous(stage: Stage) -> Stage | None:
-    """Returns the target of a scatter, or what a stage only casts."""
+    """Returns the target of a scatter, or what a stage only casts or reshapes."""
     if isinstance(stage, Scatter):
         return stage.target
     if not isinstance(stage, Compute):
         return None
     read = stage.body.args[0] if isinstance(stage.body, Op) and stage.body.op == "cast" else stage.body
-    if not isinstance(read, Load) or read.stage.shape != stage.shape:
+    if not isinstance(read, Load) or ix.product(read.stage.shape) is not ix.product(stage.shape):
         return None
-    is_same = all(x.var is axis or axis.size is ix.ONE for x, axis in zip(read.subscripts, stage.axes))
-    return read.stage if is_same else None
+    own = ix.flat((ix.ZERO if axis.size is ix.ONE else ix.index(axis) for axis in stage.axes), stage.shape)
+    return read.stage if ix.recombine(ix.flat(read.subscripts, read.stage.shape)) is own else None
 
 
 def _versions(program: Program, state: Input) -> list[Stage]:
-    """Returns the scatters and casts that lead from a state to its new value, if the casts can be removed."""
+    """Returns the scatters and views that lead from a state to its new value, if the views can be removed."""
     chain, stage = [], program.outputs[state.name]
     while (source := _previous(stage)) is not None:
         chain.append(stage)
         stage = source
     wide = [version for version in chain if version.dtype is not state.dtype]
-    scatters = [version for version in wide if isinstance(version, Scatter)]
-    if stage is not state or not scatters or not {*program.outputs.values()}.isdisjoint(wide):
+    if stage is not state or not state.shape or not {*program.outputs.values()}.isdisjoint(wide):
+        return []
+    if all(isinstance(version, Scatter) for version in chain) or not any(isinstance(v, Scatter) for v in chain):
         return []
     if state.dtype is BOOL:
-        return chain if all(version.dtype is U8 for version in wide) and all(map(_writes_bools, scatters)) else []
-    return chain if all(version.dtype is state.dtype.computed for version in wide) else []
+        keeps_values = all(v.dtype is U8 and (not isinstance(v, Scatter) or _writes_bools(v)) for v in wide)
+    else:
+        keeps_values = all(version.dtype is state.dtype.computed for version in wide)
+    return chain if keeps_values else []
 
 
 def _writes_bools(scatter: Scatter) -> bool:
@@ -88,7 +105,7 @@ def _writes_bools(scatter: Scatter) -> bool:
 def _narrowed(scatter: Scatter, target: Stage) -> Stage:
     """Returns the same update of a narrow target, in which each element is rounded once."""
     dtype, combine = target.dtype, scatter.combine
-    if combine in (None, "max", "min") or dtype is BOOL:  # rounding first changes nothing
+    if combine in (None, "max", "min") or dtype in (BOOL, scatter.dtype):  # rounding first changes nothing
         return replace(scatter, dtype=dtype, target=target, value=ex.cast(scatter.value, dtype))
     assert combine is not None
     repeating = _repeating_axes(scatter)
@@ -98,7 +115,7 @@ def _narrowed(scatter: Scatter, target: Stage) -> Stage:
     # Finding the points that meet takes quadratic time, so very many points are better served by a wide copy.
     pairs = points(scatter.axes if any(len(x.free & {*scatter.axes}) > 1 for x in scatter.subscripts) else repeating)
     spare = _PAIRS_PER_ELEMENT * ix.product(target.shape) + _FEW_PAIRS - pairs * points(repeating)
-    are_few = ix.minimum(ix.maximum(spare, 0), 1) if target.shape else ix.ZERO
+    are_few = ix.minimum(ix.maximum(spare, 0), 1)
     if are_few is not ix.ZERO:
         target = _through_slots(scatter, target, repeating, are_few)
     return target if are_few is ix.ONE else _through_copy(scatter, target, repeating[0], 1 - are_few)
@@ -123,11 +140,8 @@ def _through_slots(scatter: Scatter, target: Stage, repeating: list[Var], enable
     """Combines the values in a wide slot for each point. Points that meet share the slot of the first of them."""
     name, others = scatter.name, [axis for axis in scatter.axes if axis not in repeating]
     point, other = (Var("point", points(repeating) * enabled) for _ in range(2))
-    values: dict[Var, IndexLike] = {}
-    rest = ix.index(point)
-    for axis in reversed(repeating[1:]):
-        rest, values[axis] = ix.divide(rest, axis.size)
-    scatter = with_stored_subscripts(_over(scatter, axes := (point, *others), values | {repeating[0]: rest}))
+    axes, places = (point, *others), _reshaped((ix.index(point),), [point.size], [axis.size for axis in repeating])
+    scatter = with_stored_subscripts(_over(scatter, axes, dict(zip(repeating, places))))
     varying = [x for x in scatter.subscripts if point in x.free]
     meets = ex.fold("and", [ex.TRUE, *(ex.compare("eq", x, ex.substitute_index(x, {point: other})) for x in varying)])
     slot = ex.index_of(stored(ex.reduce("argmax", [other], ex.cast(meets, U8)), axes, f"{name}.slot"))
@@ -139,8 +153,8 @@ def _through_slots(scatter: Scatter, target: Stage, repeating: list[Var], enable
 
 
 def _through_copy(scatter: Scatter, target: Stage, first: Var, enabled: Index) -> Stage:
-    """Combines the values in a wide copy of the whole target, which has no rows unless `enabled` is 1."""
-    axes = axes_for([*(size * enabled for size in target.shape[:1]), *target.shape[1:]])
+    """Combines the values in a wide copy of the whole target, which is empty unless `enabled` is 1."""
+    axes = axes_for([size * enabled for size in target.shape])
     point = Var(first.name, first.size * enabled)
     copy = rebound(f"{scatter.name}.copy", axes, ex.cast(ex.load(target, axes), scatter.dtype))
     scatter = _over(scatter, tuple(point if axis is first else axis for axis in scatter.axes), {first: point})
