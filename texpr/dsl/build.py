@@ -7,9 +7,22 @@ from typing import Any
 import numpy as np
 
 from texpr.dsl import shapes, trace
-from texpr.dsl.ranges import BoundsChecker, infer_extent
+from texpr.dsl.bounds import BoundsChecker
+from texpr.dsl.proofs import Scope
+from texpr.dsl.ranges import infer_extent
 from texpr.dsl.scalar import Scalar, apply, scalar, size, widened
-from texpr.dsl.tensor import Tensor, elementwise, finish, outside_op, reduce_axes, reduced, subscript, tensor, unwidened
+from texpr.dsl.tensor import (
+    Tensor,
+    elementwise,
+    finish,
+    outside_op,
+    reduce_axes,
+    reduced,
+    subscript,
+    tensor,
+    unwidened,
+    varies,
+)
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir.dtypes import BOOL, promote
@@ -64,7 +77,7 @@ def compute_named(names: Sequence[str], shape: Sequence[Any], fn: Formula, name:
         None if given is None else shapes.extent_of(given, f"the size of axis {index} of {name}")
         for index, given in zip(names, shape)
     ]
-    return finish(name, *_bind(names, extents, fn, keyword), unproved=True)
+    return finish(name, *_bind(names, extents, fn, keyword), speculates=True)
 
 
 def compute(fn: Formula, shape: Any = None, *, name: str | None = None) -> Tensor:
@@ -91,7 +104,7 @@ def _reduction(combine: str, summary: str) -> Callable[..., Any]:
         if not callable(x):
             if extent is not None:
                 raise InvalidType(f"tx.{combine} takes extent= with a function of an index, not with a tensor")
-            if isinstance(x, Scalar):
+            if varies(x) or (isinstance(x, Scalar) and isinstance(axis, Scalar | float)):
                 raise InvalidType(
                     f"tx.{combine} reduces a tensor or a function, as in tx.{combine}(lambda k: x[k]) "
                     f"or in text {combine}[k](x[k]); "
@@ -169,7 +182,7 @@ def _scatter(target: Tensor, axes: Sequence[Var], value: Scalar, places: list[Sc
             )
         if stage.dtype is not stage.dtype.computed:
             stage = target.astype(stage.dtype.computed).stage
-    checker = BoundsChecker(axes)
+    checker = BoundsChecker(Scope(tuple(axes)), speculates=True)
     at = [checker.index(size(place, "a subscript")) for place in places]
     subscripts = tuple(checker.subscript(stage, axis, x) for axis, x in enumerate(at))
     written = ex.cast(unwidened(checker.expr(value.settled().expr), stage.dtype), stage.dtype)

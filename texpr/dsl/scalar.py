@@ -11,15 +11,17 @@ from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir import primitives
 from texpr.ir.dtypes import BF16, BOOL, F32, F64, I8, I32, I64, U64, DType, dtype_of, promote
-from texpr.ir.expr import Const, Expr, IndexValue, Op
+from texpr.ir.expr import Const, Expr, IndexValue, Load, Op, Reduce
 from texpr.ir.index import Atom, Index
 from texpr.ir.masked import refuse_masked
+from texpr.ir.program import Compute
 from texpr.ir.text import show
 
 _FLOAT_ONLY = {*primitives.MATH, "div", "sqrt", "copysign"}
 _INT_ONLY = {"and", "or", "xor", "not", "shl", "shr"}
 _ROUNDING = {"floor", "ceil", "round", "trunc"}
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "and": "and", "or": "or", "xor": "xor"}
+_TELL_NEIGHBOURS_APART = {*primitives.COMPARISONS, "floordiv", "mod", "fmod", "min", "max", "select", "branch"}
 _MIRRORED = {"gt": "lt", "ge": "le"}
 
 
@@ -165,7 +167,7 @@ def size(value: Any, what: str) -> Index:
     return ex.index_of(fitted.expr)
 
 
-def _common_type(operands: list[Scalar]) -> DType:
+def common_type(operands: list[Scalar]) -> DType:
     strong = [operand.dtype for operand in operands if not operand.weak]
     dtype = functools.reduce(promote, strong, BOOL)
     for operand in operands:
@@ -180,7 +182,9 @@ def apply(name: str, *values: Any) -> Scalar:
         return apply(_MIRRORED[name], *reversed(values))
     operands = [scalar(value) for value in values]
     condition = [operands.pop(0).astype(BOOL).expr] if name in ("select", "branch") else []
-    dtype, weak = _common_type(operands), all(operand.weak for operand in operands)
+    dtype, weak = common_type(operands), all(operand.weak for operand in operands)
+    if dtype.computed is not dtype and name in _TELL_NEIGHBOURS_APART:
+        operands = _on_the_grid(name, operands, dtype)
     if name in primitives.COMPARISONS:
         # An index or a large number must not wrap to fit a narrow operand.
         if dtype.is_int and dtype is not U64 and not all(_fits(operand, dtype) for operand in operands):
@@ -203,6 +207,51 @@ def apply(name: str, *values: Any) -> Scalar:
     inner = F64 if weak and dtype.is_float else dtype.computed
     arguments = (operand.to(inner) for operand in operands)
     return Scalar(ex.op(name, *condition, *arguments, facts=trace.current().facts), dtype, weak)
+
+
+def _on_the_grid(name: str, operands: list[Scalar], dtype: DType) -> list[Scalar]:
+    """Rounds a number to the narrow float that it meets, as NumPy does, so that `x == 0.1` holds for an x of 0.1.
+
+    A value that was computed in f32 may lie between the type's values, so a comparison rounds it too. It may also lie
+    beyond their range, so beside such a value a number is never rounded to 0 or to infinity.
+    """
+    if operands[0].weak == operands[1].weak:
+        return operands
+    number, other = operands if operands[0].weak else reversed(operands)
+    compares = name in primitives.COMPARISONS
+    is_exact = compares and _holds_only(other.expr, dtype)
+    if isinstance(number.expr, Const):
+        nearest = ex.const(float(number.expr.value), dtype)
+        is_near = abs(nearest.value - number.expr.value) <= abs(number.expr.value) / 128
+        if nearest.value == number.expr.value or not (is_near or is_exact):
+            return operands
+        rounded = Scalar(nearest)
+        other = other.astype(dtype) if compares and not is_exact else other
+    elif is_exact and (number.dtype.is_float or all(var.is_dim for var in number.expr.free)):  # an index stays exact
+        rounded = number.astype(dtype)
+    else:
+        return operands
+    return [rounded, other] if operands[0].weak else [other, rounded]
+
+
+def _holds_only(root: Expr, dtype: DType) -> bool:
+    """Whether a short search shows that every value of `root` is a value of the narrow float `dtype`."""
+    pending = [root]
+    for _ in range(64):
+        if not pending:
+            return True
+        node = pending.pop()
+        if node.dtype is dtype or (isinstance(node, Const) and ex.const(node.value, dtype).value == node.value):
+            continue
+        if isinstance(node, Load) and isinstance(node.stage, Compute):
+            pending.append(node.stage.body)
+        elif isinstance(node, Reduce) and node.combine in ("min", "max"):
+            pending.append(node.body)
+        elif isinstance(node, Op) and node.op in ("cast", "neg", "abs", "min", "max", "select", "branch"):
+            pending += node.args[1:] if node.op in ("select", "branch") else node.args
+        else:
+            break
+    return False
 
 
 def _fits(operand: Scalar, dtype: DType) -> bool:

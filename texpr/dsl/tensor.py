@@ -1,20 +1,22 @@
 """Symbolic tensors, and the whole-tensor operations that are right by construction."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from texpr.dsl import shapes, trace
-from texpr.dsl.dims import to_sympy
-from texpr.dsl.ranges import BoundsChecker
-from texpr.dsl.scalar import Scalar, Value, apply, scalar, size, widened
+from texpr.dsl.bounds import checked
+from texpr.dsl.dims import is_sympy
+from texpr.dsl.scalar import Scalar, Value, apply, common_type, scalar, size, widened
 from texpr.dsl.shapes import Point, Shape
+from texpr.dsl.spelling import shape_of
 from texpr.errors import InvalidType, InvalidValue, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import limits, program
-from texpr.ir.dtypes import BOOL, DType, dtype_of
+from texpr.ir.dtypes import BOOL, DType, dtype_of, promote
 from texpr.ir.expr import Expr, Op, Reduce, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.masked import refuse_masked
@@ -36,7 +38,7 @@ class Tensor(Value):
     @property
     def shape(self) -> tuple[Any, ...]:
         """Its sizes: ints, and sympy expressions for those that are symbolic."""
-        return tuple(map(to_sympy, self.dims))
+        return shape_of(self.dims)
 
     @property
     def ndim(self) -> int:
@@ -84,14 +86,14 @@ class Tensor(Value):
         items = list(key) if isinstance(key, tuple) else [key]
         given = [item for item in items if item is not None and item is not ...]
         whole = len(given) != len(items) or any(_is_ranged(item) for item in items)
-        if len(given) > self.ndim or (len(given) < self.ndim and any(map(_varies, given))):
+        if len(given) > self.ndim or (len(given) < self.ndim and any(map(varies, given))):
             raise InvalidValue(f"{self!r} has {self.ndim} axes, but {len(given)} subscripts are given")
         if whole or len(given) < self.ndim:
             return self._view(items, self.ndim - len(given))
         return self.at([subscript(item, extent) for item, extent in zip(items, self.dims)])
 
     def _view(self, items: list[Any], skipped: int) -> "Tensor":
-        if any(map(_varies, items)):
+        if any(map(varies, items)):
             raise InvalidValue(f"a read of {self!r} mixes indices with slices; give each axis an index")
         dots = [position for position, item in enumerate(items) if item is ...] or [len(items)]
         gathers = [item for item in items if _is_ranged(item) and not isinstance(item, slice)]
@@ -109,8 +111,12 @@ class Tensor(Value):
                 shape.append(ix.ONE)
             else:
                 readers.append(_axis_reader(item, next(extents), shape))
-        unproved = any(item is not None and not isinstance(item, slice) for item in items)
-        return define("slice", shape, lambda point: self.at([read(point) for read in readers]), unproved)
+
+        def element(point: Point) -> Scalar:
+            value = self.at([read(point) for read in readers])
+            return value.settled() if picks else value
+
+        return define("slice", shape, element)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise InvalidType("tensors cannot be assigned to; use tx.scatter or tx.where to make a new one")
@@ -132,7 +138,7 @@ def _is_ranged(item: Any) -> bool:
     return isinstance(item, slice | list) or (isinstance(item, Tensor | np.ndarray) and item.ndim > 0)
 
 
-def _varies(item: Any) -> bool:
+def varies(item: Any) -> bool:
     """Whether it depends on the indices of a formula that is being built."""
     return isinstance(item, Scalar) and not all(var.is_dim for var in item.expr.free)
 
@@ -180,19 +186,76 @@ def constant(array: Any) -> Tensor:
 def tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, list | tuple) and _holds_symbols(value):
+        return stacked(value, 0)
     if isinstance(value, np.ndarray | list | tuple):
         return constant(value)
-    return define("scalar", (), lambda point: value, unproved=True)
+    return finish(trace.stage_name("scalar"), (), scalar(value), speculates=True)
 
 
-def finish(name: str, axes: Sequence[Var], value: Scalar, unproved: bool) -> Tensor:
-    """The stage that holds `value` at each point of `axes`."""
+def _holds_symbols(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_symbols, value))
+    return isinstance(value, Value | Index) or is_sympy(value)
+
+
+def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Returns the tensors one after another along an axis that they have."""
+    if not parts:
+        raise InvalidValue("concatenate needs at least one tensor")
+    first, *others = parts
+    axis = shapes.axis_number(axis, first.ndim)
+    shape = list(first.dims)
+    for part in others:
+        reason = f"cannot concatenate {first!r} and {part!r} along axis {axis}"
+        if part.ndim != first.ndim:
+            raise InvalidValue(reason)
+        shape = [
+            a + b if n == axis else trace.require_equal(a, b, reason) for n, (a, b) in enumerate(zip(shape, part.dims))
+        ]
+    dtype = functools.reduce(promote, (part.dtype for part in parts))
+
+    def element(point: Point, among: Sequence[Tensor], position: Index) -> Scalar:
+        """A binary search for the part that holds `position`."""
+        if len(among) == 1:
+            return among[0].at([*point[:axis], position, *point[axis + 1 :]]).astype(dtype)
+        left, right = among[: len(among) // 2], among[len(among) // 2 :]
+        edge = ix.total(part.dims[axis] for part in left)
+        return apply(
+            "branch",
+            apply("lt", position, edge),
+            element(point, left, position),
+            element(point, right, position - edge),
+        )
+
+    return define("concatenate", shape, lambda point: element(point, parts, point[axis]))
+
+
+def stacked(items: Sequence[Any], axis: int) -> Tensor:
+    """Returns the items along a new axis. A number among them takes the type of the others."""
+    values = [item if isinstance(item, Tensor | np.ndarray | list | tuple) else scalar(item) for item in items]
+    values = [value if isinstance(value, Scalar) else tensor(value) for value in values]
+    dtype = common_type([x if isinstance(x, Scalar) else Scalar(ex.const(0, x.dtype)) for x in values])
+    parts = [tensor(Scalar(x.to(dtype.computed)).astype(dtype) if _is_number(x) else x) for x in values]
+    new = shapes.axis_number(axis, parts[0].ndim + 1) if parts else 0
+    return joined([part[(*[slice(None)] * min(new, part.ndim), None, ...)] for part in parts], new)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Scalar) and value.weak
+
+
+def finish(name: str, axes: Sequence[Var], value: Scalar, speculates: bool = False) -> Tensor:
+    """Returns the stage that holds `value` at each point of `axes`, with every read made safe.
+
+    With `speculates`, both arms of a branch are evaluated wherever that is safe.
+    """
     value = value.settled()
     if stray := sorted(var.name for var in value.expr.free - set(axes) if not var.is_dim):
         raise InvalidValue(f"the index {stray[0]} is used outside the tx.compute or reduction that it belongs to")
     if value.expr.depth and len(axes) + _most_loops(value.expr) > limits.INDICES:
         raise Unsupported(f"{name} has more than {limits.INDICES} indices in scope at once")
-    body = BoundsChecker(axes).expr(value.expr) if unproved else value.expr
+    body = checked(axes, value.expr, speculates)
     return Tensor(program.compute(name, axes, unwidened(body, value.dtype)), value.dtype)
 
 
@@ -210,14 +273,14 @@ def unwidened(e: Expr, dtype: DType) -> Expr:
     return e.operands()[0] if is_widened else e
 
 
-def define(kind: str, shape: Sequence[Index], formula: Callable[[Point], Any], unproved: bool = False) -> Tensor:
-    """A stage of a known shape. Unless `unproved`, the caller vouches for its subscripts."""
+def define(kind: str, shape: Sequence[Index], formula: Callable[[Point], Any]) -> Tensor:
+    """Returns a stage of a known shape, whose element at each point `formula` gives."""
     shapes.check_limits(kind, shape)
     axes = program.axes_for(shape)
     point = [ix.ZERO if axis.size is ix.ONE else ix.index(axis) for axis in axes]
     value = scalar(formula(point))
-    result = finish(trace.stage_name(kind), axes, value, unproved)
-    if value.weak and not unproved:  # tx.where(c, 1.0, 0.0) takes the type of what it meets
+    result = finish(trace.stage_name(kind), axes, value)
+    if value.weak:  # tx.where(c, 1.0, 0.0) takes the type of what it meets
         result.weak = lambda at: Scalar(ex.substitute(value.expr, dict(zip(axes, at))), value.dtype, weak=True)
     return result
 
@@ -228,7 +291,7 @@ def elementwise(name: str, function: Callable[..., Scalar], operands: Sequence[A
     # Beside an element, a tensor without axes is an element too, so that `where` can guard a read.
     all_single = not any(getattr(x, "ndim", 1) for x, whole in zip(operands, is_whole) if whole)
     beside_element = all_single and any(isinstance(x, Scalar) and _reads(x) for x in operands)
-    if not any(is_whole) or beside_element or any(map(_varies, operands)):
+    if not any(is_whole) or beside_element or any(map(varies, operands)):
         return function(*map(scalar, operands))
     if not trace.active() and not any(isinstance(x, Value) for x in operands):
         raise outside_op(name)

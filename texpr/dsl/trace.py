@@ -64,7 +64,7 @@ def tracing(op: str) -> Iterator[Trace]:
     except Exception as error:
         place, step, in_sympy = None, error.__traceback__, False
         while step is not None:
-            if _is_users(step.tb_frame):
+            if is_users(step.tb_frame):
                 place = f"{step.tb_frame.f_code.co_filename}:{step.tb_lineno}"
             in_sympy |= _library(step.tb_frame) == "sympy"
             step = step.tb_next
@@ -95,7 +95,7 @@ def _library(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType) -> bool:
     return _library(frame) not in ("texpr", "sympy", "numpy", "contextlib", "functools")
 
 
@@ -110,7 +110,7 @@ def _full_location() -> str:
     if (place := current().place) is not None:
         return place
     frame = sys._getframe()
-    while frame.f_back is not None and not _is_users(frame):
+    while frame.f_back is not None and not is_users(frame):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

@@ -409,6 +409,20 @@ def substitute(x: Index, values: Mapping[Var, IndexLike], facts: Facts = ()) -> 
     return replace(x, lambda atom: values.get(atom, atom) if isinstance(atom, Var) else atom, facts)
 
 
+def with_atom(x: Index, atom: Atom, value: Index) -> Index:
+    """Returns `x` with `value` in the place of `atom`, which may be of any kind and lie at any depth."""
+    if not atom.free <= x.free or x.depth < atom.depth:
+        return x
+
+    def rebuilt(factor: Atom) -> IndexLike:
+        if factor is atom or not isinstance(factor, Call):
+            return value if factor is atom else factor
+        a, b = with_atom(factor.a, atom, value), with_atom(factor.b, atom, value)
+        return factor if a is factor.a and b is factor.b else call(factor.op, a, b)
+
+    return _sum_of_products([coefficient, *map(rebuilt, monomial)] for monomial, coefficient in x.terms)
+
+
 def evaluate(x: Index, values: Mapping[Var, int]) -> int:
     result = 0
     for monomial, term in x.terms:
@@ -459,13 +473,17 @@ def nonneg(x: IndexLike, facts: Facts = ()) -> bool:
     x = index(x)
     if x.const is not None:
         return x.const >= 0
-    if _evident(x):
+    if evident(x):
         return True
-    # A remembered query would keep the tensors that it reads alive.
-    holds_data = x.data or any(var.extent is not None and var.extent.data for var in x.free)
-    if holds_data or any(fact.data for fact in facts):
-        return _Prover().prove(x, facts)
+    if holds_data(x, facts):  # a remembered query would keep the tensors that it reads alive
+        return Prover().prove(x, facts)
     return _remembered(x, facts)
+
+
+def holds_data(x: Index, facts: Facts) -> bool:
+    """Whether a query depends on integers that are read from tensors."""
+    parts = (x, *facts, *(var.extent for var in x.free if var.extent is not None))
+    return any(part.data for part in parts)
 
 
 def in_range(x: Index, extent: Index, facts: Facts = ()) -> bool:
@@ -481,14 +499,20 @@ def equal(a: Index, b: Index, facts: Facts = ()) -> bool:
     return a is b or (nonneg(a - b, facts) and nonneg(b - a, facts))
 
 
-def _evident(x: Index) -> bool:
+def evident(x: Index) -> bool:
+    """Whether no term of `x` can be negative."""
     return all(c > 0 for _, c in x.terms) and all(atom.nonnegative for atom in x.atoms())
 
 
 @functools.lru_cache(maxsize=1 << 13)
 def _remembered(x: Index, facts: Facts) -> bool:
     # A search that fails uses its whole budget, and one example is usually enough to spare it.
-    return not any(_Example(*kind).refutes(x, facts) for kind in _EXAMPLES) and _Prover().prove(x, facts)
+    return not refuted(x, facts) and Prover().prove(x, facts)
+
+
+def refuted(x: Index, facts: Facts) -> bool:
+    """Whether one of a few examples meets the facts and makes `x` negative. Nothing here may read data."""
+    return any(_Example(*kind).refutes(x, facts) for kind in _EXAMPLES)
 
 
 _EXAMPLES = [(dims, named, last) for dims in (1 << 10, 1, 64) for named, last in ((1, False), (1 << 10, True))]
@@ -514,23 +538,25 @@ class _Example(dict[Var, int]):
         return all(evaluate(divisor, self) > 0 for divisor in divisors) and min(self.values(), default=0) >= 0
 
 
-class _Prover:
+class Prover:
     """Fourier-Motzkin elimination, innermost atom first, with a budget of steps."""
 
-    def __init__(self) -> None:
-        self.steps = 120
+    def __init__(self, steps: int = 120) -> None:
+        self.steps = steps
 
     def prove(self, x: Index, facts: Facts) -> bool:
         if x.const is not None:
             return x.const >= 0
-        if _evident(x):
+        if evident(x):
             return True
         self.steps -= 1
         if self.steps < 0:
             return False
-        atom = max(x.atoms(), key=_key)
+        return self.eliminate(x, max(x.atoms(), key=_key), facts)
+
+    def eliminate(self, x: Index, atom: Atom, facts: Facts) -> bool:
         a, rest = x.split(atom)
-        sign = 1 if self.prove(a, facts) else -1 if self.prove(-a, facts) else 0
+        sign = -1 if evident(-a) else 1 if self.prove(a, facts) else -1 if self.prove(-a, facts) else 0
         if not sign:
             return False
         if isinstance(atom, Var) and atom.extent is not None and atom.extent.const is None:
@@ -541,7 +567,7 @@ class _Prover:
         if isinstance(atom, Call) and atom.op == ("min" if sign > 0 else "max"):
             if all(self.prove(a * side + rest, facts) for side in (atom.a, atom.b)):
                 return True
-        for fact in facts:
+        for fact in (fact for fact in facts if atom in fact.atoms()):
             weight, others = fact.split(atom)
             if weight.const is not None and weight.const * sign > 0:
                 unused = tuple(other for other in facts if other is not fact)

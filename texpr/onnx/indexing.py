@@ -52,7 +52,7 @@ def _gather_nd(node: Node) -> Any:
     def element(p: Point) -> Any:
         return x.at([*p[:batch], *_subscripts(indices, p[:rows], depth), *p[rows:]])
 
-    return define("gather", [*indices.dims[:-1], *x.dims[batch + depth :]], element, unproved=True)
+    return define("gather", [*indices.dims[:-1], *x.dims[batch + depth :]], element)
 
 
 def _scattered(node: Node, write: Callable[[Tensor, Tensor, str | None], Tensor]) -> Any:
@@ -109,7 +109,7 @@ def _one_hot(node: Node) -> Any:
         return apply("select", (index == p[axis]) | (index == p[axis] - depth), values[1], values[0])
 
     shape = [*indices.dims[:axis], shapes.extent_of(depth, "its depth"), *indices.dims[axis:]]
-    return define("one_hot", shape, element, unproved=True)
+    return define("one_hot", shape, element)
 
 
 @converts("ReverseSequence")
@@ -122,7 +122,7 @@ def _reverse_sequence(node: Node) -> Any:
         at = apply("select", length > p[time], length - 1 - p[time], p[time])
         return x.at([*p[:time], size(at, "a position"), *p[time + 1 :]])
 
-    return define("reverse", x.dims, element, unproved=True)
+    return define("reverse", x.dims, element)
 
 
 @converts("MaxUnpool")

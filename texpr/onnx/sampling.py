@@ -77,7 +77,7 @@ def _grid_sample(node: Node) -> Any:
     def element(p: Point) -> Any:
         return sum(_weighted(x, p[:2], [along(p, axis) for axis in range(2, x.ndim)]))
 
-    return typed(define("sample", [*x.dims[:2], *grid.dims[1:-1]], element, unproved=True), x)
+    return typed(define("sample", [*x.dims[:2], *grid.dims[1:-1]], element), x)
 
 
 def _images(node: Node) -> tuple[Tensor, Tensor]:
@@ -120,7 +120,7 @@ def _roi_align(node: Node) -> Any:
         )
         return apply("select", count > 0, total if is_max else total / count, 0)
 
-    return typed(define("align", [boxes.dims[0], x.dims[1], *map(ix.index, bins)], element, unproved=True), x)
+    return typed(define("align", [boxes.dims[0], x.dims[1], *map(ix.index, bins)], element), x)
 
 
 @converts("MaxRoiPool")
@@ -144,7 +144,7 @@ def _roi_pool(node: Node) -> Any:
         top = over("max", extents, lambda k: x.at([image, p[1], starts[0] + k[0], starts[1] + k[1]]))
         return apply("select", (lengths[0] > 0) & (lengths[1] > 0), top, 0)
 
-    return define("roi_pool", [boxes.dims[0], x.dims[1], *map(ix.index, bins)], element, unproved=True)
+    return define("roi_pool", [boxes.dims[0], x.dims[1], *map(ix.index, bins)], element)
 
 
 @converts("DeformConv")
@@ -164,7 +164,7 @@ def _deform_conv(node: Node) -> Any:
         value = sum(_weighted(x, [p[0], channel], found))
         return value if mask is None else value * mask.at([p[0], row, *p[2:]])
 
-    samples = define("samples", [x.dims[0], x.dims[1] * taps, *places], sample, unproved=True)
+    samples = define("samples", [x.dims[0], x.dims[1] * taps, *places], sample)
     flat = weight.reshape(weight.dims[0], weight.dims[1] * taps, *[1] * rank)
     y = convolution.convolve(samples, flat, [Window(ix.ONE)] * rank, node.attribute("group", 1))
     return convolution.add_bias(y, node.optional(3))

@@ -24,7 +24,8 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Any:
 @op
 def prelu(x: Tensor, weight: Tensor) -> Any:
     """`weight` has one slope, or one for each channel."""
-    return leaky_relu(x, tensor(weight).reshape(-1, *[1] * (x.ndim - 2)) if x.ndim > 1 else weight)
+    rank = getattr(x, "ndim", 0)
+    return leaky_relu(x, tensor(weight).reshape(-1, *[1] * (rank - 2)) if rank > 1 else weight)
 
 
 @op

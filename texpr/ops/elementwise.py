@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from texpr.dsl import functions as fn
+from texpr.dsl.tensor import tensor
 from texpr.operator import Op, op
 
 
@@ -14,15 +15,20 @@ def named(name: str, summary: str, function: Callable[..., Any]) -> Op:
     return op(function)
 
 
+def _operand(x: Any) -> Any:
+    """Python's operators would take a list for a sequence."""
+    return tensor(x) if isinstance(x, list | tuple) else x
+
+
 def _unary(name: str) -> Op:
     function: Any = operator.neg if name == "negative" else fn.BY_NAME[name]
-    return named(name, f"Elementwise {name}.", lambda x: function(x))
+    return named(name, f"Elementwise {name}.", lambda x: function(_operand(x)))
 
 
 def _binary(name: str) -> Op:
     arithmetic = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
     function: Any = arithmetic.get(name) or fn.BY_NAME[name]
-    return named(name, f"Elementwise {name}, with broadcasting.", lambda x, y: function(x, y))
+    return named(name, f"Elementwise {name}, with broadcasting.", lambda x, y: function(_operand(x), _operand(y)))
 
 
 abs, negative, sign, floor, ceil, round = map(_unary, ("abs", "negative", "sign", "floor", "ceil", "round"))

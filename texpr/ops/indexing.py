@@ -38,7 +38,7 @@ def gather(x: Tensor, indices: Tensor, axis: int = 0) -> Any:
     def element(point: Point) -> Scalar:
         return x.at([*point[:axis], size(indices.at(point), "an index"), *point[axis + 1 :]])
 
-    return define("gather", indices.dims, element, unproved=True)
+    return define("gather", indices.dims, element)
 
 
 @op

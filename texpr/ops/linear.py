@@ -23,13 +23,13 @@ _Labelled = tuple[Tensor, Sequence[str]]
 
 @op
 def matmul(a: Tensor, b: Tensor) -> Any:
-    return a @ b
+    return tensor(a) @ b
 
 
 @op
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """`x @ weight.T + bias`."""
-    product = x @ tensor(weight).T
+    product = tensor(x) @ tensor(weight).T
     return product if bias is None else product + bias
 
 

@@ -9,17 +9,17 @@ from typing import Any
 from texpr.dsl import shapes, trace
 from texpr.dsl.scalar import Scalar, apply, scalar
 from texpr.dsl.shapes import Point
-from texpr.dsl.tensor import Tensor, define, tensor
+from texpr.dsl.tensor import Tensor, define, joined, stacked, tensor
 from texpr.errors import InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import promote
 from texpr.ir.index import Index
 from texpr.operator import op
 
 
 @op
 def expand_dims(x: Tensor, axis: Any) -> Any:
+    x = tensor(x)
     rank = x.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
     new = shapes.axis_numbers(axis, rank)
     return x[(*(None if position in new else slice(None) for position in range(rank)), ...)]
@@ -27,6 +27,7 @@ def expand_dims(x: Tensor, axis: Any) -> Any:
 
 @op
 def squeeze(x: Tensor, axis: Any = None) -> Any:
+    x = tensor(x)
     ones = [position for position, n in enumerate(x.dims) if n is not ix.ZERO and trace.proves(1 - n)]
     for extent in (n for position, n in enumerate(x.dims) if axis is None and position not in ones):
         trace.require(ex.compare("ne", extent, 1), "without an axis, squeeze would change the rank")
@@ -38,6 +39,7 @@ def squeeze(x: Tensor, axis: Any = None) -> Any:
 
 @op
 def broadcast_to(x: Tensor, shape: Any) -> Any:
+    x = tensor(x)
     shape = shape if isinstance(shape, tuple | list) else [shape]
     full = tuple(shapes.extent_of(extent, "a size") for extent in shape)
     reason = f"cannot broadcast {x!r} to {shapes.show(full)}"
@@ -50,43 +52,16 @@ def broadcast_to(x: Tensor, shape: Any) -> Any:
 
 @op
 def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Any:
-    if not parts:
-        raise InvalidValue("concatenate needs at least one tensor")
-    first, *others = parts = [tensor(part) for part in parts]
-    axis = shapes.axis_number(axis, first.ndim)
-    shape = list(first.dims)
-    for part in others:
-        reason = f"cannot concatenate {first!r} and {part!r} along axis {axis}"
-        if part.ndim != first.ndim:
-            raise InvalidValue(reason)
-        shape = [
-            a + b if n == axis else trace.require_equal(a, b, reason) for n, (a, b) in enumerate(zip(shape, part.dims))
-        ]
-    dtype = functools.reduce(promote, (part.dtype for part in parts))
-
-    def element(point: Point, among: Sequence[Tensor], position: Index) -> Scalar:
-        """A binary search for the part that holds `position`."""
-        if len(among) == 1:
-            return among[0].at([*point[:axis], position, *point[axis + 1 :]]).astype(dtype)
-        left, right = among[: len(among) // 2], among[len(among) // 2 :]
-        edge = ix.total(part.dims[axis] for part in left)
-        return apply(
-            "branch",
-            apply("lt", position, edge),
-            element(point, left, position),
-            element(point, right, position - edge),
-        )
-
-    return define("concatenate", shape, lambda point: element(point, parts, point[axis]))
+    return joined([tensor(part) for part in parts], axis)
 
 
 @op
 def stack(parts: Sequence[Tensor], axis: int = 0) -> Any:
-    return concatenate([expand_dims(part, axis) for part in parts], axis)
+    return stacked(list(parts), axis)
 
 
 def window(x: Tensor, axis: int, start: Index, length: Index) -> Tensor:
-    """A part of one axis, which the caller vouches for."""
+    """Returns a part of one axis. Unlike a slice, it is not clamped."""
     shape = [*x.dims[:axis], length, *x.dims[axis + 1 :]]
     return define("slice", shape, lambda p: x.at([*p[:axis], p[axis] + start, *p[axis + 1 :]]))
 
@@ -102,6 +77,7 @@ def pieces(x: Tensor, axis: int, lengths: Sequence[Index]) -> list[Tensor]:
 @op
 def split(x: Tensor, sections: Any, axis: int = 0) -> Any:
     """`sections` equal parts, or the parts between those positions."""
+    x = tensor(x)
     axis = shapes.axis_number(axis, x.ndim)
     if isinstance(sections, tuple | list):
         edges = itertools.pairwise([None, *sections, None])
@@ -115,12 +91,14 @@ def split(x: Tensor, sections: Any, axis: int = 0) -> Any:
 
 @op
 def flip(x: Tensor, axis: Any = None) -> Any:
+    x = tensor(x)
     axes = shapes.axis_numbers(axis, x.ndim)
     return define("flip", x.dims, lambda p: x.at([x.dims[a] - 1 - i if a in axes else i for a, i in enumerate(p)]))
 
 
 @op
 def tile(x: Tensor, reps: Any) -> Any:
+    x = tensor(x)
     counts = [shapes.extent_of(n, "a count") for n in (reps if isinstance(reps, tuple | list) else [reps])]
     x = tensor(x[(*[None] * (len(counts) - x.ndim), ...)])
     counts[:0] = [ix.ONE] * (x.ndim - len(counts))
@@ -172,6 +150,7 @@ def _pairs(widths: Any, rank: int) -> list[list[Index]]:
 @op
 def pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
     """NumPy's pad, with the modes constant, edge, reflect, symmetric and wrap."""
+    x = tensor(x)
     pairs = _pairs(pad_width, x.ndim)
     shape = [before + extent + after for extent, (before, after) in zip(x.dims, pairs)]
     if mode == "constant":
@@ -190,6 +169,7 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: Any 
 
 
 def _triangle(x: Tensor, keeps: Callable[[Scalar], Any]) -> Tensor:
+    x = tensor(x)
     if x.ndim < 2:
         raise InvalidValue(f"{x!r} must have at least two axes")
     zero = scalar(0).astype(x.dtype)

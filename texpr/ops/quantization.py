@@ -22,10 +22,10 @@ def spread(given: Any, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
         return values.reshape(())
     axis = shapes.axis_number(axis, x.ndim)
     if block_size > 0 and values.ndim == x.ndim:
-        return define("blocks", x.dims, lambda p: values.at([*p[:axis], p[axis] // block_size, *p[axis + 1 :]]), True)
+        return define("blocks", x.dims, lambda p: values.at([*p[:axis], p[axis] // block_size, *p[axis + 1 :]]))
     if values.ndim != 1:
         raise InvalidValue(f"{values!r} must be one number, one for each place along an axis, or come with block_size")
-    return define("axis", x.dims[axis:][:1] + (ix.ONE,) * (x.ndim - axis - 1), lambda p: values.at(p[:1]), True)
+    return define("axis", x.dims[axis:][:1] + (ix.ONE,) * (x.ndim - axis - 1), lambda p: values.at(p[:1]))
 
 
 def centred(q: Tensor, zero_point: Tensor | None) -> Tensor:

@@ -9,10 +9,10 @@ from texpr.dsl import functions as fn
 from texpr.dsl.scalar import Scalar, apply, scalar, size
 from texpr.dsl.shapes import Point
 from texpr.dsl.tensor import Tensor, define, tensor
-from texpr.errors import InvalidValue
+from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BOOL, F32, F64
+from texpr.ir.dtypes import BOOL, F32, F64, I64
 from texpr.operator import op
 from texpr.ops.indexing import take
 from texpr.ops.movement import broadcast_to, window
@@ -20,8 +20,8 @@ from texpr.ops.windows import over
 
 
 def _for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
-    """Neighbouring query heads share a head of `x`."""
-    if min(x.ndim, q.ndim) < 3 or ix.ONE in (x.dims[-3], q.dims[-3]) or x.dims[-3] is q.dims[-3]:
+    """Returns `x` with a head for each head of `q`. Neighbouring query heads share one."""
+    if x.dims[-3] is q.dims[-3]:
         return x
     reason = f"the heads of {q!r} must be a multiple of those of {x!r}"
     trace.require(ex.compare("lt", 0, x.dims[-3]), reason)
@@ -38,7 +38,11 @@ def attention(
     q, k, v = map(tensor, (q, k, v))
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise InvalidValue(f"{q!r}, {k!r} and {v!r} must each end in a length and a head size")
-    k, v = _for_each_query_head(k, q), _for_each_query_head(v, q)
+    # A single head, or none, broadcasts in the products.
+    k, v = (
+        _for_each_query_head(x, q) if min(x.ndim, q.ndim) > 2 and ix.ONE not in (x.dims[-3], q.dims[-3]) else x
+        for x in (k, v)
+    )
     scores = q @ k.transpose(*range(k.ndim - 2), -1, -2) * (fn.rsqrt(q.dims[-1]) if scale is None else scale)
     if mask is not None:
         scores = fn.where(mask, scores, -math.inf) if tensor(mask).dtype is BOOL else scores + mask
@@ -75,10 +79,12 @@ def cached_attention(
     q, k, v, keys, values, position = map(tensor, (q, k, v, keys, values, position))
     if any(x.ndim != 4 for x in (q, k, v, keys, values)) or position.ndim > 1:
         raise InvalidValue("q, k, v and the caches must be [batch, heads, length, head size], and position [batch]")
-    for a, b in [(q.dims[0], k.dims[0]), (q.dims[2], k.dims[2]), (q.dims[3], k.dims[3]), (k.dims[2], v.dims[2])]:
-        trace.require_equal(a, b, f"{q!r}, {k!r} and {v!r} do not fit each other")
+    if not position.dtype.is_int:
+        raise InvalidType(f"the position {position!r} must hold integers")
+    for x, axis in [(k, 0), (k, 2), (k, 3), (v, 0), (v, 2)]:
+        trace.require_equal(q.dims[axis], x.dims[axis], f"{q!r}, {k!r} and {v!r} do not fit each other")
     capacity = trace.require_equal(keys.dims[2], values.dims[2], f"{keys!r} and {values!r} differ in capacity")
-    starts = tensor(broadcast_to(position, q.dims[:1]))
+    starts = tensor(broadcast_to(position.astype(I64), q.dims[:1]))  # a narrower type would wrap within the cache
     keys, values = (_appended(cache, new, lambda b: starts[b]) for cache, new in ((keys, k), (values, v)))
     all_keys, all_values = (_for_each_query_head(cache, q) for cache in (keys, values))
     factor = fn.rsqrt(q.dims[3]) if scale is None else scale

@@ -97,7 +97,7 @@ def slide(x: Tensor, windows: Sequence[Window], fill: Any = 0) -> tuple[Tensor, 
 
 
 def over(combine: str, extents: Point, term: Callable[[Point], Scalar]) -> Scalar:
-    """A reduction whose reads the caller vouches for."""
+    """Returns the reduction of `term` over a box of known extents."""
     axes = [None if n is ix.ONE else Var(f"k{position}", n) for position, n in enumerate(extents)]
     return reduced(combine, [axis for axis in axes if axis], term([ix.index(axis or 0) for axis in axes]))
 

@@ -1,0 +1,187 @@
+"""Proofs that a read is in range, from the loops and branches around it and the guards so far."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from texpr.dsl import trace
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Check, Expr, Load, Op, Reduce
+from texpr.ir.index import Atom, Call, Data, Facts, Index, Var
+
+_FEW_STEPS, _MANY_STEPS = 30, 400  # most proofs are short, and a search that fails uses all that it has
+_BULKIEST = 12  # beyond this many quotients, minima and maxima, rebuilding an index for each case is too slow
+
+
+def _alternatives(condition: Expr) -> list[Facts]:
+    """Returns what each alternative of a disjunction says. One of them holds."""
+    if isinstance(condition, Op) and condition.op == "or":
+        return [facts for side in condition.args for facts in _alternatives(side)]
+    return [ex.facts_of(condition)]
+
+
+def _divisors(x: Index) -> list[Index]:
+    """Returns the symbolic divisors of the quotients and remainders in `x`."""
+    calls = (call for call in x.calls() if call.op in "//%" and call.b.const is None)
+    return list(dict.fromkeys(call.b for call in calls))
+
+
+class _ThoroughProver(ix.Prover):
+    """Adds rules that cost too much for the simplifier. A failed proof here would leave a check in a kernel."""
+
+    def eliminate(self, x: Index, atom: Atom, facts: Facts) -> bool:
+        if any(ix.evident(x - fact) for fact in facts if fact.free <= x.free):
+            return True
+        if isinstance(atom, Call) and atom.op == "min" and (x - atom).is_size and atom not in (x - atom).atoms():
+            if all(self.prove(x - atom + side, facts) for side in (atom.a, atom.b)):
+                return True
+        if x.is_size and self._by_product(x, atom, facts):
+            return True
+        if isinstance(atom, Call) and atom.op == "//" and atom.b.const is None and self.prove(atom.b - 1, facts):
+            # Multiplied by the divisor, the quotient becomes the dividend less the remainder.
+            scale, rest = x.split(atom)
+            if self.prove(scale * (atom.a - atom.a % atom.b) + (rest + 1) * atom.b - 1, facts):
+                return True
+        return super().eliminate(x, atom, facts) or self._by_cases(x, atom, facts)
+
+    def bounds(self, atom: Atom, sign: int, facts: Facts) -> Iterator[tuple[int, Index]]:
+        if isinstance(atom, Call) and atom.op == ("max" if sign > 0 else "min"):
+            if (both := atom.a + atom.b).bulk < max(atom.a.bulk, atom.b.bulk):  # as in a reflection
+                yield 2, both
+        yield from super().bounds(atom, sign, facts)
+
+    def _by_product(self, x: Index, atom: Atom, facts: Facts) -> bool:
+        """Eliminates a whole product of atoms with a fact that holds the same product."""
+        product, scale = next(term for term in x.terms if atom in term[0])
+        for fact in facts if len(product) > 1 else ():
+            if (weight := dict(fact.terms).get(product, 0)) * scale > 0:
+                unused = tuple(other for other in facts if other is not fact)
+                if self.prove((x + 1) * abs(weight) - 1 - fact * abs(scale), unused):
+                    return True
+        return False
+
+    def _by_cases(self, x: Index, atom: Atom, facts: Facts) -> bool:
+        if not isinstance(atom, Call) or atom.op not in ("min", "max") or x.bulk > _BULKIEST:
+            return False
+        for chosen, other in ((atom.a, atom.b), (atom.b, atom.a)):
+            gap = other - chosen if atom.op == "min" else chosen - other
+            known = (*facts, gap, atom - chosen, chosen - atom)
+            if not self.prove(ix.with_atom(x, atom, chosen), known) and not self.prove(-gap - 1, facts):
+                return False
+        return True
+
+
+def _follows(x: Index, facts: Facts, case: Facts, steps: int) -> bool:
+    """Whether `x >= 0` in one alternative of a guard. A dim that the alternative fixes is replaced by its value."""
+    facts += case
+    in_extents = {var for loop in x.free if loop.extent is not None for var in loop.extent.free}
+    zeros = [fact for fact in case if -fact in case and not x.data and x.bulk <= _BULKIEST]
+    fixed = [(var, var - zero) for zero in zeros for var in zero.atoms() if zero.split(var)[0] is ix.ONE]
+    for var, value in fixed:
+        if isinstance(var, Var) and var in x.free - in_extents - value.free:
+            x = ix.recombine(ix.substitute(x, {var: value}, facts))
+            break
+    is_refuted = not any(ix.holds_data(part, ()) for part in (x, *facts)) and ix.refuted(x, facts)
+    return not is_refuted and _ThoroughProver(steps).prove(x, facts)
+
+
+def _positive_parts(x: Index) -> Iterator[Index]:
+    """Yields `x`, which is positive, and the factors and operands that must then be positive too."""
+    yield x
+    if isinstance(x.atom, Call) and (x.atom.op == "min" or (x.atom.op == "//" and x.atom.nonnegative)):
+        yield from _positive_parts(x.atom.a)
+        yield from _positive_parts(x.atom.b)
+    elif x.atom is None and len(x.terms) == 1 and ix.evident(x):
+        for atom in x.atoms():
+            yield from _positive_parts(ix.index(atom))
+
+
+def _cannot_vanish(x: Index, facts: Facts) -> bool:
+    """Whether the facts contradict each other once `x` is 0."""
+    if len(x.terms) == 1:
+        roots = [(atom, ix.ZERO) for atom in x.atoms()]
+    else:
+        linear = [(atom, scale) for atom in x.atoms() if (scale := x.split(atom)[0]).const in (1, -1)]
+        roots = [(atom, atom - x * scale) for atom, scale in linear[:1]]
+    for atom, value in roots:
+        after = tuple(ix.with_atom(fact, atom, value) for fact in facts)
+        if not any(ix.nonneg(-new - 1, after) for old, new in zip(facts, after) if new is not old):
+            return False
+    return bool(roots)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in a formula. Whatever is evaluated there may assume that none of the loops is empty."""
+
+    loops: tuple[Var, ...]
+    known: Facts = ()  # from the conditions of the branches
+    conditional: bool = False  # whether a branch may skip it
+
+    def within(self, axes: Sequence[Var]) -> "Scope":
+        return replace(self, loops=(*self.loops, *axes))
+
+    def given(self, condition: Expr, holds: bool) -> "Scope":
+        return Scope(self.loops, self.known + ex.facts_of(condition, holds), True)
+
+    def is_safe(self, root: Expr, seen: frozenset[Expr] = frozenset()) -> bool:
+        """Whether every read in `root` is proved in range. The nodes in `seen` are known to be."""
+        nodes = list(ex.walk(root, scopes=False, done=seen))
+        seen = seen.union(nodes)
+        for node in nodes:
+            inner: list[tuple[Scope, Expr]] = []
+            if isinstance(node, Load):
+                for x, extent in zip(node.subscripts, node.stage.shape):
+                    if any(self.doubtful_divisors(x)) or not self.in_range(x, extent):
+                        return False
+            elif isinstance(node, Reduce):
+                inner = [(self.within(node.axes), node.body)]
+            elif isinstance(node, Op) and node.op == "branch":
+                inner = [(self.given(node.args[0], holds), arm) for holds, arm in zip((True, False), node.args[1:])]
+            if not all(scope.is_safe(part, seen) for scope, part in inner):
+                return False
+        return True
+
+    def in_range(self, x: Index, extent: Index) -> bool:
+        if x.var is not None and x.var.extent is extent:
+            return True
+        if any(loop.size is ix.ZERO for loop in self.loops):
+            return True
+        if isinstance(x.atom, Data) and isinstance(x.atom.value, Check):
+            return self.proves(extent - x.atom.value.extent)
+        # Each divisor is positive: `doubtful_divisors` has proved that, or has made a guard of it.
+        scope = replace(self, known=self.known + tuple(divisor - 1 for divisor in _divisors(x)))
+        return not x.data and scope.proves(x) and scope.proves(extent - 1 - x)
+
+    def doubtful_divisors(self, x: Index) -> Iterator[Index]:
+        """Yields the divisors in `x` that are not proved positive, as the index algebra takes them to be."""
+        for divisor in _divisors(x):
+            if any(loop.size % divisor is ix.ZERO for loop in self.loops) or self.proves(divisor - 1):
+                continue
+            if not self.proves(divisor) or not _cannot_vanish(divisor, self._facts()):
+                yield divisor
+
+    def _facts(self) -> Facts:
+        """Returns all that is known here. A fact may be divided by the extent of a loop, which is positive."""
+        parts = (part for loop in self.loops for part in _positive_parts(loop.size))
+        sizes = list(dict.fromkeys(part for part in parts if part.const is None))
+        facts = list(trace.current().facts + self.known)
+        for size in (size for size in sizes if size.is_size and not size.bulk):
+            facts += [fact // size for fact in facts if size.free <= fact.free and fact % size is ix.ZERO]
+        product = ix.product(loop.size for loop in self.loops if loop.size.is_size and not loop.size.bulk)
+        return tuple(dict.fromkeys([*facts, *(size - 1 for size in sizes), product - 1]))
+
+    def proves(self, x: Index) -> bool:
+        """Whether `x >= 0` here."""
+        state = trace.current()
+        if ix.evident(x) or (not x.bulk and ix.nonneg(x, state.facts + self.known)):
+            return True
+        facts = self._facts()
+        dims = x.free.union(*(var.extent.free for var in x.free if var.extent is not None))
+        choices = (_alternatives(guard) for guard in state.guards if not dims.isdisjoint(guard.free))
+        ways = [[()], *(cases for cases in choices if len(cases) > 1 and all(cases))]
+
+        def follows(steps: int) -> bool:
+            return any(all(_follows(x, facts, case, steps) for case in cases) for cases in ways)
+
+        return follows(_FEW_STEPS) or ix.nonneg(x, state.facts + self.known) or follows(_MANY_STEPS)
