@@ -19,6 +19,7 @@ from texpr.graph.winograd import use_winograd
 from texpr.ir import index as ix
 from texpr.ir.dtypes import I32
 from texpr.ir.expr import Stage
+from texpr.ir.magnitudes import magnitude
 from texpr.ir.program import Constant, Program
 from texpr.runtime import cache
 from texpr.runtime.backend import Backend, Generated, Reference
@@ -58,6 +59,7 @@ def planner_for(program: Program, target: str, options: Options) -> Planner:
 
 
 def backend_for(program: Program, target: str, options: Options, planner: Planner | None = None) -> Backend:
+    magnitude(program)  # refuses constants that no printer could write
     if options.precision:
         program = lower_precision(program, options.precision)
     if target == "reference":

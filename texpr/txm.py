@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from texpr import ranks
+from texpr.dsl.bounds import rechecked
 from texpr.errors import InvalidValue, ParseError, Unsupported
 from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
@@ -67,7 +68,7 @@ def write(program: Program, target: str, options: Options, backend: Backend, pat
     kept = {name: value for name, value in _chosen(options).items() if name not in _OF_THE_HOST}
     portable, key = encode((program, kept)), snapshot.key(target, options) if native else None
     taken = snapshot.take(program, backend, portable.arrays) if key else None
-    head = {"ranks": ranks.count() if program.collective else None, "native": key if taken else None}
+    head = {"ranks": ranks.count() if program.collective else None, "native": key if taken else None, "checked": True}
     sections = [Section(head), portable, *([taken] if taken else [])]
     pieces = itertools.chain([_PREAMBLE.pack(MAGIC, VERSION)], *(section.pieces() for section in sections))
     try:
@@ -94,7 +95,8 @@ def _read(file: BinaryIO, path: Path, native: bool) -> SavedProgram:
         raise ParseError(f"{path} is not a saved module{hint}")
     if version > VERSION:
         raise Unsupported(f"{path} has format version {version}, but this texpr reads up to {VERSION}; upgrade it")
-    match read_section(file).document, decode(read_section(file)):
+    head = read_section(file).document
+    match head, decode(read_section(file)):
         case {"ranks": int() | None as count, "native": str() | None as key}, [
             [Program() as program, dict(kept)],
             lent,
@@ -113,6 +115,8 @@ def _read(file: BinaryIO, path: Path, native: bool) -> SavedProgram:
         raise Damaged(f"its options are not valid ({error})") from None
     if count is not None and count != ranks.count():
         raise InvalidValue(f"{path} exchanges data between {count} ranks, but there are {ranks.count()}")
+    if not head.get("checked"):  # the first release did not check the reads of its own operators
+        program = rechecked(program, str(path))
     try:
         return with_file(program, kept, Shortcut(key, read_section(file), lent) if key and native else None)
     except Damaged as error:

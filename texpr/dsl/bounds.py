@@ -4,6 +4,7 @@ A subscript is proved in range; or a guard on the dims makes it so; or it is che
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from texpr.dsl import trace
 from texpr.dsl.proofs import Scope
@@ -12,6 +13,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Expr, Load, Op, Reduce, Stage
 from texpr.ir.index import Call, Index, Var
+from texpr.ir.program import Compute, Program, compute, relinked, transform
 from texpr.ir.text import Printer
 
 
@@ -47,6 +49,22 @@ def checked(axes: Sequence[Var], body: Expr, speculates: bool) -> Expr:
     """Returns the body of a stage with every read made safe."""
     scope = Scope(tuple(axes))
     return body if not speculates and scope.is_safe(body) else BoundsChecker(scope, speculates).expr(body)
+
+
+def rechecked(program: Program, place: str) -> Program:
+    """Returns a program from outside with every read made safe. If they all are, that is the program itself."""
+    with trace.tracing(program.name) as state, trace.at(place, None):
+        state.guards, state.facts = {guard.condition: guard for guard in program.guards}, program.facts
+        computed = (stage for stage in program.stages if isinstance(stage, Compute))
+        doubtful = {stage for stage in computed if not Scope(stage.axes).is_safe(stage.body)}
+
+        def rebuild(old: Stage, new: dict[Stage, Stage]) -> Stage:
+            stage = relinked(old, new)
+            if old in doubtful and isinstance(stage, Compute):
+                return compute(stage.name, stage.axes, checked(stage.axes, stage.body, speculates=False))
+            return stage
+
+        return replace(transform(program, rebuild), guards=tuple(state.guards.values())) if doubtful else program
 
 
 class BoundsChecker(ex.Rewriter):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from texpr.dsl import trace
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.clamps import compact, never_negative
 from texpr.ir.expr import Check, Expr, Load, Op, Reduce
 from texpr.ir.index import Atom, Call, Data, Facts, Index, Var
 
@@ -32,6 +33,11 @@ class _ThoroughProver(ix.Prover):
     def eliminate(self, x: Index, atom: Atom, facts: Facts) -> bool:
         if any(ix.evident(x - fact) for fact in facts if fact.free <= x.free):
             return True
+        if x.is_size and x.bulk:
+            if never_negative(x):
+                return True
+            if (shorter := compact(x)) is not x and self.prove(shorter, facts):
+                return True
         if isinstance(atom, Call) and atom.op == "min" and (x - atom).is_size and atom not in (x - atom).atoms():
             if all(self.prove(x - atom + side, facts) for side in (atom.a, atom.b)):
                 return True
@@ -179,7 +185,7 @@ class Scope:
         facts = self._facts()
         dims = x.free.union(*(var.extent.free for var in x.free if var.extent is not None))
         choices = (_alternatives(guard) for guard in state.guards if not dims.isdisjoint(guard.free))
-        ways = [[()], *(cases for cases in choices if len(cases) > 1 and all(cases))]
+        ways: list[list[Facts]] = [[()], *(cases for cases in choices if len(cases) > 1 and all(cases))]
 
         def follows(steps: int) -> bool:
             return any(all(_follows(x, facts, case, steps) for case in cases) for cases in ways)

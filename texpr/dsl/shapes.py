@@ -12,6 +12,7 @@ from texpr.errors import InvalidType, InvalidValue, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import limits
+from texpr.ir.clamps import compact
 from texpr.ir.index import Call, Index
 
 Shape = tuple[Index, ...]
@@ -38,7 +39,7 @@ def extent_of(value: Any, what: str) -> Index:
     if not extent.is_size:
         raise InvalidValue(f"{what} must be made of dims and integers: a shape cannot depend on data or indices")
     trace.require(ex.compare("le", 0, extent), f"{what} is {extent}, which is negative")
-    return extent
+    return compact(extent)
 
 
 def axis_number(axis: Any, rank: int) -> int:
@@ -117,13 +118,28 @@ def from_start(x: Index, extent: Index) -> Index:
     if ix.counts_from_start(x, extent, facts):
         return x
     is_negative = ix.minimum(ix.maximum(-x, 0, facts), 1, facts)
-    return x + is_negative * ix.substitute(extent, {}, (*facts, -x - 1))
+    return x + is_negative * compact(ix.substitute(extent, {}, (*facts, -x - 1)))
+
+
+def _slice_number(value: Any, what: str) -> Index:
+    """Python takes integers of any size in a slice."""
+    return ix.index(int(value)) if isinstance(value, int | np.integer) else size(value, what)
+
+
+def _spans(x: Index, extent: Index) -> bool:
+    """Whether `x` is a huge number that reaches across the whole axis, so that no index needs to hold it."""
+    distance = abs(x.const or 0)
+    if distance < limits.COEFFICIENT or trace.proves(extent - distance):
+        return False
+    if distance <= limits.MAGNITUDE:  # no axis is longer
+        trace.require(ex.compare("lt", extent, distance), f"a slice with the number {x} needs a shorter axis")
+    return True
 
 
 def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
     """Returns the start, step and length of a slice, clamped as in Python."""
     facts = trace.current().facts
-    step = 1 if part.step is None else size(part.step, "a slice's step").const
+    step = 1 if part.step is None else _slice_number(part.step, "a slice's step").const
     if not step:
         raise InvalidValue(f"a slice's step must be a fixed integer other than 0, not {part.step}")
     lowest, highest = (ix.ZERO, extent) if step > 0 else (ix.index(-1), extent - 1)
@@ -132,20 +148,28 @@ def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
         """Returns the bound limited from below only, and from above only."""
         if value is None:
             return default, default
-        x = size(value, "a slice's bound")
+        x = _slice_number(value, "a slice's bound")
         if not x.is_size:
             raise InvalidValue("a slice's bounds must be dims or integers; use tx.compute for other windows")
-        at = from_start(x, extent)
+        if _spans(x, extent):
+            return (highest, highest) if ix.nonneg(x) else (lowest, lowest)
+        at = from_start(compact(x), extent)
         return (
-            at if trace.proves(x) else ix.maximum(at, lowest, facts),
-            at if trace.proves(-x - 1) else ix.minimum(at, highest, facts),
+            at if trace.proves(x) else compact(ix.maximum(at, lowest, facts)),
+            at if (step > 0 and trace.proves(-x)) or trace.proves(-x - 1) else compact(ix.minimum(at, highest, facts)),
         )
 
     if step > 0:
         start, stop = bound(part.start, lowest)[0], bound(part.stop, highest)[1]
-        return start, step, _clamped(ix.ceildiv(stop - start, step))
-    start, stop = bound(part.start, highest)[1], bound(part.stop, lowest)[0]
-    return start, step, _clamped(ix.ceildiv(start - stop, -step))
+    else:
+        start, stop = bound(part.start, highest)[1], bound(part.stop, lowest)[0]
+    distance = stop - start if step > 0 else start - stop
+    if _spans(ix.index(step), extent):
+        return start, 0, compact(ix.minimum(_clamped(distance), 1, facts))
+    length = ix.ceildiv(distance, abs(step))
+    # The prover gives up on long chains of such tails, whose length cannot be negative.
+    is_tail = step > 0 and part.stop is None and part.start is not None and trace.proves(-_slice_number(part.start, ""))
+    return start, step, compact(length if is_tail else _clamped(length))
 
 
 def reshaped(old: Shape, wanted: Sequence[Any]) -> tuple[Shape, Reindex]:

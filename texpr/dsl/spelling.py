@@ -137,7 +137,8 @@ def _subclass(base: type) -> tuple[type, list[str]]:
 def _dim(value: Any) -> Any:
     if not is_sympy(value) or isinstance(value, _Dim) or not value.free_symbols:
         return value
-    kind, slots = _subclass(type(value))
+    base: Any = type(value)
+    kind, slots = _subclass(base)
     dim: Any = object.__new__(kind)
     for name in (*slots, *getattr(value, "__dict__", ())):
         if hasattr(value, name):

@@ -233,16 +233,13 @@ def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 def stacked(items: Sequence[Any], axis: int) -> Tensor:
     """Returns the items along a new axis. A number among them takes the type of the others."""
-    values = [item if isinstance(item, Tensor | np.ndarray | list | tuple) else scalar(item) for item in items]
-    values = [value if isinstance(value, Scalar) else tensor(value) for value in values]
+    values = [tensor(x) if isinstance(x, Tensor | np.ndarray | list | tuple) else scalar(x) for x in items]
     dtype = common_type([x if isinstance(x, Scalar) else Scalar(ex.const(0, x.dtype)) for x in values])
-    parts = [tensor(Scalar(x.to(dtype.computed)).astype(dtype) if _is_number(x) else x) for x in values]
+    parts = [
+        tensor(Scalar(x.to(dtype.computed)).astype(dtype) if isinstance(x, Scalar) and x.weak else x) for x in values
+    ]
     new = shapes.axis_number(axis, parts[0].ndim + 1) if parts else 0
     return joined([part[(*[slice(None)] * min(new, part.ndim), None, ...)] for part in parts], new)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Scalar) and value.weak
 
 
 def finish(name: str, axes: Sequence[Var], value: Scalar, speculates: bool = False) -> Tensor:

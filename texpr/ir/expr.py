@@ -13,7 +13,7 @@ from texpr.ir import primitives
 from texpr.ir.dtypes import BOOL, F32, F64, I64, DType
 from texpr.ir.index import Data, Facts, Index, IndexLike, Var
 from texpr.ir.interning import interned
-from texpr.ir.limits import nested
+from texpr.ir.limits import COEFFICIENT, nested
 
 
 @dataclass(eq=False, repr=False)
@@ -161,7 +161,7 @@ def value_of(x: IndexLike) -> Expr:
 
 def plain_index(e: Expr) -> Index | None:
     """`e` as an index, if it is one. Huge constants are left to wrapping arithmetic."""
-    if isinstance(e, Const) and e.dtype is I64 and abs(e.value) < 1 << 40:
+    if isinstance(e, Const) and e.dtype is I64 and abs(e.value) < COEFFICIENT:
         return ix.index(e.value)
     return e.index if isinstance(e, IndexValue) else None
 
@@ -278,7 +278,7 @@ def _simplify(name: str, a: Expr, b: Expr, facts: Facts) -> Expr | None:
 def _on_indices(name: str, x: Index, y: Index, facts: Facts) -> Expr | None:
     if name in ("add", "sub", "mul"):
         result = x + y if name == "add" else x - y if name == "sub" else x * y
-        return value_of(result) if all(abs(c) < 1 << 40 for _, c in result.terms) else None
+        return value_of(result) if all(abs(c) < COEFFICIENT for _, c in result.terms) else None
     if name in ("floordiv", "mod") and not y.is_size and not ix.nonneg(y - 1, facts):
         return None  # the index algebra does not expect a divisor of 0
     if name in ("floordiv", "mod", "min", "max"):

@@ -20,7 +20,7 @@ from texpr.ops.indexing import embedding
 
 
 def _axes(weight: Tensor | None, axis: Any) -> Any:
-    return axis if axis is not None else -1 if weight is None else tuple(range(-max(weight.ndim, 1), 0))
+    return axis if axis is not None else -1 if weight is None else tuple(range(-max(tensor(weight).ndim, 1), 0))
 
 
 def affine(x: Any, weight: Any, bias: Any) -> Any:
@@ -96,7 +96,7 @@ def adaptive_layer_norm(
     """
 
     def per_entry(t: Tensor) -> Any:
-        return t[(slice(None), *[None] * (x.ndim - 2), ...)] if t.ndim == 2 else t
+        return t[(slice(None), *[None] * (tensor(x).ndim - 2), ...)] if t.ndim == 2 else t
 
     scale, shift = per_entry(tensor(scale)), per_entry(tensor(shift))
     gain = factor * scale + scale_bias if bias_after_scale else factor * (scale + scale_bias)
@@ -129,6 +129,7 @@ def batch_norm(
 @op
 def instance_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Any:
     """Normalises each channel of each batch entry."""
+    x = tensor(x)
     if x.ndim < 3:
         raise InvalidValue(f"{x!r} must have a batch axis, a channel axis and at least one more")
     return _channelwise(standardised(x, tuple(range(2, x.ndim)), eps)[0], weight, bias)
@@ -139,6 +140,7 @@ def group_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, num_groups: int = 1, eps: float = 1e-5
 ) -> Any:
     """Normalises each group of neighbouring channels of each batch entry."""
+    x = tensor(x)
     if x.ndim < 2:
         raise InvalidValue(f"{x!r} must have a batch axis and a channel axis")
     each = per_group(x.dims[1], num_groups, x)

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from texpr.errors import InvalidType, InvalidValue
+from texpr.errors import InvalidType, InvalidValue, OutOfMemory
 from texpr.ir import index as ix
-from texpr.ir import reference
+from texpr.ir import limits, reference
 from texpr.ir.dtypes import BF16, Array, DType, dtype_of
 from texpr.ir.index import Var
+from texpr.ir.magnitudes import TOO_LARGE, magnitude
 from texpr.ir.masked import refuse_masked
 from texpr.ir.program import Input, Program
 from texpr.ir.solve import solution_steps, solve
@@ -172,6 +173,7 @@ class Binder:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.steps = solution_steps([stage.shape for stage in program.inputs])
+        self.magnitude = magnitude(program)
 
     def bind(self, shapes: Sequence[Shape]) -> dict[Var, int]:
         name, inputs = self.program.name, self.program.inputs
@@ -184,6 +186,9 @@ class Binder:
             for axis, (extent, size) in enumerate(zip(stage.shape, shape)):
                 if ix.evaluate(extent, dims) != size or any(dims[var] < 0 for var in extent.free):
                     raise InvalidValue(f"{name}: {_mismatch(stage, shape)}: {self._why(stage, axis, size, dims)}")
+        if (reach := ix.evaluate(self.magnitude, dims)) > limits.MAGNITUDE:
+            values = ", ".join(f"{var} = {size}" for var, size in dims.items())
+            raise OutOfMemory(f"{name}: with {values}, its size arithmetic reaches about {reach}, {TOO_LARGE}")
         for guard in self.program.guards:
             if not reference.holds(guard.condition, dims):
                 values = ", ".join(f"{var} = {dims[var]}" for var in dims if var in guard.condition.free)

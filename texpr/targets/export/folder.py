@@ -9,6 +9,7 @@ from texpr.codegen.c import comment
 from texpr.errors import Unsupported
 from texpr.ir import index as ix
 from texpr.ir.dtypes import Array
+from texpr.ir.magnitudes import magnitude
 from texpr.ir.program import Program
 from texpr.ir.text import Names, Printer, identifier, quote
 from texpr.runtime.backend import Generated
@@ -142,7 +143,7 @@ class Export:
             MOST_AXES_ANYWHERE=max(1, *(len(stage.shape) for _, stage in self.tensors)),
             TABLES="\n".join(tables),
             REQUIREMENTS="\n".join(sizes.requirements(program.guards)) or "  // It has none.",
-            SIZES="\n".join(sizes.statements([stage.shape for _, stage in self.tensors])),
+            SIZES="\n".join(sizes.statements([stage.shape for _, stage in self.tensors], magnitude(program))),
         )
 
     def _main(self, weaknesses: Sequence[str]) -> str:

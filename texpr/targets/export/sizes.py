@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from texpr.errors import Unsupported
 from texpr.ir import index as ix
+from texpr.ir import limits
 from texpr.ir.dtypes import BOOL, F32, F64, DType
 from texpr.ir.expr import Const, Expr, IndexValue, Op
 from texpr.ir.index import Call, Index, Var
@@ -74,7 +75,8 @@ class Sizes:
         for guard in guards:
             yield f"  if (!{self.value(guard.condition)})\n    return {string(guard.reason)};"
 
-    def statements(self, shapes: Sequence[Sequence[Index]]) -> Iterator[str]:
+    def statements(self, shapes: Sequence[Sequence[Index]], magnitude: Index) -> Iterator[str]:
+        yield f"  overflowed |= Size({self.index(magnitude)}).value > {limits.MAGNITUDE};"
         for number, shape in enumerate(shapes):
             yield f"  plan.shapes[{number}] = shape({{{', '.join(map(self.index, shape))}}});"
         # All of the launcher's sizes, whether or not the arena needs them, so that none overflows there.
