@@ -3,6 +3,8 @@
 Forks, threads and pickles are in runtime/test_processes.py, and graph capture is in targets/cuda/test_launcher.py.
 """
 
+import operator
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -444,3 +446,120 @@ def test_a_run_time_scalar_can_guard_a_read(target):
     op = tx.op(on="bool", x="f32[N]", at="i32")(lambda on, x, at: tx.where(on, x[at], -1))
     for module in (build(op, target), build(op, "reference")):
         assert (module(False, [5], 99), module(True, [5], 0)) == (-1, 5)
+
+
+def attention_of_repeated_heads(q, k, v, start):
+    k, v = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    hidden = np.triu(np.full((q.shape[2], k.shape[2]), -np.inf), start + 1)
+    return softmax(q @ k.swapaxes(2, 3) / q.shape[3] ** 0.5 + hidden) @ v
+
+
+def both_attentions(heads):
+    """Attends with a cache and without one. `heads` is the dim of the KV heads."""
+    new, cache = f"f32[B, {heads}, S, 8]", f"inout f32[B, {heads}, T, 8]"
+
+    @tx.op(q="f32[B, 4, S, 8]", k=new, v=new, keys=cache, values=cache, position="i64[B]")
+    def attentions(q, k, v, keys, values, position):
+        cached, keys, values = tx.ops.cached_attention(q, k, v, keys, values, position)
+        return {"cached": cached, "plain": tx.ops.attention(q, k, v, causal=True), "keys": keys, "values": values}
+
+    return attentions
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("heads", [1, "H"])
+@pytest.mark.parametrize("target", ["cpu", "cuda", "bang", "xpu"])
+def test_any_number_of_kv_heads(heads, target):
+    module = build(both_attentions(heads), target)
+    for count in (1, 2, 3, 4, 8) if heads == "H" else (1,):
+        q, k, v = (normal(2, n, 3, 8, seed=seed) for seed, n in enumerate((4, count, count)))
+        keys, values = (normal(2, count, 6, 8, seed=seed) for seed in (3, 4))
+        if 4 % count:
+            with pytest.raises(ValueError, match="must be a multiple"):
+                module(q, k, v, keys, values, [2, 2])
+            continue
+        known = [np.concatenate([cache[:, :, :2], new], 2) for cache, new in ((keys, k), (values, v))]
+        cached, plain, *_ = module(q, k, v, keys, values, [2, 2])
+        assert_close(cached, attention_of_repeated_heads(q, *known, 2))
+        assert_close(plain, attention_of_repeated_heads(q, k, v, 0))
+
+
+FITTING = {"q": (2, 4, 3, 8), "k": (2, 2, 3, 8), "v": (2, 2, 3, 5), "keys": (2, 2, 6, 8), "values": (2, 2, 6, 5)}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"q": (2, 1, 3, 8)},
+        {"q": (3, 4, 3, 8)},
+        {"q": (2, 4, 2, 8)},
+        {"q": (2, 4, 3, 9)},
+        {"v": (1, 2, 3, 5), "values": (1, 2, 6, 5)},
+        {"k": (1, 2, 3, 8), "keys": (1, 2, 6, 8)},
+        {"v": (2, 3, 3, 5), "values": (2, 3, 6, 5)},
+        {"v": (2, 2, 2, 5)},
+        {"keys": (2, 1, 6, 8)},
+        {"values": (2, 2, 5, 5)},
+    ],
+    ids=str,
+)
+def test_shapes_that_do_not_fit_a_cached_attention(changes):
+    shapes = FITTING | changes
+    fixed = {name: f"f32{list(shape)}" for name, shape in shapes.items()}
+    symbolic = {name: f"f32[{name}0, {name}1, {name}2, {name}3]" for name in shapes}
+    for types in (fixed, symbolic):
+        with pytest.raises(ValueError, match=r"fit|multiple|capacity"):
+            module = tx.compile(tx.ops.cached_attention, "reference", types=types | {"position": "i64"})
+            module(*(normal(*shape) for shape in shapes.values()), 0)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("huge", [2**31, 2**32 + 1, 2**50, 2**63 - 1, 10**30])
+@on_each_family
+def test_huge_steps_and_bounds(huge, target):
+    def slices(x):
+        return x[1::huge] + 1, x[-huge:huge, ::-huge], x[huge:-huge:-1]
+
+    x, module = normal(5, 6), build(tx.op(x="f32[M, N]")(slices), target)
+    out = {f"out{number}": np.full_like(y, np.nan) for number, y in enumerate(slices(x))}
+    assert_close(tuple(module.run({"x": x}, out=out).values()), slices(x), 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tx.ops.pad(x, (2**63 - 1, 0))[-3:],
+        lambda x: tx.ops.tile(x, 2**62)[-3:],
+        lambda x: tx.ops.max_pool1d(x[None], 2, 2**63 - 1),
+        lambda x: tx.ops.conv1d(x[None], np.ones((1, 1, 1), f32), stride=2**63 - 1, padding=2**62),
+        lambda x: x[:: 2**39][:: 2**39],
+        lambda x: x * (x.shape[0] * 2**62),
+        lambda x: x * x.shape[0] ** 4,
+        lambda x: tx.sum(lambda k: x[0], extent=x.shape[0] ** 4),
+        lambda x: tx.ops.broadcast_to(x, x.shape * 4).reshape(-1)[-2:],
+    ],
+)
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_size_arithmetic_that_would_overflow_is_refused(function, target):
+    with pytest.raises(tx.TexprError, match="too large for 64-bit indices"):
+        build(tx.op(x="f32[N]")(function), target)(np.ones(2**16, f32))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@on_each_family
+def test_a_narrow_float_compared_with_a_number(dtype, target):
+    def comparisons(m, x):
+        tests = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
+        either_side = [result for test in tests for result in (test(x, 0.1), test(0.3, x))]
+        return *either_side, x == 2049, x >= 1e-50, x * 3 == 0.3, m.maximum(x, 0.1) == x, x // 0.1 == 1
+
+    x = np.array([0, 0.0997, 0.1, 0.1003, 0.3, 0.5, 2048, np.inf, np.nan], dtype)
+    op = tx.op(x=f"{x.dtype.name}[N]")(lambda x: comparisons(tx, x))
+    with np.errstate(all="ignore"):
+        assert_close(build(op, target)(x), comparisons(np, x))
+        assert_close(tx.compile(tx.parse(str(op)), "reference")(x), comparisons(np, x))
+
+
+def test_a_wide_sum_of_narrow_floats_keeps_its_range_in_a_comparison():
+    assert tx.op(lambda x: tx.sum(x * x) > 1e5)(np.full(8, 1000, np.float16))

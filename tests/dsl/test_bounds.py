@@ -37,6 +37,24 @@ def test_a_library_stage_cannot_read_out_of_bounds():
         squares(normal(4))
 
 
+def test_an_offset_that_wraps_proves_nothing():
+    @tx.op(x="f32[N]", offset="i64")
+    def before_the_end(x, offset):
+        return tx.compute(lambda i: tx.where((offset >= 0) & (i + offset < x.shape[0]), x[i], 0), (8,))
+
+    @tx.op(x="f32[8]", count="i64")
+    def pairs(x, count):
+        twice = tx.compute(lambda i: tx.sum(lambda k: x[k], extent=2 * tx.minimum(count + i, 4)), (1,))
+        return twice[0]
+
+    x = np.ones(3, np.float32)
+    assert before_the_end(x, 1).tolist() == [1, 1, 0, 0, 0, 0, 0, 0]
+    with pytest.raises(IndexError):
+        before_the_end(x, 2**63 - 1)
+    with pytest.raises(IndexError):
+        pairs(np.ones(8, np.float32), -(2**63) + 20)
+
+
 def test_a_file_of_the_first_release_cannot_read_out_of_bounds():
     """It holds cached_attention with four query heads and one KV head, which read the cache at the query's head."""
     module = tx.compile(Path(__file__).with_name("stray_read.txm"))

@@ -250,6 +250,7 @@ def test_a_constant_is_a_snapshot():
     assert tx.op(lambda x: x * fixed)(weight).tolist() == [5, 5, 5]
 
 
+@pytest.mark.filterwarnings("ignore:.*spelled differently")
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [

@@ -50,6 +50,17 @@ def test_a_full_cache_ends_the_text_with_an_error(generator):
     assert len(tokens) == 3
 
 
+def test_one_kv_head_gives_what_its_copies_give(tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    single, copied = (llama(tmp_path / str(count), layers=1, cached_heads=count) for count in (1, 6))
+    weights = load_file(single / "model.safetensors")
+    shared = {name: np.tile(w, (6, 1)) for name, w in weights.items() if "k_proj" in name or "v_proj" in name}
+    save_file(weights | shared, copied / "model.safetensors")
+    tokens = [list(Generator(folder, target="reference").tokens([5, 9, 70, 7], 8)) for folder in (single, copied)]
+    assert tokens[0] == tokens[1]
+
+
 def test_a_sharded_checkpoint(generator, tmp_path):
     assert list(Generator(llama(tmp_path, shards=3)).tokens(PROMPT, 9)) == list(generator.tokens(PROMPT, 9))
 

@@ -55,3 +55,9 @@ def test_sampling_id_draws_each_position_at_its_probability(target):
     assert (np.abs(np.bincount(drawn, minlength=6) - count * shares) <= 4 * spread).all()
     edges = module(np.tile(np.float32([0, 0.25, 0.25]), (3, 1)), np.float32([0, 0.25, 0.9]))
     assert edges.tolist() == [1, 2, 2]
+
+
+def test_a_narrow_position_does_not_wrap():
+    q, k, v, keys, values, _ = arguments([120], 10, 8, capacity=200)
+    _, new_keys, _ = tx.ops.cached_attention(q, k, v, keys, values, np.int8([120]))
+    np.testing.assert_array_equal(new_keys[:, :, 120:130], k)

@@ -102,3 +102,24 @@ def test_a_query_with_no_key_gives_zero():
 def test_mistakes(mistake, message):
     with pytest.raises(tx.TexprError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.stack([x[1], x[0]]),
+        lambda m, x: m.stack([[x[0], -x[1]], [x[1], x[2]]], -1),
+        lambda m, x: m.concatenate([x, [x[0] * 2]]),
+        lambda m, x: m.add([x[0], x[1]], [x[2], x[0]]),
+        lambda m, x: m.tile(x[1], 2) + m.broadcast_to(x[2], (2,)) + m.expand_dims(x[0], 0),
+        lambda m, x: m.sum(x[1]) + m.squeeze(x[0]) + m.flip(x[2]),
+    ],
+)
+def test_elements_are_tensors(function):
+    x = np.float32([1, 2, 3])
+    assert_close(tx.op(x="f32[3]")(lambda x: function(tx.ops, x))(x), function(np, x))
+
+
+def test_stacked_numbers_take_the_type_of_the_elements():
+    result = tx.op(x="f16[N]")(lambda x: tx.ops.stack([x[0], 0.5, x.shape[0]]))(np.float16([7, 8]))
+    np.testing.assert_array_equal(result, np.float16([7, 0.5, 2]), strict=True)

@@ -7,7 +7,7 @@ from texpr.dsl import trace
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.clamps import compact, never_negative
-from texpr.ir.expr import Check, Expr, Load, Op, Reduce
+from texpr.ir.expr import Check, Expr, IndexValue, Load, Op, Reduce
 from texpr.ir.index import Atom, Call, Data, Facts, Index, Var
 
 _FEW_STEPS, _MANY_STEPS = 30, 400  # most proofs are short, and a search that fails uses all that it has
@@ -25,6 +25,45 @@ def _divisors(x: Index) -> list[Index]:
     """Returns the symbolic divisors of the quotients and remainders in `x`."""
     calls = (call for call in x.calls() if call.op in "//%" and call.b.const is None)
     return list(dict.fromkeys(call.b for call in calls))
+
+
+def _is_bounded(x: Index, sign: int) -> bool:
+    """Whether no data can take `x` near the largest integer (`sign` 1) or the smallest."""
+
+    def bounded(atom: Atom, side: int) -> bool:
+        if isinstance(atom, Data):
+            is_widened = isinstance(atom.value, Op) and atom.value.op == "cast" and atom.value.args[0].dtype.is_int
+            return atom.extent is not None or (is_widened and atom.value.operands()[0].dtype.size < 8)
+        if not isinstance(atom, Call) or not atom.data:
+            return True
+        if atom.op in ("min", "max"):
+            return (any if (atom.op == "min") == (side > 0) else all)(_is_bounded(y, side) for y in (atom.a, atom.b))
+        return all(_is_bounded(atom.b if atom.op == "%" else atom.a, either) for either in (1, -1))
+
+    sides = (sign,) if x.atom is not None else (1, -1)
+    return all(bounded(atom, side) for atom in x.atoms() for side in sides)
+
+
+def _may_wrap(x: Index) -> bool:
+    """Whether arithmetic on 64-bit data may overflow in `x`, which the index algebra would not notice."""
+    parts = (x, *(side for call in x.calls() for side in (call.a, call.b))) if x.data else ()
+    return any(part.atom is None and not _is_bounded(part, 1) for part in parts)
+
+
+def _sure_limit(extent: Index) -> Index | None:
+    """Returns an upper bound of an extent that holds even if its arithmetic wraps."""
+    if not _may_wrap(extent):
+        return extent
+    if not isinstance(call := extent.atom, Call) or call.op not in ("min", "max"):
+        return None
+    limits = [limit for limit in map(_sure_limit, (call.a, call.b)) if limit is not None]
+    return (
+        ix.call(call.op, limits[0], limits[1])
+        if len(limits) == 2
+        else limits[0]
+        if limits and call.op == "min"
+        else None
+    )
 
 
 class _ThoroughProver(ix.Prover):
@@ -128,7 +167,11 @@ class Scope:
         return replace(self, loops=(*self.loops, *axes))
 
     def given(self, condition: Expr, holds: bool) -> "Scope":
-        return Scope(self.loops, self.known + ex.facts_of(condition, holds), True)
+        """Returns the scope of one arm of a branch. A comparison whose sides may have wrapped says nothing."""
+        sides = (node.index for node in ex.walk(condition) if isinstance(node, IndexValue))
+        wrapped = {atom for side in sides if _may_wrap(side) for atom in side.data}
+        facts = tuple(fact for fact in ex.facts_of(condition, holds) if wrapped.isdisjoint(fact.data))
+        return Scope(self.loops, self.known + facts, True)
 
     def is_safe(self, root: Expr, seen: frozenset[Expr] = frozenset()) -> bool:
         """Whether every read in `root` is proved in range. The nodes in `seen` are known to be."""
@@ -155,6 +198,8 @@ class Scope:
             return True
         if isinstance(x.atom, Data) and isinstance(x.atom.value, Check):
             return self.proves(extent - x.atom.value.extent)
+        for loop in (var for var in x.free if var.extent is not None and _may_wrap(var.extent)):
+            x = ex.substitute_index(x, {loop: Var(loop.name, _sure_limit(loop.size))})
         # Each divisor is positive: `doubtful_divisors` has proved that, or has made a guard of it.
         scope = replace(self, known=self.known + tuple(divisor - 1 for divisor in _divisors(x)))
         return not x.data and scope.proves(x) and scope.proves(extent - 1 - x)

@@ -105,7 +105,7 @@ class _Dim:
         return hash(self.plain)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain.__reduce_ex__(protocol)
+        return _dim, (self.plain,)
 
     @property
     def func(self) -> Any:

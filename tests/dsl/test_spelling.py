@@ -1,0 +1,74 @@
+"""`==` on shapes compares their spelling, and warns where sizes could make that wrong."""
+
+import copy
+import pickle
+
+import pytest
+import sympy
+
+import texpr as tx
+from tests.support import normal
+
+
+def answer(question):
+    answers = []
+
+    @tx.op(x="f32[N, 3]", y="f32[M, 3]", z="f32[M, 4]")
+    def ask(x, y, z):
+        answers.append(question(x, y, z))
+        return x
+
+    return answers[0]
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda x, y, z: x.shape == y.shape,
+        lambda x, y, z: not x.shape != y.shape,  # noqa: SIM202
+        lambda x, y, z: x.shape[:1] == z.shape[:-1],
+        lambda x, y, z: x.shape[0] == y.shape[0],
+        lambda x, y, z: not x.shape[0] != 5,  # noqa: SIM202
+        lambda x, y, z: (5, 3) == x.shape,  # noqa: SIM300
+        lambda x, y, z: x.shape[0] * 2 + 1 == y.shape[0] // 2,
+        lambda x, y, z: x[1:].shape == (x.shape[0] - 1, 3),
+        lambda x, y, z: list(x.shape) == list(y.shape),
+    ],
+)
+def test_a_difference_in_spelling_warns_at_the_line(question):
+    with pytest.warns(UserWarning, match=r"tx\.equal") as caught:
+        assert answer(question) is False
+    assert [(warning.filename, warning.lineno) for warning in caught] == [(__file__, question.__code__.co_firstlineno)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        (lambda x, y, z: x.shape == (x + 1).shape, True),
+        (lambda x, y, z: x.shape == z.shape, False),
+        (lambda x, y, z: x.shape == y.shape[:1], False),
+        (lambda x, y, z: x.shape[0] == x.shape[0] + 1, False),
+        (lambda x, y, z: x.shape[0] in (None, "N", -1), False),
+        (
+            lambda x, y, z: sympy.Max(x.shape[0], y.shape[0], 2).subs(x.shape[0], y.shape[0]).args == (2, y.shape[0]),
+            True,
+        ),
+        (lambda x, y, z: isinstance(x.shape, tuple) and isinstance(x.shape[0], sympy.Symbol), True),
+        (lambda x, y, z: {x.shape: 1}.get((sympy.Symbol("N", integer=True, nonnegative=True), 3)), 1),
+        (lambda x, y, z: pickle.loads(pickle.dumps(x[1:].shape)) == copy.deepcopy(x[1:].shape), True),
+        (lambda x, y, z: str((x.shape, x[1:].shape[0] % 2)), "((N, 3), Mod(Max(0, N - 1), 2))"),
+    ],
+)
+def test_other_uses_of_shapes_are_silent(question, expected):
+    assert answer(question) == expected
+
+
+def test_untyped_arrays_of_one_shape():
+    with pytest.warns(UserWarning, match=r"tx\.equal"):
+        tx.op(lambda x, y: x if x.shape == y.shape else y)(normal(3), normal(3))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_untyped_axis_is_known_not_to_be_one():
+    tx.op(lambda x: x if x.shape[0] == 1 else -x)(normal(3))
