@@ -15,6 +15,7 @@ from texpr.ir.program import Program
 Dims = dict[Var, int]
 
 _AWKWARD = (1, 2, 3, 5, 7, 15, 17, 31, 33, 63, 65, 127, 130, 257, 1031)
+_ROUNDS = 24
 
 
 def _is_valid(program: Program, dims: Dims) -> bool:
@@ -54,17 +55,29 @@ def typical_dims(program: Program, known: Mapping[Var, int]) -> Dims:
     return {var: 1 if ranks.get(var, 0) >= 3 - is_tokens else 128 for var in program.dims} | dict(known)
 
 
-def shrunk(program: Program, known: Mapping[Var, int], wanted: Mapping[Var, int], most_work: int) -> Dims:
-    """The sizes, with the largest halved until they add at most so much work to a run, or all are tiny."""
+def _shrunk(program: Program, known: Mapping[Var, int], wanted: Mapping[Var, int], most_work: float) -> Dims:
+    """The sizes, with the largest halved until a run takes at most so much work, or all are tiny."""
     free = {var: size for var, size in wanted.items() if var not in known}
-    # A large model does much work at any size, and a few more rows add little to it.
-    most_work += int(1.25 * work(program, dict.fromkeys(free, 1) | dict(known)))
     while max(free.values(), default=0) > 3 and work(program, free | dict(known)) > most_work:
         largest = max(free, key=free.__getitem__)
         half = free[largest] // 4 * 2 + 1
         # Two equal sizes would hide a kernel that takes one for the other.
         free[largest] = next((size for size in range(half, half // 2, -1) if size not in free.values()), half)
     return free
+
+
+def affordable_dims(
+    program: Program, known: Mapping[Var, int], wanted: Mapping[Var, int], most_work: int, rng: random.Random
+) -> Dims:
+    """Valid sizes near `wanted`, which add at most about so much work to the least that a run takes."""
+    # A large model does much work at any size, and a few more rows add little to it.
+    limit = most_work + 1.25 * work(program, dict.fromkeys(wanted, 1) | dict(known))
+    tried = list[Dims]()
+    for _ in range(_ROUNDS):  # meeting the guards may make a size large again
+        tried.append(complete_dims(program, known, _shrunk(program, known, tried[-1] if tried else wanted, limit), rng))
+        if work(program, tried[-1]) <= 2 * limit:
+            return tried[-1]
+    return min(tried, key=lambda dims: work(program, dims))
 
 
 def awkward_dims(program: Program, known: Mapping[Var, int], count: int, most_work: int) -> Iterator[Dims]:
@@ -76,6 +89,6 @@ def awkward_dims(program: Program, known: Mapping[Var, int], count: int, most_wo
         wanted = dict(zip(program.dims, itertools.cycle(rng.sample(sizes, len(sizes)))))
         if wanted and trial == count - 1:
             wanted[rng.choice(program.dims)] = 0
-        if (dims := complete_dims(program, known, shrunk(program, known, wanted, most_work), rng)) not in seen:
+        if (dims := affordable_dims(program, known, wanted, most_work, rng)) not in seen:
             seen.append(dims)
             yield dims

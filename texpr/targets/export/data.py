@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from texpr.checks.samples import Oracle, Sample, samples
-from texpr.checks.sizes import Dims, complete_dims, shrunk
+from texpr.checks.sizes import Dims, affordable_dims
 from texpr.checks.weakness import weaknesses
 from texpr.errors import InvalidValue, OutOfRange
 from texpr.graph.precision import Rules
@@ -41,9 +41,9 @@ def weights_file(program_id: int, weights: Sequence[Array]) -> Pieces:
 def _sample_dims(program: Program) -> Iterator[Dims]:
     seen = []
     for sizes in _SIZES:
-        wanted = shrunk(program, {}, dict(zip(program.dims, itertools.cycle(sizes))), _MOST_WORK)
+        wanted = dict(zip(program.dims, itertools.cycle(sizes)))
         with contextlib.suppress(InvalidValue):
-            if (dims := complete_dims(program, {}, wanted, random.Random(0))) not in seen:
+            if (dims := affordable_dims(program, {}, wanted, _MOST_WORK, random.Random(0))) not in seen:
                 seen.append(dims)
                 yield dims
 
