@@ -108,3 +108,9 @@ def test_divisions_before_a_jump_are_exact(target):
 def test_attention_before_a_jump_is_still_rescaled_online():
     op = tx.op(q="f32[S, 64]", k="f32[T, 64]", v="f32[T, 64]")(lambda q, k, v: tx.round(tx.ops.softmax(q @ k.T) @ v))
     assert "rescaled online" in tx.compile(op, "cuda").source
+
+
+def test_an_approximate_reciprocal_is_used_unless_a_jump_follows():
+    smooth, stepped = (tx.op(x="f32[N]")(formula) for formula in (lambda x: 1 / x, lambda x: tx.floor(1 / x)))
+    assert "__bang_recip" in tx.compile(smooth, "bang").source
+    assert "__bang_recip" not in tx.compile(stepped, "bang").source
