@@ -36,6 +36,7 @@ BOUNDS = {
     "N-3": lambda n, k: n - 3,
     "N-K": lambda n, k: n - k,
     "(N-K)//2": lambda n, k: (n - k) // 2,
+    "N-K+2": lambda n, k: n - k + 2,
     "-2": lambda n, k: -2,
 }
 
@@ -56,6 +57,18 @@ def test_the_state_of_a_causal_convolution(target):
 def test_subscripts_of_either_sign(at):
     op, parsed = assert_follows_numpy(lambda x, n, k: x[BOUNDS[at](n, k)], "cpu")
     assert op == parsed
+
+
+def test_a_slice_of_one_element_broadcasts():
+    op = tx.op(x="f32[N]", w="f32[K]")(lambda x, w: w + x[w.shape[0] - 2 : w.shape[0] - 1])
+    assert op([1, 2, 3, 4], [10, 20, 30]).tolist() == [12, 22, 32]
+
+
+def test_a_loop_over_a_slice_fixes_the_sign_of_its_bound():
+    op = tx.op(x="f32[N]")(lambda x: sum(x[x.shape[0] - 3 :]))
+    assert op([1, 2, 3, 4]) == 9
+    with pytest.raises(ValueError, match=r"N = 2.*needs a fixed length"):
+        op([1, 2])
 
 
 def test_a_scatter_counts_from_the_end_as_a_read_does():

@@ -1,5 +1,6 @@
 """An op before it is compiled: its parameters, and a function that builds its stages."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -86,7 +87,21 @@ class Definition:
 
     @collecting_rarely()
     def program(self, arguments: Mapping[str, Any], declared_dims: set[Var]) -> Program:
-        """Traces it. An argument that is a type, or a list of types, is an input."""
+        """Traces it. An argument that is a type, or a list of types, is an input.
+
+        `x[n - 3:]` has three elements only where its bound is not negative. If the op cannot do without that number,
+        as when it loops over the slice, it is traced again with guards that fix the signs of such bounds.
+        """
+        first = trace.Trace(self.name, may_be_one=declared_dims)
+        try:
+            return self._traced(arguments, first)
+        except InvalidType:
+            if first.has_open_signs:
+                with contextlib.suppress(InvalidType):
+                    return self._traced(arguments, trace.Trace(self.name, may_be_one=declared_dims, fixes_signs=True))
+            raise
+
+    def _traced(self, arguments: Mapping[str, Any], state: trace.Trace) -> Program:
         inputs: list[Input] = []
 
         def symbolic(name: str, value: Any) -> Any:
@@ -97,8 +112,7 @@ class Definition:
                 return [symbolic(f"{name}_{position}", item) for position, item in enumerate(value)]
             return value
 
-        with trace.tracing(self.name) as state:
-            state.may_be_one = declared_dims
+        with trace.tracing(self.name, state):
             values = {name: symbolic(name, value) for name, value in arguments.items()}
             solution_steps([stage.shape for stage in inputs])
             result = self.build(values)

@@ -1,5 +1,6 @@
 """Proofs that a read is in range, from the loops and branches around it and the guards so far."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,8 @@ from texpr.ir.clamps import compact, never_negative
 from texpr.ir.expr import Check, Expr, IndexValue, Load, Op, Reduce
 from texpr.ir.index import Atom, Call, Data, Facts, Index, Var
 
-_FEW_STEPS, _MANY_STEPS = 30, 400  # most proofs are short, and a search that fails uses all that it has
+_FEW_STEPS, _MANY_STEPS = 30, 150  # most proofs are short, and a search that fails uses all that it has
+_SIZES = (1, 2, 0, 3, 6, 64)
 _BULKIEST = 12  # beyond this many quotients, minima and maxima, rebuilding an index for each case is too slow
 
 
@@ -57,13 +59,9 @@ def _sure_limit(extent: Index) -> Index | None:
     if not isinstance(call := extent.atom, Call) or call.op not in ("min", "max"):
         return None
     limits = [limit for limit in map(_sure_limit, (call.a, call.b)) if limit is not None]
-    return (
-        ix.call(call.op, limits[0], limits[1])
-        if len(limits) == 2
-        else limits[0]
-        if limits and call.op == "min"
-        else None
-    )
+    if len(limits) == 2:
+        return ix.call(call.op, limits[0], limits[1])
+    return limits[0] if limits and call.op == "min" else None
 
 
 class _ThoroughProver(ix.Prover):
@@ -126,8 +124,28 @@ def _follows(x: Index, facts: Facts, case: Facts, steps: int) -> bool:
         if isinstance(var, Var) and var in x.free - in_extents - value.free:
             x = ix.recombine(ix.substitute(x, {var: value}, facts))
             break
-    is_refuted = not any(ix.holds_data(part, ()) for part in (x, *facts)) and ix.refuted(x, facts)
-    return not is_refuted and _ThoroughProver(steps).prove(x, facts)
+    return _ThoroughProver(steps).prove(x, facts)
+
+
+def _is_refuted(x: Index, facts: Facts, choices: list[list[Facts]]) -> bool:
+    """Whether some small sizes meet the facts, and a case of each choice, and make `x` negative."""
+    if any(ix.holds_data(part, ()) for part in (x, *facts)):
+        return False
+    dims = sorted(_dims_of(x), key=lambda dim: dim.name)
+    alike = ([size] * len(dims) for size in _SIZES)
+    for sizes in itertools.chain(alike, itertools.islice(itertools.product(_SIZES, repeat=len(dims)), 50)):
+        for last in (False, True):
+            example = ix.Example(max(sizes, default=1), 1, last)
+            example.update(zip(dims, sizes))
+            if example.refutes(x, facts) and all(any(example.refutes(x, c) for c in cases) for cases in choices):
+                return True
+    return False
+
+
+def _dims_of(x: Index) -> set[Var]:
+    """Returns the dims in `x` and in the extents of its loops."""
+    extents = (var.extent for var in x.free if var.extent is not None)
+    return {var for part in (x, *extents) for var in part.free if var.is_dim}
 
 
 def _positive_parts(x: Index) -> Iterator[Index]:
@@ -225,14 +243,17 @@ class Scope:
     def proves(self, x: Index) -> bool:
         """Whether `x >= 0` here."""
         state = trace.current()
-        if ix.evident(x) or (not x.bulk and ix.nonneg(x, state.facts + self.known)):
+        if ix.Prover(_FEW_STEPS).prove(x, state.facts + self.known):
             return True
         facts = self._facts()
-        dims = x.free.union(*(var.extent.free for var in x.free if var.extent is not None))
-        choices = (_alternatives(guard) for guard in state.guards if not dims.isdisjoint(guard.free))
-        ways: list[list[Facts]] = [[()], *(cases for cases in choices if len(cases) > 1 and all(cases))]
+        dims = _dims_of(x)
+        guards = (_alternatives(guard) for guard in state.guards if not dims.isdisjoint(guard.free))
+        choices = [cases for cases in guards if len(cases) > 1 and all(cases)]
+        if _is_refuted(x, facts, choices):  # a search that fails is slow
+            return False
 
         def follows(steps: int) -> bool:
+            ways: list[list[Facts]] = [[()], *choices]
             return any(all(_follows(x, facts, case, steps) for case in cases) for cases in ways)
 
         return follows(_FEW_STEPS) or ix.nonneg(x, state.facts + self.known) or follows(_MANY_STEPS)

@@ -136,9 +136,17 @@ def _spans(x: Index, extent: Index) -> bool:
     return True
 
 
+def _settle_sign(bound: Index) -> None:
+    """Notes a bound of unknown sign. In an op that needs the slice's length as a number, it gets its usual sign."""
+    state = trace.current()
+    state.has_open_signs = True
+    if state.fixes_signs:
+        usual = ex.compare("lt", bound, 0) if trace.proves(-bound) else ex.compare("le", 0, bound)
+        trace.require(usual, f"the op needs a fixed length of a slice with the bound {bound}")
+
+
 def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
     """Returns the start, step and length of a slice, clamped as in Python."""
-    facts = trace.current().facts
     step = 1 if part.step is None else _slice_number(part.step, "a slice's step").const
     if not step:
         raise InvalidValue(f"a slice's step must be a fixed integer other than 0, not {part.step}")
@@ -153,7 +161,9 @@ def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
             raise InvalidValue("a slice's bounds must be dims or integers; use tx.compute for other windows")
         if _spans(x, extent):
             return (highest, highest) if ix.nonneg(x) else (lowest, lowest)
-        at = from_start(compact(x), extent)
+        if not trace.proves(x) and not trace.proves(-x - 1):
+            _settle_sign(x)
+        at, facts = from_start(compact(x), extent), trace.current().facts
         return (
             at if trace.proves(x) else compact(ix.maximum(at, lowest, facts)),
             at if (step > 0 and trace.proves(-x)) or trace.proves(-x - 1) else compact(ix.minimum(at, highest, facts)),
@@ -165,7 +175,12 @@ def sliced(part: slice, extent: Index) -> tuple[Index, int, Index]:
         start, stop = bound(part.start, highest)[1], bound(part.stop, lowest)[0]
     distance = stop - start if step > 0 else start - stop
     if _spans(ix.index(step), extent):
-        return start, 0, compact(ix.minimum(_clamped(distance), 1, facts))
+        return start, 0, compact(ix.minimum(_clamped(distance), 1, trace.current().facts))
+    if part.start is not None and part.stop is not None:
+        # `x[k - 1 : k]` must be known to have at most one element, or it would not broadcast.
+        width = (_slice_number(part.stop, "") - _slice_number(part.start, "")) * (1 if step > 0 else -1)
+        if width.const is not None and 0 <= width.const < limits.COEFFICIENT:
+            distance = ix.minimum(distance, width, trace.current().facts)
     length = ix.ceildiv(distance, abs(step))
     # The prover gives up on long chains of such tails, whose length cannot be negative.
     is_tail = step > 0 and part.stop is None and part.start is not None and trace.proves(-_slice_number(part.start, ""))

@@ -38,6 +38,8 @@ class Trace:
     guards: dict[Expr, Guard] = field(default_factory=dict)
     facts: Facts = ()
     may_be_one: set[Var] = field(default_factory=set)  # declared dims, which broadcast at run time
+    has_open_signs: bool = False  # whether only the run knows which end some slice's bound counts from
+    fixes_signs: bool = False  # whether guards settle those signs
     collective: Collective | None = None  # the last so far
     place: str | None = None  # set by front ends whose source is not Python
     stage_name: str | None = None  # what those front ends call the stages being made
@@ -55,9 +57,9 @@ def current() -> Trace:
 
 
 @contextlib.contextmanager
-def tracing(op: str) -> Iterator[Trace]:
+def tracing(op: str, state: Trace | None = None) -> Iterator[Trace]:
     """Runs the body as the definition of `op`, and says in its errors where the mistake is."""
-    trace = Trace(op)
+    trace = state or Trace(op)
     token = _active.set(trace)
     try:
         yield trace

@@ -507,18 +507,13 @@ def evident(x: Index) -> bool:
 @functools.lru_cache(maxsize=1 << 13)
 def _remembered(x: Index, facts: Facts) -> bool:
     # A search that fails uses its whole budget, and one example is usually enough to spare it.
-    return not refuted(x, facts) and Prover().prove(x, facts)
-
-
-def refuted(x: Index, facts: Facts) -> bool:
-    """Whether one of a few examples meets the facts and makes `x` negative. Nothing here may read data."""
-    return any(_Example(*kind).refutes(x, facts) for kind in _EXAMPLES)
+    return not any(Example(*kind).refutes(x, facts) for kind in _EXAMPLES) and Prover().prove(x, facts)
 
 
 _EXAMPLES = [(dims, named, last) for dims in (1 << 10, 1, 64) for named, last in ((1, False), (1 << 10, True))]
 
 
-class _Example(dict[Var, int]):
+class Example(dict[Var, int]):
     """A value for each variable: one for the dims, one for other named values, and an end of each loop."""
 
     def __init__(self, dims: int, named: int, last: bool) -> None:
