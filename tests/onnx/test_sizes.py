@@ -147,6 +147,13 @@ def test_a_huge_step_writes_its_output():
     assert module.run({"x": data(1, 5)}, out={name: np.full((1, 1), -7, np.float32)})[name] == 2
 
 
+def test_a_bound_that_overflows_is_refused():
+    module = tx.compile(model := model_of("Slice(x, [1], [Mul(Mul(Mul(N, N), Mul(N, N)), 2**39)], [1])"), "reference")
+    assert_matches(module, model, [(1, 5)])
+    with pytest.raises(tx.TexprError, match="too large"):
+        module(data(1, 64))
+
+
 def test_a_long_chain_of_choices_compiles_quickly():
     size = "N"
     for number in range(30):

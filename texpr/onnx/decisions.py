@@ -4,6 +4,7 @@ from texpr.dsl import trace
 from texpr.errors import UnusualSize
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir import limits
 from texpr.ir.dtypes import I64, Array
 from texpr.ir.expr import Const, Expr
 from texpr.ir.index import Index
@@ -29,7 +30,9 @@ class Decisions:
                 f'fix one with params={{"{question}": ...}} (--param)'
             )
         dims = " and ".join(sorted(var.name for var in question.free))
-        raise Undecided(f"its {what} depends on {dims}, so each is compiled apart; fix those dims with dims= (--dim)")
+        raise Undecided(
+            f"{dims} may change its {what}, so each case is compiled apart; fix those dims with dims= (--dim)"
+        )
 
     def holds(self, condition: Expr, what: str, usual: bool | None = None) -> bool:
         """Returns whether a condition holds, which the rest of the import may then rely on."""
@@ -41,7 +44,7 @@ class Decisions:
         else:
             answer = bool(self.ask(condition, what))
         fact = condition if answer else ex.op("not", condition)
-        trace.require(fact, f"its {what} assumes so; {_REMEDY}", UnusualSize)
+        trace.require(fact, f"the program assumes this for the {what}; {_REMEDY}", UnusualSize)
         return answer
 
     def value(self, e: Expr, what: str) -> int:
@@ -50,7 +53,11 @@ class Decisions:
         if isinstance(e, Const):
             return int(e.value)
         answer = int(self.ask(e, what))
-        trace.require(ex.op("eq", e, ex.const(answer, I64)), f"its {what} was compiled for that", UnusualSize)
+        # The model's arithmetic may wrap, but a guard's may not, so huge numbers stay out of the guards.
+        fixed = map(ex.value_of, sorted(e.free, key=lambda var: var.name)) if _holds_huge_number(e) else [e]
+        for part in fixed:
+            is_same = ex.op("eq", part, ex.const(int(self.ask(part, what)), I64))
+            trace.require(is_same, f"the program assumes this for the {what}", UnusualSize)
         return answer
 
     def corrected(self, guess: Index, exact: Expr, what: str) -> Index:
@@ -61,9 +68,16 @@ class Decisions:
         exact = ex.cast(exact, I64)
         if self.oracle is not None:
             return guess + int(self.oracle(ex.op("sub", exact, ex.value_of(guess))))
-        reason = f"its {what} assumes that rounding and overflow change nothing; {_REMEDY}"
+        reason = f"the program assumes that rounding and wrapping do not change the {what}; {_REMEDY}"
         trace.require(ex.op("eq", exact, ex.value_of(guess)), reason, UnusualSize)
         return guess
+
+
+def _holds_huge_number(e: Expr) -> bool:
+    nodes = list(ex.walk(e))
+    numbers = [node.value for node in nodes if isinstance(node, Const) and node.dtype.is_int]
+    numbers += [coefficient for node in nodes for x in node.indices() for _, coefficient in x.terms]
+    return any(abs(number) >= limits.COEFFICIENT for number in numbers)
 
 
 def holds_when_large(x: Index) -> bool:

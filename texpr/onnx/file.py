@@ -17,6 +17,7 @@ from texpr.onnx.content import Content
 from texpr.operator import Op
 from texpr.pipeline import build, compile_whole, lightened
 from texpr.runtime import cache
+from texpr.runtime.arguments import on_gpu
 from texpr.runtime.backend import Backend
 from texpr.runtime.module import Module
 from texpr.targets import registry, snapshot
@@ -32,7 +33,8 @@ class Model(Op):
     def __init__(self, name: str, load: Callable[[], "Importer"]) -> None:
         super().__init__(name, lambda: self._importer.definition(None, {}))
         self._load = load
-        self._module: Module | None = None  # for direct calls, if one program cannot serve them all
+        self._is_undecided = False  # whether it has no usual case
+        self._by_target: dict[str, Cases] = {}  # for the direct calls that the usual case does not serve
 
     @forks.cached_property
     def _importer(self) -> "Importer":
@@ -81,14 +83,17 @@ class Model(Op):
         )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._module is None or trace.active():
+        if not self._is_undecided or trace.active():
             try:
                 return super().__call__(*args, **kwargs)
-            except (Undecided, UnusualSize):
+            except (Undecided, UnusualSize) as error:
                 if trace.active():
                     raise
-            self._module = self._cases("", "cpu", Options(), None, None, None)
-        return self._module(*args, **kwargs)
+                self._is_undecided = isinstance(error, Undecided)
+        target = "cuda" if any(map(on_gpu, (*args, *kwargs.values()))) else "cpu"
+        if target not in self._by_target:
+            self._by_target[target] = self._cases("", target, Options(), None, None, None)
+        return self._by_target[target](*args, **kwargs)
 
     def __reduce__(self) -> Any:
         return _from_importer, (self._importer,)

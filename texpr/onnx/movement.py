@@ -177,8 +177,7 @@ def _slice(start: Index, end: Index, step: int, extent: Index) -> slice:
         # Unlike Python, ONNX clamps the start of a backward slice to the first element.
         return ix.maximum(shapes.from_start(x, extent), 0) if is_start and step < 0 and not trace.proves(x) else x
 
-    # No axis is longer than this step, and a longer one would overflow in the slice's length.
-    return slice(bound(start, True), bound(end, False), max(min(step, limits.ELEMENTS), -limits.ELEMENTS))
+    return slice(bound(start, True), bound(end, False), step)
 
 
 @converts("Slice")

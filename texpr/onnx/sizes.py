@@ -18,13 +18,12 @@ import numpy as np
 from texpr.dsl import trace
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir import primitives
+from texpr.ir import limits, primitives
 from texpr.ir.dtypes import BOOL, I32, I64, U64, DType
 from texpr.ir.expr import Const, Expr, IndexValue, Op
 from texpr.ir.index import Facts, Index
 from texpr.onnx.decisions import Decisions, holds_when_large
 
-_LARGE = 1 << 40  # a formula with such a coefficient could overflow
 _ENDLESS = 1 << 62  # no formula reaches a constant like this, which exporters write for "no limit"
 _BULKIEST = 200  # floordiv, mod, min and max atoms in a formula
 _DEEPEST = 24
@@ -36,7 +35,7 @@ class Ratio(NamedTuple):
 
 
 def sizes_of(items: Sequence[Expr], decisions: Decisions, what: str, signed: bool = False) -> list[Index]:
-    """Returns an index for each integer or bool.
+    """Returns an index for each number. A float is truncated.
 
     A size such as `(n - 4) / 2` rounds toward zero, so its formula has two cases, and no later shape would simplify.
     Unless negative sizes are expected (`signed`), the case that only small dims reach is left to another compilation.
@@ -44,7 +43,7 @@ def sizes_of(items: Sequence[Expr], decisions: Decisions, what: str, signed: boo
     sizes = []
     for item in items:
         converter = _Converter(decisions, what)
-        sizes.append(converter.size(item))
+        sizes.append(converter.size(ex.cast(item, I64)))
         for x in converter.sign_tests if not signed and not trace.proves(sizes[-1]) else ():
             if holds_when_large(x):
                 decisions.holds(ex.compare("le", 0, x), what, usual=True)
@@ -98,7 +97,7 @@ def _is_manageable(x: Index) -> bool:
     if x.bulk > _BULKIEST or x.depth > _DEEPEST:
         return False
     inner = (coefficient for call in x.calls() for _, coefficient in (*call.a.terms, *call.b.terms))
-    return all(abs(c) < _LARGE for _, c in x.terms) and all(abs(c) < _ENDLESS for c in inner)
+    return all(abs(c) < limits.COEFFICIENT for _, c in x.terms) and all(abs(c) < _ENDLESS for c in inner)
 
 
 def _fraction(value: float, dtype: DType) -> Ratio | None:
@@ -157,9 +156,7 @@ class _Converter:
 
     def size(self, root: Expr) -> Index:
         found = self.ratio(root)
-        if found is None or found.bottom is not ix.ONE:
-            return ix.index(self.decisions.value(root, self.what))
-        return found.top
+        return ix.index(self.decisions.value(root, self.what)) if found is None else found.top
 
     def ratio(self, root: Expr) -> Ratio | None:
         for node in ex.walk(root, done=self.ratios):
@@ -185,7 +182,7 @@ class _Converter:
         dtype, size = node.dtype, found and found.top
         if node.args[0].dtype.is_float:
             exact = ex.replace(node, self.plain)
-            if size is None or abs(size.const or 0) >= _LARGE:
+            if size is None or abs(size.const or 0) >= limits.COEFFICIENT:
                 size = ix.index(self.decisions.value(exact, self.what))
             else:
                 size = self.decisions.corrected(size, exact, self.what)
@@ -232,7 +229,7 @@ class _Converter:
         if endless.count(True) != 1:
             return None
         size = self.ratios[node.args[endless.index(False)]]
-        if size is None or abs(size.top.const or 0) >= _LARGE:
+        if size is None or abs(size.top.const or 0) >= limits.COEFFICIENT:
             return None
         zero = ex.const(0, node.args[0].dtype)
         result = ex.op(node.op, *(arg if is_endless else zero for arg, is_endless in zip(node.args, endless)))
@@ -271,7 +268,7 @@ class _Converter:
         if op in primitives.COMPARISONS:
             self.sign_tests += [a] * (op == "lt" and b is ix.ZERO)
             return Ratio(_compared(op, a, b))
-        if op in ("floordiv", "mod", "fmod") and max(abs(a.const or 0), abs(b.const or 0)) >= _LARGE:
+        if op in ("floordiv", "mod", "fmod") and max(abs(a.const or 0), abs(b.const or 0)) >= limits.COEFFICIENT:
             return None
         if op == "floordiv":
             return Ratio(_floor(a, b))
@@ -297,7 +294,7 @@ class _Converter:
                 top = _min(a, b)
             else:
                 top = b + flag.top * (a - b)
-            if _is_manageable(top) and max(abs(a.const or 0), abs(b.const or 0)) < _LARGE:
+            if _is_manageable(top) and max(abs(a.const or 0), abs(b.const or 0)) < limits.COEFFICIENT:
                 return _reduced(top, bottom)
         if x is None and y is None:
             return None
