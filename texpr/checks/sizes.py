@@ -1,5 +1,6 @@
 """Sizes that a program accepts, for when the user gives none."""
 
+import contextlib
 import itertools
 import random
 from collections.abc import Iterator, Mapping
@@ -72,11 +73,10 @@ def affordable_dims(
     """Valid sizes near `wanted`, which add at most about so much work to the least that a run takes."""
     # A large model does much work at any size, and a few more rows add little to it.
     limit = most_work + 1.25 * work(program, dict.fromkeys(wanted, 1) | dict(known))
-    tried = list[Dims]()
-    for _ in range(_ROUNDS):  # meeting the guards may make a size large again
-        tried.append(complete_dims(program, known, _shrunk(program, known, tried[-1] if tried else wanted, limit), rng))
-        if work(program, tried[-1]) <= 2 * limit:
-            return tried[-1]
+    tried = [complete_dims(program, known, _shrunk(program, known, wanted, limit), rng)]
+    with contextlib.suppress(InvalidValue):  # the search for valid sizes is random, and some are already in hand
+        while len(tried) < _ROUNDS and work(program, tried[-1]) > 2 * limit:  # a guard may make a size large again
+            tried.append(complete_dims(program, known, _shrunk(program, known, tried[-1], limit), rng))
     return min(tried, key=lambda dims: work(program, dims))
 
 
