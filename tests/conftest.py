@@ -1,6 +1,8 @@
 import collections
 import dataclasses
+import math
 import os
+import random
 import shutil
 import sys
 import sysconfig
@@ -19,24 +21,45 @@ _wide = dataclasses.replace(_wide, matrix=dataclasses.replace(_wide.matrix, dots
 machine.PROCESSORS["wide"] = dataclasses.replace(_host, machine=_wide)
 
 
-def _beyond_a_sample(items):
-    """The cases of one test that are left when each value of each parameter has been taken, as evenly as may be."""
-    left = {item: [(name, id(value)) for name, value in item.callspec.params.items()] for item in items}
-    taken = collections.Counter()
-    while fresh := [item for item, values in left.items() if not all(taken[value] for value in values)]:
-        taken.update(left.pop(min(fresh, key=lambda item: sum(taken[value] for value in left[item]))))
+def _values(case):
+    return [(name, id(value)) for name, value in case.callspec.params.items()]
+
+
+def _beyond_a_sample(cases, most=math.inf):
+    """The cases of one test that are left when each value of each parameter has been taken, as evenly as may be.
+
+    It takes no more than `most` cases, even if some values are then left out.
+    """
+    left, taken = {case: _values(case) for case in cases}, collections.Counter()
+    while len(cases) - len(left) < most:
+        if not (fresh := [case for case, values in left.items() if not all(taken[value] for value in values)]):
+            break
+        taken.update(left.pop(min(fresh, key=lambda case: sum(taken[value] for value in left[case]))))
     return left
+
+
+def _marked(items, marker):
+    """The cases of each test that has the marker."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker(marker):
+            tests[item.function].append(item)
+    return tests.values()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
-    tests = collections.defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("sampled") and not ON_GPU:
-            tests[item.function].append(item)
-    for cases in tests.values():
-        for item in _beyond_a_sample(cases):
-            item.add_marker("long")
+    for cases in [] if ON_GPU else _marked(items, "sampled"):
+        for case in _beyond_a_sample(cases):
+            case.add_marker("long")
+    remaining = [item for item in items if not (item.get_closest_marker("long") or item.get_closest_marker("slow"))]
+    for item in remaining:
+        if {"target", "accelerator"} & set(item.fixturenames) and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.quick(2))
+    for cases in _marked(remaining, "quick"):
+        random.Random(cases[0].originalname).shuffle(cases)  # so that tests differ in the targets that they take
+        for case in _beyond_a_sample(cases, *cases[0].get_closest_marker("quick").args):
+            case.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -63,12 +86,16 @@ def _usable(name):
     return name
 
 
-@pytest.fixture(params=["cpu", "cpu:avx2"])
+def _slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.fixture(params=["cpu", *_slow("cpu:avx2")])
 def cpu(request):
     return _usable(request.param)
 
 
-@pytest.fixture(params=["cpu", "cpu:avx2", "cpu:wide", "cuda", "bang", "bang:mlu590", "xpu", "xpu:xpu2"])
+@pytest.fixture(params=["cpu", "cuda", "bang", "xpu", *_slow("cpu:avx2", "cpu:wide", "bang:mlu590", "xpu:xpu2")])
 def target(request):
     return _usable(request.param)
 

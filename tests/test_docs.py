@@ -45,6 +45,7 @@ def test_text(page, code):
     assert kernels and all(kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "code"), [case(page, "".join(blocks(page, "sh"))) for page in PAGES if blocks(page, "sh")]
 )

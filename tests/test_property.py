@@ -34,6 +34,7 @@ def check_formula(seed):
             np.testing.assert_array_equal(again[name], wanted, err_msg=message)
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize(
     "seed",
     [*range(QUICK), *(pytest.param(n, marks=pytest.mark.long) for n in range(QUICK, LONG))],

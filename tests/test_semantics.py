@@ -89,6 +89,7 @@ def test_a_position_table_limits_the_length(target):
         module(normal(513, 4))
 
 
+@pytest.mark.quick(1)
 def test_empty_tensors(target):
     product = build(tx.op(a="f32[M, K]", b="f32[K, N]")(lambda a, b: a @ b), target)
     np.testing.assert_array_equal(product(normal(4, 0), normal(0, 4)), np.zeros((4, 4)))
@@ -110,6 +111,7 @@ def test_integer_division(target):
         assert build(folded, target)().tolist() == [-2, -2, -3, -3] * times
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint16", "uint64"])
 def test_integer_traps(target, dtype):
     limits = np.iinfo(dtype)
@@ -266,6 +268,7 @@ def test_long_sums(cpu, formula, shape):
     np.testing.assert_allclose(module(np.full(shape, 0.1, f32)), 1e6, rtol=1e-5)
 
 
+@pytest.mark.quick(7)
 @pytest.mark.parametrize("machine", ["cpu", "cpu:wide", "cpu:baseline", "xpu", "cuda"])
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sigmoid", "sin", "cos"])
 def test_math_is_within_four_ulp(machine, name):
@@ -370,6 +373,7 @@ def test_any_strides(target):
         np.testing.assert_array_equal(module(view), module(np.array(view, f32, order="C")))
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize(
     "name",
     ["int", "min", "a.b/0", "权重", "q\"u'o`te", "*/ x", "two\nlines\\", "nram", "NAN", "<<<a>>>(", "%0", "self"],
@@ -466,6 +470,7 @@ def both_attentions(heads):
     return attentions
 
 
+@pytest.mark.quick(1)
 @pytest.mark.sampled
 @pytest.mark.parametrize("heads", [1, "H"])
 @pytest.mark.parametrize("target", ["cpu", "cuda", "bang", "xpu"])

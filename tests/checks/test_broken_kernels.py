@@ -19,9 +19,7 @@ from texpr.testing.verify import check_for
 FILE = Path(__file__).with_name("operators.py")
 TARGETS = ["bang", "xpu", "cuda"]
 CASES = [
-    pytest.param(
-        op, mistake, TARGETS[number % 3], id=f"{op.__name__}-{mistake}", marks=[pytest.mark.slow] * (number > 0)
-    )
+    pytest.param(op, mistake, TARGETS[number % 3], id=f"{op.__name__}-{mistake}")
     for op, mistakes in MISTAKES.items()
     for number, mistake in enumerate(mistakes)
 ]
@@ -58,6 +56,7 @@ def test_verify_passes_the_right_kernels(op, texpr):
     assert (status, text.count(": ok, ")) == (0, 4), text
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("op", "mistake", "target"), CASES)
 def test_verify_fails_a_broken_kernel(op, mistake, target, texpr, monkeypatch):
     broken = op._program(params={"mistake": mistake})
@@ -67,6 +66,7 @@ def test_verify_fails_a_broken_kernel(op, mistake, target, texpr, monkeypatch):
     assert status == 1 and "FAILED" in text and "differs from the reference" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "mistake", "target"), CASES)
 def test_make_sim_fails_a_broken_kernel(op, mistake, target, tmp_path, monkeypatch):
     right, broken = tmp_path / "right", tmp_path / "broken"

@@ -102,6 +102,7 @@ def test_work_counts_nested_sums_and_extents_from_data():
     assert all(work(program, dims) <= 1 << 24 for dims in awkward_dims(program, {}, 8, 1 << 24))
 
 
+@pytest.mark.slow
 def test_lengths_are_shortened_where_fixed_sizes_would_take_too_long():
     text = "op f(x: f32[20000], n: i32[4]) -> y { y[b] = sum[i < n[b]](max[j < n[b]](x[i] * x[j])) }"
     check = check_for(tx.parse(text)._program(), (), {}, {})

@@ -44,6 +44,7 @@ def test_a_copy_must_be_exact():
     assert not judged("op f(x: f32[B, N]) -> y { y = -x.T }", x=normal(3, 4))[1].any()
 
 
+@pytest.mark.slow
 def test_make_sim_sees_an_error_in_the_small_outputs_alone(tmp_path):
     for name, small in (("right", "exp(8 * x)"), ("broken", "0.0")):
         op = tx.parse(f"op f(x: f32[N]) -> y {{ y = where(x < -0.5, {small}, exp(8 * x)) }}")

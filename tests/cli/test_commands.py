@@ -71,6 +71,7 @@ def test_random_inputs_meet_the_guards_and_stay_in_range(texpr, tmp_path):
     assert texpr("verify", tmp_path / "op.tx", "--target", "cpu")[0] == 0
 
 
+@pytest.mark.slow
 def test_verify_checks_the_examples_on_every_target(texpr):
     status, text = texpr("verify", "--json")
     report = json.loads(text)

@@ -32,6 +32,7 @@ def plans_file(folder, kernels, machine=None):
     return folder / "edited.json"
 
 
+@pytest.mark.slow
 def test_a_profile_counts_the_work_of_each_kernel(texpr, file, tmp_path):
     plot, trace = tmp_path / "p.png", tmp_path / "t.json"
     status, text = texpr("profile", file, *SIZES, "--json", "--plot", plot, "--trace", trace)

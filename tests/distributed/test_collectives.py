@@ -62,6 +62,7 @@ def every_collective():
     as_onnx_nodes()
 
 
+@pytest.mark.slow
 def test_every_collective():
     passes_on_ranks(3, every_collective)
 
@@ -73,6 +74,7 @@ def one_rank_fails(how):
     tx.ops.all_reduce(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "raises"])
 def test_a_rank_that_fails_ends_the_job(how):
     result = on_ranks(2, one_rank_fails, how)

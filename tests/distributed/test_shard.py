@@ -1,6 +1,7 @@
 """Tensor parallelism. The functions that are not tests run on every rank."""
 
 import numpy as np
+import pytest
 from onnx import helper
 
 import texpr as tx
@@ -25,6 +26,7 @@ def decodes(folder, tokens):
     assert all_reduces(generator.module) == 4
 
 
+@pytest.mark.slow
 @some_of([2], long=[3], name="count")
 def test_a_decoder_with_three_kv_heads(count, tmp_path):
     passes_on_ranks(count, decodes, llama(tmp_path), list(Generator(tmp_path).tokens([5, 17, 3], 20)))
@@ -37,6 +39,7 @@ def holds_half_of_a_large_vocabulary(folder, tokens):
     assert sum(array.size for array in generator.module._backend.load_weights() if array.dtype == np.int8) < 660_000
 
 
+@pytest.mark.slow
 def test_the_last_projection_is_shared_out_if_it_is_large(tmp_path):
     folder = llama(tmp_path, 1, heads=4, cached_heads=2, size=32, inner=128, vocabulary=9000)
     tokens = list(Generator(folder, weights="i8").tokens([5, 17, 3], 20))
@@ -76,5 +79,6 @@ def encodes():
     assert weight_bytes(part) < 0.51 * weight_bytes(whole)
 
 
+@pytest.mark.slow
 def test_an_onnx_transformer_on_two_ranks():
     passes_on_ranks(2, encodes)

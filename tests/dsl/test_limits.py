@@ -29,6 +29,7 @@ def formula(step, count):
     return tx.op(x="f32[B, 8]")(lambda x: tx.compute(lambda i: element(x, i), x.shape[:1]))
 
 
+@pytest.mark.slow
 def test_a_chain_of_5000_stages():
     steps = [lambda y: y + 1, lambda y: y.T, lambda y: abs(y - 2), lambda y: y.T, lambda y: tx.scan(y, 1, "max")]
     op = chain(lambda y: functools.reduce(lambda z, step: step(z), steps, y), 1000)
@@ -39,6 +40,7 @@ def test_a_chain_of_5000_stages():
     np.testing.assert_array_equal(op(x), expected)
 
 
+@pytest.mark.slow
 def test_a_long_text():
     lines = "".join(f"  y{n + 1} = -y{n}\n" for n in range(1500))
     op = tx.parse(f"op long(y0: i32[N]) -> z {{\n{lines}  z = y1500{' + 1' * 1500}\n}}")
@@ -73,12 +75,14 @@ def _cost(network, count):
     return np.array([pstats.Stats(profile).total_calls, peak])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", [_residual, _skips])
 def test_ten_times_the_layers_cost_ten_times_as_much(network):
     assert tx.compile(network(2), "cuda").source  # imports and tables
     assert (_cost(network, 50) <= 11 * _cost(network, 5)).all()
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("step", "count"),
     [
@@ -92,6 +96,7 @@ def test_fusion_stops_before_a_formula_grows_too_deep(step, count):
     assert tx.compile(chain(step, count), "cuda").source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [pytest.param(False, marks=pytest.mark.long), True])
 def test_a_formula_of_1500_terms(inside):
     def terms(x, i, k):
@@ -119,6 +124,7 @@ def test_deep_nesting_on_an_accelerator(kind, depth, accelerator):
     assert tx.compile(formula(DEEP[kind], depth), accelerator).source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DEEP)
 def test_nesting_on_either_side_of_the_limit(kind):
     assert_matches_reference(formula(DEEP[kind], 90), "cpu", (normal(5, 8) * 4,))

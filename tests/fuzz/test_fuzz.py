@@ -114,11 +114,13 @@ def check_graph(seed):
                 np.testing.assert_allclose(actual, expected[name], rtol=0, atol=2e-5 * graph.scale, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [check_text, check_model, check_file])
 def test_damaged_input_works_or_is_refused(check):
     assert {check(seed) for seed in range(120)} == {True, False}
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("seed", range(len(TARGETS)), ids=lambda seed: f"{seed}-{TARGETS[seed % len(TARGETS)]}")
 def test_random_graph(seed):
     check_graph(seed)

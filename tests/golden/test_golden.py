@@ -32,6 +32,7 @@ def test_source(golden, name, target):
     golden(OPERATORS[name], target, name)
 
 
+@pytest.mark.quick(8)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_same_source_gives_the_right_answer(name, target):
@@ -45,6 +46,7 @@ def test_the_same_source_gives_the_right_answer(name, target):
     assert_close(module(*INPUTS[name]()), tx.compile(op, "reference")(*INPUTS[name]()), tolerance)
 
 
+@pytest.mark.slow
 def test_sources_do_not_depend_on_the_process():
     variables = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
     output = subprocess.check_output([sys.executable, "-c", OTHER_PROCESS, *TARGETS], env=variables)

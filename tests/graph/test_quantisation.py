@@ -17,6 +17,7 @@ def extreme(dtype, *shape):
     return np.random.default_rng(shape).choice([limits.min, limits.max, limits.max, 3], shape).astype(dtype)
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("target", PROCESSORS)
 @pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("int8", "uint8"), ("int16", "int8")])
 def test_integer_products_are_exact(target, left, right):
@@ -30,6 +31,7 @@ def test_integer_products_are_exact(target, left, right):
         assert_close(module(a, b, c), (a.astype(np.int32) @ b, c.astype(np.int32) @ weight))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["avx512bf16", "avxvnni", "avx512", "avx2"])
 def test_each_processor_gets_its_instruction(name):
     from texpr.targets.cpu import jit
@@ -46,6 +48,7 @@ def test_bf16_products_at_odd_sizes():
     assert_matches_reference(op, "cpu", *cases)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.sampled
 @pytest.mark.parametrize("groups", [1, 2, 10])
 def test_quantise_and_dequantise_fold_into_a_convolution(target, groups):
@@ -79,6 +82,7 @@ def network(x, image):
     return down, tx.ops.conv2d(image, tx.constant(FILTERS), padding=1)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     ("precision", "least", "most"), [("f16", 1e-5, 1e-3), ("bf16", 1e-4, 1e-2), ("i8", 1e-3, 3e-2)]
 )

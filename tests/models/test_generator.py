@@ -65,6 +65,7 @@ def test_a_sharded_checkpoint(generator, tmp_path):
     assert list(Generator(llama(tmp_path, shards=3)).tokens(PROMPT, 9)) == list(generator.tokens(PROMPT, 9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weights", "most"), [("bf16", 0.55), ("i8", 0.33)])
 def test_narrow_weights_stay_narrow(weights, most, tmp_path, cpu):
     folder = llama(tmp_path, 1, heads=8, cached_heads=8, size=16, inner=320, vocabulary=64)

@@ -104,6 +104,7 @@ def small_decoder():
     return onnx_model(nodes, inputs | {"past_k": past, "past_v": past}, ["logits", "present_k", "present_v"], **weights)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_decoder_with_past_and_present(target, monkeypatch):
     assert_decodes(small_decoder(), target, 30, monkeypatch)

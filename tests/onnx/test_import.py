@@ -241,6 +241,7 @@ IMAGE_WEIGHTS |= {
 }
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     ("opset", "layer"),
     [
@@ -272,6 +273,7 @@ def test_each_opset_on_images_of_any_size(opset, layer):
         assert_close(module(x), peer(model, x=x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
 def test_recurrent_layers_with_lengths(kind, gates):
     weights = {"w": normal(2, 3 * gates, 4), "r": normal(2, 3 * gates, 3), "b": normal(2, 6 * gates)}

@@ -19,12 +19,14 @@ def verdicts(group, target="cpu"):
     return collections.Counter(verdict for verdict, _ in results.values())
 
 
+@pytest.mark.quick(9)
 @pytest.mark.parametrize("operator", DOCUMENTED)
 def test_an_operator_on_cpu(operator):
     group = support.by_operator()[operator]
     assert f"{verdicts(group)['pass']} of {len(group)}" == DOCUMENTED[operator][0]
 
 
+@pytest.mark.quick(9)
 @pytest.mark.parametrize("target", support.SIMULATED)
 @pytest.mark.parametrize("operator", DOCUMENTED)
 def test_an_operator_on_an_accelerator(operator, target):
@@ -32,6 +34,7 @@ def test_an_operator_on_an_accelerator(operator, target):
     assert ("yes" if passed else "no") == DOCUMENTED[operator][1 + support.SIMULATED.index(target)]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("share", range(SHARES))
 def test_the_other_cases(share):
     """Larger graphs, and operators that are refused."""
@@ -39,6 +42,7 @@ def test_the_other_cases(share):
     assert verdicts(others[share::SHARES])["pass"] >= 8
 
 
+@pytest.mark.quick(20)
 @pytest.mark.parametrize("operator", DOCUMENTED)
 def test_an_imported_operator_survives_printing_and_parsing(operator):
     case = support.sample(operator)

@@ -24,6 +24,7 @@ def arguments(positions, length, size, capacity=40):
     return *new, *caches, np.array(positions)
 
 
+@pytest.mark.quick(2)
 def test_each_batch_entry_appends_at_its_own_position(target):
     module = build(step, target)
     for positions, length, size in [([0], 1, 8), ([0, 17, 39], 1, 20), ([3, 21], 19, 64), ([0], 40, 5)]:
@@ -38,6 +39,7 @@ def test_each_batch_entry_appends_at_its_own_position(target):
             assert_close(out[b], softmax(q[b] @ known_keys.swapaxes(1, 2) / size**0.5 + hidden) @ known_values)
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("positions", [[0, 39], [-1, 0], [2**62, 0]])
 def test_a_full_cache_is_an_error_and_stays_as_it_was(positions, target):
     given = arguments(positions, 2, 8)

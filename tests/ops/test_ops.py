@@ -17,6 +17,7 @@ def call(case):
     return getattr(tx.ops, case.name)(*case.args, **case.kwargs)
 
 
+@pytest.mark.quick(15)
 @each(AGAINST_NUMPY)
 def test_against_numpy(case):
     assert_close(call(case), tuple(case.expected) if isinstance(case.expected, list) else case.expected)
@@ -36,12 +37,14 @@ def test_every_operator_has_a_case():
     assert {case.name for case in CASES} == set(tx.ops.__all__) - elsewhere
 
 
+@pytest.mark.quick(6)
 @each([case for case in CASES if case not in FUSED])
 def test_on_cpu(case):
     op, arrays = case.op()
     assert_matches_reference(op, "cpu", arrays)
 
 
+@pytest.mark.quick(6)
 @pytest.mark.sampled
 @each([case for case in CASES if case not in FUSED])
 def test_on_an_accelerator(case, accelerator):
@@ -49,6 +52,7 @@ def test_on_an_accelerator(case, accelerator):
     assert_matches_reference(op, accelerator, arrays)
 
 
+@pytest.mark.quick(6)
 @each(FUSED)
 @some_of(["cpu", "cuda", "bang", "xpu"], long=["cpu:avx2", "cpu:wide", "bang:mlu590", "xpu:xpu2"])
 def test_a_fused_operator_is_one_kernel(case, target):

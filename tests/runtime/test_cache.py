@@ -108,6 +108,7 @@ def test_small_entries_are_bounded_too_and_other_files_are_left(folder, monkeypa
     assert [path.name for path in folder.iterdir()] == ["notes.bin"]
 
 
+@pytest.mark.slow
 def test_a_language_model_starts_without_the_compiler_or_a_copy_of_its_weights(folder, tmp_path, monkeypatch):
     model = llama(tmp_path / "llama", layers=1, size=32, inner=2048)
 

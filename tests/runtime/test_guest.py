@@ -157,6 +157,7 @@ for numbers in range({warm}), range({warm}, {warm + count}):
     return int(after) - int(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [8000, pytest.param(100_000, marks=pytest.mark.long)])
 def test_memory_is_flat_over_calls_with_changing_shapes(count):
     body = """data, op = np.ones(1 << 17, "f"), tx.op(x="f32[A, B]")(lambda x: tx.scan(x, 0) + tx.sum(x))
@@ -167,6 +168,7 @@ step(320 * 330)"""
     assert growth(body, 3000, count) < 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.long)])
 def test_memory_is_flat_over_modules_made_and_dropped(count, tmp_path, monkeypatch):
     monkeypatch.setenv("TEXPR_CACHE_DIR", str(tmp_path))

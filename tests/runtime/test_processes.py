@@ -49,6 +49,7 @@ def restless_threads():
     sys.setswitchinterval(interval)
 
 
+@pytest.mark.slow
 def test_threads_that_write_the_same_formula_get_the_same_objects(restless_threads):
     def written(_):
         sizes = [ix.dim(f"N{n}") * 2 // 3 for n in range(3000)]

@@ -139,6 +139,7 @@ def test_every_target_saves_and_loads(path, family):
     check_everything(tx.compile(path, "reference"))
 
 
+@pytest.mark.slow
 def test_every_operator_and_random_formulas_come_back_the_same(path):
     for op in [*(case.op()[0] for case in CASES), *(Formula(seed).op for seed in range(60))]:
         tx.compile(op, "reference").save(path)

@@ -22,6 +22,7 @@ def is_streamed(module):
     return len(module.kernels) == 1 and "rescaled online" in module.kernels[0].plan
 
 
+@pytest.mark.quick(1)
 def test_attention_is_one_kernel_at_any_size(accelerator):
     op = tx.op(**TYPES)(lambda q, k, v, mask: tx.ops.softmax(scores(q, k, mask)) @ v)
     sizes = [(1, 1, 1, 1, 1), (2, 37, 300, 40, 24), (1, 5, 70, 130, 300), (3, 70, 33, 8, 64), (1, 3, 0, 4, 4)]
@@ -47,11 +48,13 @@ def with_a_sink(q, k, v, mask):
     return (weights * mask) @ v / (tx.sum(weights, -1, keepdims=True) + tx.exp(-top)) + tx.mean(s, -1, keepdims=True)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("formula", [causal, with_a_sink])
 def test_other_formulas_stream_too(accelerator, formula):
     assert is_streamed(assert_matches_reference(tx.op(**TYPES)(formula), accelerator, inputs(2, 70, 300, 16, 24)))
 
 
+@pytest.mark.quick(1)
 def test_narrow_floats(accelerator):
     types = {name: text.replace("f32", "f16") for name, text in TYPES.items()}
     op = tx.op(**types)(lambda q, k, v, mask: tx.ops.softmax(scores(q, k, mask)) @ v)

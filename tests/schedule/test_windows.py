@@ -13,6 +13,7 @@ def images(channels):
     return [(normal(n, channels, h, w),) for n, h, w in SIZES]
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     ("shape", "options", "is_transformed"),
     [
@@ -34,6 +35,7 @@ def test_winograd(shape, options, is_transformed, cpu):
     assert ("winograd" in module.explain()) == is_transformed
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("channels", "taps", "stride"), [(24, 3, 1), (37, 7, 1), (64, 5, 2), (16, 2, 3)])
 def test_neighbouring_windows(channels, taps, stride, cpu):
     mix, each = tx.constant(normal(channels, 5, 1, 1)), tx.constant(normal(channels, 1, taps, taps))

@@ -57,6 +57,7 @@ def python(*arguments, **variables):
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_module_runs_on_the_card_and_keeps_its_memory(sdk):
     target, root, variables = sdk
     result = python("-c", CALLS, target, **variables)
@@ -80,6 +81,7 @@ def test_two_ranks_exchange_through_the_vendors_library(sdk, monkeypatch):
     passes_on_ranks(2, ranked.on_card, target)
 
 
+@pytest.mark.slow
 def test_verify_uses_the_card_and_says_so(sdk):
     target, _, variables = sdk
     verify = ["-m", "texpr", "verify", "examples/rms_norm.py", "--target", target]
@@ -91,6 +93,7 @@ def test_verify_uses_the_card_and_says_so(sdk):
     assert f"on {target} (simulated): ok" in result.stdout and "finds none" in result.stderr
 
 
+@pytest.mark.slow
 def test_make_check_compares_and_times(sdk, tmp_path):
     target, _, variables = sdk
     tx.compile(step, target).export(tmp_path)
@@ -100,6 +103,7 @@ def test_make_check_compares_and_times(sdk, tmp_path):
     assert (tmp_path / "build" / "libstep.so").exists()
 
 
+@pytest.mark.slow
 def test_what_is_missing_is_named(sdk, monkeypatch, tmp_path):
     target, _, variables = sdk
 
@@ -116,6 +120,7 @@ def test_what_is_missing_is_named(sdk, monkeypatch, tmp_path):
     assert "needs make and a C++ compiler" in complaint(PATH=str(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sdk", ["bang"], indirect=True)
 def test_the_sdk_is_found_on_the_path_and_the_card_is_told_apart(sdk, tmp_path):
     variables = {"PATH": f"{sdk[1]}/bin:{os.environ['PATH']}", "FAKE_ARCH": "592"}

@@ -26,20 +26,24 @@ def llama(tmp_path_factory):
     return folder, expected
 
 
+@pytest.mark.slow
 def test_every_collective_on_two_ranks():
     passes_on_ranks(2, ranked.every_collective)
 
 
+@pytest.mark.slow
 @some_of(["bang"], long=["cuda:sm_80", "xpu", "standin"])
 def test_a_llama_decodes_as_on_the_cpu(llama, target):
     ranked.check_llama(*llama, target)
 
 
+@pytest.mark.slow
 @some_of(["standin"], long=ranked.SIMULATED)
 def test_a_llama_decodes_the_same_on_two_ranks(llama, target):
     passes_on_ranks(2, ranked.llama, *llama, target)
 
 
+@pytest.mark.slow
 @some_of(["bang"], long=["cuda:sm_80", "xpu"])
 def test_an_export_for_one_rank_checks_itself(target, tmp_path):
     tx.compile(ranked.in_groups, target).export(tmp_path)

@@ -31,6 +31,7 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("target", TARGETS)
 def test_make_sim_checks_and_claims_no_speed(target):
     _, result, _ = simulated_step(target)
@@ -39,6 +40,7 @@ def test_make_sim_checks_and_claims_no_speed(target):
     assert "PASSED" in result.stdout and "simulator" in result.stdout and " us " not in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_interface_from_plain_c(target, tmp_path):
     folder, platform = simulated_step(target)[0], tx.compile(step, target)._backend.platform
@@ -74,6 +76,7 @@ def test_main_notices_damage(file, damage, message, tmp_path):
     assert result.returncode == 1 and message in result.stderr
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("target", TARGETS)
 def test_any_name_gives_valid_files(target, tmp_path):
     text = r"""op `int`(`a.b/0`: bf16[`"N"*/`], `a b 0`: u8[2], `%s\n@NAME@??/`: i64[0]) -> (`é\\`, shapes) {

@@ -7,6 +7,7 @@ from benchmarks.traffic import CASES, MATMUL, TARGETS, measure
 LEAST_VECTORISED = {"bang": 0.95, "xpu": 0.8, "cuda": 0}
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CASES)
 def test_memory_bound_operators(name, target):

@@ -50,6 +50,7 @@ def test_a_golden_is_missed_written_matched_and_diffed(project):
     assert path.read_bytes() == crlf
 
 
+@pytest.mark.slow
 def test_every_call_has_its_own_file_under_xdist(project):
     tests = """
 @pytest.mark.parametrize("k", [1.5, 2.5, 3.5, 4.5], ids=["a/b", "a:b", "x" * 300, "x" * 301])

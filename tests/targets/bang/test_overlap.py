@@ -25,6 +25,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_sync_is_needed(name):
     program, shapes = PROGRAMS[name]

@@ -47,6 +47,7 @@ def operands(heads, queries, keys, size, dtype=np.float32):
     return [*(normal(*shape, dtype=dtype, seed=n) for n, shape in enumerate(shapes)), bias.astype(dtype)]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("chip", "size", "dtype"),
     [

@@ -139,6 +139,7 @@ def test_a_reshaped_transpose_moves_in_runs():
     assert_matches_reference(tx.op(x="f32[B, H, S, D]")(formula), "bang", *cases)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("chip", "axis"), [("bang", 0), ("bang:mlu590", 1), ("bang", 2), ("bang:mlu590", (0, 2))])
 def test_reductions(chip, axis):
     def formula(x):

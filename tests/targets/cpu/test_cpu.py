@@ -69,6 +69,7 @@ def test_code_for_another_processor_is_generated_but_not_run():
         module(normal(1, 1), normal(1, 1))
 
 
+@pytest.mark.slow
 def test_source_is_the_same_on_every_run_and_needs_no_c_compiler(tmp_path):
     def source(target, seed):
         environment = {**os.environ, "PYTHONHASHSEED": seed, "PATH": "", "TEXPR_CACHE_DIR": str(tmp_path)}

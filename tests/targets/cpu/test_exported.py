@@ -50,6 +50,7 @@ def unpacked(result, likes):
     return [np.frombuffer(result.stdout, x.dtype, x.size, at).reshape(x.shape) for x, at in zip(likes, starts)]
 
 
+@pytest.mark.slow
 def test_make_check_compares_and_times(tmp_path):
     tx.compile(step).export(tmp_path)
     said = built(tmp_path, "check")
@@ -132,6 +133,7 @@ def export_a_rank(folder):
     tx.compile(f).export(Path(folder, str(ranks.rank())))
 
 
+@pytest.mark.slow
 def test_collectives_run_over_mpi(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     passes_on_ranks(2, export_a_rank, tmp_path)

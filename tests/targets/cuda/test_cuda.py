@@ -52,6 +52,7 @@ def lines_that_stream(source):
     return found
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     ("arch", "dtype", "turn_a", "turn_b"),
     [
@@ -88,6 +89,7 @@ def test_an_intermediate_of_narrow_floats_reaches_the_tensor_cores():
     assert "f16 products" not in assert_matches_reference(widened, "cuda", inputs[:2]).explain()
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f32", "f16", "i8", "i64"])
 def test_reductions_by_teams(dtype):
     def reductions(x):
@@ -123,6 +125,7 @@ def test_a_transpose_uses_whole_sectors(dtype):
     assert counters.sectors_read == counters.sectors_written == x.nbytes // 32
 
 
+@pytest.mark.quick(1)
 @pytest.mark.skipif(ON_GPU, reason="needs the simulator's checks")
 @pytest.mark.parametrize("call", ["__syncthreads", "await_copies<2>", "fence_for_wgmma", "begin_wgmma", "await_wgmma"])
 def test_each_wait_of_a_product_is_needed(small_gpus, call):

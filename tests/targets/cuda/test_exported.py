@@ -12,6 +12,7 @@ def product(x, w):
     return x @ w
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "target"), [(step, "cuda:sm_75"), (product, "cuda:sm_90")])
 def test_nvcc_builds_it(op, target, tmp_path, nvcc):
     tx.compile(op, target).export(tmp_path)

@@ -31,6 +31,7 @@ def assert_clean(result):
     assert {kernel: usage for kernel, usage in result.usage.items() if usage.spilled_bytes} == {}
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("name", [*OPERATORS, "matmul_f16"])
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_machine_code_is_what_the_plan_promised(name, arch):

@@ -360,6 +360,7 @@ def simulator():
     return built(90)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [75, 90])
 def test_nvcc_accepts_the_kernels(arch, tmp_path, nvcc):
     (tmp_path / "k.cu").write_text(source(RIGHT if arch == 75 else RIGHT | AMPERE | OTHERS))
@@ -519,6 +520,7 @@ def test_each_chip(arch, kib):
         simulator.run("entry", [(kib << 10) + 1, 2], [out])
 
 
+@pytest.mark.slow
 def test_standalone(tmp_path):
     plan, compiler = Simulator.standalone(80), find_compiler()
     for name, folder in plan.folders.items():

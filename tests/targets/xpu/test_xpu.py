@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 
 import texpr as tx
 from tests.support import assert_close, normal, some_of
@@ -72,6 +73,7 @@ FENCED = {
 }
 
 
+@pytest.mark.slow
 @some_of([name for name in FENCED if name != "attention"], long=["attention"], name="name")
 def test_no_fence_can_be_removed(name):
     op, kernel, shapes = FENCED[name]
