@@ -1,13 +1,17 @@
 """`==` on shapes compares their spelling, and warns where sizes could make that wrong."""
 
 import copy
+import math
+import operator
 import pickle
 
+import numpy as np
 import pytest
 import sympy
 
 import texpr as tx
 from tests.support import normal
+from texpr.dsl.dims import to_sympy
 
 
 def answer(question):
@@ -62,6 +66,37 @@ def test_a_difference_in_spelling_warns_at_the_line(question):
 )
 def test_other_uses_of_shapes_are_silent(question, expected):
     assert answer(question) == expected
+
+
+USES = [
+    *(str, repr, abs, operator.neg, operator.pos, copy.copy, copy.deepcopy),
+    *(sympy.sqrt, sympy.expand, sympy.simplify, sympy.factor, sympy.srepr, sympy.latex),
+    lambda n: -(-n // 4) * 4,
+    lambda n: (n / 2, 2 / n, n**2, n**-0.5, 2**n, n * 0.5, 3 - n, divmod(n, 3)),
+    lambda n: (n > 2, n <= 7, sympy.Max(n, 3), sympy.Eq(n, 4), sympy.ceiling(n / 3)),
+    lambda n: (n.as_coeff_Mul(), n.as_coeff_Add(), n.args, n.func(*n.args) if n.args else n.name, n.is_integer),
+    lambda n: n.subs(dict.fromkeys(n.free_symbols, 7)),
+    lambda n: (math.prod([n, n, 2]), sum([n, n, 1]), np.prod([n, 3]), np.int64(2) * n, len({n, n + 0})),
+    lambda n: pickle.loads(pickle.dumps(-n)),
+]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dim_behaves_as_its_sympy_expression_does():
+    def compare(x, y, z):
+        twice, both = tx.ops.concatenate([x, x]), tx.ops.concatenate([x, y])
+        for tensor in (x, twice, both, x[1:], x[:3], x[::2], twice[: y.shape[0] % 3], (x @ y.T).reshape(-1)):
+            for use in USES:
+                assert str(use(tensor.shape[0])) == str(use(to_sympy(tensor.dims[0])))
+
+    answer(compare)
+
+
+def test_what_sympy_deduces_of_one_dim_is_not_taken_for_another():
+    def ask(x, y, z):
+        return (x.shape[0] + y.shape[0] + 11).is_positive, (x.shape[0] - y.shape[0] - 11).is_positive
+
+    assert answer(ask) == (True, None)
 
 
 def test_untyped_arrays_of_one_shape():

@@ -90,10 +90,14 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) ->
 
 
 class _Dim:
-    """Precedes a sympy class among the bases of a dim. `plain` is the expression that the dim stands for."""
+    """Precedes a sympy class among the bases of a dim. It holds no state, because sympy makes instances too."""
 
     __slots__ = ()
-    plain: Any
+
+    @property
+    def plain(self) -> Any:
+        """The same expression as an instance of sympy's own class."""
+        return _recast(self, type(self).__bases__[1])
 
     def __eq__(self, other: object) -> Any:
         return _compared(self, other) if _is_size(other) else self.plain == other
@@ -127,21 +131,26 @@ def _plain(value: Any) -> Any:
 
 
 @functools.cache
-def _subclass(base: type) -> tuple[type, list[str]]:
-    """Returns the class of the dims that stand for instances of `base`, and the slots that those have."""
-    slots = [name for kind in base.__mro__ for name in vars(kind).get("__slots__", ())]
+def _subclass(base: type) -> type:
+    """Returns the class of the dims that stand for instances of `base`."""
     # sympy sorts and prints by the name of the class.
-    return type(base)(base.__name__, (_Dim, base), {"__slots__": ("plain",)}), slots
+    return type(base)(base.__name__, (_Dim, base), {"__slots__": ()})
+
+
+def _recast(value: Any, kind: type) -> Any:
+    """Returns a copy of a sympy expression as an instance of another class."""
+    copy: Any = object.__new__(kind)
+    slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+    for name in (*slots, *getattr(value, "__dict__", ())):
+        if hasattr(value, name):
+            setattr(copy, name, getattr(value, name))
+    # sympy adds deductions to this table in place, unless it is the one that the instance's own class shares.
+    copy._assumptions = value._assumptions.copy()
+    return copy
 
 
 def _dim(value: Any) -> Any:
     if not is_sympy(value) or isinstance(value, _Dim) or not value.free_symbols:
         return value
     base: Any = type(value)
-    kind, slots = _subclass(base)
-    dim: Any = object.__new__(kind)
-    for name in (*slots, *getattr(value, "__dict__", ())):
-        if hasattr(value, name):
-            setattr(dim, name, getattr(value, name))
-    dim.plain = value
-    return dim
+    return _recast(value, _subclass(base))
