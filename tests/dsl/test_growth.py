@@ -19,6 +19,8 @@ STEPS = {
     "sliding": lambda m, a, b: m.concatenate([a[:, 1:], m.tanh(a[:, -1:])], 1),
     "cropped": lambda m, a, b: m.concatenate([a, m.tanh(a[:, -1:])], 1)[:, -5:],
     "replaced": lambda m, a, b: m.concatenate([a[:, :-1], m.tanh(a[:, -2:])], 1),
+    "without the first": lambda m, a, b: m.concatenate([a[:, 1:], m.tanh(a[:, -2:])], 1),
+    "inserted": lambda m, a, b: m.concatenate([m.tanh(a[:, :2]), a[:, 1:]], 1),
     "with another": lambda m, a, b: m.concatenate([a, m.tanh(a[:, -1:]), b], 1),
     "last k": lambda m, a, b: m.concatenate([a, m.tanh(a[:, -(b.shape[1] + 1) :])], 1),
     "last k or all": lambda m, a, b: m.concatenate([a, m.tanh(a[:, -b.shape[1] :])], 1),

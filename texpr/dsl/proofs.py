@@ -71,7 +71,7 @@ class _ThoroughProver(ix.Prover):
         if any(ix.evident(x - fact) for fact in facts if fact.free <= x.free):
             return True
         if x.is_size and x.bulk:
-            if never_negative(x):
+            if never_negative(x, facts):
                 return True
             if (shorter := compact(x)) is not x and self.prove(shorter, facts):
                 return True
@@ -140,6 +140,16 @@ def _is_refuted(x: Index, facts: Facts, choices: list[list[Facts]]) -> bool:
             if example.refutes(x, facts) and all(any(example.refutes(x, c) for c in cases) for cases in choices):
                 return True
     return False
+
+
+def _least(x: Index) -> Index:
+    """Returns `x` with each loop that it holds only as a plain term at the end that makes `x` smallest."""
+    for var in x.atoms():
+        if isinstance(var, Var) and var.extent is not None:
+            scale, rest = x.split(var)
+            if scale.const is not None and var not in rest.free:
+                x = rest + (var.extent - 1) * min(scale.const, 0)
+    return x
 
 
 def _dims_of(x: Index) -> set[Var]:
@@ -246,6 +256,8 @@ class Scope:
         if ix.Prover(_FEW_STEPS).prove(x, state.facts + self.known):
             return True
         facts = self._facts()
+        if (least := _least(x)).is_size and never_negative(least, facts):
+            return True
         dims = _dims_of(x)
         guards = (_alternatives(guard) for guard in state.guards if not dims.isdisjoint(guard.free))
         choices = [cases for cases in guards if len(cases) > 1 and all(cases)]

@@ -6,13 +6,14 @@ minimum for each corner; and within `min(x, c)`, a term `min(y, c)` of the sum `
 """
 
 import bisect
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from texpr.ir import index as ix
-from texpr.ir.index import Atom, Call, Index, Monomial
+from texpr.ir.index import Atom, Call, Facts, Index, Monomial
 
 _MOST_BASES = 4
 
@@ -26,9 +27,15 @@ def compact(x: Index) -> Index:
     return shorter if shorter.bulk < x.bulk else x
 
 
-def never_negative(x: Index) -> bool:
-    """Whether the size `x` is a piecewise linear function of one size, and is never negative."""
-    return any(min(line.values) >= 0 and line.slopes[-1] >= 0 for _, line in _polylines(x))
+def never_negative(x: Index, facts: Facts = ()) -> bool:
+    """Whether the size `x` is a piecewise linear function of one size, and is never negative where the facts hold."""
+    for base, line in _polylines(x):
+        for fact in (fact for fact in facts if fact.free <= x.free):
+            with contextlib.suppress(_NotLinear):
+                line = line.joined("max", _polyline(-fact - 1, base, {}))  # which is not negative where the fact fails
+        if min(line.values) >= 0 and line.slopes[-1] >= 0:
+            return True
+    return False
 
 
 class _NotLinear(Exception):
