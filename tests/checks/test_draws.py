@@ -1,5 +1,7 @@
 """Random inputs cover the values that a program's inputs really take."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -107,3 +109,13 @@ def test_lengths_are_shortened_where_fixed_sizes_would_take_too_long():
     text = "op f(x: f32[20000], n: i32[4]) -> y { y[b] = sum[i < n[b]](max[j < n[b]](x[i] * x[j])) }"
     check = check_for(tx.parse(text)._program(), (), {}, {})
     assert 1000 < check.samples[0].inputs["n"].max() < 5000
+
+
+def test_a_whole_model_is_checked_on_more_rows_than_one_tile_has():
+    @tx.op(x="f32[B, S, 512]", w="f32[512, 512]")
+    def model(x, w):
+        for _ in range(40):
+            x = tx.tanh(x @ w)
+        return x
+
+    assert max(math.prod(dims.values()) for dims in awkward_dims(model._program(), {}, 8, 1 << 25)) > 64

@@ -17,6 +17,8 @@ Dims = dict[Var, int]
 
 _AWKWARD = (1, 2, 3, 5, 7, 15, 17, 31, 33, 63, 65, 127, 130, 257, 1031)
 _ROUNDS = 24
+_WORK_OF_A_LAYER = 1 << 23  # of a wide layer, at sizes of 1
+_MOST_LAYERS = 32
 
 
 def _is_valid(program: Program, dims: Dims) -> bool:
@@ -70,9 +72,12 @@ def _shrunk(program: Program, known: Mapping[Var, int], wanted: Mapping[Var, int
 def affordable_dims(
     program: Program, known: Mapping[Var, int], wanted: Mapping[Var, int], most_work: int, rng: random.Random
 ) -> Dims:
-    """Valid sizes near `wanted`, which add at most about so much work to the least that a run takes."""
-    # A large model does much work at any size, and a few more rows add little to it.
-    limit = most_work + 1.25 * work(program, dict.fromkeys(wanted, 1) | dict(known))
+    """Valid sizes near `wanted`, which add at most about so much work to the least that a run takes.
+
+    A whole model does much work at any size. It may add more, or none of its products would reach a second tile.
+    """
+    least = work(program, dict.fromkeys(wanted, 1) | dict(known))
+    limit = 1.25 * least + most_work * min(max(least / _WORK_OF_A_LAYER, 1), _MOST_LAYERS)
     tried = [complete_dims(program, known, _shrunk(program, known, wanted, limit), rng)]
     with contextlib.suppress(InvalidValue):  # the search for valid sizes is random, and some are already in hand
         while len(tried) < _ROUNDS and work(program, tried[-1]) > 2 * limit:  # a guard may make a size large again
