@@ -92,6 +92,22 @@ def test_a_dim_behaves_as_its_sympy_expression_does():
     answer(compare)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("question", "expected"),
+    [
+        (lambda n, m: n.subs(n, 2), "2"),
+        (lambda n, m: (n * m + 1).subs(n, 2), "2*M + 1"),
+        (lambda n, m: (n / m).subs({n: 6, m: 2}), "3"),
+        (lambda n, m: (-n).replace(n, m), "-M"),
+        (lambda n, m: sympy.Max(n + 1, m).subs(n + 1, 3), "Max(3, M)"),
+        (lambda n, m: sympy.solve(2 * n - m, m), "[2*N]"),
+    ],
+)
+def test_sympy_finds_a_dim_within_an_expression(question, expected):
+    assert str(answer(lambda x, y, z: question(x.shape[0], y.shape[0]))) == expected
+
+
 def test_what_sympy_deduces_of_one_dim_is_not_taken_for_another():
     def ask(x, y, z):
         return (x.shape[0] + y.shape[0] + 11).is_positive, (x.shape[0] - y.shape[0] - 11).is_positive

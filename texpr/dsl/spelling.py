@@ -90,30 +90,37 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) ->
 
 
 class _Dim:
-    """Precedes a sympy class among the bases of a dim. It holds no state, because sympy makes instances too."""
+    """Precedes a sympy class among the bases of a dim.
+
+    sympy matches subexpressions by their exact class, as in `subs`, so it must only ever work on the plain expression.
+    """
 
     __slots__ = ()
+    __sympy__ = None  # so that sympify asks `_sympy_`
+    _plain: Any
 
-    @property
-    def plain(self) -> Any:
-        """The same expression as an instance of sympy's own class."""
-        return _recast(self, type(self).__bases__[1])
+    def _sympy_(self) -> Any:
+        return self._plain
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("_plain", "_sympy_", "__sympy__", "__reduce_ex__"):
+            return object.__getattribute__(self, name)
+        return getattr(self._plain, name)
 
     def __eq__(self, other: object) -> Any:
-        return _compared(self, other) if _is_size(other) else self.plain == other
+        return _compared(self, other) if _is_size(other) else self._plain == other
 
     def __ne__(self, other: object) -> Any:
-        return not _compared(self, other) if _is_size(other) else self.plain != other
+        return not _compared(self, other) if _is_size(other) else self._plain != other
 
     def __hash__(self) -> int:
-        return hash(self.plain)
+        return hash(self._plain)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _dim, (self.plain,)
+        return _dim, (self._plain,)
 
-    @property
-    def func(self) -> Any:
-        return self.plain.func
+    def __neg__(self) -> Any:
+        return _dim(-self._plain)
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
@@ -127,30 +134,20 @@ def _is_size(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    return value.plain if isinstance(value, _Dim) else value
+    return value._plain if isinstance(value, _Dim) else value
 
 
 @functools.cache
 def _subclass(base: type) -> type:
     """Returns the class of the dims that stand for instances of `base`."""
     # sympy sorts and prints by the name of the class.
-    return type(base)(base.__name__, (_Dim, base), {"__slots__": ()})
-
-
-def _recast(value: Any, kind: type) -> Any:
-    """Returns a copy of a sympy expression as an instance of another class."""
-    copy: Any = object.__new__(kind)
-    slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
-    for name in (*slots, *getattr(value, "__dict__", ())):
-        if hasattr(value, name):
-            setattr(copy, name, getattr(value, name))
-    # sympy adds deductions to this table in place, unless it is the one that the instance's own class shares.
-    copy._assumptions = value._assumptions.copy()
-    return copy
+    return type(base)(base.__name__, (_Dim, base), {"__slots__": ("_plain",)})
 
 
 def _dim(value: Any) -> Any:
     if not is_sympy(value) or isinstance(value, _Dim) or not value.free_symbols:
         return value
     base: Any = type(value)
-    return _recast(value, _subclass(base))
+    dim: Any = object.__new__(_subclass(base))
+    dim._plain = value
+    return dim
