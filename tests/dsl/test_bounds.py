@@ -18,12 +18,32 @@ INDEXING = {"take", "take_along_axis", "gather", "scatter", "embedding", "embedd
 INDEXING |= {"quantize_linear", "dequantize_linear"}
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.name not in INDEXING], ids=lambda case: case.name)
-def test_the_library_is_proved_in_range(case):
-    program = case.op()[0]._program()
+def assert_proved(op):
+    program = op._program()
     nodes = (node for stage in program.stages for formula in formulas(stage) for node in ex.walk(formula))
     assert not [node for node in nodes if isinstance(node, ex.Check) and not ex.loads(node.value)]
     assert not [guard.reason for guard in program.guards if guard.error is OutOfRange]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.name not in INDEXING], ids=lambda case: case.name)
+def test_the_library_is_proved_in_range(case):
+    assert_proved(case.op()[0])
+
+
+READERS = {
+    **{
+        mode: lambda x, mode=mode: tx.ops.pad(x, [(0, 0), (0, 0), (2, 3)], mode) for mode in ("reflect", "wrap", "edge")
+    },
+    "interpolate": lambda x: tx.ops.interpolate(x, scale_factor=2, mode="linear"),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_reads_of_a_computed_length_are_proved_in_range(reader):
+    assert_proved(tx.op(x="f32[1, 2, N]")(lambda x: READERS[reader](tx.ops.max_pool1d(x, 3, 2))))
+    assert_proved(
+        tx.op(x="f32[1, 2, N]")(lambda x: READERS[reader](tx.ops.max_pool1d(x[..., ::2] + x[..., 1::2], 3, 2)))
+    )
 
 
 def test_a_library_stage_cannot_read_out_of_bounds():

@@ -103,3 +103,34 @@ def test_a_place_that_reuses_its_parts_prints_and_compiles_in_linear_time():
 
     assert len(str(f)) < 2000
     assert tx.parse(str(f))(np.zeros(8, np.float32), np.array([5])).argmax() == 5
+
+
+@pytest.mark.filterwarnings("error")
+def test_comparing_the_shape_of_a_slice_fixes_the_sign_of_its_bound():
+    @tx.op(x="f32[N]")
+    def tail(x):
+        last = x[x.shape[0] - 3 :]
+        return last if last.shape == (3,) else -last
+
+    assert tail([1, 2, 3, 4]).tolist() == [2, 3, 4]
+    with pytest.raises(ValueError, match=r"N = 2.*needs a fixed length"):
+        tail([1, 2])
+
+
+def test_asserting_the_shape_of_a_slice_fixes_the_sign_of_its_bound():
+    @tx.op(x="f32[N]")
+    def tail(x):
+        last = x[x.shape[0] - 3 :]
+        assert last.shape == (3,)
+        return last
+
+    assert tail([1, 2, 3, 4]).tolist() == [2, 3, 4]
+
+
+def test_half_of_a_size_that_is_known_to_be_even_is_an_integer():
+    def half(x, n, k):
+        m = tx.ops if isinstance(x, tx.Tensor) else np
+        twice = m.concatenate([x, x])
+        return twice[: twice[2:].shape[0] // 2]
+
+    assert_follows_numpy(half)

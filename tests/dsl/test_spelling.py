@@ -123,3 +123,12 @@ def test_untyped_arrays_of_one_shape():
 @pytest.mark.filterwarnings("error")
 def test_an_untyped_axis_is_known_not_to_be_one():
     tx.op(lambda x: x if x.shape[0] == 1 else -x)(normal(3))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tensor_made_with_a_shape_has_that_shape():
+    def compare(x, y, z):
+        chosen = tx.ops.where(x > 0, x, y[:1])
+        return tx.compute(lambda *point: 0.0, chosen.shape).shape == chosen.shape
+
+    assert answer(compare) is True

@@ -1,6 +1,5 @@
 """An op before it is compiled: its parameters, and a function that builds its stages."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -90,16 +89,28 @@ class Definition:
         """Traces it. An argument that is a type, or a list of types, is an input.
 
         `x[n - 3:]` has three elements only where its bound is not negative. If the op cannot do without that number,
-        as when it loops over the slice, it is traced again with guards that fix the signs of such bounds.
+        as when it loops over the slice or compares its shape, it is traced again with guards that fix the signs of
+        such bounds.
         """
-        first = trace.Trace(self.name, may_be_one=declared_dims)
+        first, second = (trace.Trace(self.name, may_be_one=declared_dims, fixes_signs=fixes) for fixes in (False, True))
         try:
-            return self._traced(arguments, first)
-        except InvalidType:
-            if first.has_open_signs:
-                with contextlib.suppress(InvalidType):
-                    return self._traced(arguments, trace.Trace(self.name, may_be_one=declared_dims, fixes_signs=True))
+            program = self._traced(arguments, first)
+        except Exception:
+            if first.has_open_signs and (fixed := self._attempt(arguments, second)) is not None:
+                return fixed
             raise
+        if first.doubts and (fixed := self._attempt(arguments, second)) is not None and second.doubts < first.doubts:
+            return fixed
+        return program
+
+    def _attempt(self, arguments: Mapping[str, Any], state: trace.Trace) -> Program | None:
+        """Returns the program, or None if the op fails, since the first trace has the error that the user needs."""
+        try:
+            return self._traced(arguments, state)
+        except Warning:
+            raise
+        except Exception:
+            return None
 
     def _traced(self, arguments: Mapping[str, Any], state: trace.Trace) -> Program:
         inputs: list[Input] = []

@@ -45,6 +45,9 @@ _APPLIED = {
 def from_sympy(value: Any, apply: Callable[..., Any]) -> Any:
     """Rebuilds a sympy expression from numbers, indices and calls of `apply(primitive, *operands)`."""
 
+    def floored(fraction: Any) -> Any:
+        return apply("floordiv", *map(convert, fraction.together().as_numer_denom()))
+
     def convert(node: Any) -> Any:
         kind = type(node).__name__
         if kind in ("BooleanTrue", "BooleanFalse"):
@@ -55,8 +58,9 @@ def from_sympy(value: Any, apply: Callable[..., Any]) -> Any:
             return int(node) if node.is_Integer else float(node)
         if kind in ("floor", "ceiling"):
             sign = 1 if kind == "floor" else -1
-            top, bottom = (sign * node.args[0]).together().as_numer_denom()
-            return apply("mul", apply("floordiv", convert(top), convert(bottom)), sign)
+            return apply("mul", floored(sign * node.args[0]), sign)
+        if kind == "Mul" and node.is_integer and not node.args[0].is_integer and node.args[0].is_Rational:
+            return floored(node)  # sympy drops the floor of a quotient that it knows to be exact
         if kind == "Pow" and not (node.exp.is_Integer and node.exp > 0):
             return apply("pow", apply("mul", convert(node.base), 1.0), convert(node.exp))
         if kind == "Pow":

@@ -1,6 +1,7 @@
 """Proofs that a read is in range, from the loops and branches around it and the guards so far."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -70,6 +71,8 @@ class _ThoroughProver(ix.Prover):
     def eliminate(self, x: Index, atom: Atom, facts: Facts) -> bool:
         if any(ix.evident(x - fact) for fact in facts if fact.free <= x.free):
             return True
+        if (common := math.gcd(*(coefficient for monomial, coefficient in x.terms if monomial))) > 1:
+            return self.prove(x // common, facts)  # which rounds the constant down, and so tightens later bounds
         if x.is_size and x.bulk:
             if never_negative(x, facts):
                 return True
@@ -91,6 +94,8 @@ class _ThoroughProver(ix.Prover):
         if isinstance(atom, Call) and atom.op == ("max" if sign > 0 else "min"):
             if (both := atom.a + atom.b).bulk < max(atom.a.bulk, atom.b.bulk):  # as in a reflection
                 yield 2, both
+        if isinstance(atom, Call) and atom.op == "%" and sign > 0 and self.prove(atom.b, facts):
+            yield 1, ix.ZERO
         yield from super().bounds(atom, sign, facts)
 
     def _by_product(self, x: Index, atom: Atom, facts: Facts) -> bool:
@@ -230,7 +235,19 @@ class Scope:
             x = ex.substitute_index(x, {loop: Var(loop.name, _sure_limit(loop.size))})
         # Each divisor is positive: `doubtful_divisors` has proved that, or has made a guard of it.
         scope = replace(self, known=self.known + tuple(divisor - 1 for divisor in _divisors(x)))
-        return not x.data and scope.proves(x) and scope.proves(extent - 1 - x)
+        return not x.data and scope.proves(x) and scope._is_below(x, extent)
+
+    def _is_below(self, x: Index, extent: Index) -> bool:
+        """Whether `x < extent`. A clamp, a wrap or a reflection shows that however bulky the extent is."""
+        if isinstance(call := x.atom, Call):
+            if call.op == "max":
+                return self._is_below(call.a, extent) and self._is_below(call.b, extent)
+            if call.op == "%" and ix.evident(extent - call.b):
+                return True
+            gaps = (extent - call.a, extent - call.b, 2 * extent - call.a - call.b)
+            if call.op == "min" and any(ix.evident(gap - 1) for gap in gaps):
+                return True
+        return self.proves(extent - 1 - x)
 
     def doubtful_divisors(self, x: Index) -> Iterator[Index]:
         """Yields the divisors in `x` that are not proved positive, as the index algebra takes them to be."""
@@ -263,6 +280,8 @@ class Scope:
         choices = [cases for cases in guards if len(cases) > 1 and all(cases)]
         if _is_refuted(x, facts, choices):  # a search that fails is slow
             return False
+        # A guard often excuses an empty loop, which is no case at all within that loop.
+        choices = [[c for c in cases if not any(ix.nonneg(-fact - 1, facts) for fact in c)] for cases in choices]
 
         def follows(steps: int) -> bool:
             ways: list[list[Facts]] = [[()], *choices]

@@ -15,6 +15,8 @@ from texpr.ir import limits
 from texpr.ir.clamps import compact
 from texpr.ir.index import Call, Index
 
+_BULKY = 16  # quotients, minima and maxima in one size
+
 Shape = tuple[Index, ...]
 Point = Sequence[Index]
 Reindex = Callable[[Point], Point]
@@ -39,7 +41,8 @@ def extent_of(value: Any, what: str) -> Index:
     if not extent.is_size:
         raise InvalidValue(f"{what} must be made of dims and integers: a shape cannot depend on data or indices")
     trace.require(ex.compare("le", 0, extent), f"{what} is {extent}, which is negative")
-    return compact(extent)
+    # A tensor made with the shape of another must have its spelling, unless sizes threaten to double at each step.
+    return compact(extent) if extent.bulk > _BULKY else extent
 
 
 def axis_number(axis: Any, rank: int) -> int:

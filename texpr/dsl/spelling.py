@@ -51,7 +51,11 @@ def _compared(a: Any, b: Any) -> bool:
     if left == right:
         return True
     if trace.active() and trace.is_users(sys._getframe(2)) and len(left) == len(right):
-        if all(x == y or _may_be_equal(x, y) for x, y in zip(left, right)):
+        if not all(x == y or _may_be_equal(x, y) for x, y in zip(left, right)):
+            return False
+        state = trace.current()
+        state.doubts += state.has_open_signs
+        if state.fixes_signs or not state.has_open_signs:  # otherwise the op is traced again, and that trace warns
             warnings.warn(
                 f"{a} and {b} are spelled differently, so == is False and != is True even for sizes that make them "
                 "equal. Compare symbolic dims with tx.equal, as in tx.require(tx.equal(a, b))",

@@ -40,6 +40,7 @@ class Trace:
     may_be_one: set[Var] = field(default_factory=set)  # declared dims, which broadcast at run time
     has_open_signs: bool = False  # whether only the run knows which end some slice's bound counts from
     fixes_signs: bool = False  # whether guards settle those signs
+    doubts: int = 0  # how often `==` said False of sizes that may be equal, after such a slice
     collective: Collective | None = None  # the last so far
     place: str | None = None  # set by front ends whose source is not Python
     stage_name: str | None = None  # what those front ends call the stages being made
