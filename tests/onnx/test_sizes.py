@@ -162,6 +162,15 @@ def test_a_long_chain_of_choices_compiles_quickly():
     assert_matches(module, model, [(1, 3), (1, 90)])
 
 
+@pytest.mark.parametrize("use", ["{}", "i64(Mul(f32({}), 2.0))"])
+def test_the_size_of_a_tensor_may_have_a_long_formula(use, tmp_path):
+    size = "N"
+    for divisor in range(3, 11):
+        size = f"(lambda n, Add=Add, Div=Div: Add(n, Div(n, {divisor})))({size})"
+    model = model_of(filled(use.format(f"Size({filled(size)})")))
+    assert_matches(reloaded(tx.compile(model, "reference"), tmp_path), model, [(1, 2), (1, 9)])
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("text", EXACT + USUAL + APART)
 def test_many_sizes_on_the_cpu(text):

@@ -25,7 +25,9 @@ from texpr.ir.index import Facts, Index
 from texpr.onnx.decisions import Decisions, holds_when_large
 
 _ENDLESS = 1 << 62  # no formula reaches a constant like this, which exporters write for "no limit"
-_BULKIEST = 200  # floordiv, mod, min and max atoms in a formula
+# How far a formula may outgrow the sizes that it is computed from.
+_BULKIEST = 200  # floordiv, mod, min and max atoms
+_GROWTH = 8  # copies of the bulkiest size
 _DEEPEST = 24
 
 
@@ -90,12 +92,9 @@ def _step(x: Index) -> Index:
     return _max(_min(x + 1, 1), 0)
 
 
-def _is_manageable(x: Index) -> bool:
-    """Returns whether a formula is short enough for the prover, and far from overflowing."""
+def _is_far_from_overflow(x: Index) -> bool:
     if x.const is not None:
         return True
-    if x.bulk > _BULKIEST or x.depth > _DEEPEST:
-        return False
     inner = (coefficient for call in x.calls() for _, coefficient in (*call.a.terms, *call.b.terms))
     return all(abs(c) < limits.COEFFICIENT for _, c in x.terms) and all(abs(c) < _ENDLESS for c in inner)
 
@@ -153,6 +152,7 @@ class _Converter:
         self.ratios: dict[Expr, Ratio | None] = {}
         self.plain: dict[Expr, Expr] = {}  # each integer and bool in terms of its index, which keeps guards short
         self.sign_tests: list[Index] = []  # the indices that are rounded or compared by their sign
+        self.bulk = self.depth = 0  # the most of any size that the arithmetic starts from
 
     def size(self, root: Expr) -> Index:
         found = self.ratio(root)
@@ -160,8 +160,10 @@ class _Converter:
 
     def ratio(self, root: Expr) -> Ratio | None:
         for node in ex.walk(root, done=self.ratios):
+            if isinstance(node, IndexValue):
+                self.bulk, self.depth = max(self.bulk, node.index.bulk), max(self.depth, node.index.depth)
             found = self._formula(node)
-            found = found if found is not None and all(map(_is_manageable, found)) else None
+            found = found if found is not None and all(map(self._is_manageable, found)) else None
             if isinstance(node, Op) and not node.dtype.is_float:
                 found = self._checked(node, found)
             self.ratios[node] = found
@@ -176,6 +178,11 @@ class _Converter:
                 if x is not None and y is not None and node.args[0].dtype is not U64:
                     comparisons[node] = ex.compare(node.op, x.top, y.top)
         return ex.replace(condition, comparisons)
+
+    def _is_manageable(self, x: Index) -> bool:
+        """Returns whether the arithmetic has left a formula short enough for the prover, and far from overflowing."""
+        is_short = x.bulk <= _BULKIEST + _GROWTH * self.bulk and x.depth <= _DEEPEST + self.depth
+        return is_short and _is_far_from_overflow(x)
 
     def _checked(self, node: Op, found: Ratio | None) -> Ratio | None:
         """Returns the true value of an integer or a bool, given the one that unbounded, exact arithmetic gives."""
@@ -196,7 +203,7 @@ class _Converter:
             size = size if trace.proves(size) else None
         elif dtype not in (I64, BOOL):
             size = _wrapped(size, dtype)
-        if size is None or not _is_manageable(size) or (size.const or 0) > I64.highest:
+        if size is None or not self._is_manageable(size) or (size.const or 0) > I64.highest:
             return None
         self.plain[node] = ex.cast(ex.value_of(size), dtype)
         return Ratio(size)
@@ -294,7 +301,7 @@ class _Converter:
                 top = _min(a, b)
             else:
                 top = b + flag.top * (a - b)
-            if _is_manageable(top) and max(abs(a.const or 0), abs(b.const or 0)) < limits.COEFFICIENT:
+            if self._is_manageable(top) and max(abs(a.const or 0), abs(b.const or 0)) < limits.COEFFICIENT:
                 return _reduced(top, bottom)
         if x is None and y is None:
             return None
