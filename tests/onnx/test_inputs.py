@@ -34,6 +34,14 @@ def test_a_placeholder_is_fixed_by_its_name_or_one_use_at_a_time():
     assert tx.compile(relu("None", "None"), "reference", dims={"x_0": 4}).inputs == {"x": "f32[4, x_1]"}
 
 
+@pytest.mark.parametrize(
+    "settings", [{"params": {"b": B}}, {"types": {"b": "f32[2]"}}, {"types": {"b": "f32[None]"}}], ids=str
+)
+def test_a_placeholder_is_fixed_when_one_of_its_inputs_is_replaced(settings):
+    model = onnx_model([make_node("Add", ["x", "b"], ["y"])], {"x": ["None"], "b": ["None"]})
+    assert set(tx.compile(model, "reference", dims={"None": 2}, **settings).inputs.values()) == {"f32[2]"}
+
+
 def biased():
     return onnx_model([make_node("Add", ["x", "b"], ["y"])], {"b": [2], "x": [2]}, b=np.float32([1, 1]))
 

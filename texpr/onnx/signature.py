@@ -65,10 +65,11 @@ class Signature:
         replaced = [Parameter(name) for name in self._defaults if name in typed]
         return [Parameter(name, declared) for name, declared in self._types.items()] + replaced
 
-    def dims(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the dims that a user fixes. A placeholder's name fixes every dim that has it."""
-        shared = {dim: size for name, size in given.items() for dim in self._placeholders.get(name, ())}
-        return shared | {name: size for name, size in given.items() if name not in self._placeholders}
+    def dims(self, given: Mapping[str, Any], present: Container[str]) -> dict[str, Any]:
+        """Returns the dims that a user fixes. A placeholder's name fixes every dim that has it and is `present`."""
+        uses = {name: [dim for dim in self._placeholders.get(name, ()) if dim in present] for name in given}
+        shared = {dim: size for name, size in given.items() for dim in uses[name]}
+        return shared | {name: size for name, size in given.items() if name in present or not uses[name]}
 
     def constant(self, name: str, value: Any) -> Known:
         """Returns the constant that replaces an input or its initializer."""
