@@ -120,6 +120,23 @@ def test_a_centre_crop_has_a_fixed_size(text):
     assert list(tx.compile(model_of(text), "reference").outputs.values()) == ["f32[M, 4]"]
 
 
+@pytest.mark.parametrize(
+    ("width", "mode", "size"),
+    [
+        ("Mod(Sub(4, Mod(N, 4)), 4)", "constant", "4 * ((N + 3) // 4)"),
+        ("Mod(Neg(N), 4)", "reflect", "4 * ((N + 3) // 4)"),
+        ("Mod(N, 2)", "edge", "2 * ((N + 1) // 2)"),
+        ("Sub(4, Mod(N, 4))", "constant", "4 * (N // 4) + 4"),
+        ("Sub(8, Mod(N, 4))", "constant", "N + 8 - N % 4"),
+        ("Mod(N, 4)", "constant", "N + N % 4"),
+    ],
+)
+def test_a_size_padded_to_a_multiple_is_written_as_one(width, mode, size):
+    model = model_of(f"Pad(x, [0, Div({width}, 2), 0, Sub({width}, Div({width}, 2))], mode='{mode}')")
+    assert_matches(module := tx.compile(model, "reference"), model, FEW)
+    assert list(module.outputs.values()) == [f"f32[M, {size}]"]
+
+
 def test_a_rounding_error_costs_one_compilation_for_all_the_sizes_that_have_it():
     module = tx.compile(model := model_of(filled("Mul(f64(N), double(0.7))")), "reference")
     assert_matches(module, model, [(1, n) for n in (89, 90, 170, 180, 330, 340)])

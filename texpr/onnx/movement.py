@@ -15,7 +15,7 @@ from texpr.ir import index as ix
 from texpr.ir import limits
 from texpr.ir.dtypes import F64, I64
 from texpr.ir.expr import Const, Expr, Op
-from texpr.ir.index import Index
+from texpr.ir.index import Call, Index
 from texpr.onnx.decisions import holds_when_large
 from texpr.onnx.node import Node, converts
 from texpr.onnx.sizes import condition_of, sizes_of
@@ -197,6 +197,26 @@ def _slices(node: Node) -> Any:
     return x[(*key, ...)]
 
 
+def _congruent(x: Index, modulus: Index) -> Index:
+    """Returns a size with the same remainder as `x`, in which each `a % modulus` has become `a`."""
+
+    def opened(atom: ix.Atom) -> ix.IndexLike:
+        is_remainder = isinstance(atom, Call) and atom.op == "%" and atom.b is modulus
+        return _congruent(atom.a, modulus) if isinstance(atom, Call) and is_remainder else atom
+
+    return ix.total(ix.product([coefficient, *map(opened, monomial)]) for monomial, coefficient in x.terms)
+
+
+def _padded_extent(extent: Index, width: Index) -> Index:
+    """Returns `extent + width`. A size padded to a multiple is written as one, so that it divides into windows."""
+    for atom in width.atoms():
+        if isinstance(atom, Call) and atom.op == "%" and _congruent(extent + width, atom.b) % atom.b is ix.ZERO:
+            for least in (0, 1):
+                if ix.in_range(width - least, atom.b, trace.current().facts):
+                    return ix.round_up(extent + least, atom.b)
+    return extent + width
+
+
 @converts("Pad")
 def _pad(node: Node) -> Any:
     x, mode = node.tensor(0), node.attribute("mode", "constant")
@@ -207,14 +227,15 @@ def _pad(node: Node) -> Any:
     pairs = [(ix.ZERO, ix.ZERO)] * x.ndim
     for axis, pair in zip(axes, zip(widths, widths[len(axes) :])):
         pairs[axis] = pair
+    shape = [_padded_extent(extent, before + after) for extent, (before, after) in zip(x.dims, pairs)]
     if mode == "constant":
         fill = node.tensor(2).reshape(()).at([]) if node.has(2) else scalar(node.attribute("value", 0)).astype(x.dtype)
-        shape = [shapes.extent_of(extent + before + after, "a size") for extent, (before, after) in zip(x.dims, pairs)]
-        return padded(x, [before for before, _ in pairs], shape, fill)
+        return padded(x, [before for before, _ in pairs], [shapes.extent_of(n, "a size") for n in shape], fill)
     for axis, pair in enumerate(pairs):  # a negative width cuts first
         before, after = (ix.maximum(-width, 0) for width in pair)
         x = window(x, axis, before, shapes.extent_of(x.dims[axis] - before - after, "a size"))
-    return ops.pad(x, [[ix.maximum(width, 0) for width in pair] for pair in pairs], mode)
+    befores = [ix.maximum(before, 0) for before, _ in pairs]
+    return ops.pad(x, [[before, new - old - before] for before, old, new in zip(befores, x.dims, shape)], mode)
 
 
 @converts("Trilu")
