@@ -14,7 +14,7 @@ from texpr.errors import UnusualSize
 from texpr.ir.program import Program
 from texpr.onnx.cases import Cases, Oracle, Undecided, UsualCase
 from texpr.onnx.content import Content
-from texpr.operator import Op, _dims_of, _parse_types
+from texpr.operator import Op
 from texpr.pipeline import build, compile_whole, lightened
 from texpr.runtime import cache
 from texpr.runtime.arguments import on_gpu
@@ -51,8 +51,7 @@ class Model(Op):
         return self._traced(self._importer.definition(None, params or {}, types or {}), types, dims)
 
     def _traced(self, definition: Definition, types: Settings, dims: Settings) -> Program:
-        declared = {p.name: p.type for p in definition.parameters if p.type is not None} | _parse_types(types or {})
-        fixed = self._importer.signature.dims(dims or {}, {var.name for var in _dims_of(declared)})
+        fixed = self._importer.signature.dims(dims or {}, definition.parameters, types or {})
         return Op(self.__name__, lambda: definition)._program(types, fixed)
 
     def _compile(self, target: str, options: Options, *settings: Settings) -> Module:

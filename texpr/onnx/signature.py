@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,8 +65,16 @@ class Signature:
         replaced = [Parameter(name) for name in self._defaults if name in typed]
         return [Parameter(name, declared) for name, declared in self._types.items()] + replaced
 
-    def dims(self, given: Mapping[str, Any], present: Container[str]) -> dict[str, Any]:
-        """Returns the dims that a user fixes. A placeholder's name fixes every dim that has it and is `present`."""
+    def dims(
+        self, given: Mapping[str, Any], parameters: Sequence[Parameter], types: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Returns the dims that a user fixes. A placeholder's name fixes every dim of the parameters that has it."""
+        if self._placeholders.keys().isdisjoint(given):
+            return dict(given)
+        from texpr.dsl.syntax import parse_type  # builds the parser, which most models never need
+
+        declared = [parse_type(types[p.name], p.name) if p.name in types else p.type for p in parameters]
+        present = {var.name for each in declared if each is not None for size in each.shape for var in size.free}
         uses = {name: [dim for dim in self._placeholders.get(name, ()) if dim in present] for name in given}
         shared = {dim: size for name, size in given.items() for dim in uses[name]}
         return shared | {name: size for name, size in given.items() if name in present or not uses[name]}
