@@ -69,6 +69,7 @@ USUAL = [
     "Resize(x, '', [1.0, Div(13.0, f32(N))], mode='linear')",
     "Reshape(x, [Where(Greater(N, 5), -1, M), N])",
     "Reshape(x, [Where(Greater(N, 5), 0, N), -1])",
+    "Reshape(x, i64([Where(Greater(N, 5), int32(-1), i32(M)), i32(N)]))",
     "Squeeze(x)",
 ]
 # These have no formula, so each value gets a compilation.

@@ -91,7 +91,9 @@ def _size(node: Node) -> Any:
 
 def _chosen(node: Node, size: Expr) -> Expr:
     """Decides a choice between a size and 0 or -1, since those two have meanings of their own in a Reshape."""
-    while isinstance(size, Op) and size.op == "select":
+    while isinstance(size, Op) and size.op in ("cast", "select"):
+        if size.op == "cast":
+            return ex.cast(_chosen(node, size.args[0]), size.dtype)
         condition, yes, no = size.args
         is_special = [isinstance(arm, Const) and arm.value <= 0 for arm in (yes, no)]
         if not any(is_special):
