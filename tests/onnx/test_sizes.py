@@ -108,6 +108,18 @@ def test_an_unusual_size_is_compiled_apart_or_refused_by_a_saved_module(text, tm
         assert_matches(reloaded(module, tmp_path), model, FEW)
 
 
+@pytest.mark.parametrize(("text", "shape"), [("Squeeze(x)", (90,)), ("Resize(x, '', [1.0, 1.3])", (1, 116))])
+def test_the_command_takes_an_unusual_size(text, shape, texpr, tmp_path):
+    onnx.save(model_of(text), model := tmp_path / "model.onnx")
+    np.save(tmp_path / "x.npy", data(1, 90))
+    given = ("--input", f"x={tmp_path / 'x.npy'}")
+    assert texpr("run", model, *given, "-o", tmp_path / "y.npy")[0] == 0
+    assert np.load(tmp_path / "y.npy").shape == shape
+    assert texpr("verify", model, *given, "--target", "cpu")[0] == 0
+    assert texpr("profile", model, *given)[0] == 0
+    assert texpr("profile", model, "--dim", "M=1", "--dim", "N=90")[0] == 0
+
+
 @pytest.mark.parametrize("text", APART)
 def test_a_size_without_a_formula_is_compiled_for_each_value(text):
     module = tx.compile(model := model_of(text), "reference")

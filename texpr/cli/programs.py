@@ -2,17 +2,21 @@
 
 import random
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from texpr.api import load, load_all
 from texpr.checks.draws import random_inputs
-from texpr.checks.sizes import complete_dims, typical_dims
+from texpr.checks.sizes import Dims, complete_dims, typical_dims
 from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.errors import InvalidValue, Unsupported
+from texpr.errors import InvalidValue, Unsupported, UnusualSize
+from texpr.ir import index as ix
+from texpr.ir import reference
+from texpr.ir.dtypes import Array
 from texpr.ir.program import Program
+from texpr.ir.solve import known_dims
 from texpr.operator import Op
 from texpr.pipeline import build
 from texpr.targets import registry
@@ -61,6 +65,30 @@ def programs(
     return chosen
 
 
+def _is_unusual(program: Program, sizes: Dims) -> bool:
+    """Returns whether the sizes break an assumption of an imported model, which must then be compiled for them."""
+    assumptions = (guard.condition for guard in program.guards if guard.error is UnusualSize)
+    return any(each.free <= sizes.keys() and not reference.holds(each, sizes) for each in assumptions)
+
+
+def with_inputs(
+    file: str | None,
+    inputs: list[str] | None,
+    types: list[str] | None,
+    dims: list[str] | None,
+    params: list[str] | None,
+    every: bool = False,
+    native: bool = False,
+) -> Iterator[tuple[Program, dict[str, Array], Dims]]:
+    """Yields each program, the inputs that the user gave it, and the dims that follow from those."""
+    for program in programs(file, types, dims, params, every and not inputs, native):
+        given, known = files.read_inputs(program, inputs)
+        if _is_unusual(program, known):
+            fixed = [*(dims or ()), *(f"{var.name}={size}" for var, size in known.items())]
+            (program,), known = programs(file, types, fixed, params, native=native), {}
+        yield program, given, known
+
+
 def report_random(values: Mapping[str, Any], given: Collection[str]) -> None:
     if drawn := [f"{name}{list(values[name].shape)}" for name in values if name not in given]:
         print(f"random inputs: {', '.join(drawn)}", file=sys.stderr)
@@ -73,9 +101,12 @@ def workload(
     if registry.find(target).load is None:
         raise Unsupported(f"only cpu can be timed so far, not {target}; a simulator's speed says nothing of a card's")
     types, dims, params = settings
-    (program,), (sized,) = (programs(file, types, fixed, params) for fixed in (None, dims))
-    given, known = files.read_inputs(sized, inputs)
+    (program,) = programs(file, types, None, params)
+    ((sized, given, known),) = with_inputs(file, inputs, types, dims, params)
     sizes = complete_dims(sized, known, typical_dims(sized, known), random.Random(0))
+    shapes = [[ix.index(ix.evaluate(size, sizes)) for size in stage.shape] for stage in sized.inputs]
+    if _is_unusual(program, known_dims([stage.shape for stage in program.inputs], shapes)):
+        program = sized
     values, _ = random_inputs(sized, sizes, given, build(program, target, Options()).run)
     report_random(values, given)
     return program, values

@@ -11,7 +11,7 @@ from texpr.checks.draws import random_inputs
 from texpr.checks.sizes import complete_dims
 from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.cli.programs import programs, report_random
+from texpr.cli.programs import report_random, with_inputs
 from texpr.ir.dtypes import dtype_of
 from texpr.pipeline import build
 
@@ -36,8 +36,7 @@ def run(
     as_json: opt.Json = False,
 ) -> None:
     """Run an op or a model. Inputs that are left out are random, and sized by --dim."""
-    (program,) = programs(file, types, dims, params, native=not no_native)
-    given, known = files.read_inputs(program, inputs)
+    ((program, given, known),) = with_inputs(file, inputs, types, dims, params, native=not no_native)
     module = build(program, target, opt.settings(simulate, threads, precision, plans))
     sizes = complete_dims(program, known, dict.fromkeys(program.dims, _DEFAULT_SIZE), random.Random(0))
     values, results = random_inputs(program, sizes, given, module.run)

@@ -9,7 +9,7 @@ import typer
 from texpr import txm
 from texpr.cli import files
 from texpr.cli import options as opt
-from texpr.cli.programs import programs
+from texpr.cli.programs import with_inputs
 from texpr.errors import Unavailable, Unsupported
 from texpr.pipeline import build
 from texpr.targets import registry
@@ -60,8 +60,7 @@ def verify(
     rows, skipped, explained = [], [], set()
     names = list(registry.FAMILIES) if target == "all" else [target]
     names = names if simulate else list(map(_for_this_host, names))
-    for program in programs(file, types, dims, params, every=not inputs, native=not no_native):
-        given, known = files.read_inputs(program, inputs)
+    for program, given, known in with_inputs(file, inputs, types, dims, params, every=True, native=not no_native):
         check = None
         for name in names:
             chosen = None if name == "reference" else registry.find(name)
