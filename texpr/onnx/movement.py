@@ -203,8 +203,9 @@ def _congruent(x: Index, modulus: Index) -> Index:
     """Returns a size with the same remainder as `x`, in which each `a % modulus` has become `a`."""
 
     def opened(atom: ix.Atom) -> ix.IndexLike:
-        is_remainder = isinstance(atom, Call) and atom.op == "%" and atom.b is modulus
-        return _congruent(atom.a, modulus) if isinstance(atom, Call) and is_remainder else atom
+        if isinstance(atom, Call) and atom.op == "%" and atom.b is modulus:
+            return _congruent(atom.a, modulus)
+        return atom
 
     return ix.total(ix.product([coefficient, *map(opened, monomial)]) for monomial, coefficient in x.terms)
 
