@@ -28,7 +28,7 @@ def lane_cost(reads: Sequence[Load], axis: Var | None, vector: int) -> float:
 
 
 def spread_cost(node: Reduce, vector: int) -> float:
-    """The same for a reduction whose last axis is spread, with the final fold."""
+    """Returns the cost of a reduction whose last axis is spread over the lanes, with the final fold."""
     return lane_cost(ex.loads(node.body), node.axes[-1], vector) + 10 / estimate(node.axes[-1].size)
 
 

@@ -87,7 +87,7 @@ def accessed(body: Sequence[Statement]) -> list[Buffer]:
 
 
 def variables(step: Map) -> frozenset[Var]:
-    """Those that it takes from around it."""
+    """Returns the variables that a step takes from the code around it."""
     return (step.out.free | step.value.free).difference(step.axes).union(*(axis.size.free for axis in step.axes))
 
 

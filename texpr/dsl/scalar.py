@@ -93,7 +93,7 @@ class Scalar(Value):
         return ex.cast(self.expr, dtype)
 
     def settled(self) -> "Scalar":
-        """The same value, no longer weak."""
+        """Returns this value with its type fixed, so that it is no longer weak."""
         return Scalar(self.to(self.dtype), self.dtype) if self.weak else self
 
     def astype(self, dtype: Any) -> "Scalar":

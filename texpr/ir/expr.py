@@ -352,7 +352,7 @@ def loads(root: Expr) -> list[Load]:
 
 
 def reductions(root: Expr) -> list[Reduce]:
-    """Those that are always evaluated, and not within another."""
+    """Returns the reductions in `root` that are always evaluated, and are not within another."""
     return [node for node in walk(root, scopes=False) if isinstance(node, Reduce)]
 
 

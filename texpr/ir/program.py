@@ -71,7 +71,7 @@ class Collective(Stage):
 
 
 def mapping_of(array: Array) -> mmap.mmap | None:
-    """That of the file which the array lies in, if it may only be read."""
+    """Returns the read-only mapping of the file that the array lies in, if there is one."""
     base: object = array
     while isinstance(base, np.ndarray | memoryview):
         if isinstance(base, np.memmap) and base.mode == "r" and isinstance(base.base, mmap.mmap):

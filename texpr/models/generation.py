@@ -85,7 +85,7 @@ class Generator:
 
     @forks.cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """Those with which the model ends an answer."""
+        """Returns the tokens with which the model ends an answer."""
         given = self._generation.get("eos_token_id")
         tokens = given if isinstance(given, list) else [] if given is None else [given]
         if not all(isinstance(token, int) for token in tokens):
@@ -126,7 +126,7 @@ class Generator:
         return self._continue(given, max_tokens, sampling, seed, self.stop_tokens if stop is None else stop)
 
     def stream(self, prompt: Prompt, max_tokens: int = 128, **options: Any) -> Iterator[str]:
-        """The same as pieces of text."""
+        """Yields the answer to a prompt as pieces of text. It takes the options of `tokens`."""
         given = self.encode(prompt)
         return self._text.stream(given, self.tokens(given, max_tokens, **options))
 

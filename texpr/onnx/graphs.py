@@ -86,7 +86,7 @@ def check_names(model: onnx.ModelProto, origin: str) -> None:
 
 @functools.cache
 def _named_fields(kind: Any) -> list[str]:
-    """Those that hold text or messages, and that the importer reads."""
+    """Returns the names of the fields that hold text or messages, and that the importer reads."""
     unread = ("doc_string", "metadata_props", "producer_name", "producer_version", "value_info", "denotation")
     return [f.name for f in kind.fields if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE) and f.name not in unread]
 
