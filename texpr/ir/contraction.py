@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from texpr.ir import expr as ex
+from texpr.ir import values
+from texpr.ir.dtypes import BF16, F16, F32, I8, I32, DType
 from texpr.ir.expr import Apply, Expr, Reduce
 from texpr.ir.index import Var
 
@@ -126,6 +128,24 @@ def of_two_factors(
         return None
     scales = tuple(factor for factor in parts if factor not in operands)
     return replace(classify(total, operands[0], operands[1], axes_of), scales=scales)
+
+
+def operand_choices(total: Reduce) -> list[DType]:
+    """Returns the types that the operands of a sum of products may be cast to, the narrowest first."""
+    parts = factors(total)
+    if total.dtype is I32:
+        are_bytes = len(parts) == 2 and all(values.fits(part, I8) for part in parts)
+        return [I8, I32] if are_bytes else [I32]
+    if total.narrow is not None:
+        # The formula's type is only for its floats, so an integer must be one that the type holds.
+        casts = (node for node in ex.walk(total.body) if isinstance(node, Apply) and node.op == "cast")
+        integers = [cast.args[0] for cast in casts if cast.dtype.is_float and cast.args[0].dtype.is_int]
+        if all(values.fits(integer, total.narrow) for integer in integers):
+            return [total.narrow, total.dtype]
+    if total.dtype is F32 and len(parts) == 2 and any(map(values.reads_integers, parts)):
+        exact = [dtype for dtype in (F16, BF16) if all(values.fits(part, dtype) for part in parts)]
+        return [*exact, F32]
+    return [total.dtype]
 
 
 def _varies_with_terms(factor: Expr, total: Reduce) -> bool:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from texpr.codegen.buffers import Space
 from texpr.codegen.tile import WORKERS, Block
 from texpr.errors import InvalidValue
-from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import DType
+from texpr.ir.contraction import operand_choices
+from texpr.ir.dtypes import I8, I32, DType
 from texpr.ir.expr import Apply, Expr, Reduce
 from texpr.ir.index import Index
 from texpr.schedule.instructions import InstructionSet
@@ -71,6 +71,10 @@ class MatrixUnit:
     stages: int = 1  # the most tiles of each operand that are worth having in local memory at once
     overwrites: bool = False  # whether it can start from 0 without reading the sums
 
+    @property
+    def sums(self) -> DType:
+        return I32 if self.operands is I8 else self.operands.computed
+
 
 class Dispatch(enum.Enum):
     """How the tasks of a kernel reach the cores."""
@@ -127,13 +131,10 @@ class Machine:
         return next((dot for dot in fits if dot.sums is a.dtype), None)
 
     def matrix_unit(self, total: Reduce) -> MatrixUnit | None:
-        """Returns the unit for a sum of products: one for the formula's own narrow type if there is one."""
-        casts = (node for node in ex.walk(total.body) if isinstance(node, Apply) and node.op == "cast")
-        sources = [cast.args[0].dtype for cast in casts if cast.dtype.is_float]
-        may_round = not any(dtype.is_int and dtype.size > 1 for dtype in sources)  # an integer is no narrow float
-        wanted = [total.narrow, total.dtype] if may_round else [total.dtype]
-        return next((unit for dtype in wanted for unit in self.matrix_units if unit.operands is dtype), None)
+        """Returns the unit for a sum of products: the one with the narrowest operands that the sum allows."""
+        units = (unit for dtype in operand_choices(total) for unit in self.matrix_units if unit.operands is dtype)
+        return next(units, None)
 
     def contracts(self, dtype: DType) -> bool:
         """Returns whether a sum of products in `dtype` runs as a contraction, and not as a plain reduction."""
-        return dtype in self.strategy.blocked_types or any(unit.operands is dtype for unit in self.matrix_units)
+        return dtype in self.strategy.blocked_types or any(unit.sums is dtype for unit in self.matrix_units)
