@@ -32,7 +32,7 @@ def optimise(program: Program, machine: Machine) -> Graph:
     program = dissolve_state_views(program)
     program = simplify(program)
     if machine.contracts(I32):
-        program = fold_quantisation(program, next(((d.a, d.b) for d in machine.dots if d.a.size == 1), None))
+        program = fold_quantisation(program, machine.byte_operands)
     program = hoist_reductions(program)
     program = extract_factors(program)
     program, fused = inline(program, pads_on_reading=machine.strategy.pads_on_reading)

@@ -125,6 +125,13 @@ class Machine:
         """Returns the types that it has instructions to multiply."""
         return [*(unit.operands for unit in self.matrix_units), *(dot.a for dot in self.dots)]
 
+    @property
+    def byte_operands(self) -> tuple[DType, DType] | None:
+        """Returns the pair of 8-bit types that it multiplies fastest, if it has an instruction for any."""
+        if any(unit.operands is I8 for unit in self.matrix_units):
+            return I8, I8
+        return next(((dot.a, dot.b) for dot in self.dots if dot.a.size == 1), None)
+
     def dot(self, a: Expr, b: Expr) -> Dot | None:
         """Returns the fastest dot-product instruction that can multiply these operands."""
         fits = (dot for dot in self.dots if _holds(dot.a, unwidened(a).dtype) and _holds(dot.b, unwidened(b).dtype))

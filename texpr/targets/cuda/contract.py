@@ -8,7 +8,7 @@ from texpr.codegen.buffers import Buffer, Space, buffer_of
 from texpr.codegen.layouts import WARP, WarpTiles
 from texpr.codegen.tile import Contract
 from texpr.ir import index as ix
-from texpr.ir.dtypes import U32, U64
+from texpr.ir.dtypes import I8, U32, U64
 from texpr.ir.expr import Load
 from texpr.ir.index import Index
 from texpr.targets.cuda.copies import place_in
@@ -71,33 +71,51 @@ def _multiply_adds(threads: Threads, op: Contract, meanwhile: Work) -> None:
 
 
 def _load_fragments(threads: Threads, layout: WarpTiles, side: int, operand: _Operand, part: Buffer, k: Index) -> None:
-    """Loads 16 terms of the rows or columns of a warp."""
+    """Loads 32 bytes of terms for each row or column of a warp."""
     if operand.tile.space is Space.REGISTERS:  # sums lie as the fragments of a first operand do
         with threads.unrolled("part", 4) as n:
             threads.move(part.at(n), operand.tile.at(n % 2 * (operand.depth // 4) + k * 4 + n // 2 * 2), 2)
         return
-    # Each group of eight lanes points at the lines of one 8 x 8 matrix.
+    if operand.tile.dtype is I8 and not operand.along_terms:
+        _load_transposed_bytes(threads, layout, side, operand, part, k)
+        return
+    # Each group of eight lanes points at the lines of one matrix, which has eight lines of one vector.
+    vector = VECTOR_BYTES // operand.tile.dtype.size
     matrices = 2 if side and layout.warp_tile[1] % 16 else 4
-    low, high = THREAD // 8 % 2 * 8, _LANE // 16 * 8 * (matrices // 4)
-    position, term = (high, low) if side else (low, high)
+    low, high = THREAD // 8 % 2, _LANE // 16 * (matrices // 4)
+    position, term = (high * 8, low * vector) if side else (low * 8, high * vector)
     position, term = (position + THREAD % 8, term) if operand.along_terms else (position, term + THREAD % 8)
     with threads.unrolled("tile", layout.warp_tile[side] // (4 * matrices)) as tile:
-        source = operand.at(layout.corner(side, _THREAD) + tile * 4 * matrices + position, k * 16 + term)
+        source = operand.at(layout.corner(side, _THREAD) + tile * 4 * matrices + position, k * 2 * vector + term)
         name = f"load_matrix_x{matrices}" + "_trans" * (not operand.along_terms)
         threads.builder.call(name, part.at(tile * matrices), source)
+
+
+def _load_transposed_bytes(
+    threads: Threads, layout: WarpTiles, side: int, operand: _Operand, part: Buffer, k: Index
+) -> None:
+    """Two matrices hold 16 terms, and each has two of every four, chosen so that its lines lie in different banks."""
+    line, matrix = THREAD % 8, THREAD // 8 % 2
+    term = k * 32 + _LANE // 16 * 16 + line // 2 * 4 + (matrix + line // 4) % 2 * 2 + line % 2
+    with threads.unrolled("tile", layout.warp_tile[side] // 16) as tile:
+        source = operand.at(layout.corner(side, _THREAD) + tile * 16, term)
+        threads.builder.call(f"load_bytes_trans<{side + 1}>", part.at(tile * 4), source)
 
 
 def _tensor_cores(threads: Threads, op: Contract, meanwhile: Work) -> None:
     builder, layout, sums, operands = threads.builder, fragment_of(op.sums), buffer_of(op.sums), _operands(op)
     assert isinstance(layout, WarpTiles)
     down, across = layout.warp_tile[0] // 16, layout.warp_tile[1] // 8
-    with threads.unrolled("k", operands[0].depth // 16) as k:
+    gap = layout.runs[1] // 2  # how many fragments of the second operand have their columns interleaved
+    name = f"mma_i8<{gap}>" if op.a.dtype is I8 else f"mma_{op.a.dtype}"
+    with threads.unrolled("k", operands[0].depth * op.a.dtype.size // 32) as k:
         a, b = threads.array("a", U32, 4 * down), threads.array("b", U32, 2 * across)
         for side, (operand, part) in enumerate(zip(operands, (a, b))):
             _load_fragments(threads, layout, side, operand, part, k)
         with threads.unrolled("i", down) as i, threads.unrolled("j", across) as j:
-            upper, lower = (sums.at((2 * i + half) * layout.counts[1] + 2 * j) for half in (0, 1))
-            builder.call(f"mma_{op.a.dtype}", upper, lower, a.at(4 * i), b.at(2 * j))
+            column = j // gap * 2 * gap + j % gap
+            upper, lower = (sums.at((2 * i + half) * layout.counts[1] + column) for half in (0, 1))
+            builder.call(name, upper, lower, a.at(4 * i), b.at(2 * j))
         with builder.when(builder.compare("eq", k, 0)):
             meanwhile()
 

@@ -104,7 +104,8 @@ def _team(call: Call, match: re.Match[str]) -> Sequence[Effect]:
 
 
 def _warp_matrix(call: Call, match: re.Match[str]) -> Sequence[Effect]:
-    return [Work(ISSUE), MultiplyAdds(dtype_of(match[1]), 16 * 8 * 16 // _WARP)]
+    dtype = dtype_of(match[1])
+    return [Work(ISSUE), MultiplyAdds(dtype, 16 * 8 * 32 // dtype.size // _WARP)]
 
 
 def _warp_group_matrix(call: Call, match: re.Match[str]) -> Sequence[Effect]:
@@ -121,7 +122,8 @@ INSTRUCTIONS = InstructionSet(
         "team_size": lambda call, match: [Work(ISSUE, cost=16), Result(Derived(_team_size, call.args))],
         r"(team|scan)_\w+": _team,
         r"load_matrix_x(\d)\w*": lambda call, match: [Work(ISSUE), Work(SHARED, cost=int(match[1]))],
-        r"mma_(\w+)": _warp_matrix,
+        r"load_bytes_trans<\d>": lambda call, match: [Work(ISSUE, cost=5), Work(SHARED, cost=4)],
+        r"mma_(\w+)(?:<\d>)?": _warp_matrix,
         r"wgmma_([a-z]+16)_(\d+)<.*>": _warp_group_matrix,
         r"describe|commit_copies|\w+_wgmma": lambda call, match: [Work(ISSUE)],
     },

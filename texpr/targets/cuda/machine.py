@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from texpr.codegen.buffers import Space
 from texpr.codegen.layouts import WARP
 from texpr.codegen.tile import Block
-from texpr.ir.dtypes import BF16, F16, F32, F64, I32, DType
+from texpr.ir.dtypes import BF16, F16, F32, F64, I8, I32, DType
 from texpr.schedule.machine import Dispatch, Machine, MatrixUnit, Memory
 from texpr.schedule.strategies.simt.strategy import Simt
 from texpr.targets.cuda.costs import INSTRUCTIONS
@@ -44,6 +44,12 @@ def _tensor_cores(dtype: DType, stages: int, largest: tuple[int, int]) -> Matrix
     return MatrixUnit("mma", dtype, blocks[-1], blocks, online, Space.REGISTERS, online[0], WARP, stages)
 
 
+def _integer_tensor_cores(stages: int, largest: tuple[int, int]) -> MatrixUnit:
+    """Each warp takes a multiple of 16 columns, which is the least that a transposing load of bytes gives."""
+    blocks = _blocks(I8, largest, (64, 64), (32, 64))
+    return MatrixUnit("mma", I8, blocks[-1], blocks, blocks[1:], Space.REGISTERS, threads=WARP, stages=stages)
+
+
 def _warp_groups(dtype: DType) -> MatrixUnit:
     blocks = _blocks(dtype, *((128, columns) for columns in (256, 192, 128, 64)))
     return MatrixUnit("wgmma", dtype, blocks[-1], blocks, sums_space=Space.REGISTERS, threads=4 * WARP, stages=4)
@@ -58,6 +64,7 @@ def _gpu(
         _multiply_adds(F32, plain_stages, (128, min(largest[1], 128))),
         *(_multiply_adds(dtype, plain_stages) for dtype in (F64, I32)),
         *(_tensor_cores(dtype, tensor_stages, largest) for dtype in narrow),
+        _integer_tensor_cores(tensor_stages, largest),
         *(_warp_groups(dtype) for dtype in narrow if arch == 90),
     ]
     machine = Machine(

@@ -10,6 +10,7 @@ from texpr.codegen.loop import Function
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BF16, F16, F32, F64, I32, I64, U8
 from texpr.ir.index import Var
+from texpr.targets.cuda.integer_mma import integer_library
 from texpr.targets.cuda.library import FUNCTION, library
 from texpr.targets.cuda.lower import BLOCK_ID, SHARED, THREAD_ID
 from texpr.targets.cuda.machine import THREADS, Gpu, architecture_flag
@@ -44,7 +45,7 @@ _DIALECT = c.Dialect(
     },
     math={op: f"{name}f" for op, name in _MATH.items()},
     double_math=_MATH,
-    reserved=(*_RESERVED.split(), *library(80)),
+    reserved=(*_RESERVED.split(), *library(80), *integer_library(80)),
     device_function=FUNCTION,
     launch=f"{{kernel}}<<<{{tasks}}, {THREADS}, {{local_bytes}}, queue>>>({{arguments}});",
     collectives=_NCCL,
@@ -126,7 +127,7 @@ def print_source(name: str, functions: Sequence[Function], gpu: Gpu) -> str:
     parts = ["\n".join(head), "\n".join(device_helpers[key] for key in sorted(device_helpers))]
     if any(SHARED in loop.references(function.body) for function in functions):
         parts.append("extern __shared__ __align__(1024) uint8_t shared[];")
-    parts += [*_needed(library(gpu.arch), code), *kernels]
+    parts += [*_needed(library(gpu.arch) | integer_library(gpu.arch), code), *kernels]
     if launchers:
         host_helpers = [unit.helpers[key] for key in sorted(unit.helpers) if key not in device_helpers]
         parts.append(

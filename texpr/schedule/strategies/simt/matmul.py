@@ -8,12 +8,22 @@ from texpr.codegen.buffers import Space, buffer_of
 from texpr.codegen.layouts import WARP, Fragment, Pair, Swizzled, ThreadGrid, WarpTiles
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.dtypes import I8
 from texpr.ir.expr import Expr, Load
-from texpr.ir.index import Var
+from texpr.ir.index import Index, Var
 from texpr.schedule.machine import Machine, MatrixUnit
 from texpr.schedule.matmul import MatmulTiler
 
 _SUMS_PADDING = 8  # elements after each row of finished sums, which put a warp's stores in different banks
+
+
+class _InterleavedTiles(WarpTiles):
+    """Sums of bytes. Where an operand is transposed as it is loaded, neighbouring fragments alternate along it."""
+
+    def position(self, side: int, thread: Index, slot: Index) -> Index:
+        count, place = (4, thread % 4) if side else (8, thread % WARP // 4)
+        run = self.runs[side]
+        return self.corner(side, thread) + (slot // run * count + place) * run + slot % run
 
 
 def _fragment(machine: Machine, unit: MatrixUnit, shape: Pair, rowwise: bool, runs: Pair = (1, 1)) -> Fragment:
@@ -25,7 +35,8 @@ def _fragment(machine: Machine, unit: MatrixUnit, shape: Pair, rowwise: bool, ru
     is_tall = rows >= 2 * columns and rows % 64 == 0
     across = 1 if rowwise or unit.threads > WARP else 2 if is_tall else 4
     down = machine.threads // WARP // across
-    return WarpTiles((rows // down // 8, max(columns // across // 4, 1)), (1, 2), 4, across)
+    counts = rows // down // 8, max(columns // across // 4, 1)
+    return _InterleavedTiles(counts, runs, 4, across) if unit.operands is I8 else WarpTiles(counts, (1, 2), 4, across)
 
 
 class SimtMatmul(MatmulTiler):
@@ -47,6 +58,9 @@ class SimtMatmul(MatmulTiler):
     def sums_layout(self) -> Fragment:
         """A thread's neighbouring sums come from one vector of an operand, unless other tiles must lie alike."""
         shape = self.block.rows, self.block.columns
+        if self.unit.operands is I8:
+            runs = 1 if self.along_terms[0] else 2, 2 if self.along_terms[1] else 4
+            return _fragment(self.builder.machine, self.unit, shape, self.rowwise, runs)
         is_alone = not self.rowwise or self.node is self.builder.nest.nodes[-1]
         apart = self.along_terms[0] or self.rowwise, self.along_terms[1] or not is_alone
         rows, columns = (1 if no else math.gcd(size // ThreadGrid.SIDE, self.lanes) for no, size in zip(apart, shape))

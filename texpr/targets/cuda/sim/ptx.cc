@@ -117,6 +117,44 @@ void multiply(const Instruction& in) {
       lanes[lane].instruction->set(r, float(d[lane / 4 + 8 * (r / 2)][lane % 4 * 2 + r % 2]));
 }
 
+// With g = lane / 4 and p = 4 * (lane % 4), each register of A or B holds four neighbours along k. With 16 rows,
+//   A's register r is at row g + 8 * (r % 2), k = p + 16 * (r / 2);   B's is at k = p + 16 * r, column g.
+// With 8 rows each has only its first register. C and D lie as they do for floats, and the sums wrap.
+void multiply_bytes(const Instruction& in) {
+  current->instruction = &in;
+  Thread* lanes = converge(in.form->name, kAllLanes, true);
+  if (!lanes) return;
+  int halves = in.form->count, first_a = 2 * halves, first_b = first_a + halves * halves, first_c = first_b + halves;
+  state.counters.multiply_adds += 8 * halves * 8 * 16 * halves;
+  int8_t a[16][32], b[8][32];
+  for (int lane = 0; lane < kWarp; ++lane) {
+    const uint64_t* own = lanes[lane].instruction->values;
+    int g = lane / 4, p = lane % 4 * 4;
+    for (int r = 0; r < halves * halves; ++r) memcpy(&a[g + 8 * (r % 2)][p + 16 * (r / 2)], own + first_a + r, 4);
+    for (int r = 0; r < halves; ++r) memcpy(&b[g][p + 16 * r], own + first_b + r, 4);
+  }
+  for (int lane = 0; lane < kWarp; ++lane) {
+    const Instruction& own = *lanes[lane].instruction;
+    for (int r = 0; r < 2 * halves; ++r) {
+      uint32_t sum = own.values[first_c + r];
+      for (int k = 0; k < 16 * halves; ++k) sum += a[lane / 4 + 8 * (r / 2)][k] * b[lane % 4 * 2 + r % 2][k];
+      own.set(r, sum);
+    }
+  }
+}
+
+// Each of the selector's low four nibbles picks one of eight bytes, or with its top bit repeats that byte's sign.
+void permute_bytes(const Instruction& in) {
+  uint64_t bytes = uint32_t(in.values[1]) | in.values[2] << 32;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) {
+    int selector = in.values[3] >> 4 * i;
+    uint32_t byte = bytes >> 8 * (selector & 7) & 255;
+    result |= (selector & 8 ? byte / 128 * 255 : byte) << 8 * i;
+  }
+  in.set(0, result);
+}
+
 #define SUMS "FFFFFFFFFFFFFFFFFFFFFFFFFFFFFFFF"  // Of 64 columns.
 #define WGMMA(n, sums)                                                                                   \
   {"wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16", 90, "{" sums "}llnnnnn", start_product}, \
@@ -140,6 +178,9 @@ constexpr Form kForms[] = {
     {"mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32", 80, "{FFFF}{rr}{r}{ffff}", multiply, 1, true},
     {"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", 80, "{FFFF}{rrrr}{rr}{ffff}", multiply, 2},
     {"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", 80, "{FFFF}{rrrr}{rr}{ffff}", multiply, 2, true},
+    {"mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32", 75, "{DD}{r}{r}{rr}", multiply_bytes, 1},
+    {"mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32", 80, "{DDDD}{rrrr}{rr}{rrrr}", multiply_bytes, 2},
+    {"prmt.b32", 75, "Drrr", permute_bytes},
     WGMMA(64, SUMS), WGMMA(128, SUMS SUMS), WGMMA(192, SUMS SUMS SUMS), WGMMA(256, SUMS SUMS SUMS SUMS),
     {"wgmma.fence.sync.aligned", 90, "", fence_sums},
     {"wgmma.commit_group.sync.aligned", 90, "", commit_products},
