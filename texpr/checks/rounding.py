@@ -219,6 +219,7 @@ class _Analysis:
         else:
             written = None if is_exact else fold(None, lambda _, bound: bound)
         places = _total(*(self.of(atom.value) for x in scatter.subscripts for atom in x.data))
+        places = _total(places, self.of(scatter.where))
         return _total(written, _unbounded_if(places and ex.reduce("sum", scatter.axes, places)))
 
 

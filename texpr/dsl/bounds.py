@@ -11,7 +11,7 @@ from texpr.dsl.proofs import Scope
 from texpr.errors import OutOfRange
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Apply, Expr, Load, Reduce, Stage
+from texpr.ir.expr import Apply, Check, Expr, Load, Reduce, Stage
 from texpr.ir.index import Call, Index, Var
 from texpr.ir.program import Compute, Program, compute, relinked, transform
 from texpr.ir.text import Printer
@@ -79,6 +79,10 @@ class BoundsChecker(ex.Rewriter):
         inner.values, inner.done = self.values, dict(self.done)
         return inner
 
+    def under(self, condition: Expr, holds: bool) -> "BoundsChecker":
+        """Returns the checker for what is evaluated only where a condition holds, or only where it does not."""
+        return self._inner(self.scope.given(condition, holds))
+
     def _may_speculate(self, arm: Expr) -> bool:
         facts, reads = trace.current().facts + self.scope.known, ex.loads(ex.substitute(arm, self.values))
         return all(not x.data and ix.in_range(x, n, facts) for r in reads for x, n in zip(r.subscripts, r.stage.shape))
@@ -94,8 +98,7 @@ class BoundsChecker(ex.Rewriter):
             condition, yes, no = self.expr(node.args[0]), *node.args[1:]
             if self.speculates and self._may_speculate(yes) and self._may_speculate(no):
                 return ex.op("select", condition, self.expr(yes), self.expr(no))
-            yes = self._inner(self.scope.given(condition, True)).expr(yes)
-            no = self._inner(self.scope.given(condition, False)).expr(no)
+            yes, no = self.under(condition, True).expr(yes), self.under(condition, False).expr(no)
             return ex.op("branch", condition, yes, no)
         return super().visit(node)
 
@@ -131,3 +134,35 @@ class BoundsChecker(ex.Rewriter):
             if size.var is None or ex.substitute(core, {size.var: 0}) is not ex.TRUE:
                 condition = ex.op("or", condition, ex.compare("eq", size, 0))
         trace.require(condition, reason, OutOfRange)
+
+
+class ScatterChecker:
+    """Makes a scatter's formulas safe at every point, and its subscripts in range wherever its condition holds."""
+
+    def __init__(self, axes: Sequence[Var], where: Expr) -> None:
+        self.everywhere = Scope(tuple(axes))
+        self.outer = BoundsChecker(self.everywhere, speculates=True)
+        self.where = self.outer.expr(where)
+        self.checker = self.outer if self.where is ex.TRUE else self.outer.under(self.where, True)
+
+    def value(self, e: Expr) -> Expr:
+        return self._guarded(self.checker.expr(e))
+
+    def subscripts(self, target: Stage, places: Sequence[Index]) -> tuple[Index, ...]:
+        at = [self.checker.index(x) for x in places]
+        at = [self._checker_of(x, target.shape[axis]).subscript(target, axis, x) for axis, x in enumerate(at)]
+        if self.where is ex.TRUE:
+            return tuple(at)
+        return tuple(ex.index_of(self._guarded(ex.value_of(x))) if x.data or any(x.calls()) else x for x in at)
+
+    def _checker_of(self, x: Index, extent: Index) -> BoundsChecker:
+        """An axis that the condition says nothing about is written whole, so its size is a matter for a guard."""
+        is_whole = x.var in self.everywhere.loops and self.where.free.isdisjoint((*x.free, *extent.free))
+        return self.outer if is_whole and ex.loads(self.where) else self.checker
+
+    def _guarded(self, e: Expr) -> Expr:
+        if self.where is ex.TRUE:
+            return e
+        divides = any(any(self.everywhere.doubtful_divisors(x)) for node in ex.walk(e) for x in node.indices())
+        is_safe = not divides and not ex.contains(e, Check) and self.everywhere.is_safe(e)
+        return e if is_safe else ex.op("branch", self.where, e, ex.const(0, e.dtype))

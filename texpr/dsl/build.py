@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from texpr.dsl import shapes, trace
-from texpr.dsl.bounds import BoundsChecker
-from texpr.dsl.proofs import Scope
+from texpr.dsl.bounds import ScatterChecker
 from texpr.dsl.ranges import infer_extent
 from texpr.dsl.scalar import Scalar, apply, scalar, size, widened
 from texpr.dsl.tensor import (
@@ -26,6 +25,7 @@ from texpr.dsl.tensor import (
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir.dtypes import BOOL, promote
+from texpr.ir.expr import Expr
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS
 from texpr.ir.program import Scan, Scatter
@@ -154,53 +154,96 @@ def scan(x: Any, axis: int, combine: str = "sum") -> Tensor:
 
 
 def scatter_named(
-    target: Tensor, names: Sequence[str], sizes: Sequence[Any], values: Formula, where: Formula, combine: str | None
+    target: Tensor,
+    names: Sequence[str],
+    sizes: Sequence[Any],
+    values: Formula,
+    fn: Formula,
+    combine: str | None,
+    where: Formula | None = None,
+    unordered: Any = False,
 ) -> Tensor:
     extents = [None if given is None else shapes.extent_of(given, "a scatter's range") for given in sizes]
+    is_unordered = unordered.expr is ex.TRUE if isinstance(unordered, Scalar) else unordered
+    if not isinstance(is_unordered, bool | np.bool_):
+        raise InvalidType(f"unordered= must be True or False, not {unordered!r}")
+    if is_unordered and combine != "sum":
+        raise InvalidValue(f'unordered=True goes with combine="sum", not with {combine!r}')
 
-    def value_and_places(*indices: Scalar) -> list[Any]:
-        value, places = values(*indices), _listed(where(*indices)) or []
+    def parts(*indices: Scalar) -> list[Any]:
+        value, places = values(*indices), _listed(fn(*indices)) or []
         if len(places) != target.ndim:
             raise InvalidValue(f"{target!r} has {target.ndim} axes, but the scatter gives {len(places)} subscripts")
-        return [value, *map(subscript, places, target.dims)]
+        return [value, True if where is None else where(*indices), *map(subscript, places, target.dims)]
 
-    axes, (value, *places) = _bind_all(names, extents, value_and_places, "its range")
+    axes, (value, condition, *places) = _bind_all(names, extents, parts, "its range")
     if value.weak and (target.dtype.is_float or value.dtype.kind == target.dtype.kind.replace("u", "i")):
         value = Scalar(value.to(target.dtype.computed), target.dtype)
-    return _scatter(target, axes, value, places, combine)
+    return _scatter(target, axes, value, places, combine, condition.astype(BOOL).expr, bool(is_unordered))
 
 
-def _scatter(target: Tensor, axes: Sequence[Var], value: Scalar, places: list[Scalar], combine: str | None) -> Tensor:
+def _scatter(
+    target: Tensor,
+    axes: Sequence[Var],
+    value: Scalar,
+    places: list[Scalar],
+    combine: str | None,
+    where: Expr,
+    unordered: bool,
+) -> Tensor:
     if not (value.dtype.is_float and target.dtype.is_float) and promote(target.dtype, value.dtype) != target.dtype:
         raise InvalidType(f"cannot scatter {value.dtype} values into {target!r}; convert them with tx.cast")
     stage = target.stage
     if combine is not None:
         _check_combine(combine)
         if target.dtype is BOOL:
-            return _scatter(target.astype("u8"), axes, value, places, "max" if combine == "sum" else combine).astype(
-                BOOL
-            )
+            on_bytes = "max" if combine == "sum" else combine
+            return _scatter(target.astype("u8"), axes, value, places, on_bytes, where, False).astype(BOOL)
         if stage.dtype is not stage.dtype.computed:
             stage = target.astype(stage.dtype.computed).stage
-    checker = BoundsChecker(Scope(tuple(axes)), speculates=True)
-    at = [checker.index(size(place, "a subscript")) for place in places]
-    subscripts = tuple(checker.subscript(stage, axis, x) for axis, x in enumerate(at))
-    written = ex.cast(unwidened(checker.expr(value.settled().expr), stage.dtype), stage.dtype)
+    checker = ScatterChecker(axes, where)
+    subscripts = checker.subscripts(stage, [size(place, "a subscript") for place in places])
+    written = checker.value(ex.cast(unwidened(value.settled().expr, stage.dtype), stage.dtype))
     name = trace.stage_name("scatter")
-    return Tensor(
-        Scatter(name, stage.dtype, stage.shape, stage, tuple(axes), subscripts, written, combine), target.dtype
+    result = Scatter(
+        name, stage.dtype, stage.shape, stage, tuple(axes), subscripts, written, combine, checker.where, unordered
     )
+    return Tensor(result, target.dtype)
 
 
-def scatter(target: Any, values: Any, fn: Formula, combine: str | None = None) -> Tensor:
-    """`target` with `values[i...]` written at `fn(i...)`. The last write wins, unless `combine` is given."""
-    if not isinstance(values, Tensor | np.ndarray | list | tuple):
-        return scatter_named(tensor(target), _index_names(fn, 0, "one value"), [], lambda: values, fn, combine)
-    source = tensor(values)
-    names = _index_names(fn, source.ndim, f"{source!r}")
-    return scatter_named(
-        tensor(target), names, source.dims, lambda *i: source.at([size(x, "an index") for x in i]), fn, combine
-    )
+def scatter(
+    target: Any,
+    values: Any,
+    fn: Formula,
+    combine: str | None = None,
+    where: Formula | None = None,
+    *,
+    unordered: bool = False,
+) -> Tensor:
+    """`target` with `values[i...]` written at `fn(i...)`. The last write wins, unless `combine` is given.
+
+    An element for which `where(i...)` is false is neither written nor checked. `values` may be a number, and then the
+    indices take their ranges from the tensors that `fn` and `where` read. With `unordered`, a sum of floats may take
+    its terms in any order, which can be faster, but lets the last bits differ from call to call.
+    """
+    is_number = not isinstance(values, Tensor | np.ndarray | list | tuple)
+    source = None if is_number else tensor(values)
+    if source is None or not source.ndim:
+        names = _index_names(fn, 0 if _takes_any_count(fn) else None, "one value")
+        sizes: Sequence[Index | None] = [None] * len(names)
+    else:
+        names, sizes = _index_names(fn, source.ndim, f"{source!r}"), source.dims
+    if where is not None:
+        _index_names(where, len(names), "the scatter's range")
+
+    def element(*indices: Scalar) -> Any:
+        return values if source is None else source.at([size(x, "an index") for x in indices[: source.ndim]])
+
+    return scatter_named(tensor(target), names, sizes, element, fn, combine, where, unordered)
+
+
+def _takes_any_count(fn: Formula) -> bool:
+    return callable(fn) and any(p.kind is p.VAR_POSITIONAL for p in inspect.signature(fn).parameters.values())
 
 
 def equal(a: Any, b: Any) -> Any:

@@ -293,10 +293,23 @@ class _Scope:
         return build.reduce_named(name, *self._binder(head, arguments[0]), "its range, as in [k < N]")
 
     def _scatter(self, head: Node, arguments: tuple[Node, ...]) -> Tensor:
-        if len(arguments) not in (3, 4):
-            raise ParseError('a scatter is scatter[i](target, values[i], [where[i]]), with an optional "sum"')
-        names, sizes, formula = self._binder(head, arguments[1])
-        places = self._binder(head, arguments[2])[2]
-        combine = [self.value(a.children[1] if a.data == "keyword" else a) for a in arguments[3:]]
-        target = tensor(self.value(arguments[0]))
-        return build.scatter_named(target, names, sizes, formula, places, combine[0] if combine else None)
+        options = {name_of(a.children[0]): a.children[1] for a in arguments if a.data == "keyword"}
+        plain = [a for a in arguments if a.data != "keyword"]
+        is_repeated = len(plain) + len(options) < len(arguments)
+        where, unordered = options.pop("where", None), options.pop("unordered", None)
+        plain += options.values()  # the combiner may have any keyword
+        if is_repeated or len(plain) not in (3, 4):
+            raise ParseError(
+                'a scatter is scatter[i](target, values[i], [places[i]]), with an optional "sum", where= and unordered='
+            )
+        names, sizes, formula = self._binder(head, plain[1])
+        return build.scatter_named(
+            tensor(self.value(plain[0])),
+            names,
+            sizes,
+            formula,
+            self._binder(head, plain[2])[2],
+            self.value(plain[3]) if plain[3:] else None,
+            None if where is None else self._binder(head, where)[2],
+            unordered is not None and self.value(unordered),
+        )

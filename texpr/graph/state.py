@@ -4,14 +4,14 @@ Every other stage that reads the values which a scatter overwrites must run befo
 because it also needs the scatter's result, the elements that it reads are saved in a stage that can.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Apply, Check, Expr, Load, Reduce, Stage
+from texpr.ir.expr import Apply, Check, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Var
-from texpr.ir.program import Compute, Program, Scatter, copy_of, formulas, rebound, relinked, transform
+from texpr.ir.program import Compute, Input, Program, Scatter, copy_of, formulas, rebound, relinked, transform
 
 
 def updates_of(program: Program) -> list[Scatter]:
@@ -41,21 +41,38 @@ def _reads(e: Expr, stage: Stage) -> bool:
     return any(read.stage is stage for read in ex.loads(e))
 
 
-def with_stored_subscripts(scatter: Scatter) -> Scatter:
-    """Moves the subscripts that are read from data, and so their checks, into stages of their own."""
+def with_stored_places(scatter: Scatter, is_stored: Callable[[Expr], bool]) -> Scatter:
+    """Moves the chosen parts of what says where a scatter writes, and so their checks, into stages of their own."""
+
+    where = scatter.where
+    if not isinstance(where, Const) and is_stored(where):
+        where = stored(where, scatter.axes, f"{scatter.name}.where")
     at = tuple(
-        ex.index_of(stored(ex.value_of(x), scatter.axes, f"{scatter.name}.index{axis}")) if x.data else x
+        ex.index_of(stored(e, scatter.axes, f"{scatter.name}.index{axis}"))
+        if x.data and is_stored(e := ex.value_of(x))
+        else x
         for axis, x in enumerate(scatter.subscripts)
     )
-    return replace(scatter, subscripts=at)
+    return replace(scatter, subscripts=at, where=where)
 
 
 def only_writing(scatter: Scatter) -> Scatter:
     """Moves a scatter's checks and its reads of its target into earlier stages. A bad index then writes nothing."""
+
+    def must_precede(e: Expr) -> bool:
+        return ex.contains(e, Check) or _reads(e, scatter.target)
+
     value = scatter.value
-    if ex.contains(value, Check) or _reads(value, scatter.target):
+    if must_precede(value):
         value = stored(value, scatter.axes, f"{scatter.name}.value")
-    return replace(with_stored_subscripts(scatter), value=value)
+    # A place that is read from other state is stored too, because that state may be updated first.
+    places = with_stored_places(scatter, lambda e: must_precede(e) or not _is_read_from_arguments(e))
+    return replace(places, value=value)
+
+
+def _is_read_from_arguments(e: Expr) -> bool:
+    sources = [read.stage for read in ex.loads(e)]
+    return not ex.contains(e, Reduce) and all(isinstance(source, Input) and not source.inout for source in sources)
 
 
 def order_updates(program: Program) -> tuple[Program, dict[Stage, list[Stage]]]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from texpr.graph.axes import points
-from texpr.graph.state import stored, with_stored_subscripts
+from texpr.graph.state import stored, with_stored_places
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, U8
@@ -110,8 +110,8 @@ def _narrowed(scatter: Scatter, target: Stage) -> Stage:
     assert combine is not None
     repeating = _repeating_axes(scatter)
     if not repeating:
-        value = ex.op(COMBINERS[combine], ex.cast(ex.load(target, scatter.subscripts), scatter.dtype), scatter.value)
-        return replace(scatter, dtype=dtype, target=target, value=ex.cast(value, dtype), combine=None)
+        value = ex.op(COMBINERS[combine], _old_elements(scatter, target), scatter.value)
+        return replace(scatter, dtype=dtype, target=target, value=ex.cast(value, dtype), combine=None, unordered=False)
     # Finding the points that meet takes quadratic time, so very many points are better served by a wide copy.
     pairs = points(scatter.axes if any(len(x.free & {*scatter.axes}) > 1 for x in scatter.subscripts) else repeating)
     spare = _PAIRS_PER_ELEMENT * ix.product(target.shape) + _FEW_PAIRS - pairs * points(repeating)
@@ -119,6 +119,12 @@ def _narrowed(scatter: Scatter, target: Stage) -> Stage:
     if are_few is not ix.ZERO:
         target = _through_slots(scatter, target, repeating, are_few)
     return target if are_few is ix.ONE else _through_copy(scatter, target, repeating[0], 1 - are_few)
+
+
+def _old_elements(scatter: Scatter, target: Stage) -> Expr:
+    """Returns the widened element that each point updates, or 0 at a point that is skipped."""
+    old = ex.cast(ex.load(target, scatter.subscripts), scatter.dtype)
+    return ex.op("branch", scatter.where, old, ex.const(0, old.dtype))
 
 
 def _repeating_axes(scatter: Scatter) -> list[Var]:
@@ -132,8 +138,9 @@ def _repeating_axes(scatter: Scatter) -> list[Var]:
 
 
 def _over(scatter: Scatter, axes: tuple[Var, ...], values: dict[Var, IndexLike]) -> Scatter:
-    at = tuple(ex.substitute_index(x, values) for x in scatter.subscripts)
-    return replace(scatter, axes=axes, subscripts=at, value=ex.substitute(scatter.value, values))
+    rewriter = ex.Rewriter(values)
+    where, at = rewriter.expr(scatter.where), tuple(map(rewriter.index, scatter.subscripts))
+    return replace(scatter, axes=axes, subscripts=at, value=rewriter.expr(scatter.value), where=where)
 
 
 def _through_slots(scatter: Scatter, target: Stage, repeating: list[Var], enabled: Index) -> Stage:
@@ -141,15 +148,17 @@ def _through_slots(scatter: Scatter, target: Stage, repeating: list[Var], enable
     name, others = scatter.name, [axis for axis in scatter.axes if axis not in repeating]
     point, other = (Var("point", points(repeating) * enabled) for _ in range(2))
     axes, places = (point, *others), _reshaped((ix.index(point),), [point.size], [axis.size for axis in repeating])
-    scatter = with_stored_subscripts(_over(scatter, axes, dict(zip(repeating, places))))
+    scatter = with_stored_places(_over(scatter, axes, dict(zip(repeating, places))), lambda e: True)
     varying = [x for x in scatter.subscripts if point in x.free]
-    meets = ex.fold("and", [ex.TRUE, *(ex.compare("eq", x, ex.substitute_index(x, {point: other})) for x in varying)])
+    same = [ex.compare("eq", x, ex.substitute_index(x, {point: other})) for x in varying]
+    is_written = ex.substitute(scatter.where, {point: other}) if point in scatter.where.free else ex.TRUE
+    meets = ex.fold("and", [is_written, *same])
     slot = ex.index_of(stored(ex.reduce("argmax", [other], ex.cast(meets, U8)), axes, f"{name}.slot"))
-    old = rebound(f"{name}.old", axes, ex.cast(ex.load(target, scatter.subscripts), scatter.dtype))
+    old = rebound(f"{name}.old", axes, _old_elements(scatter, target))
     at = (slot, *map(ix.index, others))
     slots = StageRewriter({}).stage(replace(scatter, name=f"{name}.slots", target=old, subscripts=at))
     value = ex.cast(ex.load(slots, at), target.dtype)
-    return replace(scatter, dtype=target.dtype, target=target, value=value, combine=None)
+    return replace(scatter, dtype=target.dtype, target=target, value=value, combine=None, unordered=False)
 
 
 def _through_copy(scatter: Scatter, target: Stage, first: Var, enabled: Index) -> Stage:

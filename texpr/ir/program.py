@@ -49,13 +49,19 @@ class Scan(Stage):
 
 @dataclass(eq=False, repr=False)
 class Scatter(Stage):
-    """`target` with `value` written at `subscripts`, for each point of `axes` in order."""
+    """`target` with `value` written at `subscripts`, for each point of `axes` in order at which `where` holds.
+
+    Its formulas are safe to evaluate at every point, so one that needs `where` to be safe is a branch on it. The
+    subscripts are sure to be in range only where it holds.
+    """
 
     target: Stage
     axes: tuple[Var, ...]
     subscripts: tuple[Index, ...]
     value: Expr
     combine: str | None
+    where: Expr = ex.TRUE
+    unordered: bool = False  # whether a float sum may take its terms in an order that differs from call to call
 
 
 @dataclass(eq=False, repr=False)
@@ -93,7 +99,8 @@ def copy_of(stage: Stage, name: str) -> Compute:
 
 def formulas(stage: Stage) -> list[Expr]:
     if isinstance(stage, Scatter):
-        return [*(atom.value for x in stage.subscripts for atom in x.data), stage.value]
+        condition = [] if stage.where is ex.TRUE else [stage.where]
+        return [*condition, *(atom.value for x in stage.subscripts for atom in x.data), stage.value]
     return [stage.body] if isinstance(stage, Compute) else []
 
 
@@ -220,8 +227,8 @@ class StageRewriter(Rewriter):
             return replace(old, shape=source.shape, source=source)
         if isinstance(old, Scatter):
             target, axes = self.new.get(old.target, old.target), self.bind(old.axes)
-            at = tuple(map(self.index, old.subscripts))
-            return Scatter(old.name, old.dtype, target.shape, target, axes, at, self.expr(old.value), old.combine)
+            where, at, value = self.expr(old.where), tuple(map(self.index, old.subscripts)), self.expr(old.value)
+            return replace(old, shape=target.shape, target=target, axes=axes, subscripts=at, value=value, where=where)
         shape = tuple(map(self.index, old.shape))
         if isinstance(old, Collective):
             moved, after = (part and self.new.get(part, part) for part in (old.source, old.after))

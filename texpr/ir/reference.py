@@ -72,15 +72,23 @@ def _evaluate(stage: Stage, arrays: Mapping[Stage, Array], dims: Mapping[Var, in
         return np.broadcast_to(scope.value(stage.body) if all(shape) else np.zeros((), stage.dtype.numpy), shape)
     result = np.array(_array_of(stage.target, arrays), order="C")
     if all(shape):
-        at = np.ravel_multi_index([np.broadcast_to(scope.index(x), shape) for x in stage.subscripts], result.shape)
-        where, values = np.broadcast_to(at, shape).ravel(), np.broadcast_to(scope.value(stage.value), shape).ravel()
-        if stage.combine is None:
-            where, last = np.unique(where[::-1], return_index=True)
-            result.reshape(-1)[where] = values[::-1][last]
-        else:
-            with np.errstate(all="ignore"):
-                _ufunc(stage.combine).at(result.reshape(-1), where, values)
+        _scatter(stage, scope, shape, result)
     return result
+
+
+def _scatter(stage: Scatter, scope: "_Scope", shape: tuple[int, ...], result: Array) -> None:
+    chosen = ... if stage.where is ex.TRUE else np.broadcast_to(scope.value(stage.where), shape)
+    places = [np.broadcast_to(scope.index(x), shape)[chosen].ravel() for x in stage.subscripts]
+    values = np.broadcast_to(scope.value(stage.value), shape)[chosen].ravel()
+    if not values.size:
+        return
+    at = np.broadcast_to(np.ravel_multi_index(places, result.shape), values.shape)
+    if stage.combine is None:
+        at, last = np.unique(at[::-1], return_index=True)
+        result.reshape(-1)[at] = values[::-1][last]
+    else:
+        with np.errstate(all="ignore"):
+            _ufunc(stage.combine).at(result.reshape(-1), at, values)
 
 
 def _in_parts(stage: Compute, scope: "_Scope", ranges: list[range]) -> Array:

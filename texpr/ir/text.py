@@ -147,14 +147,25 @@ class Printer:
         if isinstance(stage, Scan):
             return f'{self.name(stage)} = scan({self.name(stage.source)}, {stage.axis}, "{stage.combine}")'
         if isinstance(stage, Scatter):
-            combine = f', "{stage.combine}"' if stage.combine else ""
-            head = f"{self.name(stage)} = scatter[{', '.join(map(self.bind, stage.axes))}]"
-            value, places = self.formula(stage.value), self.subscripts(stage, stage.subscripts)
-            return f"{head}({self.name(stage.target)}, {value}, [{places}]{combine})"
+            return self._scatter(stage)
         if isinstance(stage, Collective):
             return f"{self.name(stage)} = ops.{self._exchange(stage)}"
         assert isinstance(stage, Constant)
         return f"{self.name(stage)} = constant({self._contents(stage)}, {self.type(stage)})"
+
+    def _scatter(self, stage: Scatter) -> str:
+        def when_written(e: Expr) -> Expr:
+            """A parser adds the branch on the condition again."""
+            return e.args[1] if isinstance(e, Apply) and e.op == "branch" and e.args[0] is stage.where else e
+
+        head = f"{self.name(stage)} = scatter[{', '.join(map(self.bind, stage.axes))}]"
+        at = [ex.index_of(when_written(x.atom.value)) if isinstance(x.atom, Data) else x for x in stage.subscripts]
+        value = when_written(stage.value)
+        arguments = [self.name(stage.target), self.formula(value), f"[{self.subscripts(stage, at)}]"]
+        arguments += [f'"{stage.combine}"'] if stage.combine else []
+        arguments += [] if stage.where is ex.TRUE else [f"where={self.formula(stage.where)}"]
+        arguments += [f"unordered={self.literal(True, BOOL)}"] if stage.unordered else []
+        return f"{head}({', '.join(arguments)})"
 
     def _exchange(self, stage: Collective) -> str:
         if stage.source is None:

@@ -61,6 +61,7 @@ class Node:
     value: Expr
     ordered: tuple[Var, ...] = ()
     scan: str | None = None  # how values along the one ordered axis accumulate
+    unordered: bool = False  # whether a scatter's float sum may take its terms in any order
 
     @property
     def stage(self) -> Stage:
@@ -97,18 +98,29 @@ def _combined(combine: str, old: Expr, value: Expr) -> Expr:
     return ex.cast(ex.op(COMBINERS[combine], *(ex.cast(x, old.dtype.computed) for x in (old, value))), old.dtype)
 
 
+def _scatter_node(stage: Scatter) -> Node:
+    out = ex.load(stage, stage.subscripts)
+    value = stage.value if stage.combine is None else _combined(stage.combine, out, stage.value)
+    # Points that differ in an axis that is a subscript by itself never meet.
+    apart = {x.var for x in stage.subscripts}
+    axes = tuple(axis for axis in stage.axes if axis in apart)
+    ordered = tuple(axis for axis in stage.axes if axis not in apart)
+    if stage.where is ex.TRUE:
+        return Node(axes, out, value, ordered, unordered=stage.unordered)
+    if not ordered and all(not x.data and ix.in_range(x, n) for x, n in zip(stage.subscripts, stage.shape)):
+        return Node(axes, out, ex.op("select", stage.where, value, out))
+    # Only an ordered node can leave a place alone, so it gets a loop of one step if it has no other.
+    value = ex.op("branch", stage.where, value, out)
+    return Node(axes, out, value, ordered or (Var("once", 1),), unordered=stage.unordered)
+
+
 def node_of(stage: Stage) -> Node:
     if isinstance(stage, Scan):
         axes = axes_for(stage.shape)
         others = tuple(axis for axis in axes if axis is not axes[stage.axis])
         return Node(others, ex.load(stage, axes), ex.load(stage.source, axes), (axes[stage.axis],), stage.combine)
     if isinstance(stage, Scatter):
-        out = ex.load(stage, stage.subscripts)
-        value = stage.value if stage.combine is None else _combined(stage.combine, out, stage.value)
-        # Points that differ in an axis that is a subscript by itself never meet.
-        apart = {x.var for x in stage.subscripts}
-        axes = tuple(axis for axis in stage.axes if axis in apart)
-        return Node(axes, out, value, tuple(axis for axis in stage.axes if axis not in apart))
+        return _scatter_node(stage)
     assert isinstance(stage, Compute)
     long = [axis for axis in stage.axes if axis.size is not ix.ONE]
     split, values = split_axes(long, [x for read in ex.loads(stage.body) for x in read.subscripts])

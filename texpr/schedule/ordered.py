@@ -2,17 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from texpr.codegen import long_sums
 from texpr.codegen.tile import Sweep
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F64, DType
+from texpr.ir.dtypes import F64, I32, DType
 from texpr.ir.expr import Expr, Load, Reduce
 from texpr.ir.index import Var
 from texpr.ir.primitives import COMBINERS, identity
 from texpr.schedule.builder import Box, Span, TileBuilder
 from texpr.schedule.nodes import Node
+from texpr.schedule.writes import Write
 
 
 class Running:
@@ -71,13 +73,31 @@ def tile_sweep(builder: TileBuilder, node: Node, box: Box) -> None:
     axes, out = point.axes, point.expr(node.out)
     assert isinstance(out, Load)
     count = len(axes) - len(node.ordered)
-    builder.body.append(Sweep(tuple(axes[:count]), tuple(axes[count:]), out, point.expr(node.value), node.scan))
+    value = point.expr(node.value)
+    if node.scan is None:
+        write = Write.of(out, value)
+        write = replace(write.when_taken(), where=write.where)
+        out, value = write.out, write.formula
+    builder.body.append(Sweep(tuple(axes[:count]), tuple(axes[count:]), out, value, node.scan))
 
 
 def tile_scatter(builder: TileBuilder, node: Node, box: Box) -> None:
+    """Writes a tile at each step. The axes that the condition varies with are also taken one at a time."""
+    write = Write.of(node.out, node.value)
+    tested, taken = [axis for axis in node.axes if axis in write.where.free], write.when_taken()
     with contextlib.ExitStack() as loops:
-        point = builder.point(_one_at_a_time(builder, loops, box, node.ordered), node.axes)
-        builder.map(point.axes, point.expr(node.out), point.expr(node.value))
+        point = builder.point(_one_at_a_time(builder, loops, box, [*node.ordered, *tested]), node.axes)
+        with builder.when(scalar_condition(builder, point.expr(write.where))):
+            builder.map(point.axes, point.expr(taken.out), point.expr(taken.value))
+
+
+def scalar_condition(builder: TileBuilder, condition: Expr) -> Expr:
+    """Returns a condition for an `If`. Only an operation can read global memory on every machine."""
+    if not ex.loads(condition):
+        return condition
+    flag = builder.dense("taken", I32, [])
+    builder.map([], flag, ex.cast(condition, I32))
+    return ex.op("ne", flag, ex.const(0, I32))
 
 
 def tile_scan(builder: TileBuilder, node: Node, combine: str, box: Box) -> None:

@@ -85,10 +85,18 @@ def _scan(name: str, dtype: DType, source: Stage, axis: int, combine: str) -> Sc
 
 
 def _scatter(
-    name: str, target: Stage, axes: tuple[Var, ...], at: tuple[Index, ...], value: Expr, combine: str | None
+    name: str,
+    target: Stage,
+    axes: tuple[Var, ...],
+    at: tuple[Index, ...],
+    value: Expr,
+    combine: str | None,
+    where: Expr = ex.TRUE,
+    unordered: bool = False,
 ) -> Scatter:
     _require(combine in (None, *primitives.COMBINERS) and len(at) == len(target.shape), "there is no such scatter")
-    return Scatter(name, target.dtype, target.shape, target, _loops(axes), at, value, combine)
+    _require(where.dtype is BOOL, "a condition is not boolean")
+    return Scatter(name, target.dtype, target.shape, target, _loops(axes), at, value, combine, where, unordered)
 
 
 def _collective(name: str, dtype: DType, shape: tuple[Index, ...], kind: str, *rest: Any) -> Collective:
@@ -176,6 +184,12 @@ _KINDS = {
         (str, Stage, [Var], [Index], Expr, str | None),
         _scatter,
     ),
+    "scatter_where": _Kind(
+        Scatter,
+        _of("name", "target", "axes", "subscripts", "value", "combine", "where", "unordered"),
+        (str, Stage, [Var], [Index], Expr, str | None, Expr, bool),
+        _scatter,
+    ),
     "collective": _Kind(
         Collective,
         _of("name", "dtype", "shape", "kind", "source", "peer", "after"),
@@ -211,6 +225,7 @@ def _nodes_in(value: Any) -> Iterator[Any]:
 
 def encode(root: Any, records: Iterable[type] = (), lent: Sequence[Array] = ()) -> Section:
     """An array that lies within one of `lent` is not stored, so `decode` must be lent the same ones."""
+    # Where several kinds hold one class, the last is written. The others are read from older files.
     kinds = {kind.holds: (name, kind.fields) for name, kind in _kinds(records).items()}
     starts = sorted((address(x), x.nbytes, number) for number, x in enumerate(lent) if x.flags.c_contiguous)
     described: dict[int, tuple[str, tuple[Any, ...]]] = {}

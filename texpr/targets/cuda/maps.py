@@ -18,6 +18,7 @@ from texpr.ir.dtypes import BOOL, F32, F64, I64, DType
 from texpr.ir.expr import Apply, Expr, Load, Reduce
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, identity
+from texpr.schedule.writes import Write
 from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES
 from texpr.targets.cuda.threads import THREAD, Threads, Vectors, address
 
@@ -239,7 +240,11 @@ def lower_sweep(threads: Threads, emitter: Emitter, op: Sweep) -> None:
             loops.enter_context(builder.loop(axis, 0, axis.size))
         if carry is not None and combine is not None:
             emitter.store(carry, emitter.inner().value(ex.op(COMBINERS[combine], carry, ex.cast(op.value, wide))))
-        emitter.store(op.out, emitter.value(op.value if carry is None else ex.cast(carry, op.value.dtype)))
+            emitter.store(op.out, emitter.value(ex.cast(carry, op.value.dtype)))
+            return
+        write = Write.of(op.out, op.value)
+        with builder.when(emitter.value(write.where)):
+            emitter.store(write.out, emitter.value(write.value))
 
 
 def _carry(threads: Threads, combine: str, dtype: DType) -> Load:
