@@ -77,6 +77,11 @@ VALUES = {
     "int_sll": ("__bang_sll(c, a, 29, n)", lambda x, y: x << 29),
     "int_sra": ("__bang_sra(c, a, 1, n)", lambda x, y: x >> 1),
     "int_srl": ("__bang_srl((unsigned*)c, (unsigned*)a, 1, n)", lambda x, y: x.view(np.uint32) >> 1),
+    "int_mulh": ("__bang_mulh(c, a, b, n)", lambda x, y: x.astype(np.int64) * y >> 32),
+    "int_mulh_unsigned": (
+        "__bang_mulh((unsigned*)c, (unsigned*)a, (unsigned*)b, n)",
+        lambda x, y: (x.view(np.uint32).astype(np.uint64) * y.view(np.uint32) >> 32).astype(np.int32),
+    ),
     "int_div": ("__bang_div(c, a, 3, n)", lambda x, y: np.trunc(x / 3)),
     "div": ("__bang_div(c, a, b, n)", np.divide),
     "maximum": ("b[0] = NAN; __bang_maximum(c, b, a, n)", lambda x, y: np.fmax(x, [np.nan, *y[1:]])),

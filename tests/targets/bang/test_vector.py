@@ -200,7 +200,7 @@ def test_more_rows_than_one_transfer_takes():
 @pytest.mark.parametrize(
     ("dtype", "formula", "reason"),
     [
-        ("int64", lambda x: x * 3, "no vector instruction computes in i64"),
+        ("int64", lambda x: x // 3, "there is no vector floordiv of i64"),
         ("int64", lambda x: tx.sum(x), "there is no vector sum of i64"),
         ("int32", lambda x: 100 // x, "there is no vector floordiv of integers"),
         ("int32", lambda x: x[x], "it gathers single elements"),

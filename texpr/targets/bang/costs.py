@@ -105,9 +105,9 @@ def _last(call: Call, count: int) -> list[Index]:
 
 
 def _by_rows(call: Call, match: re.Match[str]) -> Sequence[Effect]:
-    """Long rows take a call each, and short ones take three calls for every 64 rows."""
+    """Long rows take a call each, and short ones take three calls for every 2048 elements."""
     rows, n = _last(call, 2)
-    calls = Derived(lambda rows, n: np.where(n >= 32, rows, 3 * -(-rows // 64)), (rows, n))
+    calls = Derived(lambda rows, n: np.where(n >= 32, rows, 3 * -(-rows * n // 2048)), (rows, n))
     return [Work(VECTOR, Derived(lambda rows, n: rows * n * np.where(n >= 32, 1, 3), (rows, n)), instructions=calls)]
 
 
@@ -166,7 +166,7 @@ INSTRUCTIONS = InstructionSet(
         r"__cn_vector_\w+": _elementwise(0, cost=32, instructions=25, meaning="a library function"),
         "nan_or_zero": _elementwise(-1, cost=2, instructions=2),
         "iota": _iota,
-        "int2int64|int642int|int642float": _in_chunks,
+        "int2int64|int642int|int642float|join_words|high_words": _in_chunks,
         r"rows_\w+": _by_rows,
         r"row_\w+": _row_reduction,
         r"column_\w+": _column_reduction,

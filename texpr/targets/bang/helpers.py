@@ -31,6 +31,24 @@ __mlu_func__ void int2int64(int64_t* dst, const int32_t* src, int n) {
     __bang_transpose((int32_t*)(dst + first), words, 2, count);
   }
 }""",
+    "join_words": """\
+__mlu_func__ void join_words(int64_t* dst, const int32_t* low, const int32_t* high, int n) {
+  int32_t* words = (int32_t*)lanes;
+  for (int first = 0; first < n; first += 1024) {
+    const int count = n - first < 1024 ? n - first : 1024;
+    __memcpy(words, low + first, 4 * count, NRAM2NRAM);
+    __memcpy(words + count, high + first, 4 * count, NRAM2NRAM);
+    __bang_transpose((int32_t*)(dst + first), words, 2, count);
+  }
+}""",
+    "high_words": """\
+__mlu_func__ void high_words(int32_t* dst, const int64_t* src, int n) {
+  for (int first = 0; first < n; first += 1024) {
+    const int count = n - first < 1024 ? n - first : 1024;
+    __bang_transpose((int32_t*)lanes, (int32_t*)(src + first), count, 2);
+    __memcpy(dst + first, lanes + count, 4 * count, NRAM2NRAM);
+  }
+}""",
     "int642int": """\
 // The low words.
 __mlu_func__ void int642int(int32_t* dst, const int64_t* src, int n) {
@@ -56,14 +74,14 @@ __mlu_func__ void int642float(float* dst, const int64_t* src, int n) {
   }
 }""",
     "rows_fill": """\
-// Fills each row of n elements with its own value. Short rows are made as columns, 64 at a time.
+// Fills each row of n elements with its own value. Short rows are made as columns, as many at a time as fit.
 template <typename T> __mlu_func__ void rows_fill(T* dst, const T* values, int rows, int n) {
   if (n >= 32) {
     for (int row = 0; row < rows; ++row) __bang_write_value(dst + row * n, n, values[row]);
     return;
   }
-  for (int first = 0; first < rows; first += 64) {
-    const int count = rows - first < 64 ? rows - first : 64;
+  for (int first = 0, most = 2048 / n; first < rows; first += most) {
+    const int count = rows - first < most ? rows - first : most;
     __memcpy(turned, values + first, 4 * count, NRAM2NRAM, 4 * count, 0, n - 1);
     __bang_transpose(dst + first * n, (T*)turned, n, count);
   }
@@ -71,14 +89,14 @@ template <typename T> __mlu_func__ void rows_fill(T* dst, const T* values, int r
 }
 
 _ROWS = """\
-// Each row of n elements meets its own value. Short rows are turned into columns, 64 at a time.
+// Each row of n elements meets its own value. Short rows are turned into columns, as many at a time as fit.
 template <typename T> __mlu_func__ void rows_OP(T* dst, const T* src, const T* values, int rows, int n) {
   if (n >= 32) {
     for (int row = 0; row < rows; ++row) __bang_OP_scalar(dst + row * n, src + row * n, values[row], n);
     return;
   }
-  for (int first = 0; first < rows; first += 64) {
-    const int count = rows - first < 64 ? rows - first : 64;
+  for (int first = 0, most = 2048 / n; first < rows; first += most) {
+    const int count = rows - first < most ? rows - first : most;
     __bang_transpose((T*)turned, src + first * n, count, n);
     __bang_cycle_OP((T*)turned, (T*)turned, values + first, count * n, count);
     __bang_transpose(dst + first * n, (T*)turned, n, count);

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from texpr.codegen.buffers import Space
 from texpr.codegen.tile import Block
-from texpr.ir.dtypes import BF16, F16, F32, F64, DType
+from texpr.ir.dtypes import BF16, F16, F32, F64, I8, DType
 from texpr.schedule.machine import Dispatch, Machine, MatrixUnit, Memory
 from texpr.schedule.strategies.whole_tiles.strategy import WholeTiles
 from texpr.targets.bang.costs import INSTRUCTIONS
@@ -28,7 +28,7 @@ def _matrix_unit(dtype: DType, row_bytes: int) -> MatrixUnit:
     depth, shape = row_bytes // dtype.size, Block(1, UNIT_COLUMNS, UNIT_BYTES // dtype.size)
     blocks = (Block(256, 128, depth), Block(64, 128, 2 * depth), Block(32, 64, 4 * depth))
     online = (Block(128, 64, 64 if row_bytes < 256 else 128), Block(32, 64, 128))
-    return MatrixUnit("matrix unit", dtype, shape, blocks, online, stages=2, overwrites=True)
+    return MatrixUnit("matrix unit", dtype, shape, blocks, online if dtype.is_float else (), stages=2, overwrites=True)
 
 
 def _chip(name: str, arch: int, nram_kib: int, grain: int, row_bytes: int) -> Chip:
@@ -43,7 +43,7 @@ def _chip(name: str, arch: int, nram_kib: int, grain: int, row_bytes: int) -> Ch
         ),
         vector_bytes=128,
         cores=32,
-        matrix_units=tuple(_matrix_unit(dtype, row_bytes) for dtype in (F32, F16, BF16)),
+        matrix_units=tuple(_matrix_unit(dtype, row_bytes) for dtype in (F32, F16, BF16, I8)),
         unsupported=(F64,),
         rates=RATES[arch],
         instructions=INSTRUCTIONS,

@@ -5,9 +5,10 @@ from texpr.codegen.buffers import Space, buffer, buffer_of
 from texpr.codegen.tile import Argument, Contract, Copy, Intrinsic, Pointer
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BF16, F32, I16
+from texpr.ir.dtypes import BF16, F32, I16, I32
 from texpr.ir.expr import Load
 from texpr.schedule.strategies.whole_tiles.legalize import Legalizer, Selector
+from texpr.schedule.strategies.whole_tiles.matmul import EXACT_BYTE_TERMS
 
 UNIT_BYTES = 64  # the terms of a row fill whole units of this size
 UNIT_COLUMNS = 64
@@ -39,6 +40,18 @@ def multiply(legalizer: Legalizer, op: Contract) -> None:
     columns, terms = weights.shape[0], weights.strides[0]
     sums, a = (Pointer(buffer_of(side).at(0), side.dtype) for side in (op.sums, op.a))
     b = Pointer(WRAM.at(0), weights.dtype)
+    if weights.dtype.is_int:
+        # The unit has no i32 result, so each tile's exact f32 product is converted, and added by the vector unit.
+        assert ix.nonneg(EXACT_BYTE_TERMS - weights.shape[1])
+        product, count = legalizer.buffer("product", F32, rows * columns).at(0), rows * columns
+        reals, integers = Pointer(product, F32), Pointer(product, I32)
+        _call(legalizer, "__bang_matmul", reals, a, b, rows, terms, columns, ix.ZERO)
+        with legalizer.builder.when(op.first):
+            _call(legalizer, "__bang_float2int32_tz", sums, reals, count, ix.ZERO)
+        with legalizer.builder.when(ex.op("not", op.first)):
+            _call(legalizer, "__bang_float2int32_tz", integers, reals, count, ix.ZERO)
+            _call(legalizer, "__bang_add", sums, sums, integers, count)
+        return
     with legalizer.builder.when(op.first):
         _call(legalizer, "__bang_matmul", sums, a, b, rows, terms, columns)
     with legalizer.builder.when(ex.op("not", op.first)):  # a 1 x 1 convolution is the product that adds to its result

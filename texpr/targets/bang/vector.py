@@ -1,6 +1,7 @@
 """Formulas over a tile as BANG intrinsics, one call for each operation.
 
-Arithmetic is in f32 and i32, to which the narrower types are widened. A condition is 0 or 1 in either.
+Arithmetic is in f32 and i32, to which the narrower types are widened. A condition is 0 or 1 in either. A u32 is held
+as the i32 with the same bits, and an integer of 64 bits as two such words.
 """
 
 import functools
@@ -10,13 +11,18 @@ from texpr.codegen.expand import Expander
 from texpr.codegen.tile import Argument, Contract, Copy, Intrinsic, Map, Pointer
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8, DType
+from texpr.ir.dtypes import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, DType
 from texpr.ir.expr import Apply, Check, Const, Expr, IndexValue, Load
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, COMPARISONS
-from texpr.schedule.strategies.whole_tiles.legalize import Frame, Selector
+from texpr.ir.values import integer_range
+from texpr.schedule.strategies.whole_tiles.frames import Frame
+from texpr.schedule.strategies.whole_tiles.legalize import Legalizer, Selector
 from texpr.schedule.strategies.whole_tiles.pieces import is_zero
 from texpr.targets.bang import matrix, scalar
+from texpr.targets.bang.integers import MULTIPLY_HIGH, sign
+from texpr.targets.bang.offsets import Offsets
+from texpr.targets.bang.words import Pair, Words, as_stored, is_wide
 
 _NATIVE = {"abs": "abs", "sqrt": "sqrt", "rsqrt": "rsqrt", "exp2": "pow2", "log2": "log2"}
 _NATIVE_APART = {"floor": "floor", "round": "nearbyint"}  # these cannot work in place
@@ -38,8 +44,6 @@ _TO_FLOAT |= {I32: "int322float_rn", I16: "int162float", I8: "int82float"}
 _FROM_FLOAT = {F16: "float2half_rn", BF16: "float2bfloat16_rn", U8: "float2uchar_tz", BOOL: "float2uchar_tz"}
 _FROM_FLOAT |= {I32: "float2int32_tz", I16: "float2int16_tz", I8: "float2int8_tz"}
 _FOLDS = {"sum": "add", "prod": "mul", "max": "maxequal", "min": "minequal"}
-_FAR = 1 << 29  # beyond any sum of a tile's own indices
-_NO_I64 = "no vector instruction computes in i64"
 
 
 class _NoIntrinsic(Exception):
@@ -55,6 +59,11 @@ def _bits(value: Expr, dtype: DType) -> Expr:
     return ex.bitcast(value.args[0] if isinstance(value, Apply) and value.op == "bitcast" else value, dtype)
 
 
+def _ordered(value: Expr, dtype: DType, name: str) -> Expr:
+    """Returns the lanes of a `dtype` as the type that an operation must take them for."""
+    return _bits(value, U32) if dtype is U32 and name in ("lt", "le", "min", "max") else value
+
+
 def _place(tile: Expr) -> Load:
     found = tile.args[0] if isinstance(tile, Apply) else tile
     assert isinstance(found, Load)
@@ -64,9 +73,16 @@ def _place(tile: Expr) -> Load:
 class BangSelector(Selector):
     """A value is a dense local tile, or such a tile's bits as another type, or a formula that does not vary."""
 
+    def __init__(self, legalizer: Legalizer, frame: Frame) -> None:
+        super().__init__(legalizer, frame)
+        builder = legalizer.builder
+        extents = {axis: builder.capacity(axis.size).const or builder.machine.local_bytes for axis in frame.axes}
+        offsets = Offsets(extents, legalizer.expanded)
+        self.integers, self.words = offsets.integers, Words(offsets)
+
     @staticmethod
     def handles(dtype: DType) -> bool:
-        return dtype is F32 or dtype in _TO_FLOAT
+        return dtype in (F32, U32, U16) or dtype in _TO_FLOAT
 
     @staticmethod
     def reduces_rows(combine: str, dtype: DType) -> bool:
@@ -75,16 +91,13 @@ class BangSelector(Selector):
     def evaluate(self, value: Expr) -> Load:
         value = self._begin(value)
         if self.frame.of(value) == self.frame.axes:
-            return _place(self._stored(value))
+            return self._typed(self._stored(value))
         if self.handles(value.dtype):
-            return _place(self._narrowed(self._spread(self._lanes(value), self.frame.axes), value.dtype))
-        if (narrow := _as_i32(value)) is not None:
-            return self._to_i64(self._spread(self._lanes(narrow), self.frame.axes))
+            return self._typed(self._narrowed(self._spread(self._lanes(value), self.frame.axes), value.dtype))
+        if self.frame.axes[-1] not in value.free:
+            return self._joined(self.words.of(value), value.dtype, self.frame.axes)
         result = self._new(value.dtype, self.frame.axes)
-        if self.frame.axes[-1] in value.free:
-            self.legalizer.emit(Copy(self.frame.axes, result, self._stored(value)))
-        else:
-            self.legalizer.scalar(self.frame.axes, result, value, f"no vector instruction repeats {value.dtype} values")
+        self.legalizer.emit(Copy(self.frame.axes, result, self._stored(value)))
         return result
 
     def reduce(self, combine: str, terms: Sequence[Var], value: Expr) -> Load:
@@ -103,7 +116,7 @@ class BangSelector(Selector):
                 self._emit(f"fold_{_FOLDS[combine]}", result, [self._copied(source)], [*sizes[:2], frame.count(after)])
             return result
 
-        result: Expr = reduced(combine, tile)
+        result = _bits(reduced(combine, _ordered(tile, value.dtype, combine)), tile.dtype)
         if combine in ("max", "min") and value.dtype.is_float:
             result = rest._binary("add", result, reduced("sum", self._nan_or_zero(tile)))
         return rest._kept(rest._narrowed(rest._wrapped(result, value.dtype), value.dtype))
@@ -116,10 +129,10 @@ class BangSelector(Selector):
             self._emit(f"scan_{_FOLDS[combine]}", result, [self._copied(source)], sizes)
             return result
 
-        result: Expr = scanned(combine, tile)
+        result = _bits(scanned(combine, _ordered(tile, value.dtype, combine)), tile.dtype)
         if combine in ("max", "min") and value.dtype.is_float:
             result = self._binary("add", result, scanned("sum", self._nan_or_zero(tile)))
-        return _place(self._narrowed(self._wrapped(result, value.dtype), value.dtype))
+        return self._typed(self._narrowed(self._wrapped(result, value.dtype), value.dtype))
 
     def fill(self, out: Load, value: Expr, note: str = "") -> None:
         """The type of the value sets the width of an element, and 372 takes no bfloat16 or unsigned ones."""
@@ -175,12 +188,23 @@ class BangSelector(Selector):
     def _copied(self, tile: Expr) -> Load:
         """For a helper that overwrites its operand. No copy is made in the end if the tile has no other use."""
         axes = self.frame.of(tile)
+        if axes and not isinstance(tile, Load):
+            return self._typed(tile)
         self.legalizer.emit((Copy if axes else Map)(axes, result := self._new(tile.dtype, axes), tile))
         return result
 
+    def _typed(self, tile: Expr) -> Load:
+        """Returns a tile in a buffer of its own type."""
+        if isinstance(tile, Load):
+            return tile
+        axes = self.frame.of(tile)
+        result = self._new(tile.dtype, axes)
+        self._emit("__memcpy", result, [tile], [self.frame.count(axes) * tile.dtype.size, "NRAM2NRAM"])
+        return result
+
     def _kept(self, value: Expr) -> Load:
-        if isinstance(value, Load):
-            return value
+        if isinstance(value, Load) or self._varies(value):
+            return self._typed(value)
         self.legalizer.emit(Map((), result := self._new(value.dtype, ()), value))
         return result
 
@@ -195,7 +219,8 @@ class BangSelector(Selector):
         source, after = _place(value), axes[axes.index(own[-1]) + 1 :]
         result = self._new(source.dtype, (*own, *after) if after else axes)
         if after:
-            self._emit("rows_fill", result, [source], [frame.count(own), frame.count(after)])
+            kind = _wide(source.dtype)
+            self._emit("rows_fill", _bits(result, kind), [_bits(source, kind)], [frame.count(own), frame.count(after)])
         else:
             self.legalizer.emit(Copy(axes, result, source))
         return self._spread(_bits(result, value.dtype), axes)
@@ -207,16 +232,16 @@ class BangSelector(Selector):
         if frame.of(a) != axes and (frame.of(b) == axes or len(frame.of(b)) > len(frame.of(a))):
             if name == "sub":
                 return self._binary("add", self._binary("mul", b, ex.const(-1, b.dtype)), a)
-            if a.dtype is I32 or name not in ("maxequal", "minequal"):
+            if a.dtype.is_int or name not in ("maxequal", "minequal"):
                 name, a, b = _MIRRORED.get(name, name), b, a
         a, own = self._spread(a, axes), frame.of(b)
-        on_floats_only = name in ("le", "gt") and a.dtype is I32
+        on_floats_only = name in ("le", "gt") and a.dtype.is_int
         if not own and name in _WITH_SCALAR and not on_floats_only:
             return self._call(f"__bang_{_WITH_SCALAR[name]}", a, b)
-        if name in ("add", "sub", "mul") and own != axes:
-            if own == axes[-len(own) :]:
+        if own and own != axes:
+            if own == axes[-len(own) :] and name in _EITHER_IN_PLACE and not on_floats_only:
                 return self._call(f"__bang_cycle_{name}", a, b, rest=[frame.count(axes), frame.count(own)])
-            if own == axes[: len(own)]:
+            if own == axes[: len(own)] and name in ("add", "sub", "mul"):
                 return self._call(f"rows_{name}", a, b, rest=[frame.count(own), frame.count(axes[len(own) :])])
         b = self._spread(b, axes)
         if on_floats_only:
@@ -248,24 +273,30 @@ class BangSelector(Selector):
 
     def _widened(self, tile: Expr) -> Expr:
         wide = _wide(tile.dtype)
-        return tile if tile.dtype is wide else self._converted(self._converted(tile, F32), wide)
+        if tile.dtype is U16:
+            return self._wrapped(self._widened(_bits(tile, I16)), U16)
+        return _bits(tile, wide) if tile.dtype.size == 4 else self._converted(self._converted(tile, F32), wide)
 
     def _narrowed(self, value: Expr, dtype: DType) -> Expr:
         """`value` is in the range of `dtype`."""
-        return value if value.dtype is dtype else self._converted(self._converted(value, F32), dtype)
+        if dtype is U16:
+            return _bits(self._narrowed(self._wrapped(value, I16), I16), U16)
+        return _bits(value, dtype) if dtype.size == 4 else self._converted(self._converted(value, F32), dtype)
 
-    def _to_i64(self, tile: Expr) -> Load:
-        axes = self.frame.of(tile)
-        self._emit("int2int64", result := self._new(I64, axes), [tile], [self.frame.count(axes)])
+    def _joined(self, words: Pair, dtype: DType, axes: tuple[Var, ...]) -> Load:
+        """Returns a tile of wide integers."""
+        name, parts = ("int2int64", words[:1]) if words.high is sign(words.low) else ("join_words", words[:])
+        tiles = [self._spread(self._lanes(self._begin(part)), axes) for part in parts]
+        self._emit(name, _bits(result := self._new(dtype, axes), I64), tiles, [self.frame.count(axes)])
         return result
 
     def _wrapped(self, value: Expr, dtype: DType) -> Expr:
         """What is left of an i32 in a narrower integer."""
         if dtype is BOOL:
             return self._binary("minequal", value, ex.const(1, value.dtype))
-        if not dtype.is_int or dtype is I32:
+        if not dtype.is_int or dtype.size == 4:
             return value
-        if dtype is U8 or not self._varies(value):
+        if dtype.kind == "u" or not self._varies(value):
             low = ex.const(dtype.lowest, I32)
             masked = self._binary("band", self._binary("sub", value, low) if dtype.lowest else value, _mask(dtype.bits))
             return self._binary("add", masked, low) if dtype.lowest else masked
@@ -301,13 +332,17 @@ class BangSelector(Selector):
             source = e.args[0] if isinstance(e, Apply) and e.op == "cast" else None
             if source is not None and source.dtype is F32 and e.dtype.is_float:
                 return self._converted(self._lanes(source), e.dtype)
-            if source is not None and e.dtype is I64 and self.handles(source.dtype) and not source.dtype.is_float:
-                return self._to_i64(self._converted(self._lanes(source), I32))
+            if isinstance(e, Apply) and e.op == "bitcast" and self.handles(e.dtype):
+                return _bits(self._stored(e.args[0]), e.dtype)
+            if is_wide(e.dtype) and (words := self.words.of(e)) != as_stored(e):
+                return self._joined(words, e.dtype, self.frame.of(e))
             if isinstance(e, Check):
                 return self._by_element(e, "its subscripts are checked one by one")
             if self.handles(e.dtype):
                 return self._narrowed(self._lanes(e), e.dtype)
-            return self._by_element(e, f"no vector instruction computes in {e.dtype}")
+            return self._by_element(
+                e, f"there is no vector {e.op if isinstance(e, Apply) else 'division'} of {e.dtype}"
+            )
 
         return self.legalizer.remembered("stored", e, self.frame, make)
 
@@ -317,7 +352,7 @@ class BangSelector(Selector):
             return ex.cast(e, _wide(e.dtype))
 
         def make() -> Expr:
-            if not isinstance(e, Apply) or (e.op == "cast" and e.dtype.computed is not e.dtype):
+            if not isinstance(e, Apply) or e.op == "bitcast" or (e.op == "cast" and e.dtype.computed is not e.dtype):
                 return self._widened(self._stored(e))
             try:
                 return self._apply(e)
@@ -341,22 +376,28 @@ class BangSelector(Selector):
 
     def _apply(self, node: Apply) -> Expr:
         name, dtype = node.op, node.args[-1].dtype
-        if dtype is I64 and name in (*COMPARISONS, "cast"):
-            return self._from_i64(node) if name == "cast" else self._compared_as_i64(node)
-        if not self.handles(dtype):
-            raise _NoIntrinsic(f"no vector instruction computes in {dtype}")
+        plainer = (self.words if is_wide(dtype) else self.integers).rewritten(node)
+        if plainer is not None and plainer is not node:
+            return self._spread(self._lanes(self._begin(plainer)), self.frame.of(node))
+        if is_wide(dtype):
+            return self._from_wide(node)
         if name == "cast" and dtype is U8 and node.dtype is BOOL and isinstance(node.args[0], Load):
             return self._wrapped(self._converted(self._stored(node.args[0]), F32), BOOL)  # one call for a mask
         args = [self._lanes(arg) for arg in node.args]
         if dtype is BOOL and name != "cast":
             common = next((arg.dtype for arg in args if self._varies(arg)), F32)
             args = [self._converted(arg, common) for arg in args]
+        if name == "cast" and dtype.is_int and node.dtype.is_int:
+            low, high = integer_range(node.args[0])
+            fits = node.dtype.lowest <= low and high <= node.dtype.highest
+            return args[0] if fits else self._wrapped(args[0], node.dtype)
         if name == "cast":
             return self._cast(args[0], dtype, node.dtype)
         if name == "select":
             return self._select(*args)
         if name in COMPARISONS:
-            return self._compared(name, *args)
+            result = self._compared(name, *(_ordered(arg, dtype, name) for arg in args))
+            return _bits(result, args[0].dtype) if dtype is U32 else result
         if dtype is BOOL and name in ("not", "and", "or", "xor", "min", "max"):
             word = {"min": "mul", "and": "mul", "max": "or"}.get(name, name)
             return self._not(args[0]) if name == "not" else self._binary(word, *args)
@@ -393,34 +434,27 @@ class BangSelector(Selector):
 
     def _on_integers(self, name: str, args: list[Expr], dtype: DType) -> Expr:
         a, b = args[0], args[-1]
-        number = b.value if isinstance(b, Const) else -1
-        if name in ("max", "min", "and", "or", "xor"):
-            return self._binary(f"{name}equal" if name in ("max", "min") else f"b{name}", a, b)
+        if name in ("max", "min"):
+            return _bits(self._binary(f"{name}equal", *(_ordered(arg, dtype, name) for arg in args)), I32)
+        if name in ("and", "or", "xor"):
+            return self._binary(f"b{name}", a, b)
+        if name == MULTIPLY_HIGH:
+            sides = (_bits(self._spread(arg, self.frame.of(a, b)), U32) for arg in args)
+            return _bits(self._call("__bang_mulh", *sides, in_place=2), I32)
         if name == "abs":
-            return self._wrapped(self._call("__bang_abs", a), dtype)
+            return a if dtype.kind == "u" else self._wrapped(self._call("__bang_abs", a), dtype)
         if name == "not":
             return self._wrapped(self._binary("bxor", a, ex.const(-1, I32)), dtype)
-        if name in ("shl", "shr") and 0 <= number < dtype.bits:
-            return (
-                self._wrapped(self._shifted("sll", a, number), dtype)
-                if name == "shl"
-                else self._shifted("sra", a, number)
-            )
-        if name in ("floordiv", "mod") and number > 0 and number & number - 1 == 0:
-            bits = number.bit_length() - 1
-            return self._shifted("sra", a, bits) if name == "floordiv" else self._binary("band", a, _mask(bits))
-        if name in ("floordiv", "mod") and 0 < number <= 1 << 16:
-            quotient = self._quotient(a, number)
-            return quotient if name == "floordiv" else self._binary("sub", a, self._binary("mul", quotient, b))
-        raise _NoIntrinsic(f"there is no vector {name} of integers" + " by that amount" * (len(args) == 2))
-
-    def _quotient(self, a: Expr, divisor: int) -> Expr:
-        """An estimate in f32 leaves a remainder that is small enough for f32 to divide exactly."""
-        binary, inverse = self._binary, ex.const(1 / divisor, F32)
-        estimate = self._converted(binary("mul", self._converted(a, F32), inverse), I32)
-        left = self._converted(binary("sub", a, binary("mul", estimate, ex.const(divisor, I32))), F32)
-        more = self._call("__bang_floor", binary("mul", binary("add", left, ex.const(0.5, F32)), inverse), in_place=0)
-        return binary("add", estimate, self._converted(more, I32))
+        if name not in ("shl", "shr"):
+            raise _NoIntrinsic(f"there is no vector {name} of integers by an amount that varies")
+        assert isinstance(b, Const)
+        if name == "shl":
+            return self._wrapped(self._shifted("sll", a, b.value), dtype)
+        return (
+            _bits(self._shifted("srl", _bits(a, U32), b.value), I32)
+            if dtype is U32
+            else self._shifted("sra", a, b.value)
+        )
 
     def _select(self, condition: Expr, yes: Expr, no: Expr) -> Expr:
         """Multiplies the bit patterns by 0 and 1 as integers, which is exact for infinities and NaN too."""
@@ -431,96 +465,36 @@ class BangSelector(Selector):
                 arm = arm if isinstance(arm, Const) or self._varies(arm) else self._spread(arm, axes)
                 parts.append(self._binary("mul", _bits(arm, I32), self._not(mask) if chosen is None else chosen))
         total = self._spread(functools.reduce(functools.partial(self._binary, "add"), parts), axes)
-        if _place(total).dtype is yes.dtype:
-            return _bits(total, yes.dtype)
-        result = self._new(yes.dtype, axes)
-        self._emit("__memcpy", result, [total], [self.frame.count(axes) * 4, "NRAM2NRAM"])
-        return result
+        return self._typed(_bits(total, yes.dtype))
 
     def _cast(self, value: Expr, source: DType, dtype: DType) -> Expr:
         if dtype is BOOL:
             return self._compared("ne", value, _zero(value))
         if dtype is F32 or source is BOOL:
             return self._converted(value, _wide(dtype))
-        if source.is_int:
-            return (
-                value
-                if dtype.lowest <= source.lowest and source.highest <= dtype.highest
-                else self._wrapped(value, dtype)
-            )
         is_number = self._converted(self._binary("eq", value, value), I32)
         if dtype is not I32:  # which saturates by itself
             value = self._binary("maxequal", value, ex.const(dtype.lowest, F32))
             value = self._binary("minequal", value, ex.const(dtype.highest, F32))
         return self._binary("mul", self._converted(value, I32), is_number)
 
-    # Indices as values. What varies within a tile fits 32 bits, and the rest is added once.
-
-    def _ramp(self, x: Index) -> tuple[Expr | None, Index]:
-        """The part of an index that is a small multiple of axes, as a tile; and the rest."""
-        total: Expr | None = None
-        for axis in reversed(self.frame.axes):
-            slope = x.split(axis)[0].const
-            if slope and abs(slope) <= 64:
-                counted = self.legalizer.remembered("iota", ex.value_of(axis), self.frame, lambda: self._iota(axis))
-                name = "sub" if slope == -1 and total is not None else "add"
-                term = counted if slope == 1 or name == "sub" else self._binary("mul", counted, ex.const(slope, I32))
-                total, x = term if total is None else self._binary(name, total, term), x - axis * slope
-        return total, x
-
     def _iota(self, axis: Var) -> Load:
         self._emit("iota", result := self._new(I32, [axis]), [], [self.frame.room(axis)])
         return result
 
-    def _from_i64(self, node: Apply) -> Expr:
-        (source,), dtype = node.args, node.dtype
-        if not isinstance(source, IndexValue):
-            if not isinstance(source, Load):
-                raise _NoIntrinsic(_NO_I64)
-            axes, wide = self.frame.of(source), _wide(dtype)
-            name, tile = "int642int" if dtype.is_int else "int642float", self._stored(source)
-            self._emit(name, value := self._new(wide, axes), [tile], [self.frame.count(axes)])
-            return self._compared("ne", value, _zero(value)) if dtype is BOOL else self._wrapped(value, dtype)
-        ramp, rest = self._ramp(source.index)
-        if ramp is None or dtype is BOOL or (dtype is F32 and not rest.free.isdisjoint(self.frame.axes)):
-            raise _NoIntrinsic(_NO_I64)
-        low = rest % 4096 if dtype is F32 else rest  # both parts are then exact in f32, and their sum rounds once
-        total = ramp if low is ix.ZERO else self._binary("add", ramp, self._lanes(ex.cast(ex.value_of(low), I32)))
-        if dtype is not F32:
-            return self._wrapped(total, dtype)
-        total = self._converted(total, F32)
-        return total if low is rest else self._binary("add", total, ex.cast(ex.value_of(rest - low), F32))
-
-    def _compared_as_i64(self, node: Apply) -> Expr:
-        narrow = [_as_i32(side) for side in node.args]
-        if narrow[0] is not None and narrow[1] is not None:
-            return self._compared(node.op, self._lanes(narrow[0]), self._lanes(narrow[1]))
-        if all(isinstance(side, Load) or _is_small(side) for side in node.args) and any(map(_is_small, node.args)):
-            # No rounding to f32 carries a value to, or past, a small constant.
-            return self._compared(node.op, *(self._lanes(ex.cast(side, F32)) for side in node.args))
-        for position, (tile, other) in enumerate(zip(narrow, reversed(node.args))):
-            index = ex.plain_index(other) if self._varies(other) else ex.index_of(other)
-            if tile is not None and self._varies(tile) and index is not None:
-                ramp, rest = self._ramp(index)
-                if rest.free.isdisjoint(self.frame.axes):
-                    sides = self._less(self._lanes(tile), ex.value_of(rest)), ramp or ex.const(0, I32)
-                    return self._compared(node.op, sides[position], sides[1 - position])
-        a, b = (ex.plain_index(side) or ex.index_of(_clamped(side, -1 << 60, 1 << 60)) for side in node.args)
-        ramp, rest = self._ramp(a - b)
-        if ramp is None:
-            raise _NoIntrinsic(_NO_I64)
-        bound = _clamped(ex.value_of(-rest + (node.op == "le")), -_FAR, _FAR)
-        return self._compared("lt" if node.op == "le" else node.op, ramp, self._lanes(ex.cast(bound, I32)))
-
-    def _less(self, tile: Expr, base: Expr) -> Expr:
-        """An i32 tile minus an i64, exactly where that is near 0. Elsewhere it is far off on the right side."""
-        if is_zero(base):
-            return tile
-        base = _clamped(base, I32.lowest - _FAR, I32.highest + _FAR)
-        for name, reach in (("maxequal", -_FAR), ("minequal", _FAR)):
-            limit = _clamped(ex.op("add", base, ex.const(reach, I64)), I32.lowest, I32.highest)
-            tile = self._binary(name, tile, ex.cast(limit, I32))
-        return self._binary("sub", tile, ex.cast(base, I32))
+    def _from_wide(self, node: Apply) -> Expr:
+        """The casts that every formula of wide integers comes down to: an axis, a word in memory, or an f32."""
+        (source,) = node.args
+        if node.dtype is F32 and source.dtype is not I64:
+            raise _NoIntrinsic(f"there is no vector conversion of {source.dtype} to f32")
+        if node.dtype is I32 and isinstance(source, IndexValue) and (axis := source.index.var) is not None:
+            return self._iota(axis)
+        name = "int642float" if node.dtype is F32 else "int642int"
+        if isinstance(source, Apply) and source.op == "shr" and node is as_stored(source.args[0]).high:
+            name, source = "high_words", source.args[0]
+        axes, tile = self.frame.of(source), _bits(self._stored(source), I64)
+        self._emit(name, result := self._new(node.dtype, axes), [tile], [self.frame.count(axes)])
+        return result
 
 
 def _zero(like: Expr) -> Expr:
@@ -529,21 +503,6 @@ def _zero(like: Expr) -> Expr:
 
 def _mask(bits: int) -> Expr:
     return ex.const((1 << bits) - 1, I32)
-
-
-def _clamped(e: Expr, low: float, high: float) -> Expr:
-    return ex.op("min", ex.op("max", e, ex.const(low, I64)), ex.const(high, I64))
-
-
-def _is_small(e: Expr) -> bool:
-    return isinstance(e, Const) and abs(e.value) < 1 << 24
-
-
-def _as_i32(e: Expr) -> Expr | None:
-    """An i64 that is known to fit."""
-    if isinstance(e, Apply) and e.op == "cast" and e.args[0].dtype in (I32, I16, I8, U8):
-        return ex.cast(e.args[0], I32)
-    return ex.cast(e, I32) if isinstance(e, Const) and I32.lowest <= e.value <= I32.highest else None
 
 
 def _on_scalars(name: str, a: Expr, b: Expr) -> Expr:

@@ -5,6 +5,7 @@ The legalizer decides what is held where and in what order. The target's `Select
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -14,7 +15,7 @@ from texpr.codegen.accesses import step_of
 from texpr.codegen.buffers import Buffer, Space, buffer, buffer_of, shifted
 from texpr.codegen.long_sums import SHORT_RUN
 from texpr.codegen.reduce import first_best
-from texpr.codegen.tile import Contract, Copy, For, If, Intrinsic, Map, Statement, Sweep
+from texpr.codegen.tile import Contract, Copy, For, If, Intrinsic, Let, Map, Statement, Sweep
 from texpr.codegen.tile_text import brief
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -23,34 +24,12 @@ from texpr.ir.expr import Const, Expr, Load, Reduce
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS
 from texpr.schedule.builder import TileBuilder, place_in_row
-from texpr.schedule.strategies.whole_tiles import pieces
+from texpr.schedule.strategies.whole_tiles import pieces, repeats
+from texpr.schedule.strategies.whole_tiles.frames import Frame
 
 _T = TypeVar("_T")
 _USUAL_SLAB = 32  # terms; a sum of up to SHORT_RUN slabs of this size needs no carry
 _FEW_TERMS = 64  # held whole, even for a tile's worth of columns
-
-
-@dataclass(frozen=True)
-class Frame:
-    """How values over some of `axes` lie in local memory: densely, and in this order."""
-
-    axes: tuple[Var, ...]
-    pitch: Index | None = None  # the room for the last axis, if that is more than its extent
-
-    def of(self, *values: Expr) -> tuple[Var, ...]:
-        return tuple(axis for axis in self.axes if any(axis in value.free for value in values))
-
-    def room(self, axis: Var) -> Index:
-        return self.pitch if self.pitch is not None and axis is self.axes[-1] else axis.size
-
-    def count(self, axes: Sequence[Var]) -> Index:
-        return ix.product(map(self.room, axes))
-
-    def offset(self, axes: Sequence[Var]) -> Index:
-        return ix.total(axis * self.count(axes[position + 1 :]) for position, axis in enumerate(axes))
-
-    def corner(self, access: Load) -> Load:
-        return buffer_of(access).at(ex.substitute_index(access.subscripts[0], dict.fromkeys(self.axes, 0)))
 
 
 class Selector(abc.ABC):
@@ -113,10 +92,15 @@ class Legalizer:
         self.known: dict[tuple[object, ...], _Known] = {}
         self.axes: dict[Index, list[Var]] = {}
         self.nonempty: list[Index] = []
+        self.multiples: dict[Var, Index] = {}  # the named indices that have a constant factor, with their values
         self.name, self.note = "", ""  # of the formula at hand
 
     def is_positive(self, size: Index) -> bool:
         return size in self.nonempty or ix.nonneg(size - 1, tuple(self.builder.facts))
+
+    def expanded(self, x: Index) -> Index:
+        """Returns an index in a form that shows which constants divide it."""
+        return ex.substitute_index(x, self.multiples)
 
     def temporary(self, dtype: DType, frame: Frame, axes: Sequence[Var], name: str = "temp") -> Load:
         return self.buffer(name, dtype, frame.count(axes)).at(frame.offset(axes))
@@ -186,7 +170,14 @@ class Legalizer:
             elif isinstance(step, Map):
                 self._map(step)
             else:
+                if isinstance(step, Let):
+                    self._learn(step)
                 self.builder.body.append(step)
+
+    def _learn(self, let: Let) -> None:
+        value = self.expanded(let.value)
+        if not value.data and math.gcd(*(factor for _, factor in value.terms)) > 1:
+            self.multiples[let.var] = value
 
     def _padded_copy(self, op: Copy) -> None:
         if op.value is not op.out:
@@ -340,7 +331,7 @@ class Legalizer:
         return None
 
     def _prepared(self, value: Expr, frame: Frame) -> Expr:
-        """The formula, with reads of local tiles in place of its reductions and branches."""
+        """The formula, with reads of local tiles in place of its reductions, its branches and what repeats."""
         rewriter = ex.Rewriter()
         for node in ex.walk(value, scopes=False):
             if isinstance(node, Reduce):
@@ -350,7 +341,7 @@ class Legalizer:
                 if all(var.is_dim for var in condition.free):
                     condition = ex.Rewriter(facts=tuple(self.builder.facts)).expr(condition)
                 rewriter.done[node] = self._choose(ex.op("branch", condition, *node.scoped()), frame)
-        return rewriter.expr(value) if rewriter.done else value
+        return repeats.with_repeats(self, rewriter.expr(value) if rewriter.done else value, frame)
 
     def _pieced(self, value: Expr, frame: Frame) -> Map:
         axes = frame.of(value)
@@ -384,7 +375,8 @@ class Legalizer:
         across = bool(axes) and _runs_across(total, axes[-1])
         if not self._holds(total.axes, axes):
             with self.legalizing():
-                depth, k = self._depth(total.axes[-1], axes), total.axes[-1]
+                k = total.axes[-1]
+                depth = self._depth(k, axes, repeats.packing(total.body, k))
                 many = len(total.axes) > 1 or ((across or not axes) and not ix.nonneg(SHORT_RUN * _USUAL_SLAB - k.size))
                 return pieces.stream_reduction(builder, self.name, axes, total, depth, many)
         terms = self._shared(total.axes, total.free)
@@ -416,10 +408,13 @@ class Legalizer:
     def _most_terms(self) -> int:
         return self.builder.machine.strategy.grain // 2 if self.builder.nest.contractions else self.builder.depth
 
-    def _depth(self, k: Var, axes: Sequence[Var]) -> Index:
+    def _depth(self, k: Var, axes: Sequence[Var], multiple: int = 1) -> Index:
         depth = ix.index(self._most_terms()) // ix.maximum(self._width(axes), 1, tuple(self.builder.facts))
         most = k.size if k.size.is_size else next((n for n in (256, 1024, 8192) if ix.nonneg(n - k.size)), depth)
-        return self.builder.size("depth", ix.maximum(ix.minimum(depth, most), 1))
+        return (
+            self.builder.size("depth", ix.maximum(ix.minimum(depth // multiple, ix.ceildiv(most, multiple)), 1))
+            * multiple
+        )
 
     def _scan(self, op: Sweep) -> None:
         assert op.combine is not None

@@ -11,6 +11,9 @@ from texpr.ir.expr import Expr, Load
 from texpr.ir.index import Index, Var
 from texpr.schedule.matmul import MatmulTiler
 
+# The unit gives the product of two tiles of bytes in f32, which holds any sum of this many terms exactly.
+EXACT_BYTE_TERMS = 2**24 // 128**2
+
 
 class WholeTileMatmul(MatmulTiler):
     """The unit takes dense tiles, so rows are only as far apart as their terms need, in whole units.
@@ -21,6 +24,7 @@ class WholeTileMatmul(MatmulTiler):
     def prepare(self) -> None:
         unit, room = self.unit, self.builder.machine.memory(Space.WEIGHTS).capacity or 0
         most = max(room // (self.block.columns * unit.operands.size * unit.shape.depth), 1) * unit.shape.depth
+        most = min(most, EXACT_BYTE_TERMS) if unit.operands.is_int else most
         self.block = replace(self.block, depth=min(self.block.depth, most))
 
     def operands(self, a: Expr, b: Expr, i: Var, j: Var, k: Var) -> tuple[Load, Load]:

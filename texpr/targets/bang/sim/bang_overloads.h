@@ -30,6 +30,7 @@
 // (dst, a, b, n), with the operation and whether dst may be b. It may always be a.
 #define BANGSIM_BINARY(X)                                                                                     \
   BANGSIM_BASIC(X, __bang_, , Same) X(372, unsigned char, __bang_sub, Sub, Same)                           \
+  BANGSIM_SIGNED(X, 372, __bang_mulh, MulHigh, Same) BANGSIM_UNSIGNED(X, 372, __bang_mulh, MulHigh, Same)     \
   BANGSIM_DIVISIBLE(X, __bang_div, Div, Same)                                                                 \
   BANGSIM_ALL(X, 372, __bang_maxequal, Max, Apart) BANGSIM_ALL(X, 372, __bang_minequal, Min, Apart)           \
   BANGSIM_FLOATS(X, 592, __bang_maximum, MaxNumber, Same) BANGSIM_FLOATS(X, 592, __bang_minimum, MinNumber, Same) \

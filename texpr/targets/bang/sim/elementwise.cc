@@ -36,12 +36,14 @@ template <> int64_t quotient(int64_t a, int64_t b) {
   }                                                    \
   break
 
-// `right` is ignored by an operation that takes one operand.
-template <class Lane> void compute(Op op, Lane* __restrict left, const Lane* __restrict right, size_t n) {
+// `right` is ignored by an operation that takes one operand. An element has `bits` bits.
+template <class Lane>
+void compute(Op op, Lane* __restrict left, const Lane* __restrict right, size_t n, int bits = 32) {
   switch (op) {
     case Op::Add: EACH(a + b);
     case Op::Sub: EACH(a - b);
     case Op::Mul: EACH(a * b);
+    case Op::MulHigh: EACH(uint64_t(a) * uint64_t(b) >> bits);
     case Op::Max: EACH(beats_max(a, b) ? b : a);
     case Op::Min: EACH(beats_min(a, b) ? b : a);
     case Op::Pow: EACH(__builtin_powf(a, b));
@@ -96,7 +98,7 @@ template <class Lane> void apply_as(const Call& call, Type type, Op op, const vo
   Lane *left = lanes<Lane>[0], *right = lanes<Lane>[1];
   load(left, call.src, type, call.n);
   if (second) load_cycled(right, second, type, period, call.n);
-  compute(op, left, right, call.n);
+  compute(op, left, right, call.n, 8 * size_of(type));
   store(call.dst, type, left, call.n);
 }
 

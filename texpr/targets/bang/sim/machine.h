@@ -134,7 +134,7 @@ void store(void* dst, Type type, const int64_t* lanes, size_t n);
 template <class Lane> inline Lane lanes[3][kMaxOnChip];  // Working space.
 
 enum class Op {
-  Add, Sub, Mul, Div, Pow, Atan2, Max, Min, MaxNumber, MinNumber, MaxNan, MinNan, Eq, Ne, Lt, Le, Gt, Ge,
+  Add, Sub, Mul, MulHigh, Div, Pow, Atan2, Max, Min, MaxNumber, MinNumber, MaxNan, MinNan, Eq, Ne, Lt, Le, Gt, Ge,
   And, Or, Xor,
   Abs, Neg, Relu, Square, Not, Floor, Round, Nearest, Recip, Sqrt, Rsqrt, Pow2, Log2, Sin, Cos,
   BitAnd, BitOr, BitXor, BitNot, Left, Right,  // These work on the bits of any type.
