@@ -51,7 +51,7 @@ from texpr.dsl.functions import (
     trunc,
     where,
 )
-from texpr.dsl.tensor import Tensor, constant
+from texpr.dsl.tensor import Tensor, bitcast, constant
 from texpr.errors import TexprError
 from texpr.operator import Op, op
 from texpr.runtime.module import Module
@@ -71,6 +71,7 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "bitcast",
     "cast",
     "cbrt",
     "ceil",

@@ -13,6 +13,7 @@ from texpr.graph.reciprocals import multiply_by_reciprocals
 from texpr.graph.shard import shard
 from texpr.graph.state_views import dissolve_state_views
 from texpr.graph.storage import Graph, assign_storage
+from texpr.graph.storage_types import lower_storage_types
 from texpr.graph.winograd import use_winograd
 from texpr.ir.dtypes import I32
 from texpr.ir.magnitudes import magnitude
@@ -43,6 +44,7 @@ def optimise(program: Program, machine: Machine) -> Graph:
         program = use_winograd(program)
     program = multiply_by_reciprocals(program)
     program = store_operands_narrow(program, machine.operand_types)
+    program = lower_storage_types(program)
     return assign_storage(program, fused)
 
 

@@ -79,7 +79,9 @@ class Floats:
             values = np.asarray(end + sign * max(abs(end) / 8, 1) * np.exp(values / 2))
         if width and values.size > 1 and low <= 0 <= high and not self.is_position:
             rows = (shape[0], *[1] * (values.ndim - 1))
-            values *= 10 ** -rng.uniform(0, width * (_F16_DECADES if dtype is F16 else _DECADES), rows)
+            values *= 10 ** -rng.uniform(
+                0, width * (_F16_DECADES if dtype is F16 or dtype.is_emulated else _DECADES), rows
+            )
         if self.marks and values.size > 2:
             marks = np.array(self.marks)
             near = marks[:, None] * rng.uniform(0.25, 1.75, (len(marks), 12))
@@ -136,7 +138,7 @@ def _integers(uses: Uses, dtype: DType, may_be_offsets: bool, longest: int) -> l
     # A huge float is so coarse that a sine or a softmax of it is noise.
     is_number = Use.CONVERTED in uses and Use.BITS not in uses and dtype.bits > 8
     words = Words(_MODERATE.bit_length() if is_number else dtype.bits)
-    smaller = [*(Integers(1, high) for high in (_MODERATE, 16, 4, 2)), Integers(0, 1)]
+    smaller = [*(Integers(1, high) for high in (_MODERATE, 16, 4, 2) if high <= dtype.highest), Integers(0, 1)]
     return [replace(words, marks=_integer_marks(uses, dtype)), words, *smaller]
 
 

@@ -90,6 +90,10 @@ def _carried(node: Apply, bounds: Sequence[Bound]) -> Bound:
         return ex.op("select", ex.op("eq", bounds[0], _ZERO), chosen, either)
     if name in COMPARISONS and args[0].dtype.is_float and args[0] is not args[1]:
         return ex.op("select", ex.op("lt", _size(ex.op("sub", *map(_wide, args))), summed), _INFINITY, _ZERO)
+    if name == "cast" and node.dtype.is_float and node.dtype.is_emulated:
+        # Its steps are so coarse that only a value near the middle of one may round either way.
+        ends = (ex.cast(ex.op(way, _wide(args[0]), summed), node.dtype) for way in ("add", "sub"))
+        return ex.fold("max", [_size(ex.op("sub", _wide(end), _wide(node))) for end in ends])
     if name == "cast" and args[0].dtype.is_float and node.dtype is not BOOL:
         return summed if node.dtype.is_float else _moved("trunc", args, bounds)
     if not args[0].dtype.is_float or not node.dtype.is_float or name == "bitcast":
@@ -104,7 +108,7 @@ def _carried(node: Apply, bounds: Sequence[Bound]) -> Bound:
 def _of_operation(node: Apply, bounds: Sequence[Bound]) -> Bound:
     source = node.args[0].dtype
     is_widening = node.op == "cast" and source.size < node.dtype.size
-    if not node.dtype.is_float or node.op in _EXACT or is_widening:
+    if not node.dtype.is_float or node.op in _EXACT or is_widening or node.dtype.is_emulated:
         return _carried(node, bounds)
     size = _size(node)
     if node.op in MATH or node.op == "pow":

@@ -58,7 +58,9 @@ class Oracle:
         self._bounded, self._bounds = with_error_bounds(self.program) if self.has_bounds else (self.program, {})
 
     def outputs(self, dims: Dims, inputs: Arrays, program: Program | None = None) -> dict[str, Array]:
-        return reference.run(program or self.program, [inputs[stage.name] for stage in self.program.inputs], dims)
+        # A program whose storage types have been lowered takes the same arrays as bytes.
+        arrays = [inputs[stage.name].view(stage.dtype.numpy) for stage in self.program.inputs]
+        return reference.run(program or self.program, arrays, dims)
 
     def judged(self, dims: Dims, inputs: Arrays) -> tuple[dict[str, Array], dict[str, Array], bool]:
         """The outputs, the error that each element is allowed, and whether rounding surely stays within that."""

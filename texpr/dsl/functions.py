@@ -25,7 +25,7 @@ def _primitive(name: str, arity: int = 1, op: str | None = None) -> Callable[...
 
 
 def _sign(x: Scalar) -> Scalar:
-    return apply("select", x > 0, 1, apply("select", x < 0, -1 if x.dtype.kind in "fi" else 0, x))
+    return apply("select", x > 0, 1, apply("select", x < 0, -1 if x.dtype.computed.kind in "fi" else 0, x))
 
 
 exp, exp2, expm1, sqrt, rsqrt, cbrt = map(_primitive, ("exp", "exp2", "expm1", "sqrt", "rsqrt", "cbrt"))

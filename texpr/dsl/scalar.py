@@ -1,6 +1,7 @@
 """Scalars in formulas: Python's operators, and the rules that give each result its type."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,7 +11,7 @@ from texpr.dsl import dims, trace
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir import primitives
-from texpr.ir.dtypes import BF16, BOOL, F32, F64, I8, I32, I64, U64, DType, dtype_of, promote
+from texpr.ir.dtypes import ALL, BOOL, F32, F64, I8, I32, I64, U64, DType, dtype_of, promote
 from texpr.ir.expr import Apply, Const, Expr, IndexValue, Load, Reduce
 from texpr.ir.index import Atom, Index
 from texpr.ir.masked import refuse_masked
@@ -22,6 +23,7 @@ _INT_ONLY = {"and", "or", "xor", "not", "shl", "shr"}
 _ROUNDING = {"floor", "ceil", "round", "trunc"}
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "and": "and", "or": "or", "xor": "xor"}
 _TELL_NEIGHBOURS_APART = {*primitives.COMPARISONS, "floordiv", "mod", "fmod", "min", "max", "select", "branch"}
+_OF_ML_DTYPES = {dtype.long_name: dtype for dtype in ALL if not dtype.is_numpys_own}
 _MIRRORED = {"gt": "lt", "ge": "le"}
 
 
@@ -142,8 +144,10 @@ def scalar(value: Any) -> Scalar:
             raise InvalidValue(f"the number {value} does not fit in 64 bits")
         dtype = I64 if int(value) <= I64.highest else U64
         return Scalar(ex.const(value, dtype), dtype, weak=True)
-    if isinstance(value, float | np.floating) or type(value).__name__ == BF16.long_name:
+    if isinstance(value, float | np.floating):
         return Scalar(ex.const(value, F64), F32, weak=True)
+    if own := _OF_ML_DTYPES.get(type(value).__name__):
+        return scalar(float(value) if own.is_float else int(value))
     if dims.is_sympy(value):
         return scalar(dims.from_sympy(value, apply))
     if isinstance(value, Value) and getattr(value, "ndim", None) == 0:
@@ -183,7 +187,7 @@ def apply(name: str, *values: Any) -> Scalar:
     operands = [scalar(value) for value in values]
     condition = [operands.pop(0).astype(BOOL).expr] if name in ("select", "branch") else []
     dtype, weak = common_type(operands), all(operand.weak for operand in operands)
-    if dtype.computed is not dtype and name in _TELL_NEIGHBOURS_APART:
+    if dtype.is_float and dtype.computed is not dtype and name in _TELL_NEIGHBOURS_APART:
         operands = _on_the_grid(name, operands, dtype)
     if name in primitives.COMPARISONS:
         # An index or a large number must not wrap to fit a narrow operand.
@@ -196,7 +200,7 @@ def apply(name: str, *values: Any) -> Scalar:
             f"bitwise {name} needs integers or bools, not {' and '.join(str(o.dtype) for o in operands)}; "
             "a power is **, and comparisons need brackets: (a < b) & (c < d)"
         )
-    if not dtype.is_float and (name in _ROUNDING or (name == "abs" and dtype.kind != "i")):
+    if not dtype.is_float and (name in _ROUNDING or (name == "abs" and dtype.computed.kind != "i")):
         return operands[0]
     if name in _FLOAT_ONLY and not dtype.is_float:
         dtype = F32
@@ -223,7 +227,7 @@ def _on_the_grid(name: str, operands: list[Scalar], dtype: DType) -> list[Scalar
     if isinstance(number.expr, Const):
         nearest = ex.const(float(number.expr.value), dtype)
         is_near = abs(nearest.value - number.expr.value) <= abs(number.expr.value) / 128
-        if nearest.value == number.expr.value or not (is_near or is_exact):
+        if nearest.value == number.expr.value or math.isnan(nearest.value) or not (is_near or is_exact):
             return operands
         rounded = Scalar(nearest)
         other = other.astype(dtype) if compares and not is_exact else other
@@ -261,10 +265,15 @@ def _fits(operand: Scalar, dtype: DType) -> bool:
 
 
 def widened(term: Scalar) -> Scalar:
-    """A term of a sum. Narrow integers are multiplied and added in i32, and bools are counted."""
+    """A term of a sum. Narrow integers are multiplied and added in i32, and bools are counted.
+
+    A sum of 8-bit floats is an f32, since it would seldom fit their range.
+    """
     term = term.settled()
     if term.dtype is BOOL:
         return term.astype(I64)
+    if term.dtype.is_emulated and term.dtype.is_float:
+        return Scalar(term.expr)
     if not term.dtype.is_int or term.dtype.size >= 4:
         return term
     # An index took the narrow type only by meeting it.

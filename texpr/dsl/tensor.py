@@ -9,6 +9,7 @@ import numpy as np
 from texpr.dsl import shapes, trace
 from texpr.dsl.bounds import checked
 from texpr.dsl.dims import is_sympy
+from texpr.dsl.nibbles import packed_constant
 from texpr.dsl.scalar import Scalar, Value, apply, common_type, scalar, size, widened
 from texpr.dsl.shapes import Point, Shape
 from texpr.dsl.spelling import shape_of
@@ -16,10 +17,13 @@ from texpr.errors import InvalidType, InvalidValue, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import limits, program
-from texpr.ir.dtypes import BOOL, DType, dtype_of, promote
+from texpr.ir.dtypes import BOOL, Array, DType, dtype_of, promote
 from texpr.ir.expr import Apply, Expr, Reduce, Stage
+from texpr.ir.foreign import from_dlpack
 from texpr.ir.index import Index, Var
 from texpr.ir.masked import refuse_masked
+
+_FEWEST_PACKED = 64  # fewer 4-bit integers are not worth unpacking
 
 
 class Tensor(Value):
@@ -176,11 +180,19 @@ def constant(array: Any) -> Tensor:
         raise InvalidType(f"tx.constant takes an array, not the symbolic {array!r}")
     refuse_masked(array, "the constant")
     if not isinstance(array, np.ndarray | np.generic):
-        array = np.from_dlpack(array) if hasattr(array, "__dlpack__") else np.array(array)
+        array = from_dlpack(array) if hasattr(array, "__dlpack__") else np.array(array)
         array = array.astype(np.float32) if array.dtype == np.float64 and array.base is None else array
     # A copy, so that later changes to the caller's array cannot reach some kernels and miss others.
     values = np.array(array, dtype_of(array.dtype).numpy, order="C")
-    return Tensor(program.constant(trace.stage_name("constant"), values))
+    return held(values)
+
+
+def held(values: Array, source: tuple[str, str] | None = None) -> Tensor:
+    """Returns a constant that keeps the array itself, or for 4-bit integers, a copy with two in each byte."""
+    name, dtype = trace.stage_name("constant"), dtype_of(values.dtype)
+    if dtype.bits >= 8 or values.size < _FEWEST_PACKED:
+        return Tensor(program.constant(name, values, source))
+    return Tensor(packed_constant(name, values))
 
 
 def tensor(value: Any) -> Tensor:
@@ -303,12 +315,13 @@ def elementwise(name: str, function: Callable[..., Scalar], operands: Sequence[A
 
 
 def bitcast(x: Any, dtype: Any) -> Any:
-    """The bits of `x` as another type of four or eight bytes."""
+    """The bits of `x` as another type of the same width."""
+    dtype = dtype_of(dtype)
 
     def element(value: Scalar) -> Scalar:
-        if value.dtype.size != dtype_of(dtype).size or value.dtype.size < 4:
-            raise InvalidType(f"cannot take the bits of {value.dtype} as {dtype}")
-        return Scalar(ex.bitcast(value.settled().expr, dtype_of(dtype)))
+        if value.dtype.bits != dtype.bits or BOOL in (value.dtype, dtype):
+            raise InvalidType(f"cannot take the bits of {value.dtype} as {dtype}: they must be numbers of one width")
+        return Scalar(ex.bitcast(ex.cast(value.settled().expr, value.dtype), dtype))
 
     return elementwise("bitcast", element, [x])
 
@@ -333,7 +346,7 @@ def reduced(combine: str, axes: Sequence[Var], term: Scalar) -> Scalar:
         return Scalar(ex.reduce(combine, axes, (term.astype("u8") if term.dtype is BOOL else term).expr))
     if term.dtype is BOOL:
         return reduced(combine, axes, term.astype("u8")).astype(BOOL)
-    narrow = term.dtype if term.dtype is not term.expr.dtype else None
+    narrow = term.dtype if term.dtype is not term.expr.dtype and not term.dtype.is_emulated else None
     return Scalar(ex.reduce(combine, axes, term.expr, narrow), term.dtype)
 
 

@@ -11,7 +11,7 @@ from texpr.graph.normalize import always_in_range
 from texpr.ir import contraction
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import I8, I32, U8, DType
+from texpr.ir.dtypes import I4, I8, I32, U4, U8, DType
 from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Facts, Var
 from texpr.ir.program import Compute, Constant, Program, StageRewriter, transform
@@ -47,6 +47,8 @@ def _byte(e: Expr) -> Expr | None:
     for _ in range(_DEEPEST):
         if e.dtype in (I8, U8):
             return e
+        if e.dtype in (I4, U4):
+            return ex.cast(e, I8)
         if isinstance(e, Const):
             fits = (dtype for dtype in (U8, I8) if e.value in range(int(dtype.lowest), int(dtype.highest) + 1))
             return next((ex.const(e.value, dtype) for dtype in fits), None)
@@ -70,6 +72,8 @@ def _widens(e: Expr) -> bool:
 def _quantised(e: Expr, summed: frozenset[Var], depth: int = 0) -> _Quantised | None:
     if e.dtype in (I8, U8):
         return _Quantised(e)
+    if e.dtype in (I4, U4):
+        return _Quantised(ex.cast(e, I8))
     if depth > _DEEPEST or not isinstance(e, Load | Apply):
         return None
     inner = functools.partial(_quantised, summed=summed, depth=depth + 1)
@@ -146,7 +150,7 @@ class _Folder(StageRewriter):
 
 def fold_quantisation(program: Program, types: tuple[DType, DType] | None) -> Program:
     """`types` are those that the machine multiplies fastest, if it cares."""
-    if not any(stage.dtype in (I8, U8) for stage in program.stages):
+    if not any(stage.dtype in (I8, U8, I4, U4) for stage in program.stages):
         return program
     facts = program.facts
 

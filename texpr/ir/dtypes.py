@@ -16,23 +16,25 @@ Array = npt.NDArray[Any]
 class DType:
     name: str
     kind: str  # "f", "i", "u" or "b"
-    size: int  # in bytes
+    bits: int
+    long_name: str  # as NumPy and torch spell it
+    is_emulated: bool = False  # whether machines know it only as a byte
+
+    @forks.cached_property
+    def size(self) -> int:
+        """The bytes of an element in an array. A 4-bit integer lies in the low half of one."""
+        return (self.bits + 7) // 8
 
     @property
-    def long_name(self) -> str:
-        prefix = {"f": "bfloat" if self is BF16 else "float", "i": "int", "u": "uint"}.get(self.kind)
-        return f"{prefix}{self.bits}" if prefix else "bool"
+    def is_numpys_own(self) -> bool:
+        return self is not BF16 and not self.is_emulated
 
     @forks.cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is BF16:
+        if not self.is_numpys_own:
             # It teaches NumPy the name. That takes up to a second, so only programs that need it wait.
             import ml_dtypes  # noqa: F401
         return np.dtype(self.long_name)
-
-    @property
-    def bits(self) -> int:
-        return 8 * self.size
 
     @property
     def is_float(self) -> bool:
@@ -44,8 +46,8 @@ class DType:
 
     @property
     def computed(self) -> "DType":
-        """The type that arithmetic on this one runs in: narrow floats are only storage."""
-        return F32 if self.is_float and self.size == 2 else self
+        """The type that arithmetic on this one runs in: narrow floats and 4-bit integers are only storage."""
+        return F32 if self.is_float and self.bits < 32 else I32 if self.bits < 8 else self
 
     @property
     def lowest(self) -> int | float:
@@ -75,12 +77,13 @@ class DType:
         return dtype_of, (self.name,)
 
 
-F64, F32, F16 = (DType(f"f{bits}", "f", bits // 8) for bits in (64, 32, 16))
-BF16 = DType("bf16", "f", 2)
-I64, I32, I16, I8 = (DType(f"i{bits}", "i", bits // 8) for bits in (64, 32, 16, 8))
-U64, U32, U16, U8 = (DType(f"u{bits}", "u", bits // 8) for bits in (64, 32, 16, 8))
-BOOL = DType("bool", "b", 1)
-ALL = (F64, F32, F16, BF16, I64, I32, I16, I8, U64, U32, U16, U8, BOOL)
+F64, F32, F16 = (DType(f"f{bits}", "f", bits, f"float{bits}") for bits in (64, 32, 16))
+BF16 = DType("bf16", "f", 16, "bfloat16")
+F8E4M3, F8E5M2 = DType("f8e4m3", "f", 8, "float8_e4m3fn", True), DType("f8e5m2", "f", 8, "float8_e5m2", True)
+I64, I32, I16, I8, I4 = (DType(f"i{bits}", "i", bits, f"int{bits}", bits < 8) for bits in (64, 32, 16, 8, 4))
+U64, U32, U16, U8, U4 = (DType(f"u{bits}", "u", bits, f"uint{bits}", bits < 8) for bits in (64, 32, 16, 8, 4))
+BOOL = DType("bool", "b", 8, "bool")
+ALL = (F64, F32, F16, BF16, F8E4M3, F8E5M2, I64, I32, I16, I8, I4, U64, U32, U16, U8, U4, BOOL)
 
 _BY_NAME = {name: dtype for dtype in ALL for name in (dtype.name, dtype.long_name)}
 
@@ -102,9 +105,14 @@ def promote(a: DType, b: DType) -> DType:
     if a is b:
         return a
     if a.is_float and b.is_float:
-        return F64 if F64 in (a, b) else F32
+        return F32 if a.bits == b.bits else a if a.bits > b.bits else b
     if a.is_float or b.is_float:
         return a if a.is_float else b
+    if a.is_emulated or b.is_emulated:
+        small, other = (a, b) if a.is_emulated else (b, a)
+        if other is BOOL:
+            return small
+        return other if small is U4 and other is not I4 else promote(I8, I8 if other.is_emulated else other)
     result = dtype_of(np.promote_types(a.numpy, b.numpy))
     if result.is_float:
         raise InvalidType(f"no integer type holds both {a} and {b}; convert one with tx.cast")

@@ -204,19 +204,20 @@ def cast(e: Expr, dtype: DType) -> Expr:
     if e.dtype is dtype:
         return e
     if isinstance(e, Apply) and e.op == "cast" and _keeps_value(e.args[0].dtype, e.dtype):
-        if e.args[0].dtype.computed is e.args[0].dtype or e.args[0].dtype is dtype:
+        if not e.args[0].dtype.is_float or e.args[0].dtype.computed is e.args[0].dtype or e.args[0].dtype is dtype:
             return cast(e.args[0], dtype)
     if isinstance(e, Apply) and e.op == "select" and all(isinstance(arm, Const) for arm in e.args[1:]):
         if dtype.computed is dtype:
             return op("select", e.args[0], *(cast(arm, dtype) for arm in e.args[1:]))
-    # Narrow floats convert only to and from f32.
-    if F32 not in (e.dtype, dtype) and F32 in (e.dtype.computed, dtype.computed):
+    # Narrow floats convert only to and from f32, except that an f64 is rounded to 8 bits in one step.
+    is_direct = F32 in (e.dtype, dtype) or (e.dtype is F64 and dtype.is_emulated)
+    if not is_direct and F32 in (e.dtype.computed, dtype.computed):
         return cast(cast(e, F32), dtype)
     return _make("cast", (e,), dtype)
 
 
 def bitcast(e: Expr, dtype: DType) -> Expr:
-    assert e.dtype.size == dtype.size
+    assert e.dtype.bits == dtype.bits
     return e if e.dtype is dtype else _make("bitcast", (e,), dtype)
 
 

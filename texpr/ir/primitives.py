@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from texpr.ir.dtypes import F64, Array, DType
+from texpr.ir.dtypes import F64, Array, DType, dtype_of
 
 
 def _power(base: Array, exponent: Array) -> Any:
@@ -82,7 +82,10 @@ def identity(combine: str, dtype: DType) -> int | float:
 
 
 def _convert(x: Array, dtype: DType) -> Array:
-    if x.dtype.kind != "f" or not dtype.is_int:
+    source = dtype_of(x.dtype)
+    if source.is_emulated:  # ml_dtypes cannot convert between every two of its types
+        x = x.astype(source.computed.numpy)
+    if not source.is_float or not dtype.is_int:
         return x.astype(dtype.numpy)
     # NumPy leaves these cases to the processor. Here they saturate, and NaN gives 0.
     wide = np.nan_to_num(x.astype(np.float64), nan=0.0)

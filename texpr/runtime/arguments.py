@@ -12,7 +12,7 @@ import numpy as np
 from texpr.errors import InvalidType, InvalidValue, OutOfMemory
 from texpr.ir import index as ix
 from texpr.ir import limits, reference
-from texpr.ir.dtypes import BF16, Array, DType, dtype_of
+from texpr.ir.dtypes import ALL, Array, DType, dtype_of
 from texpr.ir.index import Var
 from texpr.ir.magnitudes import TOO_LARGE, magnitude
 from texpr.ir.masked import refuse_masked
@@ -25,6 +25,7 @@ from texpr.runtime.buffers import address, addresses
 Shape = tuple[int, ...]
 # All that decides whether kernels can take an array as it lies. Other things raise AttributeError at once.
 form_of = operator.attrgetter("flags.num", "__class__", "dtype", "shape")
+_KINDS = {dtype.long_name: dtype.kind for dtype in ALL}  # NumPy does not know those of ml_dtypes
 _CUDA, _CUDA_MANAGED = 2, 13  # DLPack's kinds of device
 
 
@@ -131,7 +132,7 @@ def element_type(array: DeviceArray | Array, name: str) -> DType:
 
 
 def wrong_dtype(given: np.dtype[Any], name: str, dtype: DType, op: str) -> InvalidType:
-    short = f" ({dtype_of(given)})" if given.kind in "fiu" and given.itemsize <= 8 else ""
+    short = f" ({dtype_of(given)})" if _KINDS.get(given.name, "b") != "b" else ""
     return InvalidType(f"{op}: {name} must be {dtype} ({dtype.long_name}), but is {given.name}{short}")
 
 
@@ -148,8 +149,10 @@ def checked(value: Any, name: str, dtype: DType, op: str) -> Array:
         if type(value) is float and dtype.is_float:  # much quicker
             return np.array(value, dtype.numpy)
         natural = np.array(value)
-        kind = "f" if natural.dtype.name == BF16.long_name else natural.dtype.kind
+        kind = _KINDS.get(natural.dtype.name, natural.dtype.kind)
         if kind in {"f": "biuf", "b": "b"}.get(dtype.kind, "biu") or (not natural.size and kind == "f"):
+            if dtype.bits < 8 and not np.array_equal(natural.astype(dtype.numpy).astype(np.int8), natural):
+                raise OverflowError(f"it has a number outside {dtype.lowest} to {dtype.highest}")
             return np.array(natural.tolist(), dtype.numpy)
     except (OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidValue(f"{op}: {name} is not a valid {dtype} array: {error}") from None

@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from texpr.ir.dtypes import BF16, Array
+from texpr.ir.dtypes import I4, U4, Array
+from texpr.ir.foreign import NARROW_FLOATS, from_dlpack, narrow_float
 
 
 def is_tensor(value: Any) -> bool:
@@ -15,17 +14,17 @@ def is_tensor(value: Any) -> bool:
 
 
 def as_array(tensor: Any) -> Array:
-    torch, tensor = sys.modules["torch"], tensor.detach().resolve_conj().resolve_neg()
-    is_bfloat = tensor.dtype is torch.bfloat16  # which torch cannot give to NumPy, nor take from it
-    array: Array = tensor.view(torch.int16).numpy().view(BF16.numpy) if is_bfloat else tensor.numpy()
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    array: Array = from_dlpack(tensor) if tensor.dtype.is_floating_point and narrow_float(tensor) else tensor.numpy()
     return array
 
 
 def as_tensor(array: Array) -> Any:
-    torch = sys.modules["torch"]
-    if array.dtype.type.__name__ == BF16.long_name:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    """Returns a tensor over the same memory. torch cannot compute with 4-bit integers, so those stay an array."""
+    torch, name = sys.modules["torch"], array.dtype.type.__name__
+    if name in NARROW_FLOATS:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+    return array if name in (I4.long_name, U4.long_name) else torch.from_numpy(array)
 
 
 def note_change(tensor: Any) -> None:

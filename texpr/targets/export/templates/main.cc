@@ -18,7 +18,7 @@ namespace {
 
 using Bytes = std::vector<unsigned char>;
 
-enum class Kind { exact, f64, f32, f16, bf16 };
+enum class Kind { exact, f64, f32, f16, bf16, f8e4m3, f8e5m2 };
 
 struct Output {
   const char* name;
@@ -103,7 +103,13 @@ template <class T> T as(const void* bytes) {
 double number(Kind kind, const unsigned char* bytes) {
   if (kind == Kind::f64) return as<double>(bytes);
   if (kind == Kind::f32) return as<float>(bytes);
-  const uint32_t bits = as<uint16_t>(bytes), widened = bits << 16;
+  if (kind == Kind::f8e4m3) {
+    const int code = *bytes & 127;
+    const double size = code == 127 ? NAN : ldexp(code < 8 ? code : 8 + code % 8, std::max(code / 8, 1) - 10);
+    return *bytes >> 7 ? -size : size;
+  }
+  // An f8e5m2 is the upper half of an f16.
+  const uint32_t bits = kind == Kind::f8e5m2 ? *bytes << 8 : as<uint16_t>(bytes), widened = bits << 16;
   if (kind == Kind::bf16) return as<float>(&widened);
   const int exponent = bits >> 10 & 31, fraction = bits & 1023;
   const double size = exponent == 31 ? (fraction ? NAN : INFINITY)
