@@ -64,3 +64,20 @@ def test_cards_with_fewer_clusters_give_the_same_results(name, clusters):
     assert edits
     backend_of(fewer).simulator = Simulator(source, 372)
     np.testing.assert_array_equal(fewer(*inputs), usual(*inputs))
+
+
+def test_rows_that_data_chooses_or_skips_are_fetched_together():
+    """Their places are computed in vectors, so no row reads its position from global memory."""
+
+    def formula(x, at):
+        def element(i, j):
+            row = tx.cast(tx.floor(at[i] * 3), "i32")
+            return tx.where((row >= 0) & (row < x.shape[0]), x[row, j], 0.0) * at[i]
+
+        return tx.compute(element, (at.shape[0], x.shape[1]))
+
+    cases = [(normal(5, 3), normal(1)), (normal(0, 3), normal(9)), (normal(4, 40), normal(3000))]
+    module = assert_matches_reference(tx.op(x="f32[R, C]", at="f32[N]")(formula), "bang", *cases)
+    rows = np.floor(cases[-1][1] * 3)
+    assert module.counters.transfers < np.count_nonzero((rows >= 0) & (rows < 4)) + 200
+    assert "__memcpy(temp" not in module.source

@@ -13,9 +13,12 @@ from texpr.codegen.tile import (
     Intrinsic,
     Let,
     Map,
+    Operation,
+    Start,
     Statement,
     accessed,
     moved,
+    read,
     reads,
     statements,
     variables,
@@ -136,6 +139,33 @@ class _Buffering:
         return [step for step in steps if not (isinstance(step, Copy) and step.value is step.out)]
 
 
+def _with_gathers_started(body: Sequence[Statement]) -> list[Statement]:
+    """Lets a loop that fetches a tile row by row start all of its transfers before it waits for any."""
+    result: list[Statement] = []
+    for step in body:
+        if isinstance(step, For) and _is_gather(step):
+            step = Start([step])
+        elif isinstance(step, For | If):
+            step = replace(step, body=_with_gathers_started(step.body))
+        result.append(step)
+    return result
+
+
+def _is_gather(loop: For) -> bool:
+    """Returns whether a loop only fetches or fills one local buffer, and each iteration has a part of its own."""
+    inside, targets = list(statements([loop])), set(written(loop.body))
+    if len(targets) != 1 or not targets.isdisjoint(read(loop.body)):
+        return False
+    outs = [out for step in inside if isinstance(step, Operation) for out in step.targets]
+    counters = {step.var for step in inside if isinstance(step, For)}
+    if not all(buffer_of(out).local and counters <= out.free and not out.operands() for out in outs):
+        return False
+    copies = [step for step in inside if isinstance(step, Copy)]
+    is_pipelined = any(isinstance(step, For) and step.stages > 1 for step in inside)
+    are_fetches = all(isinstance(copy.value, Load) and not buffer_of(copy.value).local for copy in copies)
+    return bool(copies) and are_fetches and not is_pipelined
+
+
 def _in_place(step: Statement) -> tuple[Load, ...]:
     """Returns the operands that a statement's result may coincide with."""
     if isinstance(step, Intrinsic):
@@ -154,3 +184,4 @@ def arrange_buffers(builder: TileBuilder, task: Var, scratch: set[Buffer]) -> No
     builder.body = passes.coalesced(passes.with_stages(passes.hoisted(body), task))
     used = (each for step in statements(builder.body) if not isinstance(step, For | If) for each in accessed([step]))
     builder.locals = [each for each in dict.fromkeys(used) if each.local]
+    builder.body = _with_gathers_started(builder.body)

@@ -6,7 +6,7 @@ The legalizer decides what is held where and in what order. The target's `Select
 import abc
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -116,7 +116,7 @@ class Legalizer:
     def forget(self, stages: set[ex.Stage]) -> None:
         self.known = {key: known for key, known in self.known.items() if stages.isdisjoint(known.sources)}
 
-    def remembered(self, kind: str, e: Expr, frame: Frame, make: Callable[[], Expr]) -> Expr:
+    def remembered(self, kind: Hashable, e: Expr, frame: Frame, make: Callable[[], Expr]) -> Expr:
         """What `make` gives for a formula, unless an earlier operation left the same behind."""
         axes = frame.of(e)
         key = (kind, e, axes, *map(frame.room, axes))
@@ -354,10 +354,23 @@ class Legalizer:
             return self._prepared(branch, frame)
         op = self._pieced(branch, frame)
         if pieces.can_cut(op):
-            self._map(op)
+            ready = {part: self._held(part, frame) for part in pieces.known_ahead(op)}
+            self._map(replace(op, value=ex.replace(branch, ready)) if ready else op)
         else:
             self.scalar(op.axes, op.out, branch, "each element has its own condition on a read")
         return op.out
+
+    def _held(self, value: Expr, frame: Frame) -> Expr:
+        """Returns a read of a formula's values from local memory."""
+        own = Frame(frame.of(value))
+
+        def make() -> Load:
+            if own.axes:
+                return self.selector(self, own).evaluate(self._prepared(value, own))
+            self.assign(own, place := self.temporary(value.dtype, own, ()), value)
+            return place
+
+        return self.remembered("held", value, own, make)
 
     def _reduce(self, total: Reduce, frame: Frame) -> Expr:
         builder, axes = self.builder, frame.of(total)
@@ -387,7 +400,11 @@ class Legalizer:
             inner = self._frame((*axes, *ks), ex.loads(body) if len(ks) == 1 else [])
         else:
             inner = Frame((*ks, *axes))
-        return self.selector(self, inner).reduce(total.combine, ks, self._prepared(body, inner))
+
+        def make() -> Load:
+            return self.selector(self, inner).reduce(total.combine, ks, self._prepared(body, inner))
+
+        return self.remembered((total.combine, ks, inner), body, inner, make)
 
     def _width(self, axes: Sequence[Var]) -> Index:
         """The room that one row of a tile needs."""

@@ -6,6 +6,8 @@ Each function adds statements to the builder, whose maps are still formulas over
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from texpr.codegen.accesses import reads_global
+from texpr.codegen.buffers import buffer_of
 from texpr.codegen.tile import Let, Map, Sweep
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -78,6 +80,39 @@ def can_cut(op: Map) -> bool:
     """Whether its branch is taken by ranges of points, or at least by whole rows."""
     condition = _Inequalities().expr(op.value.operands()[0])
     return any(axis not in condition.free for axis in op.axes) or not op.axes or _edge(op, condition) is not None
+
+
+def known_ahead(op: Map) -> list[Expr]:
+    """Returns what may be computed for all rows at once, of a branch that data decides for each row.
+
+    That is the condition, and the largest parts of the arms that are safe to evaluate where they are not chosen.
+    """
+    condition, *arms = (*op.value.operands(), *op.value.scoped())
+    if not ex.loads(condition) or condition.free.isdisjoint(op.axes) or op.axes[-1] in condition.free:
+        return []
+    if _edge(op, _Inequalities().expr(condition)) is not None:
+        return []
+    evaluated, found, wanted = set(ex.walk(condition, scopes=False)), [condition], set(arms)
+    for node in reversed(list(ex.walk(op.value))):
+        if node not in wanted or not reads_global(node):
+            continue
+        if node in evaluated or (node.free.isdisjoint(op.axes) and _is_in_range(node, evaluated)):
+            found.append(node)
+        else:
+            wanted.update(node.operands())
+    return found
+
+
+def _is_in_range(read: Expr, evaluated: set[Expr]) -> bool:
+    """Returns whether a value is a read that is safe by its offset, or because its row is read anyway."""
+    if not isinstance(read, Load) or read.operands():
+        return False
+    source, (offset,) = buffer_of(read), read.subscripts
+    if ix.in_range(offset, source.size):
+        return True
+    pitch = source.shape[-1]
+    others = (node.subscripts[0] for node in evaluated if isinstance(node, Load) and node.stage is source)
+    return bool(pitch.const) and any(other // pitch is offset // pitch for other in others)
 
 
 def _edge(op: Map, condition: Expr) -> tuple[Apply, Index, list[Var]] | None:
