@@ -6,7 +6,7 @@ from texpr.graph.inline import inline
 from texpr.graph.integers import fold_quantisation
 from texpr.graph.layout import choose_layouts
 from texpr.graph.means import shift_means
-from texpr.graph.narrow import store_operands_narrow
+from texpr.graph.narrow import narrow_exact_products, store_operands_narrow
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
 from texpr.graph.precision import lower_precision
 from texpr.graph.reciprocals import multiply_by_reciprocals
@@ -14,6 +14,7 @@ from texpr.graph.shard import shard
 from texpr.graph.state_views import dissolve_state_views
 from texpr.graph.storage import Graph, assign_storage
 from texpr.graph.storage_types import lower_storage_types
+from texpr.graph.tables import select_from_tables
 from texpr.graph.winograd import use_winograd
 from texpr.ir.dtypes import I32
 from texpr.ir.magnitudes import magnitude
@@ -43,7 +44,10 @@ def optimise(program: Program, machine: Machine) -> Graph:
     if machine.strategy.uses_winograd:
         program = use_winograd(program)
     program = multiply_by_reciprocals(program)
+    program = narrow_exact_products(program, [unit.operands for unit in machine.matrix_units])
     program = store_operands_narrow(program, machine.operand_types)
+    if machine.threads == 1:  # where threads share an operation, each looks up its own element
+        program = select_from_tables(program)
     program = lower_storage_types(program)
     return assign_storage(program, fused)
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from texpr.graph.axes import estimate, split_axes
+from texpr.graph.unpacking import rejoined, unpacking_stages
 from texpr.ir import expr as ex
 from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Index, Var
@@ -74,6 +75,7 @@ class _Planner:
         self.reducing: set[Stage] = set()  # roots that have their one reduction
         self.inlined: set[Stage] = set()
         self.weights = weights_of(program)
+        self.unpacking = unpacking_stages(program) - self.weights
         for stage in reversed(program.stages):
             self._place(stage)
 
@@ -104,7 +106,7 @@ class _Planner:
                 self._record(inner, root, loops + node.axes if isinstance(node, Reduce) else loops, True)
 
     def _pays(self, stage: Compute, uses: list[_Use]) -> bool:
-        if self.chain[stage] >= _LONGEST_CHAIN or len(uses) > _MOST_COPIES:
+        if self.chain[stage] >= _LONGEST_CHAIN or (len(uses) > _MOST_COPIES and stage not in self.unpacking):
             return False
         is_bulky = any(x.bulk > _BULKIEST for use in uses for x in use.subscripts)
         if is_bulky or self.depth[stage] + stage.body.depth > _DEEPEST:
@@ -114,7 +116,7 @@ class _Planner:
         once = sum(evaluations) <= 1.1 * size
         if ex.contains(stage.body, Reduce):
             return once and len(uses) == 1 and self._is_epilogue(uses[0])
-        if once or (self.pads_on_reading and _pads_long_runs(stage)):
+        if once or stage in self.unpacking or (self.pads_on_reading and _pads_long_runs(stage)):
             return True
         if stage in self.weights and (widths := {read.dtype.size for read in self._large_reads(stage)}):
             # Weights stay as narrow as they come, and are widened where they are used.
@@ -124,7 +126,8 @@ class _Planner:
                 return False
         # An operand of a contraction is read in place if it is stored; only a conversion is worth a copy.
         if any(use.nested and count > 1.1 * size for use, count in zip(uses, evaluations)):
-            if any(isinstance(node, Apply) and node.op != "cast" for node in ex.walk(stage.body)):
+            operations = (node for node in ex.walk(stage.body) if isinstance(node, Apply))
+            if any(node.op != "cast" or node.dtype.is_emulated for node in operations):
                 return False
         # Recomputing must not just move the store to a producer, nor read more than a store would.
         large = [read.stage for read in ex.loads(stage.body) if 2 * _elements(read.stage.shape) > size]
@@ -154,18 +157,22 @@ class _Planner:
 
 
 class _Inliner(StageRewriter):
-    def __init__(self, new: dict[Stage, Stage], inlined: set[Stage]) -> None:
+    def __init__(self, new: dict[Stage, Stage], inlined: set[Stage], unpacking: set[Stage]) -> None:
         super().__init__(new)
-        self.inlined = inlined
+        self.inlined, self.unpacking = inlined, unpacking
         self.opened: dict[tuple[Stage, tuple[Index, ...]], Expr] = {}
+        self.opening: list[Stage] = []
 
     def read(self, stage: Stage, subscripts: tuple[Index, ...]) -> Expr:
         if not isinstance(stage, Compute) or stage not in self.inlined:
-            return super().read(stage, subscripts)
+            unpacks = any(source in self.unpacking for source in self.opening)
+            return super().read(stage, tuple(map(rejoined, subscripts)) if unpacks else subscripts)
         if (stage, subscripts) not in self.opened:
             # The subscripts are rewritten already. A reduction in one must not get new axes a second time.
             self.done.update((atom.value, atom.value) for x in subscripts for atom in x.data)
+            self.opening.append(stage)
             self.opened[stage, subscripts] = self.expr(stage.at(subscripts))
+            self.opening.pop()
         return self.opened[stage, subscripts]
 
 
@@ -174,13 +181,14 @@ def inline(program: Program, pads_on_reading: bool) -> tuple[Program, dict[str, 
 
     With `pads_on_reading`, a test for the edge costs less than a padded copy.
     """
-    inlined = _Planner(program, pads_on_reading).inlined
+    planner = _Planner(program, pads_on_reading)
+    inlined = planner.inlined
     fused: dict[str, list[str]] = {}
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
         if stage in inlined:
             return stage
-        inliner = _Inliner(new, inlined)
+        inliner = _Inliner(new, inlined, planner.unpacking)
         result = inliner.stage(stage)
         fused[stage.name] = list(dict.fromkeys(source.name for source, _ in inliner.opened))
         return result

@@ -1,12 +1,13 @@
-"""Stores an operand of f16 or bf16 contractions in that type, for machines that multiply it so."""
+"""Finds the contractions that may run in f16 or bf16, and stores their operands so, for machines that multiply that."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from texpr.ir import expr as ex
-from texpr.ir.contraction import is_float_contraction
-from texpr.ir.dtypes import F32, DType
+from texpr.ir import values
+from texpr.ir.contraction import factors, is_float_contraction
+from texpr.ir.dtypes import BF16, F16, F32, DType
 from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
-from texpr.ir.index import Index
+from texpr.ir.index import Index, Var
 from texpr.ir.program import Compute, Program, StageRewriter, compute, formulas, taken_whole, transform
 
 
@@ -52,6 +53,39 @@ def _uses(formula: Expr) -> Iterator[tuple[Stage, DType | None, bool]]:
             yield part.stage, user.dtype, True
         elif isinstance(part, Load):
             yield part.stage, products.get(user) if user and not is_padded else None, False
+
+
+def _exact_type(total: Reduce, dtypes: Sequence[DType]) -> DType | None:
+    """Returns a type that holds every value of both operands, if one of them is decoded from something narrower."""
+    if total.dtype is not F32 or total.narrow is not None or not is_float_contraction(total):
+        return None
+    sides: dict[frozenset[Var], list[Expr]] = {}
+    for factor in factors(total):
+        source = factor.stage if isinstance(factor, Load) else None
+        sides.setdefault(factor.free, []).append(source.body if isinstance(source, Compute) else factor)
+    parts = [part for side in sides.values() for part in (*side, ex.fold("mul", side))]
+    if len(sides) != 2 or not any(map(values.is_decoded, parts)):
+        return None
+    return next((dtype for dtype in dtypes if all(values.fits(part, dtype) for part in parts)), None)
+
+
+class _Narrowing(StageRewriter):
+    def __init__(self, new: dict[Stage, Stage], exact: dict[Reduce, DType]) -> None:
+        super().__init__(new)
+        self.exact = exact
+
+    def visit(self, node: Expr) -> Expr:
+        if isinstance(node, Reduce) and node in self.exact:
+            return ex.reduce(node.combine, self.bind(node.axes), self.expr(node.body), self.exact[node])
+        return super().visit(node)
+
+
+def narrow_exact_products(program: Program, dtypes: Collection[DType]) -> Program:
+    """Lets an f32 contraction of decoded bytes round its operands to f16 or bf16, where that changes none of them."""
+    narrow = [dtype for dtype in (F16, BF16) if dtype in dtypes]
+    totals = (total for stage in program.stages if narrow for e in formulas(stage) for total in ex.reductions(e))
+    exact = {total: dtype for total in totals if (dtype := _exact_type(total, narrow))}
+    return transform(program, lambda stage, new: _Narrowing(new, exact).stage(stage)) if exact else program
 
 
 def store_operands_narrow(program: Program, dtypes: Collection[DType]) -> Program:

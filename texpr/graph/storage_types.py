@@ -87,11 +87,11 @@ def _encoded_float(value: Expr, form: _Format) -> Expr:
 
 
 def _decoded(word: Expr, source: DType, target: DType) -> Expr:
-    """Converts the low bits of an i32. A 4-bit integer passes through i8, which tells a product how small it is."""
+    """Converts the low bits of an i32, which are a value of the type `source`."""
     if source.is_float:
         return ex.cast(_decoded_float(word, _FORMATS[source]), target)
     value = _op("shr", _op("shl", word, 28), 28) if source is I4 else _op("and", word, 15)
-    return ex.cast(ex.cast(value, I8), target)
+    return ex.cast(value, target)
 
 
 def _encoded(value: Expr, dtype: DType) -> Expr:
@@ -118,7 +118,14 @@ class _AsBytes(StageRewriter):
             return ex.cast(word if node.dtype.is_float else _op("and", word, 15), U8)
         if _is_cast(node) and node.operands()[0].dtype.is_emulated:
             return self._value(node.operands()[0], node.dtype)
+        if isinstance(node, Apply) and node.op == "mul" and node.dtype is I32:
+            return ex.op("mul", *map(self._factor, node.args))
         return super().visit(node)
+
+    def _factor(self, e: Expr) -> Expr:
+        """A 4-bit factor passes through i8, so that an instruction for products of bytes can take it."""
+        is_nibble = _is_cast(e) and e.operands()[0].dtype.bits < 8
+        return ex.cast(ex.cast(self.expr(e), I8), I32) if is_nibble else self.expr(e)
 
     def _word(self, e: Expr) -> Expr:
         """Returns the bits of a value of a storage type, in an i32."""

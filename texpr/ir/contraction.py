@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from texpr.ir import expr as ex
 from texpr.ir import values
-from texpr.ir.dtypes import BF16, F16, F32, I8, I32, DType
+from texpr.ir.dtypes import I8, I32, DType
 from texpr.ir.expr import Apply, Expr, Reduce
 from texpr.ir.index import Var
 
@@ -142,9 +142,6 @@ def operand_choices(total: Reduce) -> list[DType]:
         integers = [cast.args[0] for cast in casts if cast.dtype.is_float and cast.args[0].dtype.is_int]
         if all(values.fits(integer, total.narrow) for integer in integers):
             return [total.narrow, total.dtype]
-    if total.dtype is F32 and len(parts) == 2 and any(map(values.reads_integers, parts)):
-        exact = [dtype for dtype in (F16, BF16) if all(values.fits(part, dtype) for part in parts)]
-        return [*exact, F32]
     return [total.dtype]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from texpr.ir import expr as ex
 from texpr.ir import primitives
-from texpr.ir.dtypes import BF16, F16, F64, U8, Array, DType
+from texpr.ir.dtypes import BF16, BOOL, F16, F64, U8, Array, DType
 from texpr.ir.expr import Apply, Const, Expr, Load
 
 Range = tuple[int, int]  # the least and the greatest value
@@ -62,7 +62,7 @@ def _binary_range(op: str, a: Range, b: Range, dtype: DType) -> Range | None:
 
 def byte_table(root: Expr) -> Array | None:
     """Returns the 256 values of an expression that is a function of one byte, and of nothing else."""
-    reads = [read for read in ex.loads(root) if read.dtype.size == 1 and read.dtype.is_int]
+    reads = [read for read in ex.loads(root) if read.dtype.size == 1 and read.dtype is not BOOL]
     if not reads:
         return None
     values: dict[Expr, Array] = {reads[-1]: np.arange(256, dtype=U8.numpy).view(reads[-1].dtype.numpy)}
@@ -85,8 +85,8 @@ def fits(e: Expr, dtype: DType) -> bool:
         if dtype.is_float:
             return max(-low, high) <= 1 << _SIGNIFICANT_BITS[dtype]
         return dtype.lowest <= low and high <= dtype.highest
-    if not dtype.is_float:
-        return False
+    if not dtype.is_float or e.dtype.is_emulated:
+        return dtype.is_float
     if isinstance(e, Apply) and e.op == "cast" and fits(e.args[0], dtype) and e.dtype.size > dtype.size:
         return True
     if isinstance(e, Apply) and e.op in ("select", "branch") and all(fits(arm, dtype) for arm in e.args[1:]):
@@ -98,12 +98,12 @@ def fits(e: Expr, dtype: DType) -> bool:
     return np.array_equal(rounded.astype(F64.numpy), table.astype(F64.numpy), equal_nan=True)
 
 
-def reads_integers(e: Expr) -> bool:
-    """Returns whether a value is made of stored integers. Those in subscripts do not count."""
+def is_decoded(e: Expr) -> bool:
+    """Returns whether a value is made of stored integers or 8-bit floats. Those in subscripts do not count."""
     pending, seen = [e], {e}
     while pending:
         node = pending.pop()
-        if isinstance(node, Load) and node.dtype.is_int:
+        if isinstance(node, Load) and (node.dtype.is_int or node.dtype.is_emulated):
             return True
         if isinstance(node, Apply):
             parts = node.args[1:] if node.op in ("select", "branch") else node.args
