@@ -101,7 +101,7 @@ def test_later_patterns_win():
 
 
 @pytest.mark.parametrize(
-    ("precision", "message"), [("i4", "unknown dtype"), ("i32", "must be f32"), ({"dwn": "i8"}, "down")]
+    ("precision", "message"), [("i3", "unknown dtype"), ("i32", "must be f32"), ({"dwn": "i8"}, "down")]
 )
 def test_a_wrong_precision_is_refused(precision, message):
     with pytest.raises(tx.TexprError, match=message):
