@@ -1,7 +1,7 @@
 """What each call and primitive of an XPU kernel does, for the cost model. Every instruction counts as one cycle."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -31,7 +31,7 @@ LOCAL = "vector loads and stores"
 _CORES, _LANES = 64, 16
 # The instructions in the formulas that stand for what the cores cannot do in one.
 _LONG = {
-    **dict.fromkeys((*MATH, "pow"), 24),
+    **dict.fromkeys((*MATH, "pow", "from_pair"), 24),
     **dict.fromkeys(("div", "sqrt", "rsqrt"), 12),
     **dict.fromkeys(("floordiv", "mod", "fmod", "quotient", "index_div", "index_mod"), 24),
     **dict.fromkeys(("floor", "ceil", "round", "trunc"), 6),
@@ -44,6 +44,8 @@ def _primitive(op: str, source: DType, result: DType, lanes: int) -> Sequence[Ef
     cost = 3 if op in ("min", "max") and source is F32 else _LONG.get(op, 1)
     if op == "cast" and any(dtype.is_float and dtype.size == 2 for dtype in (source, result)):
         cost = 12 if lanes == 1 else 2
+    elif op == "cast" and lanes > 1 and source is F32 and result.is_int:
+        cost = 14
     return [Work(SCALAR, cost=cost) if lanes == 1 or source is BOOL else Work(VECTOR, _LANES, cost)]
 
 
@@ -75,6 +77,10 @@ def _first_lanes(call: Call, match: re.Match[str]) -> Sequence[Effect]:
     return [Work(SCALAR, cost=3), Result(Derived(lambda count: np.arange(_LANES) < count, call.args))]
 
 
+def _instructions(vector: int, local: int = 0) -> Callable[[Call, re.Match[str]], Sequence[Effect]]:
+    return lambda call, match: [Work(VECTOR, _LANES, vector), Work(LOCAL, cost=local)]
+
+
 _CLUSTERS = ix.ceildiv(WORKERS, _CORES)
 INSTRUCTIONS = InstructionSet(
     calls={
@@ -83,6 +89,13 @@ INSTRUCTIONS = InstructionSet(
         "mfence": lambda call, match: [Work(SCALAR, cost=4), Wait()],
         r"tx_multiply_\w+_(\d+)x(\d+)": _multiply,
         "tx_first_lanes": _first_lanes,
+        # The vendor says only that gathers and scatters are much slower than loads. They count a cycle for each lane.
+        r"v(gather|scatter)_lm_\w+": _instructions(0, _LANES),
+        "tx_gather_(8|16)": _instructions(5, _LANES),
+        "tx_load_(8|16)": _instructions(3, 1),
+        "tx_store_(8|16)": _instructions(6, _LANES // 2),
+        "tx_top_to_f16": _instructions(10),
+        r"tx_top_to_bf16|v(srlp|extract)_\w+": _instructions(1),
     },
     primitive=_primitive,
     access=_access,

@@ -12,8 +12,9 @@ from texpr.codegen.expand import Expander
 from texpr.codegen.vecmath import Value, select
 from texpr.ir import expr as ex
 from texpr.ir import primitives
-from texpr.ir.dtypes import F32, I32
+from texpr.ir.dtypes import F32, I32, U32
 from texpr.ir.expr import Apply, Const, Expr
+from texpr.targets.xpu.pairs import Pair
 
 _SIGN = -(1 << 31)
 _WHOLE = 2.0**23  # from here on every float is an integer
@@ -101,6 +102,24 @@ def _from_int(x: Value) -> Value:
     """Each half becomes a float in the low bits of 2^23, so only their sum rounds."""
     high, low = (((half + 0x4B400000).view(F32) - 1.5 * _WHOLE) for half in (x >> 16, x & 0xFFFF))
     return high.op("fma", 2.0**16, low)
+
+
+def _whole_part(x: Value) -> Value:
+    """Returns the magnitude of a float from 1 to 2^32 as a u32, by shifting its mantissa into place."""
+    bits = x.view(U32)
+    count = (Value(ex.const(158, I32)) - ((bits >> 23) & 0xFF).view(I32)).op("max", 0).op("min", 31)
+    return ((bits << 8) | 1 << 31).op("shr", count.view(U32))
+
+
+def _to_int32(x: Value) -> Value:
+    size = _whole_part(x).view(I32)
+    inside = select(x < 0, -size, size)
+    saturated = select(abs(x) < 2.0**31, inside, select(x < 0, I32.lowest, I32.highest, I32))
+    return select(_number(1).op("le", abs(x)), saturated, 0, I32)
+
+
+def _to_uint32(x: Value) -> Value:
+    return select(_number(1).op("le", x), select(x < 2.0**32, _whole_part(x), U32.highest, U32), 0, U32)
 
 
 def _arctan2(y: Value, x: Value) -> Value:
@@ -196,7 +215,8 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "trunc": lambda x: abs(x).op("floor").op("copysign", x),
     "abs": lambda x: (x.view(I32) & ~_SIGN).view(F32),
     "copysign": lambda x, y: ((x.view(I32) & ~_SIGN) | (y.view(I32) & _SIGN)).view(F32),
-    "from_int": _from_int,
+    **{"from_int32": _from_int, "from_uint32": _from_int, "to_int32": _to_int32, "to_uint32": _to_uint32},
+    "from_pair": lambda high, low: Pair(high.view(U32), low.view(U32)).to_float(),
 }
 
 

@@ -120,6 +120,68 @@ $ float32x16_t tx_at_least(float32x16_t x, float low) {
   return svmax_float32x16_mh(low, x, x, vveq_float32x16(x, x) & 0xFFFF);
 }
 
+// Sixteen bytes are one quarter of a register. Each word goes to four lanes, which shift their bytes to the top.
+$ int32x16_t tx_load_8(const void* array, int at) {
+  const int32x16_t words = vload_lm_int32x16((const uint8_t*)array + (at & ~63));
+  int32x16_t twice = vvmerge_l_int32x16(words, words);
+  if (at & 32) twice = vvmerge_h_int32x16(words, words);
+  const int32x16_t counts = {24, 16, 8, 0, 24, 16, 8, 0, 24, 16, 8, 0, 24, 16, 8, 0};
+  if (at & 16) return vvsll_int32x16(counts, vvmerge_h_int32x16(twice, twice));
+  return vvsll_int32x16(counts, vvmerge_l_int32x16(twice, twice));
+}
+
+$ int32x16_t tx_load_16(const void* array, int at) {
+  const int32x16_t words = vload_lm_int32x16((const uint16_t*)array + (at & ~31));
+  const int32x16_t counts = {16, 0, 16, 0, 16, 0, 16, 0, 16, 0, 16, 0, 16, 0, 16, 0};
+  if (at & 16) return vvsll_int32x16(counts, vvmerge_h_int32x16(words, words));
+  return vvsll_int32x16(counts, vvmerge_l_int32x16(words, words));
+}
+
+// Gathers the word that holds each byte, and shifts the byte to the top of its lane.
+$ int32x16_t tx_gather_8(const void* array, int32x16_t offsets) {
+  const int32x16_t counts = svsll_int32x16(3, svxor_int32x16(3, svand_int32x16(3, offsets)));
+  return vvsll_int32x16(counts, vgather_lm_int32x16(array, svand_int32x16(~3, offsets)));
+}
+
+$ int32x16_t tx_gather_16(const void* array, int32x16_t offsets) {
+  const int32x16_t counts = svsll_int32x16(3, svxor_int32x16(2, svand_int32x16(2, offsets)));
+  return vvsll_int32x16(counts, vgather_lm_int32x16(array, svand_int32x16(~3, offsets)));
+}
+
+// Every fourth lane collects the bytes of the next three, and stores that word.
+$ void tx_store_8(void* to, int32x16_t x) {
+  const int32x16_t counts = {0, 8, 16, 24, 0, 8, 16, 24, 0, 8, 16, 24, 0, 8, 16, 24};
+  const int32x16_t offsets = {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
+  const int32x16_t bytes = vvsll_int32x16(counts, svand_int32x16(0xFF, x));
+  const int32x16_t halves = vvor_int32x16(bytes, vsrlp_int32x16(32, bytes));
+  vscatter_lm_int32x16_mh(to, vvor_int32x16(halves, vsrlp_int32x16(64, halves)), offsets, 0x1111);
+}
+
+$ void tx_store_16(void* to, int32x16_t x) {
+  const int32x16_t offsets = {0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28};
+  const int32x16_t halves = svand_int32x16(0xFFFF, x);
+  vscatter_lm_int32x16_mh(to, vvor_int32x16(halves, vsrlp_int32x16(16, halves)), offsets, 0x5555);
+}
+
+// Six perfect shuffles put 64 elements back in order, so five undo one: they bring the lanes' upper halves together.
+$ PAIRS_t tx_upper_halves(int32x16_t x) {
+  PAIRS_t low = reinterpret_cast<PAIRS_t>(x), high = low;
+  for (int shuffle = 0; shuffle < 5; ++shuffle) {
+    const PAIRS_t first = vvmerge_l_PAIRS(low, high);
+    high = vvmerge_h_PAIRS(low, high);
+    low = first;
+  }
+  return high;
+}
+
+$ float32x16_t tx_top_to_f16(int32x16_t x) {
+  return vfp162float_l(tx_upper_halves(x));
+}
+
+$ float32x16_t tx_top_to_bf16(int32x16_t x) {
+  return reinterpret_cast<float32x16_t>(svand_int32x16(~0xFFFF, x));
+}
+
 // Sixteen narrow floats are one half of a register.
 $ float32x16_t tx_load_f16(const uint16_t* array, int at) {
   const PAIRS_t pairs = vload_lm_PAIRS(array + (at & ~31));
@@ -162,15 +224,9 @@ $ float32x16_t tx_load_bf16(const uint16_t* array, int at) {
 }
 
 // xpu3:
-// Six perfect shuffles put 64 elements back in order, so five undo one: they bring the upper halves together.
 $ void tx_store_bf16(uint16_t* array, int at, float32x16_t x) {
-  float16x32_t low = reinterpret_cast<float16x32_t>(tx_round_bf16(x)), high = low;
-  for (int shuffle = 0; shuffle < 5; ++shuffle) {
-    const float16x32_t first = vvmerge_l_float16x32(low, high);
-    high = vvmerge_h_float16x32(low, high);
-    low = first;
-  }
-  vstore_lm_float16x32_mh(array + (at & ~31), high, at & 16 ? ~0xFFFF : 0xFFFF);
+  const float16x32_t halves = tx_upper_halves(reinterpret_cast<int32x16_t>(tx_round_bf16(x)));
+  vstore_lm_float16x32_mh(array + (at & ~31), halves, at & 16 ? ~0xFFFF : 0xFFFF);
 }
 
 // xpu3:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from texpr.codegen import loop
-from texpr.codegen.accesses import reads_global
+from texpr.codegen.accesses import reads_global, stride_of
 from texpr.codegen.buffers import buffer_of
 from texpr.codegen.loop import Operand, Reg
 from texpr.codegen.reduce import emit_reduce, first_best
@@ -13,14 +13,16 @@ from texpr.codegen.vecmath import TRIG_LIMIT
 from texpr.codegen.vectorize import Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BF16, BOOL, F16, F32, I32, U32
-from texpr.ir.expr import Apply, Expr, Load, Reduce
+from texpr.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U32
+from texpr.ir.expr import Apply, Check, Expr, Load, Reduce
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, COMPARISONS, identity
 from texpr.schedule.strategies.streaming.chunks import few_lanes
 from texpr.targets.xpu import formulas
 from texpr.targets.xpu.core import Core
+from texpr.targets.xpu.integers import LANE_NUMBERS, Integers, comparable_index, has_lanes
 from texpr.targets.xpu.machine import LANES
+from texpr.targets.xpu.memory import VectorMemory, can_scatter, gather_weight, is_dense
 
 FEW = few_lanes(LANES)
 _WORTH = 3  # vector operations that repay one operand's trip through scalar code
@@ -35,54 +37,96 @@ _VECTOR_OPS = {
     F16: _CHOICES,
     BF16: _CHOICES,
 }
-_VECTOR_CASTS = {(I32, U32), (U32, I32), (I32, F32), (F16, F32), (F32, F16), (BF16, F32), (F32, BF16)}
-_VECTOR_CASTS |= {(BOOL, dtype) for dtype in (F32, I32, U32)}
-
-Assignment = tuple[Expr, Expr]
+_VECTOR_CASTS = {(I32, U32), (U32, I32), *((BOOL, dtype) for dtype in (F32, I32, U32))}
+_VECTOR_CASTS |= {cast for dtype in (I32, U32, F16, BF16) for cast in ((dtype, F32), (F32, dtype))}
 
 
 def index_gap(node: Expr, axis: Var) -> Index | None:
-    """`b - a`, if the node compares two indices that move apart by one with each step of the axis."""
-    if not isinstance(node, Apply) or node.op not in COMPARISONS:
+    """Returns `b - a`, if the node compares two indices that move apart by one with each step of the axis.
+
+    One of the two may be data that is the same all along the axis.
+    """
+    if not isinstance(node, Apply) or node.op not in COMPARISONS or node.args[0].dtype is not I64:
         return None
-    a, b = map(ex.plain_index, node.args)
+    a, b = (ex.plain_index(side) if axis in side.free else comparable_index(side) for side in node.args)
     step = None if a is None or b is None else (b - a).stride(axis)
     return b - a if a and b and step is not None and step.const in (1, -1) else None
 
 
-def _counts_lanes(node: Expr, axis: Var) -> bool:
-    is_cast = isinstance(node, Apply) and node.op == "cast" and node.dtype is I32
-    return is_cast and (x := ex.plain_index(node.operands()[0])) is not None and x.stride(axis) is ix.ONE
+class _Forms:
+    """Says what has a vector form along an axis, in a vector whose first lane has the axis at `first`."""
 
+    def __init__(self, core: Core, axis: Var, first: Index | None = None) -> None:
+        self.core, self.axis = core, axis
+        first = first or LANES * Var("vector")
+        self.integers = Integers(axis, first, core.sizes.facts, lambda read: self.load_obstacle(read) is None)
 
-def _obstacle(core: Core, node: Expr, axis: Var) -> str | None:
-    """Why a node has no vector form, whatever its operands are."""
-    if node.dtype not in _VECTOR_OPS or (isinstance(node, Load) and node.dtype is BOOL):
-        return f"there are no vectors of {node.dtype}"
-    if isinstance(node, Load):
-        offset, name = node.subscripts[0], node.stage.name.removesuffix(".lm")
-        if not buffer_of(node).local:
+    def load_obstacle(self, read: Load) -> str | None:
+        name = read.stage.name.removesuffix(".lm")
+        if not buffer_of(read).local:
             return f"{name} is fetched an element at a time"
-        if offset.stride(axis) is not ix.ONE:
-            return f"{name} is not contiguous along {axis}"
-        return None if core.sizes.is_aligned(offset - axis) else f"{name} is not aligned to a vector"
-    if isinstance(node, Reduce):
-        ragged = any(axis in var.size.free for var in node.axes)
-        return "its reductions differ in length" if ragged else None if node.dtype.size == 4 else "it reduces bool"
-    assert isinstance(node, Apply)
+        if stride_of(read, self.axis) is None and self.integers.words(ex.value_of(read.subscripts[0])) is None:
+            return f"the subscripts of {name} are computed one by one"
+        return None
+
+    def store_obstacle(self, out: Load, value: Expr) -> str | None:
+        name = out.stage.name.removesuffix(".lm")
+        if not buffer_of(out).local:
+            return f"{name} is stored an element at a time"
+        if not is_dense(self.core, out, self.axis) and not can_scatter(out, self.axis):
+            return f"{name} is not contiguous and aligned along {self.axis}"
+        return self._without_form(value) if self.stored(out, value) is None else None
+
+    def stored(self, out: Load, value: Expr) -> list[tuple[Load, Expr]] | None:
+        """Returns an assignment as assignments of types that vectors have."""
+        if has_lanes(out.dtype) and out.dtype is not BOOL:
+            return [(out, value)]
+        words = self.integers.words(value)
+        return None if words is None else [(self.integers.view(out, half), word) for half, word in enumerate(words)]
+
+    def rewritten(self, node: Expr) -> Expr | None:
+        """Returns what vector code computes in the place of a node, if that is anything else."""
+        is_needed = self.integers.needs_rewriting(node) and not index_gap(node, self.axis)
+        return self.integers.rewritten(node) if is_needed else None
+
+    def _without_form(self, root: Expr) -> str:
+        """Returns why an integer formula has no vector form."""
+        node = self.integers.first_failure(root)
+        if isinstance(node, Load):
+            return self.load_obstacle(node) or ""
+        if isinstance(node, Check):
+            return "its subscripts are checked one by one"
+        if isinstance(node, Reduce):
+            return f"there is no vector {node.combine} of {node.body.dtype}"
+        return _lacking(node) if isinstance(node, Apply) else "there is no vector division of these indices"
+
+    def obstacle(self, node: Expr) -> str | None:
+        """Returns why a node has no vector form, whatever those of its operands are that vectors can hold."""
+        if index_gap(node, self.axis):
+            return None
+        if self.integers.needs_rewriting(node):
+            return self._without_form(node) if self.rewritten(node) is None else None
+        if isinstance(node, Load):
+            return self.load_obstacle(node)
+        if isinstance(node, Reduce):
+            ragged = any(self.axis in var.size.free for var in node.axes)
+            return "its reductions differ in length" if ragged else None if node.dtype.size == 4 else "it reduces bool"
+        assert isinstance(node, Apply)
+        source = node.args[-1].dtype
+        if node.op in ("cast", "bitcast"):
+            is_known = (source, node.dtype) in _VECTOR_CASTS if node.op == "cast" else source.size == 4
+        else:
+            is_known = node.op in _VECTOR_OPS[source] and not (node.op == "branch" and self.axis in node.args[0].free)
+        return None if is_known else _lacking(node)
+
+
+def _lacking(node: Apply) -> str:
     source = node.args[-1].dtype
-    if node.op == "branch" and axis in node.args[0].free:
+    if node.op == "branch":
         return "a read depends on a condition"
     if node.op in ("cast", "bitcast"):
-        known = (source, node.dtype) in _VECTOR_CASTS if node.op == "cast" else source.size == 4
-        return None if known else f"there is no vector conversion from {source} to {node.dtype}"
-    name = "division" if node.op == "quotient" else node.op
-    return None if node.op in _VECTOR_OPS.get(source, ()) else f"there is no vector {name} of {source}"
-
-
-def _is_plain(core: Core, node: Expr, axis: Var) -> bool:
-    """Whether its vector comes from those of its operands."""
-    return not (index_gap(node, axis) or _counts_lanes(node, axis) or _obstacle(core, node, axis))
+        return f"there is no vector conversion from {source} to {node.dtype}"
+    return f"there is no vector {'division' if node.op == 'quotient' else node.op} of {source}"
 
 
 @dataclass
@@ -90,6 +134,7 @@ class _Survey:
     """How formulas would fare with an axis spread over the lanes."""
 
     work: int = 0
+    gathers: int = 0  # and scatters; one of narrow elements counts twice
     obstacles: dict[Expr, str] = field(default_factory=dict)
 
     @property
@@ -97,16 +142,20 @@ class _Survey:
         return self.work >= _WORTH * len(self.obstacles)
 
 
-def _survey(core: Core, roots: Sequence[Expr], axis: Var) -> _Survey:
-    found, seen, waiting = _Survey(), set(), list(roots)
+def _survey(forms: _Forms, roots: Sequence[Expr]) -> _Survey:
+    found, axis, seen, waiting = _Survey(), forms.axis, set[Expr]([LANE_NUMBERS.at(forms.axis)]), list(roots)
     while waiting:
         node = waiting.pop()
-        if node in seen or axis not in node.free or index_gap(node, axis) or _counts_lanes(node, axis):
+        if node in seen or axis not in node.free or index_gap(node, axis):
             continue
         seen.add(node)
-        if (why := _obstacle(core, node, axis)) is not None:
+        if (why := forms.obstacle(node)) is not None:
             found.obstacles[node] = why
-        elif not isinstance(node, Load):
+        elif (other := forms.rewritten(node)) is not None:
+            waiting.append(other)
+        elif isinstance(node, Load):
+            found.gathers += gather_weight(forms.core, node, axis)
+        else:
             found.work += formulas.cost(node.op) if isinstance(node, Apply) else 1
             waiting += [*node.operands(), *node.scoped()]
     return found
@@ -120,27 +169,39 @@ class Lanes(Emitter):
     stop: Index = ix.ZERO
     start: Index | None = None  # where the one vector starts, if there is no loop over the axis
     is_one_lane: bool = False  # whether this scalar code is filling in a vector
+    forms: _Forms | None = None  # along the axis, while there is one
 
     def vectors(self, axis: Var, stop: Index, start: Index | None = None) -> "Lanes":
+        forms = _Forms(self.core, axis, start or LANES * self.builder.let("vector", axis // LANES))
         done, known = dict(self.done), dict(self.known)
-        return replace(self, axis=axis, lanes=LANES, start=start, stop=stop, done=done, known=known)
+        return replace(self, axis=axis, lanes=LANES, start=start, stop=stop, done=done, known=known, forms=forms)
 
     def index(self, x: Index) -> Index:
         x = super().index(x)
         return x if self.axis is None or self.start is None else ix.substitute(x, {self.axis: self.start})
 
     def value(self, root: Expr) -> Operand:
-        if self.axis is not None:
+        if self.axis is not None and self.forms is not None:
             seen, waiting = set(), [root]
             while waiting:
                 node = waiting.pop()
                 if node not in seen and node not in self.done and self.varies(node):
                     seen.add(node)
-                    if (special := self._special(node, self.axis)) is not None:
+                    if (special := self._special(node, self.forms)) is not None:
                         self.done[node] = special
-                    elif not isinstance(node, Load):
+                    else:
                         waiting += reversed(node.operands())
         return super().value(root)
+
+    def store(self, out: Load, value: Operand) -> None:
+        if self.axis is None:
+            super().store(out, value)
+        else:
+            self._memory(out, self.axis).store(out, value)
+
+    def _memory(self, access: Load, axis: Var) -> VectorMemory:
+        is_safe = is_dense(self.core, access, axis) or self.core.sizes.is_aligned(self.stop)
+        return VectorMemory(self.core, self, axis, None if is_safe else self.first_lanes(self.stop - axis))
 
     @contextlib.contextmanager
     def hoisted(self, roots: list[Expr], axis: Var, extent: Index) -> Iterator["Lanes"]:
@@ -153,21 +214,29 @@ class Lanes(Emitter):
                 seen.add(node)
                 if axis not in node.free:
                     inner.value(node)
-                elif self.axis is None or not self.varies(node) or _is_plain(self.core, node, self.axis):
+                elif self.axis is None or self.forms is None or not self.varies(node):
+                    waiting += reversed(node.operands())
+                elif (other := self.forms.rewritten(node)) is not None:
+                    waiting.append(other)
+                elif not (isinstance(node, Load) or index_gap(node, self.axis) or self.forms.obstacle(node)):
                     waiting += reversed(node.operands())
             yield inner
 
-    def _special(self, node: Expr, axis: Var) -> Operand | None:
-        builder = self.builder
+    def _special(self, node: Expr, forms: _Forms) -> Operand | None:
+        """Returns the vector for a node that does not simply apply an instruction to those of its operands."""
+        builder, axis = self.builder, forms.axis
         if isinstance(node, Apply) and (gap := index_gap(node, axis)) is not None:
             if node.op in ("lt", "le"):
                 return self._where_nonnegative(gap - (node.op == "lt"), axis)
             equal = builder.op("and", self._where_nonnegative(gap, axis), self._where_nonnegative(-gap, axis))
             return equal if node.op == "eq" else builder.op("not", equal)
-        if _counts_lanes(node, axis):
-            first = builder.op("cast", self.index(ex.index_of(node.operands()[0])), dtype=I32)
-            return builder.op("add", first, builder.make("iota", I32, LANES))
-        return None if _obstacle(self.core, node, axis) is None else self._by_lane(node, axis)
+        if node is LANE_NUMBERS.at(axis):
+            return builder.make("iota", I32, LANES)
+        if forms.obstacle(node) is not None:
+            return self._by_lane(node, axis)
+        if (other := forms.rewritten(node)) is not None:
+            return self.value(other)
+        return self._memory(node, axis).load(node) if isinstance(node, Load) else None
 
     def first_lanes(self, count: Index) -> Reg:
         mask = Reg(BOOL, LANES, name="first")
@@ -230,22 +299,20 @@ class Lanes(Emitter):
         end = extent if sizes.is_aligned(extent) else ix.ZERO if sizes.fits(extent, LANES - 1) else None
         end = sizes.named(f"{axis.name}_whole", extent // LANES * LANES) if end is None else end
         with builder.loop(axis, 0, end, LANES):
-            yield self.vectors(axis, extent), None
+            yield self.vectors(axis, end), None
         if end is not extent:
             with builder.when(builder.compare("lt", end, extent)):
                 strip = self.vectors(axis, extent, end)
                 yield strip, strip.first_lanes(extent - axis)
 
     def _folded(self, totals: Reg, combine: str) -> Reg:
-        builder, spill, dtype = self.builder, self.core.spill, totals.dtype
-
-        def lane(number: Var | int) -> Operand:
-            return self.inner().value(ex.bitcast(spill.at(number), dtype))
-
-        builder.write(spill.at(0), totals if dtype is F32 else builder.op("bitcast", totals, dtype=F32), LANES)
-        total = builder.variable(combine, lane(0), 1)
-        with builder.loop(number := Var("lane"), 1, LANES):
-            builder.assign(total, builder.op(COMBINERS[combine], total, lane(number)))
+        """Slides the upper half of the lanes that are left onto the lower half, until the first lane has them all."""
+        builder, dtype = self.builder, totals.dtype
+        for lanes in (8, 4, 2, 1):
+            upper = Reg(dtype, LANES)
+            builder.emit(loop.Call(f"vsrlp_{dtype.long_name}x16", (ix.index(32 * lanes), totals), upper))
+            totals = builder.op(COMBINERS[combine], totals, upper)
+        builder.emit(loop.Call(f"vextract_{dtype.long_name}x16", (totals,), total := Reg(dtype, name=combine)))
         return total
 
 
@@ -263,7 +330,7 @@ def spreads(core: Core, node: Reduce) -> bool:
         return False
     if not _lies_in_memory(node):
         return False
-    survey = _survey(core, [body], axis)
+    survey = _terms_survey(core, node)
     survey.work += 1
     return survey.pays and not any(isinstance(part, Load) for part in survey.obstacles if axis in part.free)
 
@@ -285,53 +352,69 @@ class _Divisions(ex.Rewriter):
         return formulas.divided_by_scalar(result.args[0], result.args[1], exact)
 
 
-def _choose_axis(core: Core, axes: Sequence[Var], pairs: Sequence[Assignment]) -> tuple[Var | None, str | None]:
-    """The axis for the lanes, if there is one, and why scalar code is needed, if it is."""
-    outs, values = zip(*pairs)
-    totals = [node for value in values for node in ex.reductions(value)]
+def _terms_survey(core: Core, total: Reduce) -> _Survey:
+    return _survey(_Forms(core, total.axes[-1]), [total.body])
+
+
+def _choose_axis(core: Core, axes: Sequence[Var], pairs: Sequence[tuple[Load, Expr]]) -> tuple[Var | None, str | None]:
+    """Returns the axis for the lanes, if there is one, and why scalar code is needed, if it is.
+
+    The best choice needs the least scalar code, and then the fewest gathers. None leaves the lanes to the reductions.
+    """
+    totals = [node for _, value in pairs for node in ex.reductions(value)]
+    choices: dict[Var | None, _Survey] = {}
     if totals and all(spreads(core, total) for total in totals):
-        inside = (why for total in totals for why in _survey(core, [total.body], total.axes[-1]).obstacles.values())
-        return None, next(inside, None)
-    reasons: list[str | None] = []
+        parts = [_terms_survey(core, total) for total in totals]
+        obstacles = {node: why for part in parts for node, why in part.obstacles.items()}
+        choices[None] = _Survey(gathers=sum(part.gathers for part in parts), obstacles=obstacles)
+        if not choices[None].gathers:
+            return None, next(iter(obstacles.values()), None)
+    reasons: list[str] = []
     for axis in (axis for axis in reversed(axes) if not core.sizes.fits(axis.size, FEW)):
-        if any(axis not in out.free for out in outs):
+        forms = _Forms(core, axis)
+        if any(axis not in out.free for out, _ in pairs):
             reasons.append(f"each step along {axis} needs the last")
-            continue
-        blocked = [why for out in outs if (why := _obstacle(core, out, axis))]
-        survey = _survey(core, values, axis)
-        why = next(iter([*blocked, *survey.obstacles.values()]), None)
-        if not blocked and survey.pays:
-            return axis, why
-        reasons.append(why)
+        elif blocked := [why for out, value in pairs if (why := forms.store_obstacle(out, value))]:
+            reasons += blocked
+        else:
+            survey = _survey(forms, [word for pair in pairs for _, word in forms.stored(*pair) or ()])
+            survey.gathers += sum(gather_weight(core, out, axis) for out, _ in pairs)
+            reasons += survey.obstacles.values()
+            choices |= {axis: survey} if survey.pays else {}
+    if choices:
+        best = min(choices, key=lambda axis: (len(choices[axis].obstacles), choices[axis].gathers))
+        return best, next(iter(choices[best].obstacles.values()), None)
     for total in totals:
         if not core.sizes.fits(total.axes[-1].size, FEW):
-            found = _survey(core, [total.body], total.axes[-1]).obstacles.values()
+            found = _terms_survey(core, total).obstacles.values() if has_lanes(total.body.dtype) else ()
             reasons.insert(0, next(iter(found), f"there is no vector {total.combine} of these terms"))
     return None, next(iter(reasons), None)
 
 
-def assign(core: Core, name: str, axes: Sequence[Var], pairs: Sequence[Assignment]) -> None:
+def assign(core: Core, name: str, axes: Sequence[Var], assignments: Sequence[tuple[Expr, Expr]]) -> None:
     """At each point, in order along any axis that a result lacks, evaluates all the values and then stores them."""
     builder, single = core.builder, ex.Rewriter({axis: 0 for axis in axes if axis.size is ix.ONE})
     if single.values:
         axes = [axis for axis in axes if axis not in single.values]
-        pairs = [(single.expr(out), single.expr(value)) for out, value in pairs]
+        assignments = [(single.expr(out), single.expr(value)) for out, value in assignments]
+    pairs = [(out, value) for out, value in assignments if isinstance(out, Load)]
     lanes, why = _choose_axis(core, axes, pairs)
     if why is not None:
         core.remark(f"{name} takes a scalar loop{' for an operand' if lanes else ''}: {why}")
     inner = lanes or (axes[-1] if axes else None)
-    values = [value if lanes is None else _Divisions(core, lanes).expr(value) for _, value in pairs]
+    pairs = [(out, value if lanes is None else _Divisions(core, lanes).expr(value)) for out, value in pairs]
     with contextlib.ExitStack() as blocks:
         emitter = Lanes(core.context, core=core)
         for axis in (axis for axis in axes if axis is not inner):
             blocks.enter_context(builder.loop(axis, 0, axis.size))
         if inner is not None:
             if all(inner in out.free for out, _ in pairs):
-                emitter = blocks.enter_context(emitter.hoisted(values, inner, inner.size))
+                emitter = blocks.enter_context(emitter.hoisted([value for _, value in pairs], inner, inner.size))
             once = lanes is not None and core.sizes.fits(inner.size, LANES)
             if not once:
                 blocks.enter_context(builder.loop(inner, 0, inner.size, LANES if lanes else 1))
             emitter = emitter.vectors(inner, inner.size, ix.ZERO if once else None) if lanes else emitter
-        for (out, _), result in zip(pairs, [emitter.value(value) for value in values]):
-            assert isinstance(out, Load)
+        if emitter.forms is not None:
+            pairs = [part for pair in pairs for part in emitter.forms.stored(*pair) or ()]
+        for (out, _), result in zip(pairs, [emitter.value(value) for _, value in pairs]):
             emitter.store(out, result)

@@ -180,8 +180,8 @@ class Printer(c.FunctionPrinter):
             return _call(f"tx_select{SUFFIXES[dtype]}", text, *(self.vector(ex.const(n, dtype)) for n in (1, 0)))
         if source in _NARROW or dtype in _NARROW:
             return text if dtype is F32 else _call(f"tx_round_{dtype}", text)
-        if op == "cast" and dtype is F32:
-            return _call("tx_vfrom_int", text)
+        if op == "cast" and F32 in (source, dtype):
+            return _call(f"tx_vfrom_{source.long_name}" if dtype is F32 else f"tx_vto_{dtype.long_name}", text)
         return _call(f"reinterpret_cast<{_lanes(dtype)}_t>", text)
 
     def _access(self, action: str, address: Load, *stored: str) -> str:
@@ -205,7 +205,12 @@ class Printer(c.FunctionPrinter):
                     )
             case loop.Call(name, (result,)) if name == RETURN:
                 return iter([f"return {c.bare(self.value(result))};"])
+            case loop.Call():
+                return iter([f"{self._called(step)};"])
         return None
+
+    def _called(self, step: loop.Call) -> str:
+        return _call(step.name, *(self.vector(arg) if isinstance(arg, Reg) else self.value(arg) for arg in step.args))
 
     def lines(self, body: Sequence[loop.Statement], indent: str = "  ") -> Iterator[str]:
         for position, step in enumerate(body):
@@ -236,7 +241,7 @@ class Printer(c.FunctionPrinter):
                 self.unrounded[result], self.inlined[result] = self.vector(step.args[0]), text
                 return
         elif isinstance(step, loop.Call):
-            text = _call(step.name, *map(self.value, step.args))
+            text = self._called(step)
         elif result.lanes > 1:
             text = self._access("load", step.address)
         else:

@@ -13,7 +13,7 @@ from texpr.codegen.loop import Builder, Function, Reg
 from texpr.codegen.reduce import emit_reduce
 from texpr.codegen.vecmath import TRIG_LIMIT, Value
 from texpr.codegen.vectorize import Context, Emitter
-from texpr.ir.dtypes import BF16, F16, F32, I32, I64, U8, DType
+from texpr.ir.dtypes import BF16, F16, F32, I32, I64, U8, U32, DType
 from texpr.ir.expr import Expr
 from texpr.targets.xpu.contract import MULTIPLY, multiply_helper
 from texpr.targets.xpu.formulas import FORMULAS
@@ -94,7 +94,7 @@ def _formula_helper(unit: c.Unit, name: str) -> str:
         inputs = [buffer("x", _CONVERSIONS[op][1], 1, Space.LOCAL).at(0)]
         result = _CONVERSIONS[op][0](inputs[0])
     else:
-        dtype = I32 if op == "from_int" else F32
+        dtype = {"from_int32": I32, "from_uint32": U32}.get(op, F32)
         inputs = [buffer(word, dtype, 1, Space.LOCAL).at(0) for word in inspect.signature(FORMULAS[op]).parameters]
         result = FORMULAS[op](*map(Value, inputs)).expr
     builder, registers = Builder(), [Reg(read.dtype, lanes, name=read.stage.name) for read in inputs]

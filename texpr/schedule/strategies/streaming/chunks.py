@@ -5,26 +5,46 @@ A chunk is up to `height` rows of `width` lanes. Only copies can reach global me
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from texpr.codegen.accesses import stride_of
+from texpr.codegen.accesses import quotients, stride_of
 from texpr.codegen.buffers import Space, buffer, buffer_of
 from texpr.codegen.tile import Copy
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Apply, Check, Expr, Load, Reduce
-from texpr.ir.index import Index, Var
+from texpr.ir.index import Call, Index, Var
 from texpr.schedule.builder import Span
-from texpr.schedule.strategies.streaming.room import Room
+from texpr.schedule.strategies.streaming.room import AlignedQuotients, Room
 
 _FIXED_VECTORS = 4  # rows that cannot be longer than so many all get the same room
 _WIDEST_STEP = 4  # elements that are further apart move one by one, and nearer ones with all that lies between
+_MOST_PACKED_ROWS = 128  # in a chunk whose rows share the elements of an operand
+_LEAST_PACKED_VECTORS = 4  # such a chunk is made lower before it is made narrower than this
 _LEAST_TO_OVERLAP = 128  # the smallest chunk for which two buffers are better than one of twice the size
 
 
 def few_lanes(lanes: int) -> int:
     """Returns the most elements that are not worth a vector."""
     return lanes // 2
+
+
+def packing(access: Load, axis: Var) -> Call | None:
+    """Returns the division by a constant through which alone an access follows an axis, if there is one.
+
+    Neighbours along the axis then share an element, as do the weights in a packed word or in a group with one scale.
+    """
+    offset = access.subscripts[0]
+    calls = (call for call in quotients(offset, axis) if call.op == "//" and (call.b.const or 0) > 1)
+    return next((call for call in calls if axis not in ix.with_atom(offset, call, ix.ZERO).free), None)
+
+
+def packed_stride(access: Load, axis: Var | None) -> Index | None:
+    """Returns how far apart the different elements are that an access takes along an axis."""
+    call = packing(access, axis) if axis else None
+    if axis is None or call is None:
+        return stride_of(access, axis)
+    return ix.with_atom(access.subscripts[0], call, ix.index(axis)).stride(axis)
 
 
 def _conjuncts(condition: Expr, holds: bool) -> list[Expr]:
@@ -44,16 +64,30 @@ class _Window:
     axes: tuple[Var, ...]  # those that it varies with, the innermost last
     guards: tuple[Expr, ...] = ()
     spread: int = 1  # the elements that each lane takes up
+    packed: Mapping[Var, Call] = field(default_factory=dict)  # along these axes it holds one element for each quotient
+
+    def rows(self, axis: Var | None, height: Index) -> Index:
+        """Returns the rows that it needs in a chunk of that height."""
+        if axis is None or axis not in self.axes:
+            return ix.ONE
+        if (call := self.packed.get(axis)) is None or not height.const or not call.b.const:
+            return height
+        is_aligned = (call.a - axis) % call.b is ix.ZERO and 0 in (
+            height.const % call.b.const,
+            call.b.const % height.const,
+        )
+        return ix.ceildiv(height, call.b) if is_aligned else ix.ceildiv(height - 1, call.b) + 1
 
 
-class Chunk(ex.Rewriter):
+class Chunk(AlignedQuotients):
     """Rewrites formulas for one chunk. `of` gives the variable for its part of each axis."""
 
     def __init__(self, chunks: "Chunks", box: Mapping[Var, Span]) -> None:
         self.of = {axis: Var(axis.name, span.length) for axis, span in box.items()}
         self.box = box
         values = {axis: span.start + self.of[axis] for axis, span in box.items()}
-        super().__init__(values | {chunks.origins[axis]: span.start for axis, span in box.items()} | chunks.shape)
+        starts = {chunks.origins[axis]: span.start for axis, span in box.items()}
+        super().__init__(chunks.room, values | starts | chunks.shape)
 
 
 class _Fetcher(ex.Rewriter):
@@ -132,16 +166,32 @@ class Chunks:
     def _window(self, access: Load, guards: tuple[Expr, ...], outward: bool = False) -> _Window:
         free = access.free.union(*(guard.free for guard in guards))
         axes = tuple(axis for axis in self.axes if axis in free or outward)
-        row, lane = (axis - self.origins[axis] if axis in axes else ix.ZERO for axis in (self.rows, self.lanes))
-        step, spread = (stride_of(access, self.lanes) or ix.ZERO).const, 1
+        packed = {} if outward else self._packings(access, guards)
+        row, lane = (self._place(axis, packed) if axis in axes else ix.ZERO for axis in (self.rows, self.lanes))
+        apart = {
+            axis: (packed_stride if axis in packed else stride_of)(access, axis) for axis in (self.rows, self.lanes)
+        }
+        step, spread = (apart[self.lanes] or ix.ZERO).const, 1
         offset = row * self.width + lane if self.lanes in axes else row
-        if len(axes) == 2 and step != 1 and stride_of(access, self.rows) is ix.ONE:
+        may_spread = access.stage not in self.room.written and self.lanes not in packed
+        if len(axes) == 2 and step != 1 and apart[self.rows] is ix.ONE:
             axes, offset = axes[::-1], lane * self.height + row
-        elif step and step != 1 and abs(step) <= _WIDEST_STEP and access.stage not in self.room.written:
+        elif step and step != 1 and abs(step) <= _WIDEST_STEP and may_spread:
             spread = abs(step)
             offset = (row * self.width + (lane if step > 0 else self.width - 1 - lane)) * spread
         local = buffer(f"{access.stage.name}.lm", access.dtype, 0, Space.LOCAL)
-        return _Window(access, local.at(offset), axes, guards, spread)
+        return _Window(access, local.at(offset), axes, guards, spread, packed)
+
+    def _packings(self, access: Load, guards: tuple[Expr, ...]) -> dict[Var, Call]:
+        """Returns the axes along which an element that neighbours share is fetched once."""
+        unguarded = (axis for axis in self.axes if all(axis not in guard.free for guard in guards))
+        calls = {axis: call for axis in unguarded if (call := packing(access, axis))}
+        return {axis: call for axis, call in calls.items() if call.free.intersection(self.axes) == {axis}}
+
+    def _place(self, axis: Var, packed: Mapping[Var, Call]) -> Index:
+        """Returns where in a window the element lies, along one axis."""
+        position = ix.index(packed.get(axis, axis))
+        return position - ix.substitute(position, {axis: self.origins[axis]})
 
     def _demand(self, windows: Sequence[_Window], twice: bool = False) -> tuple[int, int]:
         """Returns the bytes that are needed at any rate, and those for each element of a chunk."""
@@ -151,7 +201,7 @@ class Chunks:
             if self.lanes in window.axes:
                 fixed, each = fixed + copies * self.vector_bytes * (size < 4), each + copies * size * window.spread
             else:
-                fixed += copies * self.vector_bytes
+                fixed += copies * max(self.vector_bytes, self.vector * size)
         return fixed, each
 
     @property
@@ -161,6 +211,9 @@ class Chunks:
     def _measure(self, twice: bool) -> tuple[Index, Index, dict[Var, Index]]:
         """Returns the height and width of a chunk, and the axes that take several, each with the length of one."""
         sizes = self.room.sizes
+        if (shape := self._packed_shape()) is not None:
+            lengths = zip(self.axes, shape)
+            return *shape, {axis: length for axis, length in lengths if not sizes.fits(axis.size, length)}
         fixed, each = self._demand(self._windows, twice)
         # What varies with the rows alone gets one vector.
         tallest = [
@@ -189,6 +242,42 @@ class Chunks:
             cut[self.rows] = height
         return height, width, cut
 
+    def _packed_shape(self) -> tuple[Index, Index] | None:
+        """Returns the height and width of a chunk whose rows share elements. It is as high as there is room for."""
+        rows, lanes, sizes = self.rows, self.lanes, self.room.sizes
+        shared = [each.packed[rows] for each in self.inputs if rows and rows in each.packed and lanes in each.axes]
+        if rows is None or lanes is None or not shared:
+            return None
+        most = min(sizes.at_most(rows.size) or _MOST_PACKED_ROWS, _MOST_PACKED_ROWS)
+        least = min(call.b.const or 1 for call in shared)
+        heights = [least << power for power in range(8) if least << power < 2 * most] or [most]
+        widest = -(-(sizes.at_most(lanes.size) or self.room.least) // self.vector)
+        for wanted in range(min(widest, _LEAST_PACKED_VECTORS), 0, -1):
+            for height in map(ix.index, reversed(heights)):
+                narrow, wide = (self._bytes(height, vectors) for vectors in (wanted, widest))
+                if narrow <= self.room.least:
+                    vectors = widest if wide <= self.room.least else wanted
+                    return height, ix.index(vectors * self.vector)
+        return None
+
+    def _bytes(self, height: Index, vectors: int) -> int:
+        """Returns the room that all the windows of a chunk take."""
+        windows = {window.local: window for window in self._windows}.values()
+        counts = ((self._capacity(each, height, ix.index(vectors * self.vector)), each.local.dtype) for each in windows)
+        return (
+            ix.total(
+                ix.round_up(ix.round_up(n, self.vector) * dtype.size, self.vector_bytes) for n, dtype in counts
+            ).const
+            or 0
+        )
+
+    def _capacity(self, window: _Window, height: Index, width: Index) -> Index:
+        """Returns the elements that a window has room for. What lacks the lanes has at least one vector."""
+        if self.lanes in window.axes:
+            rows = height if window.axes[-1] is self.rows else window.rows(self.rows, height)
+            return rows * width * window.spread
+        return ix.index(max(self.vector_bytes // window.local.dtype.size, window.rows(self.rows, height).const or 0))
+
     def _width(self, length: Index, capacity: Index, least: int) -> tuple[Index, bool]:
         """Returns the width of a chunk, and whether it is sure to hold a whole row."""
         sizes, vector = self.room.sizes, self.vector
@@ -213,7 +302,7 @@ class Chunks:
         fixed, each = self._demand(self._windows, twice=True)
         if any(window.remote.operands() or any(map(ex.loads, window.guards)) for window in self._windows):
             return False  # its addresses would have to arrive first
-        if any(window.remote.stage in self.room.written for window in self.inputs):
+        if any(window.remote.stage in self.room.written for window in self.inputs) or self._packed_shape():
             return False
         if not any(window.axes and len(window.axes) == len(self.axes) for window in self.inputs):
             return False
@@ -229,9 +318,7 @@ class Chunks:
         box = {axis: Span(ix.ZERO, axis.size) for axis in self.axes}
         with room.frame(), room.unless_empty(self.axes), contextlib.ExitStack() as loops:
             for window in {window.local: window for window in self._windows}.values():
-                count = (height if self.rows in window.axes else ix.ONE) * width * window.spread
-                one_vector = ix.index(self.vector_bytes // window.local.dtype.size)
-                room.take(buffer_of(window.local), count if self.lanes in window.axes else one_vector)
+                room.take(buffer_of(window.local), self._capacity(window, height, width))
             waiting, closed = list(self.inputs), set(cut)
             for axis in (axis for axis in (self.outer, self.inner) if axis is not None and axis in cut):
                 self._load([window for window in waiting if closed.isdisjoint(window.axes)], box)
@@ -255,8 +342,18 @@ class Chunks:
             self._copy(chunk, window, window.local, window.remote)
 
     def _copy(self, chunk: Chunk, window: _Window, target: Load, source: Load) -> None:
+        loops = dict(chunk.of)
+        for axis, call in window.packed.items():
+            first, last = (
+                chunk.index(ix.substitute(ix.index(call), {axis: self.origins[axis] + step}))
+                for step in (ix.ZERO, chunk.box[axis].length - 1)
+            )
+            count = ix.minimum(last - first + 1, chunk.box[axis].length)
+            loops[axis] = Var(axis.name, self.room.sizes.named(f"{axis.name}_shared", count, 1))
+            each = ix.substitute(ix.index(call), {axis: self.origins[axis]}) + loops[axis]
+            target, source = (buffer_of(x).at(ix.with_atom(x.subscripts[0], call, each)) for x in (target, source))
         out, guards = chunk.expr(target), tuple(map(chunk.expr, window.guards))
         assert isinstance(out, Load)
         self.room.builder.body.append(
-            Copy(tuple(chunk.of[axis] for axis in window.axes), out, chunk.expr(source), (), guards)
+            Copy(tuple(map(loops.__getitem__, window.axes)), out, chunk.expr(source), (), guards)
         )

@@ -26,10 +26,11 @@ from texpr.ir.dtypes import F32, I64, DType
 from texpr.ir.expr import Const, Expr, Load, Reduce
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, identity
-from texpr.schedule.strategies.streaming.chunks import Chunks, few_lanes
-from texpr.schedule.strategies.streaming.room import Room
+from texpr.schedule.strategies.streaming.chunks import Chunks, few_lanes, packed_stride
+from texpr.schedule.strategies.streaming.room import AlignedQuotients, Room
 
 _LEAST_ROOM = 640  # for running totals, and then for their terms
+_LEAST_INNER_ROOM = 448  # the same for a reduction within another, whose result stays in local memory
 _Assignment = tuple[Expr, Expr]
 
 
@@ -83,8 +84,18 @@ class _Totals:
 
 def _affinity(reads: Sequence[Load], axis: Var) -> int:
     """Returns how well the axis suits the lanes."""
-    steps = [stride_of(read, axis) for read in reads]
+    steps = [packed_stride(read, axis) for read in reads]
     return sum(1 if step is ix.ONE else 0 if step is ix.ZERO else -1 for step in steps)
+
+
+def _scatters(out: Load, value: Expr, rows: Var, lanes: Var) -> bool:
+    """Returns whether a local tile is best filled across its own rows, since its sources lie along the other axis.
+
+    Each row of a source is then transferred whole, converted in vectors, and scattered into a column of the tile.
+    """
+    reads = [read for read in ex.loads(value) if not buffer_of(read).local and {rows, lanes} <= read.free]
+    can_scatter = buffer_of(out).local and out.dtype.size >= 4 and stride_of(out, rows) not in (None, ix.ZERO)
+    return can_scatter and _affinity(reads, rows) > max(_affinity(reads, lanes), 0)
 
 
 class Legalizer:
@@ -112,7 +123,13 @@ class Legalizer:
                 assert isinstance(step, Map)
                 self.room.move_to(time)
                 builder.body.append(Comment(brief(step)))
-                self._map(step.axes, step.out, step.value)
+                self._map(step.axes, step.out, self._simplified(step.value))
+
+    def _simplified(self, value: Expr) -> Expr:
+        """Returns a formula in which the divisions of a tile's subscripts show what the whole tile shares."""
+        indices = (x for node in ex.walk(value) for x in node.indices())
+        is_simplest = all(self.sizes.with_aligned_quotients(x) is x for x in indices)
+        return value if is_simplest else AlignedQuotients(self.room).expr(value)
 
     def _update(self, name: str, axes: Sequence[Var], pairs: Sequence[_Assignment]) -> None:
         targets = tuple(out for out, _ in pairs if isinstance(out, Load))
@@ -125,10 +142,10 @@ class Legalizer:
                 loops.enter_context(self.builder.over(axis))
             yield
 
-    def _map(self, axes: Sequence[Var], out: Load, value: Expr) -> None:
+    def _map(self, axes: Sequence[Var], out: Load, value: Expr, least_room: int = _LEAST_ROOM) -> None:
         name = out.stage.name
         total = next((node for node in ex.reductions(value) if reads_global(node.body)), None)
-        if total is not None and self.room.least >= _LEAST_ROOM:
+        if total is not None and self.room.least >= least_room:
             self._reduce(axes, out, value, total)
             return
         if not reads_global(out) and not reads_global(value):
@@ -142,8 +159,10 @@ class Legalizer:
                     self.builder.body.append(Copy((*others, lanes) if lanes else (), out, value))
                 return
         transposed = [read for read in ex.loads(value) if stride_of(read, lanes) not in (ix.ZERO, ix.ONE)]
-        across = (axis for axis in others for read in transposed if stride_of(read, axis) is ix.ONE)
+        across = (axis for axis in others for read in transposed if packed_stride(read, axis) is ix.ONE)
         rows = next(across, others[-1] if others else None)
+        if rows and lanes and _scatters(out, value, rows, lanes):
+            rows, lanes = lanes, rows
         with self._around(axes, rows, lanes):
             chunks = Chunks(self.room, rows, lanes)
             value = chunks.reads(value)
@@ -183,22 +202,51 @@ class Legalizer:
         name, (*outer, k) = out.stage.name, total.axes
         with self._groups(axes, total.axes, ex.loads(total.body)) as group:
             additions = ix.product(var.size for var in total.axes)
-            additions = additions if group.across or outer else additions // self.sizes.lanes
+            is_nested = any(reads_global(inner.body) for inner in ex.reductions(total.body))
+            additions = additions if group.across or outer or is_nested else additions // self.sizes.lanes
             totals = self._totals(name, total.combine, total.body.dtype, group, additions)
             with self._around(outer):
                 extent = k.size if ix.nonneg(k.size) else ix.maximum(k.size, 0)
                 along = Var(k.name, self.sizes.named(f"{k.name}_terms", extent))
-                chunks = self._chunks(group, along)
-                term = chunks.reads(ex.substitute(total.body, {**group.values, k: along}))
-                with chunks.each() as chunk:
-                    part = Reduce(total.dtype, total.combine, (chunk.of[along],), chunk.expr(term))
-                    pairs = totals.added(part, chunk, chunk.box[along].start)
-                    self._update(name, [chunk.of[axis] for axis in group.axes], pairs)
+                term = ex.substitute(total.body, {**group.values, k: along})
+                batch = self._batch(group, term.dtype) if is_nested else 0
+                if batch:
+                    self._add_stored_terms(totals, total, along, term, batch)
+                else:
+                    self._add_terms(totals, total, along, term)
             stand_in = buffer("total", total.dtype, 1, Space.LOCAL).at(0)
             rest = ex.substitute(ex.replace(value, {total: stand_in}), group.values)
             place = ex.substitute(out, group.values)
             assert isinstance(place, Load)
             self._map(group.axes, place, ex.replace(rest, {stand_in: totals.position or totals.value}))
+
+    def _add_terms(self, totals: _Totals, total: Reduce, along: Var, term: Expr) -> None:
+        chunks = self._chunks(totals.group, along)
+        term = chunks.reads(term)
+        with chunks.each() as chunk:
+            part = Reduce(total.dtype, total.combine, (chunk.of[along],), chunk.expr(term))
+            pairs = totals.added(part, chunk, chunk.box[along].start)
+            self._update(totals.name, [chunk.of[axis] for axis in totals.group.axes], pairs)
+
+    def _batch(self, group: _Group, dtype: DType) -> int:
+        """Returns how many terms of each result can be stored, with room left for the reductions within them."""
+        spare = min(self.room.least - _LEAST_INNER_ROOM, self.room.least // 4)
+        count = spare // (self.sizes.lanes * dtype.size) * self.sizes.lanes // group.capacity
+        return max(min(count, self.sizes.lanes), 0)
+
+    def _add_stored_terms(self, totals: _Totals, total: Reduce, along: Var, term: Expr, batch: int) -> None:
+        """Terms that hold reductions of their own are first computed into local memory, `batch` at a time."""
+        room, group = self.room, totals.group
+        with room.frame(), room.parts(along, ix.index(batch), "batch") as span:
+            stored = room.take(buffer(f"{totals.name}.terms", term.dtype, 0, Space.LOCAL), group.capacity * batch)
+            k, again, result = Var(along.name, span.length), Var(along.name, span.length), group.axis or 0
+            places = [
+                stored.at(x * group.capacity + result if group.across else x + result * batch) for x in (k, again)
+            ]
+            axes = [k, *group.axes] if group.across else [*group.axes, k]
+            self._map(axes, places[0], ex.substitute(term, {along: span.start + k}), _LEAST_INNER_ROOM)
+            part = Reduce(total.dtype, total.combine, (again,), places[1])
+            self._update(totals.name, group.axes, totals.added(part, ex.Rewriter(), span.start))
 
     def _scan(self, op: Sweep) -> None:
         assert op.combine is not None, "a scatter comes as maps in a loop"

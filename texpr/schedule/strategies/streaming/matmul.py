@@ -19,13 +19,20 @@ class StreamingMatmul(MatmulTiler):
         self.block = replace(self.block, depth=min(self.block.depth, 1 << terms.bit_length()))
 
     def operands(self, a: Expr, b: Expr, i: Var, j: Var, k: Var) -> tuple[Load, Load]:
-        block = self.block
+        """A second operand that is converted or transposed comes first, while the other's tile is still free."""
+        if isinstance(b, Load) and runs_along(b, j):
+            return self._first(a, i, k), self._second(b, k, j)
+        second = self._second(b, k, j)
+        return self._first(a, i, k), second
+
+    def _first(self, a: Expr, i: Var, k: Var) -> Load:
         if isinstance(a, Load) and self._is_in_place(a, i, k):
-            left = a
-        else:
-            pitch = ix.round_up(block.depth, self.unit.shape.columns)  # rows start on vectors
-            left = self.copy(self.tile_for(a, (block.rows, block.depth), pitch), (i, k), a)
-        return left, self.copy(self.tile_for(b, (block.depth, block.columns)), (k, j), b)
+            return a
+        pitch = ix.round_up(self.block.depth, self.unit.shape.columns)  # rows start on vectors
+        return self.copy(self.tile_for(a, (self.block.rows, self.block.depth), pitch), (i, k), a)
+
+    def _second(self, b: Expr, k: Var, j: Var) -> Load:
+        return self.copy(self.tile_for(b, (self.block.depth, self.block.columns)), (k, j), b)
 
     def _is_in_place(self, a: Load, i: Var, k: Var) -> bool:
         """Rows are taken several at a time, and there must be room behind all of them."""

@@ -1,7 +1,8 @@
 """The local memory that the operation at hand may stream through."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 from texpr.codegen import tile
 from texpr.codegen.buffers import Buffer, Space
@@ -18,6 +19,19 @@ class _Sizes(Extents):
     def __init__(self, kernel: Kernel, builder: TileBuilder) -> None:
         super().__init__(kernel, builder.machine.vector_bytes // 4)
         self.builder = builder
+        self.multiples: dict[Var, Index] = {}  # variables, each in a form that shows a number that divides it
+
+    def learn(self, var: Var, value: Index) -> None:
+        super().learn(var, value)
+        if (factor := math.gcd(*(c for _, c in ix.substitute(value, self.multiples).terms))) > 1:
+            self.multiples[var] = var // factor * factor
+
+    def with_aligned_quotients(self, x: Index) -> Index:
+        """Takes the aligned start of a tile out of each division by a constant, where that simplifies it."""
+        for call in list(x.calls()):
+            if call.op in ("//", "%") and call.b.const and not call.a.free.isdisjoint(self.multiples):
+                x = ix.with_atom(x, call, ix.call(call.op, ix.substitute(call.a, self.multiples), call.b, self.facts))
+        return x
 
     def define(self, var: Var, value: Index, is_fixed: bool) -> None:
         (self.builder.sizes if is_fixed else self.builder.body).append(Let(var, value))
@@ -25,6 +39,17 @@ class _Sizes(Extents):
     def assume(self, fact: Index) -> None:
         super().assume(fact)
         self.builder.facts = list(self.facts)
+
+
+class AlignedQuotients(ex.Rewriter):
+    """Gives variables their values, and simplifies the divisions of what starts on a multiple of a constant."""
+
+    def __init__(self, room: "Room", values: Mapping[Var, IndexLike] | None = None) -> None:
+        super().__init__(values)
+        self.sizes = room.sizes
+
+    def index(self, x: Index) -> Index:
+        return self.sizes.with_aligned_quotients(super().index(x))
 
 
 class Room:
