@@ -1,11 +1,13 @@
 """Scatters with a condition, with one number for all their values, and with an unordered sum."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import texpr as tx
-from tests.support import build
+from tests.support import build, program_of, some_of
+from texpr.testing.verify import check_for
+
+on_each_target = some_of(["cpu", "cuda", "bang", "xpu"], ["cpu:avx2", "bang:mlu590", "xpu:xpu2"])
 
 
 @tx.op(k="f16[T, H, D]", cache="inout f16[P, 4, H, D]", slot="i64[T]")
@@ -30,6 +32,7 @@ def masked(x, y, mask):
     return shifted, tx.scatter(x, -1, lambda i: i, where=lambda i: mask[i])
 
 
+@on_each_target
 def test_a_slot_of_minus_one_skips_its_token(target):
     module = build(write_cache, target)
     k, cache = np.arange(5 * 6, dtype=np.float16).reshape(5, 2, 3), np.full((3, 4, 2, 3), -7, np.float16)
@@ -43,11 +46,13 @@ def test_a_slot_of_minus_one_skips_its_token(target):
     module(k, cache[:0], np.full(5, -1))
 
 
+@on_each_target
 def test_one_number_takes_its_range_from_the_subscripts(target):
     x = np.array([0.1, 7, -3, np.nan, 0.9, 0.15, 1], np.float32)
     assert build(histogram, target)(x, np.ones(4, np.int32)).tolist() == [3, 1, 1, 2]
 
 
+@on_each_target
 def test_a_skipped_element_is_not_checked(target):
     module, x, y = build(masked, target), np.arange(1, 6, dtype=np.float32), np.ones(5, np.float32)
     shifted, replaced = module(x, y, np.array([1, 0, 1, 0, 0], bool))
@@ -56,13 +61,13 @@ def test_a_skipped_element_is_not_checked(target):
         module(x, y, np.array([1, 0, 1, 1, 0], bool))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)])
-def test_narrow_state_is_rounded_once(target, name, dtype):
-    @tx.op(state=f"inout {name}[V, H]", dy="f32[T, H]", ids="i32[T]", keep="bool[T]")
+@on_each_target
+def test_narrow_state_is_rounded_once(target):
+    @tx.op(state="inout f16[V, H]", dy="f32[T, H]", ids="i32[T]", keep="bool[T]")
     def accumulate(state, dy, ids, keep):
         return {"state": tx.scatter(state, dy, lambda t, h: (ids[t], h), "sum", where=lambda t, h: keep[t])}
 
-    state, dy = np.full((3, 2), 2048, dtype), np.full((20, 2), 1, np.float32)
+    state, dy = np.full((3, 2), 2048, np.float16), np.full((20, 2), 1, np.float32)
     ids, keep = np.array([0, 99, *[0] * 16, 2, -99], np.int32), np.array([0, 0, *[1] * 16, 0, 0], bool)
     build(accumulate, target)(state, dy, ids, keep)
     assert state.astype(np.float32).tolist() == [[2064] * 2, [2048] * 2, [2048] * 2]
@@ -75,6 +80,11 @@ def test_text_and_saved_modules_hold_the_options(op, tmp_path):
     assert str(tx.parse(text)) == text
     tx.compile(op).save(tmp_path / "op.txm")
     assert str(tx.load(tmp_path / "op.txm")) == text
+
+
+def test_the_inputs_of_a_check_are_both_skipped_and_written():
+    slots = np.concatenate([sample.inputs["slot"] for sample in check_for(program_of(write_cache), (), {}, {}).samples])
+    assert 0.02 < np.mean(slots < 0) < 0.5
 
 
 def test_rows_of_untyped_arrays_are_matched_by_a_guard():

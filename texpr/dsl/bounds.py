@@ -11,7 +11,7 @@ from texpr.dsl.proofs import Scope
 from texpr.errors import OutOfRange
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Apply, Check, Expr, Load, Reduce, Stage
+from texpr.ir.expr import Apply, Check, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Call, Index, Var
 from texpr.ir.program import Compute, Program, compute, relinked, transform
 from texpr.ir.text import Printer
@@ -136,6 +136,16 @@ class BoundsChecker(ex.Rewriter):
         trace.require(condition, reason, OutOfRange)
 
 
+def _as_remainder(x: Index) -> Index:
+    """Returns a remainder of data by a positive number in the form whose range the proofs can see."""
+    value = ex.value_of(x)
+    value = value.args[0] if isinstance(value, Apply) and value.op == "cast" and value.args[0].dtype.is_int else value
+    if isinstance(value, Apply) and value.op == "mod" and isinstance(divisor := value.args[1], Const):
+        if value.dtype.kind == "i" and divisor.value > 0:
+            return ex.index_of(value.args[0]) % int(divisor.value)
+    return x
+
+
 class ScatterChecker:
     """Makes a scatter's formulas safe at every point, and its subscripts in range wherever its condition holds."""
 
@@ -149,7 +159,7 @@ class ScatterChecker:
         return self._guarded(self.checker.expr(e))
 
     def subscripts(self, target: Stage, places: Sequence[Index]) -> tuple[Index, ...]:
-        at = [self.checker.index(x) for x in places]
+        at = [_as_remainder(self.checker.index(x)) for x in places]
         at = [self._checker_of(x, target.shape[axis]).subscript(target, axis, x) for axis, x in enumerate(at)]
         if self.where is ex.TRUE:
             return tuple(at)

@@ -16,6 +16,7 @@ from texpr.ir.primitives import COMBINERS
 from texpr.ir.program import Compute, Scan, Scatter, axes_for
 from texpr.ir.text import Printer
 from texpr.schedule.machine import Machine, MatrixUnit
+from texpr.schedule.sharing import Sharing
 
 _LIKELY_TERMS = 256
 _NARROW = 8  # so few constant columns are not worth turning the result for
@@ -62,6 +63,7 @@ class Node:
     ordered: tuple[Var, ...] = ()
     scan: str | None = None  # how values along the one ordered axis accumulate
     unordered: bool = False  # whether a scatter's float sum may take its terms in any order
+    sharing: Sharing | None = None  # how tasks share a scatter's elements, if its axes do not say it all
 
     @property
     def stage(self) -> Stage:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from texpr.codegen import long_sums
 from texpr.codegen.tile import Sweep
@@ -14,6 +13,8 @@ from texpr.ir.index import Var
 from texpr.ir.primitives import COMBINERS, identity
 from texpr.schedule.builder import Box, Span, TileBuilder
 from texpr.schedule.nodes import Node
+from texpr.schedule.scatter_tiles import sweep_of, tile_owned, tile_private
+from texpr.schedule.sharing import Owners, PrivateCopies
 from texpr.schedule.writes import Write
 
 
@@ -67,31 +68,45 @@ def _one_at_a_time(builder: TileBuilder, loops: contextlib.ExitStack, box: Box, 
     return narrowed
 
 
+def _tile_shared(builder: TileBuilder, node: Node, box: Box) -> None:
+    write, sharing = Write.of(node.out, node.value), node.sharing
+    if isinstance(sharing, Owners):
+        tile_owned(builder, write, sharing, box[node.axes[0]].start)
+    elif isinstance(sharing, PrivateCopies):
+        tile_private(builder, write, sharing, box[node.axes[0]].start)
+    else:
+        point = builder.point(box, node.axes)
+        builder.body.append(sweep_of(point.axes, (), write.rewritten(point)))
+
+
 def tile_sweep(builder: TileBuilder, node: Node, box: Box) -> None:
     """Writes the node as one operation, whose order is left to the strategy or the target."""
+    if node.sharing:
+        _tile_shared(builder, node, box)
+        return
     point = builder.point(box, [*node.axes, *node.ordered], keep=node.ordered)
-    axes, out = point.axes, point.expr(node.out)
+    out, value, count = point.expr(node.out), point.expr(node.value), len(point.axes) - len(node.ordered)
     assert isinstance(out, Load)
-    count = len(axes) - len(node.ordered)
-    value = point.expr(node.value)
-    if node.scan is None:
-        write = Write.of(out, value)
-        write = replace(write.when_taken(), where=write.where)
-        out, value = write.out, write.formula
-    builder.body.append(Sweep(tuple(axes[:count]), tuple(axes[count:]), out, value, node.scan))
+    axes, ordered = tuple(point.axes[:count]), tuple(point.axes[count:])
+    builder.body.append(
+        Sweep(axes, ordered, out, value, node.scan) if node.scan else sweep_of(axes, ordered, Write.of(out, value))
+    )
 
 
 def tile_scatter(builder: TileBuilder, node: Node, box: Box) -> None:
     """Writes a tile at each step. The axes that the condition varies with are also taken one at a time."""
+    if node.sharing:
+        _tile_shared(builder, node, box)
+        return
     write = Write.of(node.out, node.value)
     tested, taken = [axis for axis in node.axes if axis in write.where.free], write.when_taken()
     with contextlib.ExitStack() as loops:
         point = builder.point(_one_at_a_time(builder, loops, box, [*node.ordered, *tested]), node.axes)
-        with builder.when(scalar_condition(builder, point.expr(write.where))):
+        with builder.when(_scalar_condition(builder, point.expr(write.where))):
             builder.map(point.axes, point.expr(taken.out), point.expr(taken.value))
 
 
-def scalar_condition(builder: TileBuilder, condition: Expr) -> Expr:
+def _scalar_condition(builder: TileBuilder, condition: Expr) -> Expr:
     """Returns a condition for an `If`. Only an operation can read global memory on every machine."""
     if not ex.loads(condition):
         return condition

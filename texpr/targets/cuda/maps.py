@@ -23,6 +23,7 @@ from texpr.targets.cuda.machine import THREADS, VECTOR_BYTES
 from texpr.targets.cuda.threads import THREAD, Threads, Vectors, address
 
 _FEW_TERMS = 16  # a reduction this short is one thread's work
+_ATOMICS = {"sum": "atomicAdd", "max": "atomicMax", "min": "atomicMin"}
 
 
 def lower_map(threads: Threads, emitter: Emitter, op: Map, copies_async: bool) -> None:
@@ -230,6 +231,13 @@ def _store(emitter: Emitter, op: Map, total: Reduce, result: Operand) -> None:
 
 def lower_sweep(threads: Threads, emitter: Emitter, op: Sweep) -> None:
     builder, combine = threads.builder, op.combine
+    if not op.ordered:
+        _in_any_order(threads, emitter, op)
+        return
+    write = Write.of(op.out, op.value)
+    if combine is None and op.axes and write.where is not ex.TRUE and write.where.free.isdisjoint(op.axes):
+        _chosen_rows(threads, emitter, op, write)
+        return
     wide = F64 if combine and long_sums.needs_carry(combine, op.value.dtype, None) else op.value.dtype
     if combine is not None and runs_along(op.out, op.ordered[0]):
         _scan_rows(threads, emitter, op, combine, wide)
@@ -242,9 +250,32 @@ def lower_sweep(threads: Threads, emitter: Emitter, op: Sweep) -> None:
             emitter.store(carry, emitter.inner().value(ex.op(COMBINERS[combine], carry, ex.cast(op.value, wide))))
             emitter.store(op.out, emitter.value(ex.cast(carry, op.value.dtype)))
             return
-        write = Write.of(op.out, op.value)
         with builder.when(emitter.value(write.where)):
             emitter.store(write.out, emitter.value(write.value))
+
+
+def _chosen_rows(threads: Threads, emitter: Emitter, op: Sweep, write: Write) -> None:
+    """The whole block tests each step. A thread has the same columns in every row, so no step waits for another."""
+    with contextlib.ExitStack() as blocks:
+        if len(op.axes) == 1:  # the other threads have no column
+            blocks.enter_context(threads.builder.when(threads.builder.compare("lt", THREAD, op.axes[0].size)))
+        for axis in op.ordered:
+            blocks.enter_context(threads.builder.loop(axis, 0, axis.size))
+        with threads.builder.when(emitter.value(write.where)), threads.scope():
+            _elementwise(threads, emitter, Map(op.axes, write.out, write.value), copies_async=False)
+
+
+def _in_any_order(threads: Threads, emitter: Emitter, op: Sweep) -> None:
+    """Each thread takes one element at a time, and combines it with an atomic operation."""
+    builder, write = threads.builder, Write.of(op.out, op.value)
+    with threads.points(op.axes, ix.index(THREAD), ix.index(THREADS)), contextlib.ExitStack() as blocks:
+        if not op.axes:
+            blocks.enter_context(builder.when(builder.compare("eq", THREAD, 0)))
+        blocks.enter_context(builder.when(emitter.value(write.where)))
+        if op.combine is None:
+            emitter.store(write.out, emitter.value(write.value))
+        else:
+            builder.call(_ATOMICS[op.combine], address(emitter, write.out), emitter.value(write.value))
 
 
 def _carry(threads: Threads, combine: str, dtype: DType) -> Load:

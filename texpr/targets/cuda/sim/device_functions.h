@@ -33,6 +33,24 @@ CUDASIM_SHUFFLES(int, uint32_t) CUDASIM_SHUFFLES(unsigned, uint32_t) CUDASIM_SHU
 CUDASIM_SHUFFLES(long, uint64_t) CUDASIM_SHUFFLES(unsigned long, uint64_t) CUDASIM_SHUFFLES(double, uint64_t)
 CUDASIM_SHUFFLES(long long, uint64_t) CUDASIM_SHUFFLES(unsigned long long, uint64_t)
 
+// Each reads a word of global or shared memory, stores its combination with the value, and returns the old word.
+namespace cudasim {
+void announce_atomic(const char* name, const void* pointer, uint64_t size, const void* return_address);
+}
+#define CUDASIM_ATOMIC(name, T, combined)                                               \
+  CUDASIM_UNCHECKED inline T name(T* address, T value) {                                \
+    cudasim::announce_atomic(#name, address, sizeof(T), __builtin_return_address(0));   \
+    T old = *address;                                                                   \
+    *address = combined;                                                                \
+    return old;                                                                         \
+  }
+#define CUDASIM_EXTREMES(T) \
+  CUDASIM_ATOMIC(atomicMax, T, old < value ? value : old) CUDASIM_ATOMIC(atomicMin, T, value < old ? value : old)
+CUDASIM_ATOMIC(atomicAdd, int, unsigned(old) + unsigned(value))
+CUDASIM_ATOMIC(atomicAdd, unsigned, old + value) CUDASIM_ATOMIC(atomicAdd, unsigned long long, old + value)
+CUDASIM_ATOMIC(atomicAdd, float, old + value) CUDASIM_ATOMIC(atomicAdd, double, old + value)
+CUDASIM_EXTREMES(int) CUDASIM_EXTREMES(unsigned) CUDASIM_EXTREMES(long long) CUDASIM_EXTREMES(unsigned long long)
+
 #define CUDASIM_BITS(name, From, To) CUDASIM_INLINE To name(From x) { return __builtin_bit_cast(To, x); }
 CUDASIM_BITS(__float_as_int, float, int) CUDASIM_BITS(__int_as_float, int, float)
 CUDASIM_BITS(__float_as_uint, float, unsigned) CUDASIM_BITS(__uint_as_float, unsigned, float)

@@ -12,6 +12,8 @@ struct Writer {
 std::vector<Writer> writers;  // Of this block.
 uint32_t first_writer;
 bool typeless;
+std::vector<bool> atomic_writers;  // Of this launch. Each atomic operation is a writer of its own.
+bool in_atomic;
 
 // Any thread may read or write the fault word. Among allocations with no order, any of its size may be it.
 bool is_fault_word(const Region& region) {
@@ -59,9 +61,35 @@ void access_global(Region& region, const char* pointer, uint64_t size, Access ac
   sim::scalar_global(region, pointer, size, access);
 }
 
+// It races with plain accesses as a store would, but not with other atomic operations.
+void atomic_global(Region& region, const char* pointer, uint64_t size) {
+  request(region.begin, pointer - region.begin, size, Access::Write);
+  check_readers(region, pointer, size, Access::Write);
+  uint32_t own = state.writer, number = sim::new_writer() - state.first_writer;
+  writers.push_back({current->id, clock.now});
+  atomic_writers.resize(number + 1);
+  atomic_writers[number] = in_atomic = true;
+  sim::wrote_global(region, pointer, size);
+  in_atomic = false;
+  state.writer = own;
+}
+
 }  // namespace
 
-void open_global(bool is_typeless) { typeless = is_typeless; }
+void open_global(bool is_typeless) {
+  typeless = is_typeless;
+  atomic_writers.clear();
+  in_atomic = false;
+}
+
+void announce_atomic(const char* name, const void* address, uint64_t size, const void* return_address) {
+  enter(name, return_address);
+  const char* pointer = static_cast<const char*>(address);
+  Region* region = sim::scalar_region(pointer, size, Access::Write);
+  if (region && region->space == kShared) atomic_shared(*region, pointer, size);
+  else if (region && region->space == sim::kGlobal) atomic_global(*region, pointer, size);
+  else fail("the address must be in global or shared memory");
+}
 
 void forget_writers() {
   writers.clear();
@@ -88,6 +116,8 @@ const char* sim::target::space_name(Space space) {
 }
 
 bool sim::target::is_ordered(uint32_t earlier) {
+  uint32_t number = earlier - state.first_writer;
+  if (in_atomic && number < atomic_writers.size() && atomic_writers[number]) return true;
   if (earlier < first_writer) return false;
   const Writer& writer = writers[earlier - first_writer];
   return cudasim::is_ordered(writer.thread, writer.epoch);

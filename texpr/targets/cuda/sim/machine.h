@@ -105,6 +105,7 @@ void open_shared(uint64_t dynamic_bytes, int64_t opt_in);  // For a launch.
 void close_shared();
 void poison_shared();  // For a block.
 void access_shared(const Region& region, const char* pointer, uint64_t size, Access access);
+void atomic_shared(const Region& region, const char* pointer, uint64_t size);
 const uint16_t* read_row(uint64_t address, bool used);
 void start_copy(uint64_t address, const char* src, uint32_t size, uint32_t valid);
 void finish_copies(uint32_t groups);  // Those of the running thread's first `groups` groups.

@@ -27,6 +27,7 @@ struct Cell {
   uint32_t written, read;  // Epochs.
   uint16_t writer, reading_warp;
   uint32_t reading_lanes;
+  bool atomic;  // Whether the write was.
 };
 constexpr uint32_t kInFlight = UINT32_MAX;   // As `written`: a cp.async is on its way.
 constexpr uint32_t kSplit = UINT32_MAX - 1;  // As `written`: the word's bytes have cells of their own.
@@ -86,8 +87,8 @@ inline void note_read(Cell& cell, uint32_t address) {
   cell.read = clock.now;
 }
 
-void note_write(Cell& cell, uint32_t address, uint32_t epoch) {
-  if (cell.written >= clock.barrier) check_writer(cell, address, Access::Write);
+void note_write(Cell& cell, uint32_t address, uint32_t epoch, bool atomic = false) {
+  if (cell.written >= clock.barrier && !(atomic && cell.atomic)) check_writer(cell, address, Access::Write);
   if (cell.read >= clock.barrier) {
     if (cell.reading_warp == kManyWarps)
       fail_race(address, Access::Write, "another warp reads with no barrier between", 0);
@@ -97,7 +98,7 @@ void note_write(Cell& cell, uint32_t address, uint32_t epoch) {
         fail_race(address, Access::Write, "thread %d reads with no barrier between", reader);
     }
   }
-  cell = {epoch, 0, current->id};
+  cell = {epoch, 0, current->id, 0, 0, atomic};
 }
 
 // Calls `note` on the cells of a range. After a write of a whole word, its bytes are alike again.
@@ -201,6 +202,13 @@ void access_shared(const Region& region, const char* pointer, uint64_t size, Acc
   uint32_t address = address_of(region, pointer);
   request(nullptr, address, size, access);
   access == Access::Read ? note_reads(address, size) : note_writes(address, size, clock.now);
+}
+
+void atomic_shared(const Region& region, const char* pointer, uint64_t size) {
+  uint32_t address = address_of(region, pointer);
+  request(nullptr, address, size, Access::Write);
+  unfenced[current->id] = std::min(unfenced[current->id], clock.now);
+  each_cell<true>(address, size, [](Cell& cell, uint32_t at) { note_write(cell, at, clock.now, true); });
 }
 
 const uint16_t* read_row(uint64_t address, bool used) {
