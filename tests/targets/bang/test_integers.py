@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import texpr as tx
-from tests.support import normal
+from tests.support import build, normal, some_of
 from tests.targets.bang.test_vector import SPECIAL, grid, integers, vectorised
 
 SHAPES = [(1, 1), (5, 33), (3, 2100)]
@@ -14,8 +14,8 @@ def exact(formula, types, *cases, chip="bang"):
     return vectorised(formula, types, *cases, chip=chip, tolerance=0)
 
 
-@pytest.mark.quick(2)
-@pytest.mark.parametrize("dtype", ["uint32", "int64", "uint16", "uint64"])
+@pytest.mark.quick(1)
+@some_of(["uint32", "int64"], ["uint16", "uint64"], "dtype")
 def test_arithmetic_and_casts(dtype):
     def formula(x, y):
         arithmetic = x + y, x - y[0], x * y[:, :1], -x, abs(x), tx.maximum(x, y), tx.minimum(5, x), x * 0x7EBC
@@ -40,15 +40,37 @@ def test_floats_saturate_in_unsigned_and_wide_types():
     exact(lambda x: tuple(x.astype(name) for name in ("u16", "u32", "i64", "u64")), {"x": "f32[N]"}, [x])
 
 
-def test_reductions_of_unsigned_integers():
+@pytest.mark.slow
+@some_of(["int64"], ["uint32", "uint64"], "dtype")
+def test_reductions(dtype):
     def formula(x):
-        return tx.max(x, 0), tx.min(x, 1), tx.sum(x, 1), tx.scan(x, 1, "max"), tx.argmax(x, 1)
+        running = tx.scan(x, 1, "max" if dtype == "uint32" else "sum")
+        return tx.max(x, 0), tx.min(x, 0), tx.sum(x, 1), tx.sum(x > 5, 1), running
 
-    exact(formula, {"x": "u32[B, H]"}, *([integers(shape, "uint32")] for shape in SHAPES))
+    cases = [integers(shape, dtype) for shape in [*SHAPES, (1, 70000)]]
+    exact(formula, {"x": f"{dtype}[B, H]"}, *([x] for x in cases), [cases[1] >> 31])
 
 
-@pytest.mark.quick(2)
-@pytest.mark.parametrize("dtype", ["int32", "uint32", "int8", "uint16"])
+def test_small_tables_are_looked_up_in_vectors():
+    def formula(codes, levels, wide):
+        nibbles = tx.compute(
+            lambda i, j: levels[codes[i, j // 2] >> 4 * (j % 2) & 15], (codes.shape[0], 2 * codes.shape[1])
+        )
+        return nibbles, grid(codes, lambda i, j: wide[codes[i, j], 1] + j)
+
+    tables = normal(16, dtype=np.float16), integers((256, 2), "int32")
+    types = {"codes": "u8[B, H]", "levels": "f16[16]", "wide": "i32[256, 2]"}
+    exact(formula, types, *((integers(shape, "uint8"), *tables) for shape in SHAPES))
+
+
+def test_a_code_beyond_a_table_is_still_a_fault():
+    module = build(tx.op(codes="u8[N]", levels="f32[16]")(lambda codes, levels: levels[codes]), "bang")
+    with pytest.raises(IndexError):
+        module(np.array([3, 16], np.uint8), normal(16))
+
+
+@pytest.mark.quick(1)
+@some_of(["int32", "uint32"], ["int8", "uint16"], "dtype")
 def test_shifts_and_divisions_by_amounts_that_only_the_run_knows(dtype):
     def formula(x, amounts, d):
         shifts = x << amounts, x >> amounts, (x >> amounts) & 7, (x >> (amounts & 12)) & 15, x >> d, x << d

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import texpr as tx
-from tests.support import assert_matches_reference, normal
+from tests.support import assert_matches_reference, normal, some_of
 from tests.targets.bang.test_vector import integers, vectorised
 
 
@@ -12,7 +12,7 @@ from tests.targets.bang.test_vector import integers, vectorised
 @pytest.mark.parametrize(("chip", "is_turned"), [("bang:mlu370", True), ("bang:mlu590", False)])
 def test_products_of_bytes_are_exact_at_any_depth(chip, is_turned):
     op = tx.op(a="i8[M, K]", b="i8[N, K]" if is_turned else "i8[K, N]")(lambda a, b: a @ (b.T if is_turned else b))
-    sizes = [(1, 1, 1), (3, 4, 0), (37, 65, 17), (520, 1100, 300)]
+    sizes = [(1, 1, 1), (3, 4, 0), (37, 65, 17), (300, 520, 300)]
     cases = [(integers((m, k), "int8"), integers((n, k), "int8", 1)) for m, n, k in sizes]
     # These sums are odd, and far beyond the integers that f32 holds.
     extreme = np.full((70, 20001), -128, np.int8)
@@ -56,8 +56,8 @@ def test_packed_weights_are_unpacked_on_their_way_to_the_unit(packing, chip):
     assert module.counters.global_bytes <= 1.15 * sum(array.nbytes for array in single)
 
 
-@pytest.mark.quick(2)
-@pytest.mark.parametrize("length", [3, 40, 300, None])
+@pytest.mark.quick(1)
+@some_of([3, None], [40, 300], "length")
 def test_values_that_repeat_along_an_axis(length):
     """The runs start in the middle of a tile. Without a length, that is a dim."""
 

@@ -201,7 +201,7 @@ def test_more_rows_than_one_transfer_takes():
     ("dtype", "formula", "reason"),
     [
         ("int64", lambda x: x // 3, "there is no vector floordiv of i64"),
-        ("int64", lambda x: tx.sum(x), "there is no vector sum of i64"),
+        ("int64", lambda x: tx.prod(x), "there is no vector prod of i64"),
         ("int32", lambda x: 100 // x, "there is no vector floordiv of integers"),
         ("int32", lambda x: x[x], "it gathers single elements"),
         ("int32", lambda x: tx.scatter(x, x, lambda i: (x[i],), "sum"), "its elements are taken in order"),

@@ -158,6 +158,7 @@ INSTRUCTIONS = InstructionSet(
         "__bang_transpose": _rearranged(2, 3),
         "__bang_reshape_filter": _rearranged(2, 3, 4, 5),
         "__bang_write_value": _elementwise(1),
+        "__bang_lut": _elementwise(3, cost=2),
         r"__bang_cycle_\w+": _elementwise(-2),
         r"__bang_[a-z]+\d*2(?:float|half|bfloat16|uchar|int\d+)\w*": _elementwise(2),
         "__bang_(?:recip|sqrt|rsqrt|pow2|log2)": _elementwise(-1, cost=2),

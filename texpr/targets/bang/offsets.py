@@ -49,8 +49,11 @@ class Offset:
 
 
 def _checked(found: Offset | None) -> Offset | None:
-    is_sound = found and found.is_within(1 << 31) and all(abs(factor) < _HUGE for _, factor in found.base.terms)
-    return found if is_sound else None
+    """Refuses lanes that may not fit, and a base that may wrap. The data in a base has at most 32 bits."""
+    if found is None or not found.is_within(1 << 31):
+        return None
+    sizes = (abs(factor) << 32 * any(atom.data for atom in monomial) for monomial, factor in found.base.terms)
+    return found if sum(sizes) < _HUGE else None
 
 
 def _scalar(base: Index) -> Offset:

@@ -19,7 +19,7 @@ from texpr.ir.values import integer_range
 from texpr.schedule.strategies.whole_tiles.frames import Frame
 from texpr.schedule.strategies.whole_tiles.legalize import Legalizer, Selector
 from texpr.schedule.strategies.whole_tiles.pieces import is_zero
-from texpr.targets.bang import matrix, scalar
+from texpr.targets.bang import lookups, matrix, scalar
 from texpr.targets.bang.integers import MULTIPLY_HIGH, sign
 from texpr.targets.bang.offsets import Offsets
 from texpr.targets.bang.words import Pair, Words, as_stored, is_wide
@@ -48,6 +48,10 @@ _FOLDS = {"sum": "add", "prod": "mul", "max": "maxequal", "min": "minequal"}
 
 class _NoIntrinsic(Exception):
     """Says why an operation must run as a scalar loop."""
+
+
+def _has_lanes(dtype: DType) -> bool:
+    return dtype in (F32, U32, U16) or dtype in _TO_FLOAT
 
 
 def _wide(dtype: DType) -> DType:
@@ -81,8 +85,8 @@ class BangSelector(Selector):
         self.integers, self.words = offsets.integers, Words(offsets)
 
     @staticmethod
-    def handles(dtype: DType) -> bool:
-        return dtype in (F32, U32, U16) or dtype in _TO_FLOAT
+    def combines(combine: str, dtype: DType, scans: bool = False) -> bool:
+        return _has_lanes(dtype) or combine == "sum" or (combine != "prod" and not scans)
 
     @staticmethod
     def reduces_rows(combine: str, dtype: DType) -> bool:
@@ -92,7 +96,7 @@ class BangSelector(Selector):
         value = self._begin(value)
         if self.frame.of(value) == self.frame.axes:
             return self._typed(self._stored(value))
-        if self.handles(value.dtype):
+        if _has_lanes(value.dtype):
             return self._typed(self._narrowed(self._spread(self._lanes(value), self.frame.axes), value.dtype))
         if self.frame.axes[-1] not in value.free:
             return self._joined(self.words.of(value), value.dtype, self.frame.axes)
@@ -101,10 +105,13 @@ class BangSelector(Selector):
         return result
 
     def reduce(self, combine: str, terms: Sequence[Var], value: Expr) -> Load:
-        frame, tile = self.frame, self._spread(self._lanes(self._begin(value)), self.frame.axes)
-        start = frame.axes.index(terms[0])
+        frame, start = self.frame, self.frame.axes.index(terms[0])
         before, after = frame.axes[:start], frame.axes[start + len(terms) :]
         rest = BangSelector(self.legalizer, Frame((*before, *after)))
+        if is_wide(value.dtype):
+            total = self.words.combined(combine, value, lambda name, part: self.reduce(name, terms, part))
+            return rest.evaluate(total) if rest.frame.axes else rest._kept(total)
+        tile = self._spread(self._lanes(self._begin(value)), frame.axes)
         count = ix.product(k.size for k in terms)
 
         def reduced(combine: str, source: Expr) -> Load:
@@ -122,6 +129,8 @@ class BangSelector(Selector):
         return rest._kept(rest._narrowed(rest._wrapped(result, value.dtype), value.dtype))
 
     def scan(self, combine: str, value: Expr) -> Load:
+        if is_wide(value.dtype):
+            return self.evaluate(self.words.combined(combine, value, self.scan))
         frame, tile = self.frame, self._spread(self._lanes(self._begin(value)), self.frame.axes)
 
         def scanned(combine: str, source: Expr) -> Load:
@@ -311,7 +320,7 @@ class BangSelector(Selector):
         """Evaluates a formula's parts in order, so that no depth of it leads to deep recursion."""
         value = Expander([scalar.without_instruction]).expr(value)
         for node in self._parts(value):
-            if node is not value and self.handles(node.dtype) and node.dtype.computed is node.dtype:
+            if node is not value and _has_lanes(node.dtype) and node.dtype.computed is node.dtype:
                 self._lanes(node)
         return value
 
@@ -325,20 +334,20 @@ class BangSelector(Selector):
 
     def _stored(self, e: Expr) -> Expr:
         """A tile of the formula's own type."""
-        if isinstance(e, Load):
+        if isinstance(e, Load) and lookups.table_of(e, self.frame) is None:
             return self.legalizer.tile(e, self.frame)
 
         def make() -> Expr:
             source = e.args[0] if isinstance(e, Apply) and e.op == "cast" else None
             if source is not None and source.dtype is F32 and e.dtype.is_float:
                 return self._converted(self._lanes(source), e.dtype)
-            if isinstance(e, Apply) and e.op == "bitcast" and self.handles(e.dtype):
+            if isinstance(e, Apply) and e.op == "bitcast" and _has_lanes(e.dtype):
                 return _bits(self._stored(e.args[0]), e.dtype)
             if is_wide(e.dtype) and (words := self.words.of(e)) != as_stored(e):
                 return self._joined(words, e.dtype, self.frame.of(e))
             if isinstance(e, Check):
                 return self._by_element(e, "its subscripts are checked one by one")
-            if self.handles(e.dtype):
+            if _has_lanes(e.dtype):
                 return self._narrowed(self._lanes(e), e.dtype)
             return self._by_element(
                 e, f"there is no vector {e.op if isinstance(e, Apply) else 'division'} of {e.dtype}"
@@ -352,6 +361,8 @@ class BangSelector(Selector):
             return ex.cast(e, _wide(e.dtype))
 
         def make() -> Expr:
+            if isinstance(e, Load) and (table := lookups.table_of(e, self.frame)) is not None:
+                return self._looked_up(table)
             if not isinstance(e, Apply) or e.op == "bitcast" or (e.op == "cast" and e.dtype.computed is not e.dtype):
                 return self._widened(self._stored(e))
             try:
@@ -361,12 +372,24 @@ class BangSelector(Selector):
 
         return self.legalizer.remembered("lanes", e, self.frame, make)
 
+    def _looked_up(self, table: lookups.Table) -> Expr:
+        entries = BangSelector(self.legalizer, table.frame).evaluate(ex.cast(table.entry, _wide(table.entry.dtype)))
+        numbers = self._lanes(self._begin(self.legalizer.prepared(table.number, self.frame)))
+        axes = self.frame.of(numbers)
+        result, sizes = self._new(entries.dtype, axes), [self.frame.count(axes), table.frame.count(table.frame.axes)]
+        corners = [self.frame.corner(result), self.frame.corner(_place(numbers)), table.frame.corner(_place(entries))]
+        pointers = map(Pointer, corners, (I32, U32, I32))
+        self.legalizer.emit(
+            Intrinsic("__bang_lut", (*pointers, *sizes), corners[0], tuple(corners[1:]), (), self.legalizer.note)
+        )
+        return result
+
     def _by_element(self, e: Expr, reason: str) -> Load:
         """One operation in a scalar loop, with whatever leads up to it in types that have no vectors."""
         ready: dict[Expr, Expr] = {}
         inline = {e}
         for node in reversed(self._parts(e)):
-            if node in inline and node is not e and (isinstance(node, Load) or self.handles(node.dtype)):
+            if node in inline and node is not e and (isinstance(node, Load) or _has_lanes(node.dtype)):
                 ready[node] = self._stored(node)
             elif node in inline and isinstance(node, Apply):
                 inline.update(node.operands())
@@ -405,9 +428,18 @@ class BangSelector(Selector):
             raise _NoIntrinsic(f"there is no vector {name} of bool")
         if name == "neg":
             name, args = "mul", [args[0], ex.const(-1, args[0].dtype)]
+        if name == "mul" and len(node.args) == 2 and self._is_fixed_for_each_row(node.args[1], self.frame.of(node)):
+            args[1] = self._spread(args[1], self.frame.of(node))
         if name in ("add", "sub", "mul"):
             return self._wrapped(self._binary(name, *args), dtype)
         return self._on_integers(name, args, dtype) if dtype.is_int else self._on_floats(name, args)
+
+    def _is_fixed_for_each_row(self, e: Expr, axes: tuple[Var, ...]) -> bool:
+        """Whether it is the same in every tile of a product. Spreading it once then spares a call for each row."""
+        own = self.frame.of(e)
+        if not self.legalizer.builder.nest.blocks or not own or axes[-1] in own or ex.loads(e):
+            return False
+        return ex.substitute(e, self.legalizer.multiples).free == set(own) and all(axis.size.const for axis in own)
 
     def _compared(self, name: str, a: Expr, b: Expr) -> Expr:
         """__bang_ne is false for NaN, so it is not used."""

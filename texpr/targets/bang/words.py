@@ -1,15 +1,18 @@
 """Integers of 64 bits as pairs of 32-bit words, since no vector instruction takes them whole."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BOOL, F32, I64, DType
+from texpr.ir.dtypes import BOOL, F32, I32, I64, U32, DType
 from texpr.ir.expr import Apply, Const, Expr, IndexValue
 from texpr.ir.index import Call, Data, Index
-from texpr.ir.primitives import COMPARISONS
+from texpr.ir.primitives import COMPARISONS, identity
 from texpr.targets.bang.integers import ZERO, exponent_of, float_to_unsigned, on_unsigned, on_words, sign, word
 from texpr.targets.bang.offsets import Offset, Offsets
+
+_LIMB = 11  # bits; as many numbers of this size as NRAM holds add up within a word
 
 
 class Pair(NamedTuple):
@@ -102,6 +105,25 @@ class Words:
         if node.dtype is BOOL:
             return ex.op("ne", a, ex.const(0, a.dtype))
         return ex.cast(self.of(a).low, node.dtype)
+
+    def combined(self, combine: str, value: Expr, on_all: Callable[[str, Expr], Expr]) -> Expr:
+        """Returns a sum, maximum or minimum of wide integers. `on_all` gives those of words."""
+        words, dtype, (low, high) = self.of(value), value.dtype, self.offsets.range_of(value)
+        if combine != "sum":
+            upper = ex.cast(words.high, I32 if dtype is I64 else U32)
+            best, worst = on_all(combine, upper), ex.const(identity(combine, U32), U32)
+            lower = on_all(combine, ex.op("select", ex.op("eq", upper, best), ex.cast(words.low, U32), worst))
+            parts = {0: lower, 32: best}
+        elif max(-low, high) < 1 << _LIMB:
+            parts = {0: on_all(combine, words.low)}
+        else:
+            limbs = {
+                at: on_words("and", on_unsigned("shr", words.low, at), (1 << _LIMB) - 1) for at in range(0, 32, _LIMB)
+            }
+            parts = {at: on_all(combine, limb) for at, limb in (limbs | {32: words.high}).items() if limb is not ZERO}
+        return ex.fold(
+            "add", (ex.op("mul", ex.cast(part, dtype), ex.const(1 << at, dtype)) for at, part in parts.items())
+        )
 
     def of(self, root: Expr) -> Pair:
         for node in ex.walk(root, scopes=False, done=self.found):

@@ -40,7 +40,8 @@ class Selector(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def handles(dtype: DType) -> bool: ...
+    def combines(combine: str, dtype: DType, scans: bool = False) -> bool:
+        """Whether `reduce` takes such terms, or else `scan`."""
 
     @staticmethod
     @abc.abstractmethod
@@ -249,14 +250,15 @@ class Legalizer:
         return has_room and start % frame.pitch is ix.ZERO
 
     def assign(self, frame: Frame, out: Load, value: Expr) -> None:
-        value, target = self._prepared(value, frame), buffer_of(out)
+        value, target = self.prepared(value, frame), buffer_of(out)
         if not frame.axes:
             is_serial = not target.local and any(node.ordered for node in self.builder.nest.nodes)
             return self.scalar((), out, value, "its elements are taken in order" if is_serial else "")
         if isinstance(value, Const) and value.dtype.size in (2, 4) and self._is_dense(out, frame, frame.axes):
             return self.selector(self, frame).fill(out, value)
         if isinstance(value, Load) and target.local and frame.axes[-1] in value.free:
-            if self._turning(value, frame.of(value)) is None and self._turning(out, frame.axes) is None:
+            is_even = step_of(value, frame.axes[-1]) is not None
+            if is_even and self._turning(value, frame.of(value)) is None and self._turning(out, frame.axes) is None:
                 return self._copy(frame.axes, out, value)
         result = self.selector(self, frame).evaluate(value)
         if not target.local and result.stage.name == "temp":
@@ -330,7 +332,7 @@ class Legalizer:
                         return ex.loads(ex.substitute(known.value, {axis: place}))[0]
         return None
 
-    def _prepared(self, value: Expr, frame: Frame) -> Expr:
+    def prepared(self, value: Expr, frame: Frame) -> Expr:
         """The formula, with reads of local tiles in place of its reductions, its branches and what repeats."""
         rewriter = ex.Rewriter()
         for node in ex.walk(value, scopes=False):
@@ -351,7 +353,7 @@ class Legalizer:
 
     def _choose(self, branch: Expr, frame: Frame) -> Expr:
         if not pieces.is_branch(branch):
-            return self._prepared(branch, frame)
+            return self.prepared(branch, frame)
         op = self._pieced(branch, frame)
         if pieces.can_cut(op):
             ready = {part: self._held(part, frame) for part in pieces.known_ahead(op)}
@@ -366,7 +368,7 @@ class Legalizer:
 
         def make() -> Load:
             if own.axes:
-                return self.selector(self, own).evaluate(self._prepared(value, own))
+                return self.selector(self, own).evaluate(self.prepared(value, own))
             self.assign(own, place := self.temporary(value.dtype, own, ()), value)
             return place
 
@@ -374,12 +376,12 @@ class Legalizer:
 
     def _reduce(self, total: Reduce, frame: Frame) -> Expr:
         builder, axes = self.builder, frame.of(total)
-        if not self.selector.handles(total.body.dtype):
+        if not self.selector.combines(total.combine, total.body.dtype):
             op = self._pieced(total, frame)
             self.scalar(axes, op.out, total, f"there is no vector {total.combine} of {total.body.dtype}")
             return op.out
         if total.combine not in COMBINERS:
-            return self._prepared(first_best(total)[1], frame)
+            return self.prepared(first_best(total)[1], frame)
         if ragged := [axis for axis in axes if any(axis in k.size.free for k in total.axes)]:
             op = self._pieced(total, frame)
             with self.legalizing(), pieces.one_at_a_time(builder, op, ragged[0]) as row:
@@ -402,7 +404,7 @@ class Legalizer:
             inner = Frame((*ks, *axes))
 
         def make() -> Load:
-            return self.selector(self, inner).reduce(total.combine, ks, self._prepared(body, inner))
+            return self.selector(self, inner).reduce(total.combine, ks, self.prepared(body, inner))
 
         return self.remembered((total.combine, ks, inner), body, inner, make)
 
@@ -441,7 +443,7 @@ class Legalizer:
             self._copy(frame.axes, op.out, self.selector(self, frame).scan(op.combine, op.value))
             return
         with self.legalizing() as builder:
-            if self.selector.handles(op.value.dtype):
+            if self.selector.combines(op.combine, op.value.dtype, scans=True):
                 pieces.stream_scan(builder, op, self._depth(k, op.axes))
             else:
                 pieces.step_scan(builder, op)
