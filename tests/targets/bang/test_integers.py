@@ -70,7 +70,7 @@ def test_a_code_beyond_a_table_is_still_a_fault():
 
 
 @pytest.mark.quick(1)
-@some_of(["int32", "uint32"], ["int8", "uint16"], "dtype")
+@some_of(["int32"], ["uint32", "int8", "uint16"], "dtype")
 def test_shifts_and_divisions_by_amounts_that_only_the_run_knows(dtype):
     def formula(x, amounts, d):
         shifts = x << amounts, x >> amounts, (x >> amounts) & 7, (x >> (amounts & 12)) & 15, x >> d, x << d

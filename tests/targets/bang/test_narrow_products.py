@@ -32,7 +32,14 @@ PACKINGS = {
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize(("packing", "chip"), [*zip(PACKINGS, ["bang:mlu370", "bang:mlu590", "bang:mlu370"])])
+@pytest.mark.parametrize(
+    ("packing", "chip"),
+    [
+        ("words of terms", "bang:mlu370"),
+        ("words of columns", "bang:mlu590"),
+        pytest.param("bytes of terms", "bang:mlu370", marks=pytest.mark.long),
+    ],
+)
 def test_packed_weights_are_unpacked_on_their_way_to_the_unit(packing, chip):
     dtype, shape, field = PACKINGS[packing]
 
