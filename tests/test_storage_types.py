@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import texpr as tx
-from tests.support import assert_close, build, normal, program_of
+from tests.support import assert_close, backend_of, build, normal, program_of
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir.text import program_text
 from texpr.targets.registry import Options
@@ -155,6 +155,13 @@ def test_a_saved_constant_takes_half_a_byte(tmp_path):
     assert_same_bits(
         [build(tmp_path / "table.txm", "cpu")(ids, 2.0)], [(table[ids].astype(np.float32) * 2).astype(E4M3)]
     )
+
+
+def test_a_constant_that_is_quantised_at_compile_time_takes_half_a_byte():
+    table, x = normal(64, 32) * 4, normal(3, 64, 32)
+    module = build(tx.op(x="f32[N, 64, 32]")(lambda x: x + tx.rint(tx.constant(table)).astype("i4")), "cpu")
+    assert sum(array.nbytes for array in backend_of(module).load_weights()) == table.size // 2
+    assert_close(module(x), x + np.clip(np.rint(table), -8, 7), 0)
 
 
 def test_text_has_the_types_and_reads_them_from_safetensors(tmp_path):

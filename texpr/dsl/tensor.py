@@ -9,7 +9,6 @@ import numpy as np
 from texpr.dsl import shapes, trace
 from texpr.dsl.bounds import checked
 from texpr.dsl.dims import is_sympy
-from texpr.dsl.nibbles import packed_constant
 from texpr.dsl.scalar import Scalar, Value, apply, common_type, scalar, size, widened
 from texpr.dsl.shapes import Point, Shape
 from texpr.dsl.spelling import shape_of
@@ -22,8 +21,7 @@ from texpr.ir.expr import Apply, Expr, Reduce, Stage
 from texpr.ir.foreign import from_dlpack
 from texpr.ir.index import Index, Var
 from texpr.ir.masked import refuse_masked
-
-_FEWEST_PACKED = 64  # fewer 4-bit integers are not worth unpacking
+from texpr.ir.nibbles import is_worth_packing, packed_constant
 
 
 class Tensor(Value):
@@ -189,10 +187,8 @@ def constant(array: Any) -> Tensor:
 
 def held(values: Array, source: tuple[str, str] | None = None) -> Tensor:
     """Returns a constant that keeps the array itself, or for 4-bit integers, a copy with two in each byte."""
-    name, dtype = trace.stage_name("constant"), dtype_of(values.dtype)
-    if dtype.bits >= 8 or values.size < _FEWEST_PACKED:
-        return Tensor(program.constant(name, values, source))
-    return Tensor(packed_constant(name, values))
+    name = trace.stage_name("constant")
+    return Tensor(packed_constant(name, values) if is_worth_packing(values) else program.constant(name, values, source))
 
 
 def tensor(value: Any) -> Tensor:

@@ -11,6 +11,8 @@ import numpy as np
 from texpr.ir import expr as ex
 from texpr.ir.dtypes import F8E4M3, F8E5M2, F32, F64, I4, I8, I32, U8, DType
 from texpr.ir.expr import Apply, Const, Expr, Stage
+from texpr.ir.index import Index
+from texpr.ir.nibbles import is_worth_packing, packed_constant
 from texpr.ir.program import (
     Compute,
     Constant,
@@ -162,9 +164,25 @@ def _rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
     return replace(result, dtype=U8)
 
 
+class _ThroughPairs(StageRewriter):
+    def __init__(self, new: dict[Stage, Stage], packed: dict[Stage, Compute]) -> None:
+        super().__init__(new)
+        self.packed = packed
+
+    def read(self, stage: Stage, subscripts: tuple[Index, ...]) -> Expr:
+        return self.packed[stage].at(subscripts) if stage in self.packed else super().read(stage, subscripts)
+
+
+def _with_packed_constants(program: Program) -> Program:
+    """Holds two to a byte the 4-bit integers that constant folding has made."""
+    constants = (stage for stage in program.stages if isinstance(stage, Constant) and is_worth_packing(stage.array))
+    packed: dict[Stage, Compute] = {stage: packed_constant(stage.name, stage.array) for stage in constants}
+    return transform(program, lambda stage, new: _ThroughPairs(new, packed).stage(stage)) if packed else program
+
+
 def lower_storage_types(program: Program) -> Program:
     """Returns a program that reads and writes the same bytes, in the types that machines have."""
     stages = (*program.inputs, *program.stages)
     nodes = (node for stage in stages for formula in formulas(stage) for node in ex.walk(formula))
     has_any = any(stage.dtype.is_emulated for stage in stages) or any(node.dtype.is_emulated for node in nodes)
-    return transform(program, _rebuild) if has_any else program
+    return transform(_with_packed_constants(program), _rebuild) if has_any else program

@@ -7,7 +7,12 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import I32, Array, dtype_of
 from texpr.ir.program import Compute, axes_for, compute, constant
 
+_FEWEST = 64
 _LONG = 16  # an axis of this size wastes little if it is odd
+
+
+def is_worth_packing(values: Array) -> bool:
+    return dtype_of(values.dtype).bits < 8 and values.size >= _FEWEST
 
 
 def _paired_axis(shape: tuple[int, ...]) -> int:
