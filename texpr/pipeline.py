@@ -8,6 +8,7 @@ from texpr.graph.layout import choose_layouts
 from texpr.graph.means import shift_means
 from texpr.graph.narrow import narrow_exact_products, store_operands_narrow
 from texpr.graph.normalize import extract_factors, hoist_reductions, simplify
+from texpr.graph.powers import shift_powers_of_two
 from texpr.graph.precision import lower_precision
 from texpr.graph.reciprocals import multiply_by_reciprocals
 from texpr.graph.shard import shard
@@ -46,6 +47,7 @@ def optimise(program: Program, machine: Machine) -> Graph:
     program = multiply_by_reciprocals(program)
     program = narrow_exact_products(program, [unit.operands for unit in machine.matrix_units])
     program = store_operands_narrow(program, machine.operand_types)
+    program = shift_powers_of_two(program)
     if machine.threads == 1:  # where threads share an operation, each looks up its own element
         program = select_from_tables(program)
     program = lower_storage_types(program)

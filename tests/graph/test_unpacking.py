@@ -7,7 +7,7 @@ import pytest
 import texpr as tx
 from tests.graph.packed_weights import CASES, K, N, product
 from tests.schedule.model_kernels import fp8_matmul, from_e4m3
-from tests.support import assert_matches_reference, is_simulated, normal, program_of
+from tests.support import assert_matches_reference, build, is_simulated, normal, program_of
 from texpr import pipeline
 from texpr.ir import expr as ex
 from texpr.ir.contraction import operand_choices
@@ -43,6 +43,18 @@ def test_weights_that_are_inputs_give_the_right_product(target, name):
 def test_a_costly_decode_of_the_activations_is_done_once(target, dtype):
     activations, _ = stored(fp8_matmul, target)
     assert repr(activations).endswith(f": {dtype}[M, K]")
+
+
+def test_a_power_of_two_is_a_shift_only_if_that_is_exact():
+    def powers(byte):
+        x = byte.astype("f32")
+        return tx.exp2(tx.minimum(x, 253) - 126), 2 ** (x // 2 - 60), tx.exp2(x - 127), tx.exp2(x / 2)
+
+    op, every = tx.op(byte="u8[N]")(powers), np.arange(256, dtype=np.uint8)
+    operations = [{getattr(node, "op", "") for node in ex.walk(stage.body)} for stage in stored(op, "cpu")[-4:]]
+    assert ["shl" in each for each in operations] == [True, True, False, False]
+    for got, wanted in zip(build(op, "cpu")(every)[:2], build(op, "reference")(every)):
+        np.testing.assert_array_equal(got, wanted)
 
 
 def test_floats_are_quantised_once():
