@@ -1,4 +1,4 @@
-"""Numeric upper bounds of indices, which tell where 32 bits are enough."""
+"""Numeric upper bounds of the small indices of a kernel, such as the sizes of its tiles."""
 
 import math
 
@@ -12,7 +12,6 @@ class Bounds:
 
     def __init__(self) -> None:
         self.known: dict[Var, int] = {}
-        self.wide: set[Var] = set()  # bounded, but held in 64 bits all the same
 
     def learn(self, var: Var, *limits: Index | None) -> bool:
         """Whether the variable, which exceeds none of the limits, fits 32 bits."""
@@ -23,7 +22,6 @@ class Bounds:
         return var in self.known
 
     def learn_parameter(self, var: Var, facts: Facts) -> None:
-        self.wide.add(var)
         self.learn(var, *(fact + var for fact in facts if (fact + var).const is not None))
 
     def most(self, x: Index) -> float:
@@ -44,14 +42,3 @@ class Bounds:
         if atom.op == "%":
             return min(b, a if all(c > 0 and all(f.nonnegative for f in m) for m, c in atom.a.terms) else b)
         return a // atom.b.const if atom.b.const and a < math.inf else a
-
-    def is_short(self, atom: Atom) -> bool:
-        """Whether C computes it as an `int`."""
-        if isinstance(atom, Call):
-            return atom.op in "//%" and all(map(self.is_short, (*atom.a.atoms(), *atom.b.atoms())))
-        return atom in self.known and atom not in self.wide
-
-    def may_overflow(self, x: Index) -> bool:
-        """Whether its `int` parts could overflow, in whatever order they are multiplied and added."""
-        shorts = [[abs(c), *(max(self._atom(atom), 1) for atom in m if self.is_short(atom))] for m, c in x.terms]
-        return x.atom is None and sum(map(math.prod, shorts)) > _SHORT

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from texpr.codegen import loop
-from texpr.codegen.bounds import Bounds
+from texpr.codegen import c_indices, loop
 from texpr.codegen.buffers import Buffer, Ring, View, buffer_of
+from texpr.codegen.c_indices import IndexPrinter
 from texpr.codegen.layouts import Fragment
 from texpr.codegen.loop import Argument, Assign, Function, Reg, dtype_of
 from texpr.codegen.tile import WORKERS
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F32, F64, I32, I64, U8, DType
 from texpr.ir.expr import Const, Load
-from texpr.ir.index import Call, Index, Var
+from texpr.ir.index import Index, Var
 from texpr.ir.text import Names, identifier
 
 _KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const
@@ -35,12 +35,7 @@ _INFIX = {
 
 # Each is printed only into a file that calls it. `$` stands for the qualifiers of a function.
 _HELPERS = {
-    "minimum": "$ int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }",
-    "maximum": "$ int64_t maximum(int64_t a, int64_t b) { return a > b ? a : b; }",
-    "floordiv": "$ int64_t floordiv(int64_t a, int64_t b) {\n"
-    "  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));\n}",
-    "floormod": "$ int64_t floormod(int64_t a, int64_t b) {\n"
-    "  return b == 0 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);\n}",
+    **c_indices.HELPERS,
     "bits_as": "template <typename To, typename From> $ To bits_as(From value) {\n"
     "  union { From from; To to; } both;\n  both.from = value;\n  return both.to;\n}",
     "least": "template <typename T> $ T least(T a, T b) { return a != a || a < b ? a : b; }",
@@ -68,7 +63,7 @@ class Dialect:
     launch: str  # with {kernel} and {arguments}, and maybe {tasks} and {local_bytes}
     collectives: Collectives
     double_math: Mapping[str, str] = field(default_factory=dict)
-    short_indices: bool = False  # whether an index is an `int` where it is known to fit one
+    short_indices: bool = True  # whether an index is an `int` where it is known to fit one
 
 
 @dataclass(frozen=True)
@@ -121,12 +116,13 @@ class Unit:
 
     def kernel(self, function: Function, qualifiers: str, given: Given) -> str:
         printer = self.printer(self, function, given)
-        declared = (printer.declaration(parameter).replace(" ", "\0") for parameter in function.parameters)
+        parameters, copies = printer.parameters()
+        declared = (parameter.replace(" ", "\0") for parameter in parameters)
         head = f"{qualifiers} {function.name}({', '.join(declared)}) {{"
         notes = [line for note in function.notes for line in comment(note)]
         head_lines = textwrap.wrap(head, 116, subsequent_indent="    ", break_long_words=False)
         return "\n".join(
-            [*notes, *(line.replace("\0", " ") for line in head_lines), *printer.lines(function.body), "}"]
+            [*notes, *(line.replace("\0", " ") for line in head_lines), *copies, *printer.lines(function.body), "}"]
         )
 
     def launcher(self, function: Function, words: LaunchSyntax) -> str:
@@ -152,20 +148,20 @@ class Unit:
 class FunctionPrinter:
     """A value that is used once, straight away, is written in place."""
 
+    tests_divisions = False  # whether a division of 64 bits should first try 32, which some compilers do unasked
+
     def __init__(self, unit: Unit, function: Function, given: Given) -> None:
-        self.unit, self.function, self.facts = unit, function, function.facts
+        self.unit, self.function = unit, function
         self.names = Names(unit.reserved)
         self.known: dict[object, str] = dict(given.items())
         self.inlined: dict[Reg, str] = {}
         self.status = "int"  # the type of a launcher's result
         self.declared: set[object] = set()
-        self.bounds = Bounds()  # of the variables that are `int`
-        for var in given:
-            if isinstance(var, Var) and var.extent is not None:
-                self.index_type(var, var.extent)
-        for parameter in function.parameters:
-            if isinstance(parameter, Var):
-                self.bounds.learn_parameter(parameter, self.facts)
+        narrows = unit.dialect.short_indices and function.kind != "host"
+        self.indices = IndexPrinter(function.facts, self.name, self.helper, narrows, narrows and self.tests_divisions)
+        for var in (*given, *function.parameters):
+            if isinstance(var, Var):
+                self.indices.declare(var)
         everything = list(loop.statements(function.body))
         self.uses = collections.Counter(a for step in everything for a in loop.inputs_of(step) if isinstance(a, Reg))
 
@@ -192,25 +188,20 @@ class FunctionPrinter:
     def helper(self, name: str, *args: str) -> str:
         return f"{self.unit.helper(name, self.function.kind == 'host')}({', '.join(map(bare, args))})"
 
-    def index_type(self, var: Var, *limits: Index | None) -> str:
-        """The type for a variable that never exceeds the first limit that is known."""
-        on_device = self.unit.dialect.short_indices and self.function.kind != "host"
-        return "int" if on_device and self.bounds.learn(var, *limits) else "int64_t"
-
     def index(self, x: Index) -> str:
-        widen = "(int64_t)" * self.bounds.may_overflow(x)
+        return self.indices.spelled(x).text
 
-        def spell(atom: ix.Atom) -> str:
-            cast = widen if self.bounds.is_short(atom) else ""
-            if isinstance(atom, Var):
-                return cast + self.name(atom)
-            assert isinstance(atom, Call)
-            if atom.op in "//%" and ix.nonneg(atom.a) and ix.nonneg(atom.b - 1, self.facts):
-                return f"{cast}({self.value(atom.a)} {atom.op[0]} {self.value(atom.b)})"
-            name = {"//": "floordiv", "%": "floormod", "min": "minimum", "max": "maximum"}[atom.op]
-            return self.helper(name, self.index(atom.a), self.index(atom.b))
-
-        return bare(ix.show(x, spell))
+    def parameters(self) -> tuple[list[str], list[str]]:
+        """Returns the declarations of the parameters, and statements that copy the small sizes into an `int`."""
+        declared, copies, used = [], [], loop.references(self.function.body)
+        for parameter in self.function.parameters:
+            declared.append(self.declaration(parameter))
+            if self.function.kind == "kernel" and parameter in self.indices.shorts and parameter in used:
+                name = self.name(parameter)
+                given = self.names.fresh(f"{name.rstrip('_')}_given")
+                declared[-1] = declared[-1].removesuffix(name) + given
+                copies.append(f"  const int {name} = (int){given};")
+        return declared, copies
 
     def constant(self, value: Const) -> str:
         dtype, number = value.dtype, value.value
@@ -310,10 +301,8 @@ class FunctionPrinter:
                 case loop.Comment(text):
                     yield from (indent + line for line in comment(text))
                 case loop.Let(var, value):
-                    if isinstance(value, Index) and ix.nonneg(value - 1, self.facts):
-                        self.facts += (var - 1,)
                     text = bare(self.value(value))
-                    kind = self.index_type(var, var.extent, value if isinstance(value, Index) else None)
+                    kind = self.indices.declare(var, value if isinstance(value, Index) else None)
                     yield f"{indent}const {kind} {self.name(var)} = {text};"
                 case loop.Declare(array):
                     yield indent + self.array(array)
@@ -322,7 +311,7 @@ class FunctionPrinter:
                 case loop.Loop(var, start, stop, stride, inner, unroll):
                     if unroll is not None:
                         yield f"{indent}#pragma unroll {unroll or ''}".rstrip()
-                    kind = self.index_type(var, start + stop + stride if ix.nonneg(start) else None)
+                    kind = self.indices.declare_counter(var, start, stop, stride)
                     i, start_at = self.name(var), self.index(start)
                     advance = f"++{i}" if stride is ix.ONE else f"{i} += {self.index(stride)}"
                     yield f"{indent}for ({kind} {i} = {start_at}; {i} < {self.index(stop)}; {advance}) {{"

@@ -7,7 +7,7 @@ $ void tx_load_rows(_global_ptr_ const T* from, int64_t stride, T* to, int pitch
   if (stride == count && pitch == count) {
     GM2LM_ASYNC(from, to, rows * count * (int)sizeof(T));
   } else {
-    for (int row = 0; row < rows; ++row) GM2LM_ASYNC(from + row * stride, to + row * pitch, count * (int)sizeof(T));
+    for (int row = 0; row < rows; ++row, from += stride) GM2LM_ASYNC(from, to + row * pitch, count * (int)sizeof(T));
   }
 }
 
@@ -16,7 +16,7 @@ $ void tx_store_rows(const T* from, int pitch, _global_ptr_ T* to, int64_t strid
   if (stride == count && pitch == count) {
     LM2GM_ASYNC(from, to, rows * count * (int)sizeof(T));
   } else {
-    for (int row = 0; row < rows; ++row) LM2GM_ASYNC(from + row * pitch, to + row * stride, count * (int)sizeof(T));
+    for (int row = 0; row < rows; ++row, to += stride) LM2GM_ASYNC(from + row * pitch, to, count * (int)sizeof(T));
   }
 }
 
@@ -85,7 +85,7 @@ $ float tx_sin(float x) { return fabs(x) > TRIG_LIMIT ? tx_far_sin(x, 0) : tx_ne
 
 $ float tx_cos(float x) { return fabs(x) > TRIG_LIMIT ? tx_far_sin(x, 1) : tx_near_cos(x); }
 
-$ int tx_first_lanes(int64_t count) {
+template <typename T> $ int tx_first_lanes(T count) {
   return count <= 0 ? 0 : count >= 16 ? 0xFFFF : (1 << (int)count) - 1;
 }
 

@@ -27,6 +27,8 @@ from texpr.targets.xpu.memory import VectorMemory, can_scatter, gather_weight, i
 FEW = few_lanes(LANES)
 _WORTH = 3  # vector operations that repay one operand's trip through scalar code
 
+_BEYOND_MEMORY = 1 << 20  # more elements than a core's memories hold
+
 _CHOICES = {"select", "branch"}
 _INTEGER = {*_CHOICES, *COMPARISONS, "add", "sub", "mul", "neg", "min", "max", "and", "or", "xor", "not", "shl", "shr"}
 _VECTOR_OPS = {
@@ -170,6 +172,7 @@ class Lanes(Emitter):
     start: Index | None = None  # where the one vector starts, if there is no loop over the axis
     is_one_lane: bool = False  # whether this scalar code is filling in a vector
     forms: _Forms | None = None  # along the axis, while there is one
+    gaps: dict[tuple[Expr, Var], Index] = field(default_factory=dict)  # of comparisons, in a form that fits 32 bits
 
     def vectors(self, axis: Var, stop: Index, start: Index | None = None) -> "Lanes":
         forms = _Forms(self.core, axis, start or LANES * self.builder.let("vector", axis // LANES))
@@ -207,13 +210,19 @@ class Lanes(Emitter):
     def hoisted(self, roots: list[Expr], axis: Var, extent: Index) -> Iterator["Lanes"]:
         """Does not look into what vector code takes from scalar code as a whole."""
         with self.core.unless_empty(extent):
-            inner, seen, waiting = replace(self, done=dict(self.done), known=dict(self.known)), set(), roots[::-1]
+            inner = replace(self, done=dict(self.done), known=dict(self.known), gaps=dict(self.gaps))
+            seen, waiting = set(), roots[::-1]
             while waiting:
                 if (node := waiting.pop()) in seen:
                     continue
                 seen.add(node)
                 if axis not in node.free:
                     inner.value(node)
+                elif self.axis is None and (gap := index_gap(node, axis)) is not None:
+                    # A vector's axis runs through local memory, so a gap that is larger than that never closes.
+                    step, rest = gap.split(axis)
+                    near = ix.minimum(ix.maximum(inner.index(rest), -_BEYOND_MEMORY), _BEYOND_MEMORY)
+                    inner.gaps[node, axis] = step * axis + self.builder.let("edge", near)
                 elif self.axis is None or self.forms is None or not self.varies(node):
                     waiting += reversed(node.operands())
                 elif (other := self.forms.rewritten(node)) is not None:
@@ -225,7 +234,7 @@ class Lanes(Emitter):
     def _special(self, node: Expr, forms: _Forms) -> Operand | None:
         """Returns the vector for a node that does not simply apply an instruction to those of its operands."""
         builder, axis = self.builder, forms.axis
-        if isinstance(node, Apply) and (gap := index_gap(node, axis)) is not None:
+        if isinstance(node, Apply) and (gap := self.gaps.get((node, axis)) or index_gap(node, axis)) is not None:
             if node.op in ("lt", "le"):
                 return self._where_nonnegative(gap - (node.op == "lt"), axis)
             equal = builder.op("and", self._where_nonnegative(gap, axis), self._where_nonnegative(-gap, axis))

@@ -38,6 +38,8 @@ def _lanes(dtype: DType) -> str:
 
 
 class Printer(c.FunctionPrinter):
+    tests_divisions = True
+
     def __init__(self, unit: c.Unit, function: Function, given: c.Given) -> None:
         super().__init__(unit, function, given)
         self.scalars: dict[Operand, str] = {}  # for each splat, what it repeats
@@ -53,7 +55,7 @@ class Printer(c.FunctionPrinter):
         if self.function.kind == "host" or parameter not in self.function.parameters:
             return super().declaration(parameter)
         if isinstance(parameter, Var):
-            kind = "long long" if parameter.is_dim else self.index_type(parameter, parameter.extent)
+            kind = "long long" if parameter.is_dim else self.indices.declare(parameter)
             return f"{kind} {self.name(parameter)}"
         return "const " * (parameter not in self.function.written) + super().declaration(parameter)
 
@@ -75,10 +77,10 @@ class Printer(c.FunctionPrinter):
         return super().constant(value)
 
     def index(self, x: Index) -> str:
-        """A factor that several terms have is written once."""
+        """A factor of 64 bits that several terms have is written once."""
         counts = collections.Counter(atom for monomial, _ in x.terms if len(monomial) > 1 for atom in set(monomial))
         factor = max(x.atoms(), key=counts.__getitem__, default=None)
-        if factor is None or counts[factor] < 2 or self.bounds.may_overflow(x):
+        if factor is None or counts[factor] < 2 or not self.indices.spelled(ix.index(factor)).is_wide:
             return super().index(x)
         times, rest = x.split(factor)
         if all(coefficient < 0 for _, coefficient in times.terms):

@@ -48,7 +48,6 @@ _DIALECT = c.Dialect(
     device_function=_DEVICE,
     launch=f"{{kernel}}_kernel<<<clusters, {CORES}, queue>>>({{arguments}});",
     collectives=_BKCL,
-    short_indices=True,
 )
 
 _CONVERSIONS: dict[str, tuple[Callable[[Expr], Expr], DType]] = {

@@ -86,7 +86,7 @@ class _StreamingTiler(ScratchpadTiler):
         if (spent := self._spent_row(node)) is not None:
             builder.held[row] = builder.held[buffer_of(spent)]
             return
-        if row.size.var is not None:  # the kernel is launched only where a row fits
+        if len(row.size.free) == 1:  # the kernel is launched only where a row fits
             builder.facts.append(self.budget // row.dtype.size - row.size)
         super().hold(node, box)
 
