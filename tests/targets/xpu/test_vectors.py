@@ -177,6 +177,23 @@ def test_each_packed_word_is_transferred_once():
     assert module.estimate({"M": 1, "G": 32, "N": 4096}).global_bytes <= 1.3 * least
 
 
+def test_an_operand_that_rows_share_is_fetched_once_for_several():
+    op = tx.op(w="f16[N, K]", x="f16[K]")(lambda w, x: w @ x)
+    cases = [(normal(n, k, dtype=np.float16), normal(k, dtype=np.float16)) for n, k in [(2500, 1000), (3, 2000)]]
+    module = assert_matches_reference(op, "xpu", *cases, tolerance=2e-3)
+    assert module.estimate({"N": 4096, "K": 4096}).global_bytes <= 1.3 * 2 * 4096 * 4096
+
+
+def test_a_stored_result_is_not_fetched_back():
+    def formula(x):
+        best = tx.argmax(x, axis=1)
+        return best, tx.compute(lambda i, j: tx.where(j == best[i], 0.0, x[i, j]))
+
+    x = normal(900, 50)
+    module = vectorised(formula, {"x": "f32[M, 50]"}, (x,))
+    assert module.counters.global_bytes == 2 * x.nbytes + 8 * len(x)
+
+
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("across", [False, True])
 def test_a_reduction_within_another_reads_whole_rows(across):

@@ -411,7 +411,9 @@ def assign(core: Core, name: str, axes: Sequence[Var], assignments: Sequence[tup
     if why is not None:
         core.remark(f"{name} takes a scalar loop{' for an operand' if lanes else ''}: {why}")
     inner = lanes or (axes[-1] if axes else None)
-    pairs = [(out, value if lanes is None else _Divisions(core, lanes).expr(value)) for out, value in pairs]
+    if lanes is not None:
+        divisions = _Divisions(core, lanes)
+        pairs = [(out, divisions.expr(value)) for out, value in pairs]
     with contextlib.ExitStack() as blocks:
         emitter = Lanes(core.context, core=core)
         for axis in (axis for axis in axes if axis is not inner):

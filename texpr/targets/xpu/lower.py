@@ -5,7 +5,7 @@ from dataclasses import replace
 from texpr.codegen import loop, tile
 from texpr.codegen.barriers import with_barriers
 from texpr.codegen.buffers import Space, buffer
-from texpr.codegen.expand import numpy_edges
+from texpr.codegen.expand import Expander, numpy_edges
 from texpr.codegen.loop import Builder, Function
 from texpr.codegen.maps import Lowering, function_of
 from texpr.codegen.reduce import emit_reduce
@@ -51,7 +51,8 @@ class _XpuLowering(Lowering):
             source, target = self.expanded_access(op.value), self.expanded_access(op.out)
             transfer(self.core, source, target, op.axes, [self.expanded(guard) for guard in op.guards])
         else:
-            pairs = [(self.expanded(out), self.expanded(value)) for out, value in zip(op.targets, op.operands)]
+            expanded = Expander(self.rules).expr  # one for all the values, so that a reduction in several stays one
+            pairs = [(expanded(out), expanded(value)) for out, value in zip(op.targets, op.operands)]
             assign(self.core, op.name if isinstance(op, Update) else op.out.stage.name, op.loops, pairs)
 
     def _follow_sums(self, op: Map | Update) -> None:

@@ -20,7 +20,7 @@ from texpr.schedule.strategies.streaming.room import AlignedQuotients, Room
 _FIXED_VECTORS = 4  # rows that cannot be longer than so many all get the same room
 _WIDEST_STEP = 4  # elements that are further apart move one by one, and nearer ones with all that lies between
 _MOST_PACKED_ROWS = 128  # in a chunk whose rows share the elements of an operand
-_LEAST_PACKED_VECTORS = 4  # such a chunk is made lower before it is made narrower than this
+_LEAST_SHARED_VECTORS = 4  # a chunk whose rows share anything is made lower before it is made narrower than this
 _LEAST_TO_OVERLAP = 128  # the smallest chunk for which two buffers are better than one of twice the size
 
 
@@ -221,7 +221,10 @@ class Chunks:
         ]
         tallest += [max(most, 1)] if self.rows and (most := sizes.at_most(self.rows.size)) is not None else []
         height, width, cut = ix.index(min(tallest, default=1)), ix.ONE, {}
-        if self.lanes is not None and each:
+        if self.lanes is not None and (abreast := self._side_by_side(height, twice)) is not None:
+            height, (width, is_whole) = abreast[0], self._width(self.lanes.size, *abreast[1:])
+            cut = {} if is_whole else {self.lanes: width}
+        elif self.lanes is not None and each:
             fewest = (self.room.least - fixed) // (self.vector * each)
             vectors = sizes.named(
                 "vectors", sizes.named("room", self.room.left - fixed) // (self.vector * each), fewest
@@ -242,6 +245,26 @@ class Chunks:
             cut[self.rows] = height
         return height, width, cut
 
+    def _side_by_side(self, tallest: Index, twice: bool) -> tuple[Index, Index, int] | None:
+        """Where chunks follow each other along rows that share an operand, each takes several rows past it at once.
+
+        Returns their height, the lanes that there is room for, and how many of those are certain.
+        """
+        sizes, shared = self.room.sizes, [window for window in self.inputs if window.axes == (self.lanes,)]
+        if self.rows is None or self.inner is not self.lanes or not shared:
+            return None
+        (fixed, each), once = self._demand(self._windows, twice), self._demand(shared, twice)[1]
+        lanes = (self.room.least - fixed) // (_LEAST_SHARED_VECTORS * self.vector)
+        rows = min(tallest.const or 1, (lanes - once) // (each - once)) if each > once else 1
+        if rows < 2:
+            return None
+        most = sizes.most(self.rows.size) or ix.index(rows)
+        height = sizes.named("height", ix.minimum(ix.maximum(most, 1), rows), 1)
+        fewest = (self.room.least - fixed) // (self.vector * (once + rows * (each - once)))
+        room = sizes.named("room", self.room.left - fixed)
+        vectors = sizes.named("vectors", room // (self.vector * (once + height * (each - once))), fewest)
+        return height, vectors * self.vector, fewest * self.vector
+
     def _packed_shape(self) -> tuple[Index, Index] | None:
         """Returns the height and width of a chunk whose rows share elements. It is as high as there is room for."""
         rows, lanes, sizes = self.rows, self.lanes, self.room.sizes
@@ -252,7 +275,7 @@ class Chunks:
         least = min(call.b.const or 1 for call in shared)
         heights = [least << power for power in range(8) if least << power < 2 * most] or [most]
         widest = -(-(sizes.at_most(lanes.size) or self.room.least) // self.vector)
-        for wanted in range(min(widest, _LEAST_PACKED_VECTORS), 0, -1):
+        for wanted in range(min(widest, _LEAST_SHARED_VECTORS), 0, -1):
             for height in map(ix.index, reversed(heights)):
                 narrow, wide = (self._bytes(height, vectors) for vectors in (wanted, widest))
                 if narrow <= self.room.least:

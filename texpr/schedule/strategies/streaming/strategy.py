@@ -16,11 +16,22 @@ from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
 from texpr.schedule.operand_rows import hold_operands
 from texpr.schedule.plan import UNLIMITED, Plan, square_side, tiles_by_role
+from texpr.schedule.strategies.streaming.forwarding import forward_results
 from texpr.schedule.strategies.streaming.legalize import Legalizer
 from texpr.schedule.strategies.streaming.matmul import StreamingMatmul
 from texpr.schedule.strategies.streaming.room import Room
 from texpr.schedule.strategy import Strategy
 from texpr.schedule.tiler import ScratchpadTiler, Tiled, Tiler
+
+_SHARING_GRAINS = 4  # in a task whose rows share an operand, which is then fetched once for several of them
+
+
+def _rows_share_terms(nest: Nest) -> bool:
+    """Returns whether a lone reduction along memory has an operand that is the same for all of its rows."""
+    total, (rows, columns) = nest.nodes[0].reduction, nest.roles.axes
+    if len(nest.nodes) > 1 or total is None or rows is None or columns is not None:
+        return False
+    return any(total.axes[-1] in read.free and rows not in read.free for read in ex.loads(total.body))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,14 +52,15 @@ class Streaming(Strategy):
             sizes[roles.columns] = 3 * machine.vector_bytes
         elif nest.intermediates:  # what is known of each row then takes one vector
             sizes[roles.rows] = machine.vector_bytes // 4
-        return Plan(tiles_by_role(nest, sizes, UNLIMITED), self.grain, UNLIMITED, 1, 1)
+        grain = self.grain * (_SHARING_GRAINS if _rows_share_terms(nest) else 1)
+        return Plan(tiles_by_role(nest, sizes, UNLIMITED), grain, UNLIMITED, 1, 1)
 
     def nonempty_sizes(self, nest: Nest) -> list[Index]:
         """Transfers refuse a count of 0."""
         return nest.covered_sizes
 
     def rewritten(self, nest: Nest) -> Nest:
-        return hold_operands(nest, self.nonempty_sizes(nest))
+        return forward_results(hold_operands(nest, self.nonempty_sizes(nest)))
 
 
 class _StreamingTiler(ScratchpadTiler):
