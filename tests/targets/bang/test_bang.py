@@ -54,3 +54,11 @@ def test_what_the_chip_cannot_do_is_refused():
         build(tx.op(x="u8[N]")(lambda x: x[-1]), "bang")(np.zeros(1 << 31, np.uint8))
     with pytest.raises(tx.TexprError, match="simulate=True"):
         tx.compile("examples/matmul.tx", "bang")(normal(1, 1), normal(1, 1))
+
+
+def test_offsets_have_32_bits_and_indices_keep_64():
+    """The index passes 2 ** 32 on its way to a small offset."""
+    op = tx.op(x="f32[B, H]")(lambda x: tx.compute(lambda i, j: x[i * 5_000_000_011 % x.shape[0], j] * 2, x.shape))
+    module = assert_matches_reference(op, "bang", [normal(37, 50)])
+    assert "x + (int)(" in module.source
+    assert "tested_mod(" in module.source

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from texpr.codegen import c, loop
-from texpr.codegen.buffers import Buffer
+from texpr.codegen.buffers import Buffer, buffer_of
 from texpr.codegen.loop import Function
 from texpr.codegen.tile import WORKER, WORKERS
+from texpr.ir import index as ix
 from texpr.ir.dtypes import BF16, F16, F32, I32, I64, U8
+from texpr.ir.expr import Load
 from texpr.ir.index import Var
 from texpr.targets.bang import helpers, scalar
 from texpr.targets.bang.lower import NRAM
@@ -53,6 +55,21 @@ _LAUNCHER = c.LaunchSyntax("cnrtRet_t", "cnrtQueue_t", _GRID, "grid.x", "cnrtGet
 
 
 class _Printer(c.FunctionPrinter):
+    tests_divisions = True
+
+    def offset(self, address: Load) -> str:
+        """No buffer reaches 2 GiB, so 32 bits of an offset are enough, and cncc may drop the rest of each operation."""
+        spelled = self.indices.spelled(address.subscripts[0])
+        return f"(int){spelled.tight}" if spelled.is_wide and self.function.kind != "host" else spelled.text
+
+    def value(self, argument: loop.Argument) -> str:
+        if isinstance(argument, Load) and argument.subscripts[0] is not ix.ZERO:
+            return f"({self.name(buffer_of(argument))} + {self.offset(argument)})"
+        return super().value(argument)
+
+    def element(self, address: Load) -> str:
+        return f"{self.name(buffer_of(address))}[{self.offset(address)}]"
+
     def declaration(self, parameter: Buffer | Var) -> str:
         is_tensor = self.function.kind != "host" and isinstance(parameter, Buffer) and not parameter.local
         return "const " * (is_tensor and parameter not in self.function.written) + super().declaration(parameter)
