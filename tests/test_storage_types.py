@@ -71,11 +71,12 @@ def test_bitcast_keeps_every_bit(target):
     @tx.op(byte="u8[N]", q="i4[N]", half="f16[N]")
     def op(byte, q, half):
         small = tx.bitcast(byte, "f8e5m2")
-        return small, small.astype("f16") * 2, tx.bitcast(q, "u4") + 0, tx.bitcast(half * 3, "u16")
+        return small, small.astype("f16") * 2, tx.bitcast(q, "u4") + 0, tx.bitcast(half * 3, "bf16")
 
     half = normal(256, dtype=np.float16)
     small, doubled, unsigned, word = build(op, target)(BYTES, BYTES.astype(INT4), half)
-    assert_same_bits((small, unsigned, word), (BYTES.view(E5M2), BYTES.astype(UINT4), (half * 3).view(np.uint16)))
+    expected = BYTES.view(E5M2), BYTES.astype(UINT4), (half * 3).view(ml_dtypes.bfloat16)
+    assert_same_bits((small, unsigned, word), expected)
     assert_close(doubled, (BYTES.view(E5M2).astype(np.float32) * 2).astype(np.float16), 0)
 
 

@@ -16,7 +16,7 @@ from texpr.errors import InvalidType, InvalidValue, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import limits, program
-from texpr.ir.dtypes import BOOL, Array, DType, dtype_of, promote
+from texpr.ir.dtypes import BF16, BOOL, F16, U16, Array, DType, dtype_of, promote
 from texpr.ir.expr import Apply, Expr, Reduce, Stage
 from texpr.ir.foreign import from_dlpack
 from texpr.ir.index import Index, Var
@@ -317,7 +317,10 @@ def bitcast(x: Any, dtype: Any) -> Any:
     def element(value: Scalar) -> Scalar:
         if value.dtype.bits != dtype.bits or BOOL in (value.dtype, dtype):
             raise InvalidType(f"cannot take the bits of {value.dtype} as {dtype}: they must be numbers of one width")
-        return Scalar(ex.bitcast(ex.cast(value.settled().expr, value.dtype), dtype))
+        stored = ex.cast(value.settled().expr, value.dtype)
+        if {value.dtype, dtype} == {F16, BF16}:  # targets reinterpret a float only as an integer, and back
+            stored = ex.bitcast(stored, U16)
+        return Scalar(ex.bitcast(stored, dtype))
 
     return elementwise("bitcast", element, [x])
 

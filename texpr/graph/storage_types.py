@@ -78,7 +78,7 @@ def _encoded_float(value: Expr, form: _Format) -> Expr:
     magnitude = _op("and", bits, 0x7FFFFFFF)
     size = _op("min", magnitude, (form.overflow << form.shift) + form.rebias)
     is_odd = _op("and", _op("shr", size, form.shift), 1)
-    normal = _op("shr", _op("add", _op("add", size, is_odd), (1 << form.shift - 1) - 1 - form.rebias), form.shift)
+    normal = _op("shr", _op("sub", _op("add", size, is_odd), form.rebias + 1 - (1 << form.shift - 1)), form.shift)
     # The floats just above this one are spaced like the subnormals, so the addition does the rounding.
     anchor = ex.const(2.0 ** (form.shift + 1 - form.bias), F32)
     subnormal = _op("sub", ex.bitcast(_op("add", ex.bitcast(size, F32), anchor), I32), ex.bitcast(anchor, I32))
