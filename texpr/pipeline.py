@@ -48,7 +48,7 @@ def optimise(program: Program, machine: Machine) -> Graph:
     program = narrow_exact_products(program, [unit.operands for unit in machine.matrix_units])
     program = store_operands_narrow(program, machine.operand_types)
     program = shift_powers_of_two(program)
-    if machine.threads == 1:  # where threads share an operation, each looks up its own element
+    if machine.threads == 1 and not machine.looks_up:  # threads that share an operation each look up their own
         program = select_from_tables(program)
     program = lower_storage_types(program)
     return assign_storage(program, fused)

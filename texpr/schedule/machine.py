@@ -98,6 +98,7 @@ class Machine:
     unsupported: tuple[DType, ...] = ()
     rates: Rates | None = None  # the cost model needs this and the next
     instructions: InstructionSet | None = None
+    looks_up: bool = False  # whether one instruction reads a small table at a whole vector of subscripts
 
     def __post_init__(self) -> None:
         spaces = [memory.space for memory in self.memories if memory.space is not None]
