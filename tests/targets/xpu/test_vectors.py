@@ -34,9 +34,9 @@ def stacked(*parts):
     return tx.ops.stack(parts)
 
 
-@pytest.mark.quick(2)
-@pytest.mark.parametrize(("name", "chip"), list(zip(["i8", "i64", "u8", "i16", "u16", "u64"], CHIPS * 3)))
-def test_integers_of_every_width(name, chip):
+@pytest.mark.quick(1)
+@some_of(["i8", "i64"], long=["u8", "i16", "u16", "u64"], name="name")
+def test_integers_of_every_width(name):
     def formula(a, b):
         count = b & 63
         sums = a + b, a - b, a * b, -a, ~a ^ b, tx.abs(a), tx.minimum(a, b), tx.maximum(a, b)
@@ -44,11 +44,11 @@ def test_integers_of_every_width(name, chip):
         return stacked(*sums, *others), stacked(a < b, a == b, a != 7), a.astype("i32"), a.astype("u8")
 
     cases = [(integers(shape, name), integers(shape, name, 1)) for shape in SHAPES]
-    vectorised(formula, dict.fromkeys("ab", f"{name}[M, N]"), *cases, chip=chip)
+    vectorised(formula, dict.fromkeys("ab", f"{name}[M, N]"), *cases, chip=CHIPS[name[0] == "u"])
 
 
-@pytest.mark.quick(1)
-@pytest.mark.parametrize("name", ["i32", "u32", "i8"])
+@pytest.mark.slow
+@some_of(["i32"], long=["u32", "i8"], name="name")
 def test_division_by_a_constant(name):
     def formula(a):
         return stacked(*(a // d for d in (3, 7, 8, 100)), a % 10, a // (-3 if name != "u32" else 2**31 + 5))
@@ -56,8 +56,7 @@ def test_division_by_a_constant(name):
     vectorised(formula, {"a": f"{name}[M, N]"}, *((integers(shape, name),) for shape in SHAPES))
 
 
-@pytest.mark.quick(1)
-@pytest.mark.parametrize("chip", CHIPS)
+@some_of(CHIPS[1:], long=CHIPS[:1], name="chip")
 def test_floats_saturate_into_integers(chip):
     def formula(x):
         return *(x.astype(name) for name in ("i8", "u8", "i16", "i32", "u32", "bool")), tx.rint(x).astype("i8")
@@ -114,11 +113,11 @@ def test_narrow_data_is_compared_with_wide_scalars():
     vectorised(formula, {"ids": "i32[N]", "limits": "i64[M]"}, (integers((100,), "i32"), limits))
 
 
-@pytest.mark.quick(2)
-@pytest.mark.parametrize(
-    ("name", "chip"), [("f32", CHIPS[0]), ("f16", CHIPS[1]), *zip(["f16", "bf16", "i8", "i16", "i64"], CHIPS * 3)]
-)
-def test_transposed_and_strided_reads(name, chip):
+@pytest.mark.quick(1)
+@some_of(["f16 xpu2", "i8 xpu3"], long=["f32 xpu3", "f16 xpu3", "bf16 xpu2", "i16 xpu2", "i64 xpu3"], name="case")
+def test_transposed_and_strided_reads(case):
+    name, chip = case.replace("xpu", "xpu:xpu").split()
+
     def data(*shape):
         return (
             normal(*shape).astype(bfloat16 if name == "bf16" else dtype_of(name).numpy)
@@ -153,10 +152,9 @@ def test_rows_that_data_chooses_are_transposed_and_checked():
         module(q, keys, np.where(table == 2, 11, table))
 
 
-@pytest.mark.quick(1)
-@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.slow
 @pytest.mark.parametrize("along_rows", [False, True])
-def test_packed_weights_are_unpacked_in_vectors(rows, along_rows):
+def test_packed_weights_are_unpacked_in_vectors(along_rows):
     def formula(x, packed, scales):
         def weight(k, n):
             at = (lambda *place: place[::-1]) if along_rows else (lambda *place: place)
@@ -167,8 +165,8 @@ def test_packed_weights_are_unpacked_in_vectors(rows, along_rows):
     order = slice(None, None, -1 if along_rows else 1)
     types = {"x": "f32[M, 120 * G]", "packed": "i32[20 * G + 1, N]", "scales": "f16[3 * G, N]"}
     types |= {"packed": "i32[N, 20 * G + 1]", "scales": "f16[N, 3 * G]"} if along_rows else {}
-    case = normal(rows, 360), integers((61, 70)[order], "i32"), normal(*(9, 70)[order], dtype=np.float16)
-    vectorised(formula, types, case, tolerance=1e-5)
+    weights = integers((61, 70)[order], "i32"), normal(*(9, 70)[order], dtype=np.float16)
+    vectorised(formula, types, *((normal(rows, 360), *weights) for rows in (1, 19)), tolerance=1e-5)
 
 
 def test_each_packed_word_is_transferred_once():
@@ -177,6 +175,7 @@ def test_each_packed_word_is_transferred_once():
     assert module.estimate({"M": 1, "G": 32, "N": 4096}).global_bytes <= 1.3 * least
 
 
+@pytest.mark.slow
 def test_an_operand_that_rows_share_is_fetched_once_for_several():
     op = tx.op(w="f16[N, K]", x="f16[K]")(lambda w, x: w @ x)
     cases = [(normal(n, k, dtype=np.float16), normal(k, dtype=np.float16)) for n, k in [(2500, 1000), (3, 2000)]]
@@ -209,3 +208,43 @@ def test_a_reduction_within_another_reads_whole_rows(across):
     a = normal(45, 40) / 6
     module = vectorised(formula, types, (a.T.copy() if across else a, normal(37, 40)), tolerance=1e-5)
     assert module.counters.global_bytes >= 32 * module.counters.transfers
+
+
+@pytest.mark.slow
+@some_of(CHIPS[1:], long=CHIPS[:1], name="chip")
+def test_scans_along_memory(chip):
+    def formula(x, n):
+        return tx.scan(x, 1), tx.scan(x, 1, "max"), tx.scan(n, 1), tx.scan(n * 2 + 1, 1, "prod")
+
+    cases = [(normal(*shape), integers(shape, "i32")) for shape in [(1, 1), (9, 33), (2, 5000), (2, 0)]]
+    cases[1][0][3, 20], cases[1][0][4, 7] = np.nan, -np.inf
+    vectorised(formula, {"x": "f32[M, N]", "n": "i32[M, N]"}, *cases, chip=chip, tolerance=2e-6)
+
+
+@pytest.mark.slow
+def test_reductions_of_bytes_and_bools():
+    def formula(a):
+        return tx.max(a, 1), tx.min(a, 0), tx.argmax(a, 1), tx.max(a == 7, 1), tx.min(a > -100, 0)
+
+    vectorised(formula, {"a": "i8[M, N]"}, *((integers(shape, "i8"),) for shape in [(1, 1), (37, 20), (3, 700)]))
+
+
+def test_a_held_row_is_read_under_a_condition():
+    def formula(x):
+        y = tx.ops.softmax(x)
+        return tx.compute(lambda i, j: tx.where(j < 21, y[i, j + 29], y[i, j - 21]) / y[i, j], shape=x.shape)
+
+    module = vectorised(formula, {"x": "f32[M, 50]"}, (normal(900, 50),), tolerance=1e-5)
+    assert module.counters.launches == 1
+
+
+def test_a_run_at_an_offset_from_data_is_checked_at_its_ends():
+    def formula(x, starts):
+        return tx.compute(lambda i, j: x[starts[i] + j], shape=(starts.shape[0], 40))
+
+    x, types = normal(100), {"x": "f32[N]", "starts": "i64[M]"}
+    module = vectorised(formula, types, (x, np.array([-3, -100, 7])), (x, np.array([0, 60, 31])))
+    assert module.counters.transfers <= 9
+    for start in (61, -101, 2**63 - 1):
+        with pytest.raises(IndexError):
+            module(x, np.array([0, start]))

@@ -95,7 +95,7 @@ INSTRUCTIONS = InstructionSet(
         "tx_load_(8|16)": _instructions(3, 1),
         "tx_store_(8|16)": _instructions(6, _LANES // 2),
         "tx_top_to_f16": _instructions(10),
-        r"tx_top_to_bf16|v(srlp|extract)_\w+": _instructions(1),
+        r"tx_top_to_bf16|v(s[lr]lp|extract)_\w+": _instructions(1),
     },
     primitive=_primitive,
     access=_access,

@@ -1,11 +1,11 @@
-"""Computes on local memory: in aligned vectors where it can, and otherwise one element at a time."""
+"""Computes on local memory: in vectors where it can, and otherwise one element at a time."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from texpr.codegen import loop
-from texpr.codegen.accesses import reads_global, stride_of
+from texpr.codegen.accesses import reads_global
 from texpr.codegen.buffers import buffer_of
 from texpr.codegen.loop import Operand, Reg
 from texpr.codegen.reduce import emit_reduce, first_best
@@ -13,154 +13,21 @@ from texpr.codegen.vecmath import TRIG_LIMIT
 from texpr.codegen.vectorize import Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U32
-from texpr.ir.expr import Apply, Check, Expr, Load, Reduce
+from texpr.ir.dtypes import BF16, BOOL, F16, F32, I32, U32
+from texpr.ir.expr import Apply, Expr, Load, Reduce
 from texpr.ir.index import Index, Var
-from texpr.ir.primitives import COMBINERS, COMPARISONS, identity
+from texpr.ir.primitives import COMBINERS, identity
 from texpr.schedule.strategies.streaming.chunks import few_lanes
 from texpr.targets.xpu import formulas
 from texpr.targets.xpu.core import Core
-from texpr.targets.xpu.integers import LANE_NUMBERS, Integers, comparable_index, has_lanes
+from texpr.targets.xpu.forms import Forms, Survey, index_gap, survey_of
+from texpr.targets.xpu.integers import LANE_NUMBERS, has_lanes
 from texpr.targets.xpu.machine import LANES
-from texpr.targets.xpu.memory import VectorMemory, can_scatter, gather_weight, is_dense
+from texpr.targets.xpu.memory import VectorMemory, gather_weight, is_dense
 
 FEW = few_lanes(LANES)
-_WORTH = 3  # vector operations that repay one operand's trip through scalar code
 
 _BEYOND_MEMORY = 1 << 20  # more elements than a core's memories hold
-
-_CHOICES = {"select", "branch"}
-_INTEGER = {*_CHOICES, *COMPARISONS, "add", "sub", "mul", "neg", "min", "max", "and", "or", "xor", "not", "shl", "shr"}
-_VECTOR_OPS = {
-    F32: {*_CHOICES, *COMPARISONS, "add", "sub", "mul", "fma", "neg", "min", "max", "sin", "cos", *formulas.FORMULAS},
-    I32: {*_INTEGER, "abs"},
-    U32: _INTEGER,
-    BOOL: {*_CHOICES, "and", "or", "xor", "not"},
-    F16: _CHOICES,
-    BF16: _CHOICES,
-}
-_VECTOR_CASTS = {(I32, U32), (U32, I32), *((BOOL, dtype) for dtype in (F32, I32, U32))}
-_VECTOR_CASTS |= {cast for dtype in (I32, U32, F16, BF16) for cast in ((dtype, F32), (F32, dtype))}
-
-
-def index_gap(node: Expr, axis: Var) -> Index | None:
-    """Returns `b - a`, if the node compares two indices that move apart by one with each step of the axis.
-
-    One of the two may be data that is the same all along the axis.
-    """
-    if not isinstance(node, Apply) or node.op not in COMPARISONS or node.args[0].dtype is not I64:
-        return None
-    a, b = (ex.plain_index(side) if axis in side.free else comparable_index(side) for side in node.args)
-    step = None if a is None or b is None else (b - a).stride(axis)
-    return b - a if a and b and step is not None and step.const in (1, -1) else None
-
-
-class _Forms:
-    """Says what has a vector form along an axis, in a vector whose first lane has the axis at `first`."""
-
-    def __init__(self, core: Core, axis: Var, first: Index | None = None) -> None:
-        self.core, self.axis = core, axis
-        first = first or LANES * Var("vector")
-        self.integers = Integers(axis, first, core.sizes.facts, lambda read: self.load_obstacle(read) is None)
-
-    def load_obstacle(self, read: Load) -> str | None:
-        name = read.stage.name.removesuffix(".lm")
-        if not buffer_of(read).local:
-            return f"{name} is fetched an element at a time"
-        if stride_of(read, self.axis) is None and self.integers.words(ex.value_of(read.subscripts[0])) is None:
-            return f"the subscripts of {name} are computed one by one"
-        return None
-
-    def store_obstacle(self, out: Load, value: Expr) -> str | None:
-        name = out.stage.name.removesuffix(".lm")
-        if not buffer_of(out).local:
-            return f"{name} is stored an element at a time"
-        if not is_dense(self.core, out, self.axis) and not can_scatter(out, self.axis):
-            return f"{name} is not contiguous and aligned along {self.axis}"
-        return self._without_form(value) if self.stored(out, value) is None else None
-
-    def stored(self, out: Load, value: Expr) -> list[tuple[Load, Expr]] | None:
-        """Returns an assignment as assignments of types that vectors have."""
-        if has_lanes(out.dtype) and out.dtype is not BOOL:
-            return [(out, value)]
-        words = self.integers.words(value)
-        return None if words is None else [(self.integers.view(out, half), word) for half, word in enumerate(words)]
-
-    def rewritten(self, node: Expr) -> Expr | None:
-        """Returns what vector code computes in the place of a node, if that is anything else."""
-        is_needed = self.integers.needs_rewriting(node) and not index_gap(node, self.axis)
-        return self.integers.rewritten(node) if is_needed else None
-
-    def _without_form(self, root: Expr) -> str:
-        """Returns why an integer formula has no vector form."""
-        node = self.integers.first_failure(root)
-        if isinstance(node, Load):
-            return self.load_obstacle(node) or ""
-        if isinstance(node, Check):
-            return "its subscripts are checked one by one"
-        if isinstance(node, Reduce):
-            return f"there is no vector {node.combine} of {node.body.dtype}"
-        return _lacking(node) if isinstance(node, Apply) else "there is no vector division of these indices"
-
-    def obstacle(self, node: Expr) -> str | None:
-        """Returns why a node has no vector form, whatever those of its operands are that vectors can hold."""
-        if index_gap(node, self.axis):
-            return None
-        if self.integers.needs_rewriting(node):
-            return self._without_form(node) if self.rewritten(node) is None else None
-        if isinstance(node, Load):
-            return self.load_obstacle(node)
-        if isinstance(node, Reduce):
-            ragged = any(self.axis in var.size.free for var in node.axes)
-            return "its reductions differ in length" if ragged else None if node.dtype.size == 4 else "it reduces bool"
-        assert isinstance(node, Apply)
-        source = node.args[-1].dtype
-        if node.op in ("cast", "bitcast"):
-            is_known = (source, node.dtype) in _VECTOR_CASTS if node.op == "cast" else source.size == 4
-        else:
-            is_known = node.op in _VECTOR_OPS[source] and not (node.op == "branch" and self.axis in node.args[0].free)
-        return None if is_known else _lacking(node)
-
-
-def _lacking(node: Apply) -> str:
-    source = node.args[-1].dtype
-    if node.op == "branch":
-        return "a read depends on a condition"
-    if node.op in ("cast", "bitcast"):
-        return f"there is no vector conversion from {source} to {node.dtype}"
-    return f"there is no vector {'division' if node.op == 'quotient' else node.op} of {source}"
-
-
-@dataclass
-class _Survey:
-    """How formulas would fare with an axis spread over the lanes."""
-
-    work: int = 0
-    gathers: int = 0  # and scatters; one of narrow elements counts twice
-    obstacles: dict[Expr, str] = field(default_factory=dict)
-
-    @property
-    def pays(self) -> bool:
-        return self.work >= _WORTH * len(self.obstacles)
-
-
-def _survey(forms: _Forms, roots: Sequence[Expr]) -> _Survey:
-    found, axis, seen, waiting = _Survey(), forms.axis, set[Expr]([LANE_NUMBERS.at(forms.axis)]), list(roots)
-    while waiting:
-        node = waiting.pop()
-        if node in seen or axis not in node.free or index_gap(node, axis):
-            continue
-        seen.add(node)
-        if (why := forms.obstacle(node)) is not None:
-            found.obstacles[node] = why
-        elif (other := forms.rewritten(node)) is not None:
-            waiting.append(other)
-        elif isinstance(node, Load):
-            found.gathers += gather_weight(forms.core, node, axis)
-        else:
-            found.work += formulas.cost(node.op) if isinstance(node, Apply) else 1
-            waiting += [*node.operands(), *node.scoped()]
-    return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,13 +38,16 @@ class Lanes(Emitter):
     stop: Index = ix.ZERO
     start: Index | None = None  # where the one vector starts, if there is no loop over the axis
     is_one_lane: bool = False  # whether this scalar code is filling in a vector
-    forms: _Forms | None = None  # along the axis, while there is one
+    forms: Forms | None = None  # along the axis, while there is one
     gaps: dict[tuple[Expr, Var], Index] = field(default_factory=dict)  # of comparisons, in a form that fits 32 bits
 
     def vectors(self, axis: Var, stop: Index, start: Index | None = None) -> "Lanes":
-        forms = _Forms(self.core, axis, start or LANES * self.builder.let("vector", axis // LANES))
-        done, known = dict(self.done), dict(self.known)
-        return replace(self, axis=axis, lanes=LANES, start=start, stop=stop, done=done, known=known, forms=forms)
+        forms = Forms(self.core, axis, start or LANES * self.builder.let("vector", axis // LANES))
+        return replace(self.inner_lanes(), axis=axis, lanes=LANES, mask=None, start=start, stop=stop, forms=forms)
+
+    def inner_lanes(self) -> "Lanes":
+        """Returns an emitter for a nested block, whose values must not outlive it."""
+        return replace(self, done=dict(self.done), known=dict(self.known), gaps=dict(self.gaps))
 
     def index(self, x: Index) -> Index:
         x = super().index(x)
@@ -203,15 +73,25 @@ class Lanes(Emitter):
             self._memory(out, self.axis).store(out, value)
 
     def _memory(self, access: Load, axis: Var) -> VectorMemory:
-        is_safe = is_dense(self.core, access, axis) or self.core.sizes.is_aligned(self.stop)
-        return VectorMemory(self.core, self, axis, None if is_safe else self.first_lanes(self.stop - axis))
+        is_safe = self.mask is None and is_dense(self.core, access, axis)
+        return VectorMemory(self.core, self, axis, None if is_safe else self._live(axis))
+
+    def _live(self, axis: Var) -> Reg | None:
+        """Returns the lanes that lie before the end of the axis and take this arm of a branch, unless all do."""
+        if self.core.sizes.is_aligned(self.stop):
+            return self.mask
+        inside = self.first_lanes(self.stop - axis)
+        return inside if self.mask is None else self.builder.op("and", inside, self.mask)
+
+    def any(self, condition: Operand) -> Operand:
+        live = self._live(self.axis) if self.axis is not None and loop.lanes_of(condition) > 1 else None
+        return super().any(condition if live is None else self.builder.op("and", condition, live))
 
     @contextlib.contextmanager
     def hoisted(self, roots: list[Expr], axis: Var, extent: Index) -> Iterator["Lanes"]:
         """Does not look into what vector code takes from scalar code as a whole."""
         with self.core.unless_empty(extent):
-            inner = replace(self, done=dict(self.done), known=dict(self.known), gaps=dict(self.gaps))
-            seen, waiting = set(), roots[::-1]
+            inner, seen, waiting = self.inner_lanes(), set(), roots[::-1]
             while waiting:
                 if (node := waiting.pop()) in seen:
                     continue
@@ -231,7 +111,7 @@ class Lanes(Emitter):
                     waiting += reversed(node.operands())
             yield inner
 
-    def _special(self, node: Expr, forms: _Forms) -> Operand | None:
+    def _special(self, node: Expr, forms: Forms) -> Operand | None:
         """Returns the vector for a node that does not simply apply an instruction to those of its operands."""
         builder, axis = self.builder, forms.axis
         if isinstance(node, Apply) and (gap := self.gaps.get((node, axis)) or index_gap(node, axis)) is not None:
@@ -316,13 +196,22 @@ class Lanes(Emitter):
 
     def _folded(self, totals: Reg, combine: str) -> Reg:
         """Slides the upper half of the lanes that are left onto the lower half, until the first lane has them all."""
-        builder, dtype = self.builder, totals.dtype
-        for lanes in (8, 4, 2, 1):
-            upper = Reg(dtype, LANES)
-            builder.emit(loop.Call(f"vsrlp_{dtype.long_name}x16", (ix.index(32 * lanes), totals), upper))
-            totals = builder.op(COMBINERS[combine], totals, upper)
-        builder.emit(loop.Call(f"vextract_{dtype.long_name}x16", (totals,), total := Reg(dtype, name=combine)))
-        return total
+        for distance in (8, 4, 2, 1):
+            totals = self.builder.op(COMBINERS[combine], totals, self.slid("vsrlp", totals, distance))
+        return self.first_lane(totals, combine)
+
+    def slid(self, instruction: str, vector: Reg, distance: int) -> Reg:
+        """Moves each lane down with "vsrlp", or up with "vsllp"."""
+        moved = Reg(vector.dtype, LANES)
+        self.builder.emit(
+            loop.Call(f"{instruction}_{vector.dtype.long_name}x16", (ix.index(32 * distance), vector), moved)
+        )
+        return moved
+
+    def first_lane(self, vector: Reg, name: str) -> Reg:
+        scalar = Reg(vector.dtype, name=name)
+        self.builder.emit(loop.Call(f"vextract_{vector.dtype.long_name}x16", (vector,), scalar))
+        return scalar
 
 
 def _lies_in_memory(node: Reduce) -> bool:
@@ -361,8 +250,8 @@ class _Divisions(ex.Rewriter):
         return formulas.divided_by_scalar(result.args[0], result.args[1], exact)
 
 
-def _terms_survey(core: Core, total: Reduce) -> _Survey:
-    return _survey(_Forms(core, total.axes[-1]), [total.body])
+def _terms_survey(core: Core, total: Reduce) -> Survey:
+    return survey_of(Forms(core, total.axes[-1]), [total.body])
 
 
 def _choose_axis(core: Core, axes: Sequence[Var], pairs: Sequence[tuple[Load, Expr]]) -> tuple[Var | None, str | None]:
@@ -371,22 +260,22 @@ def _choose_axis(core: Core, axes: Sequence[Var], pairs: Sequence[tuple[Load, Ex
     The best choice needs the least scalar code, and then the fewest gathers. None leaves the lanes to the reductions.
     """
     totals = [node for _, value in pairs for node in ex.reductions(value)]
-    choices: dict[Var | None, _Survey] = {}
+    choices: dict[Var | None, Survey] = {}
     if totals and all(spreads(core, total) for total in totals):
         parts = [_terms_survey(core, total) for total in totals]
         obstacles = {node: why for part in parts for node, why in part.obstacles.items()}
-        choices[None] = _Survey(gathers=sum(part.gathers for part in parts), obstacles=obstacles)
+        choices[None] = Survey(gathers=sum(part.gathers for part in parts), obstacles=obstacles)
         if not choices[None].gathers:
             return None, next(iter(obstacles.values()), None)
     reasons: list[str] = []
     for axis in (axis for axis in reversed(axes) if not core.sizes.fits(axis.size, FEW)):
-        forms = _Forms(core, axis)
+        forms = Forms(core, axis)
         if any(axis not in out.free for out, _ in pairs):
             reasons.append(f"each step along {axis} needs the last")
         elif blocked := [why for out, value in pairs if (why := forms.store_obstacle(out, value))]:
             reasons += blocked
         else:
-            survey = _survey(forms, [word for pair in pairs for _, word in forms.stored(*pair) or ()])
+            survey = survey_of(forms, [word for pair in pairs for _, word in forms.stored(*pair) or ()])
             survey.gathers += sum(gather_weight(core, out, axis) for out, _ in pairs)
             reasons += survey.obstacles.values()
             choices |= {axis: survey} if survey.pays else {}

@@ -9,24 +9,42 @@ from texpr.codegen.expand import Expander, numpy_edges
 from texpr.codegen.loop import Builder, Function
 from texpr.codegen.maps import Lowering, function_of
 from texpr.codegen.reduce import emit_reduce
-from texpr.codegen.tile import WORKER, WORKERS, Contract, Copy, Kernel, Map, Update
+from texpr.codegen.tile import WORKER, WORKERS, Contract, Copy, Kernel, Map, Sweep, Update
 from texpr.codegen.vectorize import Context, FaultNumber
 from texpr.ir import expr as ex
-from texpr.ir.dtypes import F32, U8
-from texpr.ir.expr import Load, Reduce
+from texpr.ir.dtypes import BOOL, F32, I32, U8
+from texpr.ir.expr import Expr, Load, Reduce
 from texpr.ir.index import Var
+from texpr.ir.primitives import COMBINERS, identity
 from texpr.targets.xpu import formulas
 from texpr.targets.xpu.contract import lower_contract
 from texpr.targets.xpu.core import Core
 from texpr.targets.xpu.lanes import assign
 from texpr.targets.xpu.machine import CORES, LM_BYTES
 from texpr.targets.xpu.ordering import ORDERING
+from texpr.targets.xpu.scans import lower_scan
 from texpr.targets.xpu.transfers import transfer
 
 _MOST_CLUSTERS = 255
 CORE, CLUSTER = Var("core_id()", CORES), Var("cluster_id()", _MOST_CLUSTERS)
 CORE_COUNT, CLUSTER_COUNT = Var("core_num()", CORES), Var("cluster_num()", _MOST_CLUSTERS)
 GIVEN = (CORE, CLUSTER, CORE_COUNT, CLUSTER_COUNT)
+
+
+class _Widening(Expander):
+    """Also takes the reductions of bools and narrow integers in i32, which has vectors."""
+
+    def visit(self, node: Expr) -> Expr:
+        result = super().visit(node)
+        if not isinstance(result, Reduce) or result.body.dtype.is_float or result.body.dtype.size >= I32.size:
+            return result
+        dtype, terms = result.body.dtype, ex.cast(result.body, I32)
+        if result.combine not in COMBINERS:
+            return Reduce(result.dtype, result.combine, result.axes, terms)
+        wide = Reduce(I32, result.combine, result.axes, terms)
+        if result.combine in ("min", "max"):  # with no terms, it must give the narrow type's own end
+            return ex.cast(ex.op(result.combine, wide, ex.const(identity(result.combine, dtype), I32)), dtype)
+        return result if dtype is BOOL else ex.cast(wide, dtype)
 
 
 class _XpuLowering(Lowering):
@@ -44,18 +62,20 @@ class _XpuLowering(Lowering):
         if isinstance(op, Contract):
             lower_contract(self.core, op)
             return
-        assert isinstance(op, Map | Update)
+        assert isinstance(op, Map | Update | Sweep)
         self._follow_sums(op)
-        if isinstance(op, Copy):
+        if isinstance(op, Sweep):
+            lower_scan(self.core, replace(op, out=self.expanded_access(op.out), value=self.expanded(op.value)))
+        elif isinstance(op, Copy):
             assert isinstance(op.value, Load)
             source, target = self.expanded_access(op.value), self.expanded_access(op.out)
             transfer(self.core, source, target, op.axes, [self.expanded(guard) for guard in op.guards])
         else:
-            expanded = Expander(self.rules).expr  # one for all the values, so that a reduction in several stays one
+            expanded = _Widening(self.rules).expr  # one for all the values, so that a reduction in several stays one
             pairs = [(expanded(out), expanded(value)) for out, value in zip(op.targets, op.operands)]
             assign(self.core, op.name if isinstance(op, Update) else op.out.stage.name, op.loops, pairs)
 
-    def _follow_sums(self, op: Map | Update) -> None:
+    def _follow_sums(self, op: Map | Update | Sweep) -> None:
         """Unless the kernel is exact, a division by what depends on a sum may be a multiplication by its reciprocal."""
         parts = [node for value in op.operands for node in ex.walk(value)]
         adds = any(isinstance(node, Reduce) and node.combine == "sum" and node.dtype is F32 for node in parts)

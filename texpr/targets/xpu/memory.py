@@ -57,7 +57,7 @@ class VectorMemory:
     def load(self, access: Load) -> Reg:
         builder, (own, _) = self.core.builder, _origin(access)
         dtype, is_integer = own.dtype, not own.dtype.is_float and own.dtype.size < _WORD_BYTES
-        if is_dense(self.core, access, self.axis):
+        if self.live is None and is_dense(self.core, access, self.axis):
             first = self.emitter.index(access.subscripts[0])
             if not is_integer:
                 return builder.read(own.at(first), LANES)
@@ -104,7 +104,7 @@ class VectorMemory:
     def _places(self, access: Load) -> tuple[Load, Operand]:
         """Returns an address, and how many bytes after it each lane's word lies."""
         (own, skipped), step = _origin(access), stride_of(access, self.axis)
-        if step is None or not self.core.sizes.proves(step):
+        if step is None or not self.core.sizes.proves(step) or self.emitter.mask is not None:
             return own.at(0), self._offsets_in_buffer(access)
         apart = ex.op("mul", LANE_NUMBERS.at(self.axis), ex.cast(ex.value_of(step * own.dtype.size), I32))
         offsets = self.emitter.value(ex.op("add", apart, ex.const(skipped, I32)))

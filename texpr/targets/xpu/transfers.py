@@ -3,14 +3,15 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 
-from texpr.codegen.accesses import stride_of
+from texpr.codegen.accesses import checked_ranges, stride_of, unchecked
 from texpr.codegen.buffers import buffer_of
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Apply, Expr, Load
 from texpr.ir.index import Index, Var
 from texpr.targets.xpu.core import Core
-from texpr.targets.xpu.lanes import Lanes, index_gap
+from texpr.targets.xpu.forms import index_gap
+from texpr.targets.xpu.lanes import Lanes
 from texpr.targets.xpu.ordering import Use
 
 
@@ -25,7 +26,30 @@ def _bound(guard: Expr, axis: Var) -> Index | None:
 
 
 def transfer(core: Core, source: Load, target: Load, axes: Sequence[Var], guards: Sequence[Expr] = ()) -> None:
-    """Starts copying at each point of `axes`, none of which is empty, where all the guards hold."""
+    """Starts copying at each point of `axes`, none of which is empty, where all the guards hold.
+
+    A run whose subscript is tested at run time is tested at its two ends, and moves at once if both are in range.
+    """
+    if buffer_of(target).local:
+        core.builder.access([(buffer_of(target), Use.CLAIM)])
+    run, offset = axes[-1] if axes else None, source.subscripts[0]
+    ranges = dict(checked_ranges(offset, run)) if run and run.size is not ix.ONE else {}
+    if run is None or not ranges or unchecked(offset, ranges).stride(run) is not ix.ONE or guards:
+        _transfer(core, source, target, axes, guards)
+        return
+    tests = []
+    for atom, value in ranges.items():
+        assert atom.extent is not None
+        first = ex.substitute_index(value, {run: 0})
+        tests += [ex.compare("le", 0, first), ex.compare("le", first, atom.extent - run.size)]
+    with contextlib.ExitStack() as loops:
+        for axis in axes[:-1]:
+            loops.enter_context(core.builder.loop(axis, 0, axis.size))
+        for is_inside in core.builder.either(Lanes(core.context, core=core).value(ex.fold("and", tests))):
+            _transfer(core, buffer_of(source).at(unchecked(offset, ranges)) if is_inside else source, target, [run], ())
+
+
+def _transfer(core: Core, source: Load, target: Load, axes: Sequence[Var], guards: Sequence[Expr]) -> None:
     builder, inward = core.builder, buffer_of(target).local
     emitter = Lanes(core.context, core=core)
     loops = [axis for axis in axes if axis.size is not ix.ONE]
@@ -37,8 +61,6 @@ def transfer(core: Core, source: Load, target: Load, axes: Sequence[Var], guards
     start, stop = ix.ZERO, run.size if run else ix.ONE
     pitches = [stride_of(side, loops[-1]) for side in (source, target)] if loops and run and step is ix.ONE else [None]
     rows = None if guards or None in pitches else loops.pop()
-    if inward:
-        builder.access([(buffer_of(target), Use.CLAIM)])
     with contextlib.ExitStack() as blocks:
         for axis in loops:
             blocks.enter_context(builder.loop(axis, 0, axis.size))

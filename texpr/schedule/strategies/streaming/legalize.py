@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from texpr.codegen import long_sums
 from texpr.codegen.accesses import reads_global, stride_of
-from texpr.codegen.buffers import Space, buffer, buffer_of
+from texpr.codegen.buffers import Buffer, Space, buffer, buffer_of
 from texpr.codegen.reduce import first_best
 from texpr.codegen.tile import Comment, Contract, Copy, For, If, Let, Map, Statement, Sweep, Update
 from texpr.codegen.tile_text import brief
@@ -26,7 +26,7 @@ from texpr.ir.dtypes import F32, I64, DType
 from texpr.ir.expr import Const, Expr, Load, Reduce
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, identity
-from texpr.schedule.strategies.streaming.chunks import Chunks, few_lanes, packed_stride
+from texpr.schedule.strategies.streaming.chunks import Chunk, Chunks, few_lanes, packed_stride
 from texpr.schedule.strategies.streaming.room import AlignedQuotients, Room
 
 _LEAST_ROOM = 640  # for running totals, and then for their terms
@@ -254,8 +254,27 @@ class Legalizer:
         self.builder.body.append(Comment(f"{name} = the running {op.combine} along {k}"))
         with self._groups(op.axes, [k], [op.out]) as group:
             totals, chunks = self._totals(name, op.combine, op.value.dtype, group, k.size), self._chunks(group, k)
+            is_along = not group.across and op.value.dtype.size == 4 and stride_of(op.out, k) is ix.ONE
+            is_prefix = is_along and not self.sizes.fits(k.size, few_lanes(self.sizes.lanes))
+            before = buffer(f"{name}.before", op.value.dtype, 0, Space.LOCAL)
+            if is_prefix:
+                self.room.take(before, group.capacity)
             term = chunks.reads(ex.substitute(op.value, group.values))
             place = chunks.writes(buffer_of(op.out).at(ex.substitute_index(op.out.subscripts[0], group.values)))
             with chunks.each() as chunk:
-                pairs = totals.added(chunk.expr(term), chunk)
-                self._update(name, list(chunk.of.values()), [*pairs, (chunk.expr(place), pairs[0][1])])
+                if is_prefix:
+                    self._add_prefixes(totals, chunk, k, chunk.expr(place), chunk.expr(term), before)
+                else:
+                    pairs = totals.added(chunk.expr(term), chunk)
+                    self._update(name, list(chunk.of.values()), [*pairs, (chunk.expr(place), pairs[0][1])])
+
+    def _add_prefixes(self, totals: _Totals, chunk: Chunk, k: Var, place: Expr, term: Expr, before: Buffer) -> None:
+        """Scans a chunk by itself, which vectors can do, and then adds what came `before` it to each result."""
+        assert isinstance(place, Load)
+        rows, along = [chunk.of[axis] for axis in totals.group.axes], chunk.of[k]
+        earlier, so_far = chunk.expr(before.at(totals.group.axis or 0)), chunk.expr(totals.value)
+        so_far = so_far if totals.lost is None else ex.op("add", so_far, chunk.expr(totals.lost))
+        self.builder.body.append(Sweep(tuple(rows), (along,), place, term, totals.combine))
+        whole = ex.substitute(place, {along: along.size - 1})
+        self._update(totals.name, rows, [(earlier, so_far), *totals.added(whole, chunk)])
+        self._update(totals.name, [*rows, along], [(place, ex.op(COMBINERS[totals.combine], earlier, place))])
