@@ -8,8 +8,8 @@ from texpr.codegen.buffers import buffer_of
 from texpr.codegen.tile import Let, Sweep
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import I32, U8
-from texpr.ir.expr import Expr, Load
+from texpr.ir.dtypes import I32, I64, U8
+from texpr.ir.expr import Apply, Check, Expr, Load
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, identity
 from texpr.schedule.builder import Box, Span, TileBuilder
@@ -109,14 +109,27 @@ def tile_private(builder: TileBuilder, write: Write, private: PrivateCopies, tas
         point = builder.point({private.element: elements}, [private.element, *private.rows])
         builder.body.append(sweep_of(point.axes, (), local.rewritten(point)))
     else:
-        _Staging(builder, local, private, places.length).emit(combine, ex.cast(term, dtype), elements)
+        _Staging(builder, local, private, places).emit(combine, ex.cast(term, dtype), elements)
     builder.map([place], private.copies.at(number * size + places.start + place), copy.at(place))
+
+
+def _int(value: int) -> Expr:
+    return ex.const(value, I32)
+
+
+def _saturated(subscript: Expr) -> Expr:
+    """Returns a subscript as an i32. One that is too large for that stays out of range of any private copy."""
+    narrow = ex.cast(subscript, I32)
+    if ex.cast(narrow, I64) is subscript:
+        return narrow
+    low, high = (ex.const(end, I64) for end in (I32.lowest, I32.highest))
+    return ex.cast(ex.op("min", ex.op("max", subscript, low), high), I32)
 
 
 class _Staging:
     """Computes the places and the terms of many elements at a time, so that only combining them is done in order."""
 
-    def __init__(self, builder: TileBuilder, write: Write, private: PrivateCopies, places: Index) -> None:
+    def __init__(self, builder: TileBuilder, write: Write, private: PrivateCopies, places: Span) -> None:
         self.builder, self.write, self.places = builder, write, places
         self.element, self.rows = private.element, private.rows
 
@@ -132,27 +145,59 @@ class _Staging:
             if not read.operands() and ix.in_range(read.subscripts[0], buffer_of(read).size)
         ]
 
+    def _checks(self, operands: Sequence[Load]) -> list[tuple[Expr, Check, Expr]]:
+        """Returns the checked subscripts that follow from `operands` alone, with their checks and unchecked values."""
+        found: list[tuple[Expr, Check, Expr]] = []
+        for subscript in self.write.out.operands() if operands else ():
+            is_guarded = isinstance(subscript, Apply) and subscript.op == "branch"
+            is_guarded = is_guarded and subscript.operands()[0] is self.write.where
+            check = subscript.scoped()[0] if is_guarded else subscript
+            if isinstance(check, Check) and (not is_guarded or subscript.scoped()[1] is ex.const(0, I64)):
+                if set(ex.loads(check)) <= set(operands) and not ex.contains(check.value, Check):
+                    where = self.write.where if is_guarded else ex.TRUE
+                    found.append((subscript, check, ex.op("select", where, _saturated(check.value), _int(0))))
+        return found
+
+    def _staged(self, name: str, each: Var, value: Expr) -> Load:
+        self.builder.map([each], tile := self.builder.dense(name, value.dtype, [each]), value)
+        return tile
+
+    def _checked_together(self, check: Check, each: Var, value: Expr) -> Expr:
+        """Checks just the least and the largest of a tile of subscripts, which leaves the rest to vectors."""
+        extent = ex.cast(ex.value_of(check.extent), I32)
+        if check.wrap:
+            value = self._staged("subscript", each, value)
+            value = ex.op("select", ex.op("lt", value, _int(0)), ex.op("add", value, extent), value)
+        tile = self._staged("subscript", each, value)
+        for combine in ("min", "max"):
+            other, end = Var(each.name, each.size), self.builder.dense(combine, I32, [])
+            self.builder.map([], end, ex.reduce(combine, [other], buffer_of(tile).at(other)))
+            self.builder.map([], end, ex.cast(ex.check(ex.cast(end, I64), check.extent, False, check.site), I32))
+        return ex.cast(ex.op("min", ex.op("max", tile, _int(0)), ex.op("sub", extent, _int(1))), I64)
+
     def emit(self, combine: str, term: Expr, elements: Span) -> None:
         builder, write, element, operands = self.builder, self.write, self.element, self._operands()
-        start = ex.substitute_index(write.out.subscripts[0], dict.fromkeys(self.rows, 0))
-        bytes_each = I32.size + term.dtype.size + sum(read.dtype.size for read in operands)
+        start, checks = (
+            ex.substitute_index(write.out.subscripts[0], dict.fromkeys(self.rows, 0)),
+            self._checks(operands),
+        )
+        bytes_each = I32.size * (1 + 2 * len(checks)) + sum(each.dtype.size for each in (term, *operands))
         with _pieces(builder, element.name, elements, _staged_count(builder, bytes_each)) as span:
             point = builder.point({element: span}, [element], keep=[element])
             (each,) = point.axes
-
-            def staged(name: str, value: Expr) -> Load:
-                builder.map([each], tile := builder.dense(name, value.dtype, [each]), value)
-                return tile
-
             for read in operands:
-                point.done[read] = staged(f"{read.stage.name}.tile", point.expr(read))
-            key = ex.op("select", write.where, ex.cast(ex.value_of(start), I32), ex.const(-1, I32))
-            keys = staged("place_of", point.expr(key))
+                point.done[read] = self._staged(f"{read.stage.name}.tile", each, point.expr(read))
+            for subscript, check, value in checks:
+                point.done[subscript] = self._checked_together(check, each, point.expr(value))
+            key = ex.op("select", write.where, ex.cast(ex.value_of(start), I32), _int(-1))
+            keys = self._staged("place_of", each, point.expr(key))
             if not self.rows and element in term.free:
-                term = staged("term_of", point.expr(term))
-            is_inside = ex.op(
-                "and", ex.op("le", ex.const(0, I32), keys), ex.op("lt", keys, ex.cast(ex.value_of(self.places), I32))
-            )
+                term = self._staged("term_of", each, point.expr(term))
+            tests = [ex.op("le", _int(0), keys), ex.op("lt", keys, ex.cast(ex.value_of(self.places.length), I32))]
+            # With one window, only an element that is skipped lies outside it.
+            if self.places.start is ix.ZERO:
+                tests = [] if write.where is ex.TRUE else tests[:1]
+            is_inside = ex.fold("and", [ex.TRUE, *tests])
             out = buffer_of(write.out).at(write.out.subscripts[0] - start + ex.index_of(keys))
             self._in_order(Write(out, ex.op(COMBINERS[combine], out, term), is_inside), each, span)
 

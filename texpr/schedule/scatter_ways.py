@@ -39,6 +39,7 @@ _MOST_WINDOWS = 64  # each reads all the elements again
 _TERMS_PER_PLACE = 8  # in a private copy, so that filling and joining the copies is a small part of the work
 _LEAST_PART = 1024  # points
 _CONTENDED_PARTS = 16  # with fewer, atomic operations on the target itself seldom wait for each other
+_LOCAL_STEPS = 4  # so many steps in local memory take as long as one in global memory
 _JOINED_AT_ONCE = 32  # copies
 _POOL_PARTS = 32  # fixed, so that a processor's sums do not depend on its number of threads
 _PLACES_PER_ELEMENT = 256  # beyond this, clearing a word for each place costs more than the scatter
@@ -185,12 +186,15 @@ class _Scatter:
         # A scalar costs far less in local memory than in global, so that gains even with one part.
         enough = 2 if self.is_pooled else _CONTENDED_PARTS if is_atomic else wanted // 4
         is_worth_it = self.points - size if has_windows else repaid - enough
-        conditions = (
+        conditions = [
             self.are_many,
             Condition(ix.minimum(room * most_windows - size, size - 1), "the target fits in local memory"),
             Condition(is_worth_it, "the target is small beside them"),
-        )
-        return Way(launches, conditions)
+        ]
+        if self.apart and self.machine.threads > 1 and not is_atomic:  # one thread would take over the work of many
+            steps = points(self.node.ordered)
+            conditions.append(Condition(_LOCAL_STEPS * steps - part, "few of them are sure not to meet"))
+        return Way(launches, tuple(conditions))
 
     def _groups(self, combine: str, copies: Buffer, parts: Index) -> tuple[Nest, Buffer, Index]:
         """Joins the copies in groups first, where they are too many for one core. Returns the fewer that are left."""
@@ -208,7 +212,8 @@ class _Scatter:
 
     def with_last_writers(self) -> Way | None:
         """Finds the last element for each place, after which no two writes meet."""
-        if self.rows or ("max", I32) not in self.atomics or self._combines():
+        combines = any(read.stage is self.target for read in ex.loads(self.write.value))
+        if self.rows or combines or ("max", I32) not in self.atomics:
             return None
         write, size = self.write, self.target.size
         last, place = self._scratch("last", I32, size), Var("place", size)
@@ -224,13 +229,12 @@ class _Scatter:
         are_many = Condition(points(self.node.ordered) - 4 * _MANY_STEPS, self.are_many.why)
         return Way(launches, (are_many, Condition(margin, "they are not too sparse")))
 
-    def _combines(self) -> bool:
-        return any(read.stage is self.target for read in ex.loads(self.write.value))
-
     def with_owners(self) -> Way | None:
         write, size = self.write, self.target.dtype.size
-        if self.is_pooled and not (self.rows and (self._combines() or self._is_looked_up())):
-            return None  # every owner looks at every element, which costs a processor as much as writing a scalar
+        # Every owner looks at all the elements, even those that the scatter's own nest spreads over threads. That
+        # costs a processor as much as writing a scalar, and rows of several axes give it enough tasks anyway.
+        if (self.apart and (self.is_pooled or self.machine.threads > 1)) or (self.is_pooled and len(self.rows) != 1):
+            return None
         count = self._owners()
         row = _without_common_factor(ex.substitute_index(write.out.subscripts[0], dict.fromkeys(self.rows, 0)))
         table = self._scratch("owners", U8, self.element.size)
@@ -247,15 +251,12 @@ class _Scatter:
         taken = write.when_taken()
         used = [table, *(buffer_of(read) for e in (taken.value, taken.out) for read in ex.loads(e))]
 
-        conditions = [self.are_many, Condition(self.tasks - points(self.apart), "few of them are sure not to meet")]
+        most_apart = 4 * self.machine.vector_bytes  # more would fill several tiles of the scatter's own nest
+        conditions = [self.are_many, Condition(most_apart - points(self.apart), "few of them are sure not to meet")]
         if self.is_pooled:
             conditions.append(Condition(self.row * size - _CACHE_LINE, "rows fill a cache line"))
             conditions.append(Condition(self.machine.workers - 2, "there are several threads"))
         return Way({"owners": self._nest(first), "owned": self._nest(second, [task], used)}, tuple(conditions))
-
-    def _is_looked_up(self) -> bool:
-        """Returns whether each step reads its own place. A run from one position is a copy, with long enough tasks."""
-        return any(not read.free.isdisjoint(self.node.ordered) for read in ex.loads(self.node.out)[:-1])
 
     def _owners(self) -> Index:
         """Returns how many owners there are: one for each core, or a divisor of that number that fits in a byte."""
