@@ -184,7 +184,7 @@ def random_planner(seed):
             ),
             grain=rng.choice([1, 50, 1000, default.grain]),
             depth=rng.choice([1, 2, 7, default.depth]),
-            step=rng.choice([1, 5, 12]),
+            step=rng.choice([1, 5, 12, *[32] * nest.online]),
             block_rows=rng.randint(1, machine.strategy.most_block_rows),
         )
 

@@ -40,17 +40,27 @@ def quotients(offset: Index, axis: Var) -> Iterator[Call]:
             yield call
 
 
-def within_run(x: Index, division: Call, quotient: Index) -> Index:
-    """`x` where the division is known to give `quotient`."""
+class _WithinRun(ex.Rewriter):
+    def __init__(self, division: Call, quotient: Index) -> None:
+        super().__init__()
+        self.division, self.quotient = division, quotient
 
-    def atom(part: ix.Atom) -> Index:
+    def index(self, x: Index) -> Index:
+        return ix.total(ix.product([coefficient, *map(self._atom, monomial)]) for monomial, coefficient in x.terms)
+
+    def _atom(self, part: ix.Atom) -> Index:
+        if isinstance(part, Data):
+            return ex.index_of(self.expr(part.value))
         if not isinstance(part, Call):
             return ix.index(part)
-        if part.op in ("//", "%") and part.a is division.a and part.b is division.b:
-            return quotient if part.op == "//" else part.a - quotient * part.b
-        return ix.call(part.op, within_run(part.a, division, quotient), within_run(part.b, division, quotient))
+        if part.op in ("//", "%") and part.a is self.division.a and part.b is self.division.b:
+            return self.quotient if part.op == "//" else part.a - self.quotient * part.b
+        return ix.call(part.op, self.index(part.a), self.index(part.b))
 
-    return ix.total(ix.product([coefficient, *map(atom, monomial)]) for monomial, coefficient in x.terms)
+
+def within_run(x: Index, division: Call, quotient: Index) -> Index:
+    """Returns `x` where the division is known to give `quotient`, also in the subscripts of the data that it reads."""
+    return _WithinRun(division, quotient).index(x)
 
 
 def _exact(e: Expr, axis: Var) -> Index | None:

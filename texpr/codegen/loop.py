@@ -85,6 +85,7 @@ class Loop:
     body: Sequence["Statement"]
     unroll: int | None = None  # how many steps the C compiler should take at a time; 0 for all
     rings: tuple[Ring, ...] = ()  # those that move on by one slot with each iteration
+    likely: int | None = None  # as in the tile IR
 
 
 @dataclass(frozen=True)
@@ -254,11 +255,12 @@ class Builder:
         step: IndexLike = 1,
         unroll: int | None = None,
         rings: tuple[Ring, ...] = (),
+        likely: int | None = None,
     ) -> Iterator[None]:
         with self._nested() as body:
             yield
         if not ix.nonneg(ix.index(start) - stop):
-            self.emit(Loop(var, ix.index(start), ix.index(stop), ix.index(step), body, unroll, rings))
+            self.emit(Loop(var, ix.index(start), ix.index(stop), ix.index(step), body, unroll, rings, likely))
 
     @contextlib.contextmanager
     def when(self, condition: Operand) -> Iterator[None]:

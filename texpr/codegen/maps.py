@@ -34,6 +34,8 @@ class Lowering:
         steps = list(reversed(body))
         while steps:
             step = steps.pop()
+            if isinstance(step, tile.Let | tile.For | tile.If):
+                self.decides(step)
             if (
                 isinstance(step, tile.If)
                 and steps
@@ -69,12 +71,15 @@ class Lowering:
             case _:
                 self.operation(step)
 
+    def decides(self, step: tile.Let | tile.For | tile.If) -> None:
+        """A target notes here what a definition, a loop's extent or a condition is about to read."""
+
     def _condition(self, step: tile.If) -> loop.Operand:
         return Emitter(self.context).value(self.expanded(step.condition))
 
     def repeat(self, step: tile.For) -> None:
         extent = Emitter(self.context).index(Expander(self.rules).index(step.var.size))
-        with self.builder.loop(step.var, step.start, extent, step.step, rings=step.rings):
+        with self.builder.loop(step.var, step.start, extent, step.step, rings=step.rings, likely=step.likely):
             self.block(step.body)
 
     def start(self, group: tile.Start) -> None:

@@ -56,6 +56,7 @@ class For:
     start: Index = ix.ZERO
     step: Index = ix.ONE
     rings: tuple[Ring, ...] = ()  # those that move on by one slot with each iteration
+    likely: int | None = None  # how many iterations an estimate should count, where data decides and its bound is far
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,7 @@ class PanelContract:
     The operands may be read in place. `b` is in panels of `block[1]` columns, which are `b.stride` apart and padded
     with zeros, and it may be of a narrower type than `c`. The `first` terms overwrite `c`. After the `last`, the
     `epilogue` runs on each block while that is still in the nearest cache, and reads the sum as `result`.
+    With no epilogue, the sums stay in `c`.
     """
 
     m: Index
@@ -193,30 +195,31 @@ class PanelContract:
     c: Matrix
     block: tuple[int, int]  # rows and columns that are computed at once
     first: Expr
-    last: Expr
-    epilogue: Map
-    upcoming: Load | None  # the part of a global `b` that is likely to be needed next
     dot: str | None  # the instruction that takes several narrow terms at once; then `k` counts those groups
+    last: Expr = ex.FALSE
+    epilogue: Map | None = None
+    upcoming: Load | None = None  # the part of a global `b` that is likely to be needed next
     scales: Scales | None = None
     # What to prefetch of the next tile of `a`: a variable for its rows, and each row's first and last element.
     soon: tuple[Var, Load, Load] | None = None
 
     @property
     def result(self) -> Load:
-        i, j = self.epilogue.axes
+        i, j = self.loops
         return shifted(self.c.start, i * self.c.stride + j)
 
     @property
     def loops(self) -> tuple[Var, ...]:
-        return self.epilogue.axes
+        return self.epilogue.axes if self.epilogue else ()
 
     @property
     def targets(self) -> tuple[Load, ...]:
-        return (self.c.start, self.epilogue.out)
+        return (self.c.start, *(self.epilogue.targets if self.epilogue else ()))
 
     @property
     def operands(self) -> tuple[Expr, ...]:
-        return (self.epilogue.value, self.a.start, self.b.start, self.first, self.last, ex.value_of(self.k))
+        own = (self.a.start, self.b.start, self.first, self.last, *map(ex.value_of, (self.m, self.n, self.k)))
+        return (*(self.epilogue.operands if self.epilogue else ()), *own)
 
 
 @dataclass(frozen=True)
@@ -311,6 +314,7 @@ class Kernel:
     notes: tuple[str, ...] = ()  # the formulas and the plan, for whoever reads the generated code
     facts: Facts = ()  # what holds wherever its variables have values
     exact: bool = False  # whether its divisions must be correctly rounded
+    data_bound: Index | None = None  # what an estimate should take for an extent from data, if the tiler knows that
     regions: Mapping[Buffer, Region] = field(default_factory=dict)  # from the placement pass
     local_bytes: Index = ix.ZERO
     as_tiled: "Kernel | None" = None  # its form before legalizing, pipelining and placement

@@ -81,7 +81,7 @@ class _KernelPrinter(Printer):
             yield indent + self.line(step)
             if isinstance(step, tile.Compound):
                 yield from self.lines(step.body, indent + "  ")
-            elif isinstance(step, tile.PanelContract):
+            elif isinstance(step, tile.PanelContract) and step.epilogue is not None:
                 yield from self.lines([If(step.last, [step.epilogue])], indent + "  ")
 
     def line(self, step: Statement) -> str:

@@ -13,6 +13,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F16
 from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Call, Facts, Index, IndexLike, Var
+from texpr.ir.primitives import COMPARISONS
 from texpr.ir.program import (
     Compute,
     Constant,
@@ -28,6 +29,7 @@ from texpr.ir.program import (
 )
 from texpr.ir.text import Names
 
+_COSTLIEST_MASK = 40  # instructions, which allows two divisions
 _DEEPEST_VIEW = 8  # of minima and maxima in its subscripts, which would pile up along a chain of views
 
 
@@ -57,7 +59,27 @@ def _is_view(stage: Stage) -> bool:
     if isinstance(stage.body, Load):
         # A reshape's floordiv and mod are better undone where its source is computed.
         return not any(x.data or any(c.op in "//%" for c in x.calls()) for x in stage.body.subscripts)
-    return not ex.contains(stage.body, Load) and not ex.contains(stage.body, Reduce) and ex.cost(stage.body) <= 4
+    if ex.contains(stage.body, Reduce):
+        return False
+    return _is_mask(stage) or (not ex.contains(stage.body, Load) and ex.cost(stage.body) <= 4)
+
+
+def _is_mask(stage: Compute) -> bool:
+    """Returns whether a stage compares integers of different axes. Its readers can then tell which terms matter."""
+    if ex.cost(stage.body) > _COSTLIEST_MASK or (stage.dtype is not BOOL and not _picks_numbers(stage.body)):
+        return False
+    axes = contraction.loop_axes(stage.body)
+    if any(contraction.loop_axes(read) == axes for read in ex.loads(stage.body)):
+        return False
+    tests = (node for node in ex.walk(stage.body) if isinstance(node, Apply) and node.op in COMPARISONS)
+    return any(test.args[0].dtype.is_int and len(contraction.loop_axes(test)) > 1 for test in tests)
+
+
+def _picks_numbers(e: Expr) -> bool:
+    """Returns whether a formula only turns a condition into one of two numbers."""
+    if isinstance(e, Apply) and e.op == "cast":
+        return e.args[0].dtype is BOOL or _picks_numbers(e.args[0])
+    return isinstance(e, Apply) and e.op == "select" and all(isinstance(arm, Const) for arm in e.args[1:])
 
 
 class _ThroughViews(StageRewriter):

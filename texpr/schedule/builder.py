@@ -1,7 +1,7 @@
 """The parts that a kernel's tile IR is put together from: sizes, local buffers, boxes and maps."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from texpr.codegen.buffers import Buffer, Space, buffer, buffer_of, dense_strides
@@ -10,7 +10,7 @@ from texpr.codegen.tile import Copy, For, If, Let, Map, Statement
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import DType
-from texpr.ir.expr import Const, Expr, Load
+from texpr.ir.expr import Const, Expr, Load, Stage
 from texpr.ir.index import Facts, Index, IndexLike, Var
 from texpr.ir.text import Names
 from texpr.schedule.machine import Machine
@@ -31,15 +31,14 @@ Box = Mapping[Var, Span]
 class TileBuilder:
     def __init__(self, nest: Nest, machine: Machine, depth: int) -> None:
         self.nest, self.machine, self.depth = nest, machine, depth
-        self.sizes: list[Let] = []
+        self.sizes = list(nest.sizes)
         self.locals: list[Buffer] = []
         self.body: list[Statement] = []
         self.most: dict[Var, IndexLike] = {}  # the capacity behind each valid extent
-        self.facts: list[Index] = []
-        self.names = Names(buffer.name for buffer in nest.arguments)
+        self.facts = [let.var - 1 for let in nest.sizes if ix.nonneg(let.value - 1)]
+        self.names = Names([*(buffer.name for buffer in nest.arguments), *(let.var.name for let in nest.sizes)])
         self.held: dict[Buffer, tuple[Buffer, Index]] = {}  # a nest's local row: its storage and pitch
-        self.origins: dict[Buffer, Index] = {}  # where the part of such a row that is held starts
-        self.aliases: dict[Buffer, Buffer] = {}  # rows that are read in place of others
+        self.views: dict[Stage, Callable[[Sequence[Index]], Load]] = {}  # where each placeholder's elements are
         self.matrices: list[Buffer] = []  # the tiles of contractions, whose rows may end in padding
         self.by_column = False  # whether held rows are stored with the last parallel axis innermost
         self.column_multiple = 1  # what the room for that axis is then rounded up to
@@ -59,6 +58,25 @@ class TileBuilder:
         self.body.append(Let(var, value))
         return ix.index(var)
 
+    def named(self, name: str, value: Index) -> Index:
+        """Names a value ahead of the tasks if the dims alone decide it, and otherwise here."""
+        return self.size(name, value) if value.is_size else self.let(name, value)
+
+    def bounded(self, name: str, value: Index, most: IndexLike, may_be_empty: bool = False) -> Index:
+        """Names an extent that is at most `most`, so that tiles can be given room for it."""
+        if value.const is not None:
+            return value
+        known = ix.index(most) + 1 if self.nest.online and ix.index(most).const is not None else None
+        self.body.append(Let(valid := Var(self.names.fresh(name), known), value))
+        self.most[valid] = most
+        self.facts += [] if may_be_empty else [valid - 1]
+        return ix.index(valid)
+
+    def scalar(self, name: str, value: Expr) -> Load:
+        """Returns a new element of local memory that holds `value`."""
+        self.map([], place := self.dense(name, value.dtype, []), value)
+        return place
+
     def span(self, name: str, number: Index, count: Index, unit: int, within: Span, may_be_empty: bool = False) -> Span:
         """Tile `number` of those that cut `within` into pieces of `count * unit` elements."""
         first = self.let(f"{name}_start" if unit == 1 else f"{name}_block", number * count)
@@ -68,12 +86,7 @@ class TileBuilder:
         # An extent that is made of whole units keeps that plain to see, which spares it a tail.
         scale = unit if within.length % unit is ix.ZERO else 1
         length = ix.minimum(size // scale, (within.length - first * unit) // scale)
-        if length.const is not None:
-            return Span(start, length * scale)
-        valid = Var(self.names.fresh(f"{name}_len" if scale == 1 else f"{name}_blocks"))
-        self.body.append(Let(valid, length))
-        self.most[valid] = size // scale
-        self.facts += [] if may_be_empty else [valid - 1]
+        valid = self.bounded(f"{name}_len" if scale == 1 else f"{name}_blocks", length, size // scale, may_be_empty)
         return Span(start, valid * scale)
 
     def groups(self, name: str, extent: Index, multiple: int) -> Index:
@@ -108,7 +121,7 @@ class TileBuilder:
         self,
         name: str,
         dtype: DType,
-        shape: tuple[int, int],
+        shape: tuple[IndexLike, IndexLike],
         pitch: IndexLike | None = None,
         space: Space = Space.LOCAL,
         layout: Layout | None = None,
@@ -135,18 +148,18 @@ class TileBuilder:
         self.body = outer
 
     @contextlib.contextmanager
-    def loop(self, name: str, extent: Index, stages: int = 1) -> Iterator[Index]:
+    def loop(self, name: str, extent: Index, stages: int = 1, likely: int | None = None) -> Iterator[Index]:
         if extent is ix.ONE:
             yield ix.ZERO
             return
-        with self.over(var := Var(self.names.fresh(name), extent), stages):
+        with self.over(var := Var(self.names.fresh(name), extent), stages, likely):
             yield ix.index(var)
 
     @contextlib.contextmanager
-    def over(self, axis: Var, stages: int = 1) -> Iterator[None]:
+    def over(self, axis: Var, stages: int = 1, likely: int | None = None) -> Iterator[None]:
         with self.nested() as body:
             yield
-        self.body.append(For(axis, body, stages))
+        self.body.append(For(axis, body, stages, likely=likely))
 
     @contextlib.contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -191,11 +204,11 @@ class Point(ex.Rewriter):
         return list(self.of.values())
 
     def visit(self, node: Expr) -> Expr:
+        if isinstance(node, Load) and node.stage in self.builder.views:
+            return self.builder.views[node.stage]([self.index(x) for x in node.subscripts])
         if not isinstance(node, Load) or node.stage not in self.builder.held:
             return super().visit(node)
-        row = self.builder.aliases.get(buffer_of(node), buffer_of(node))
-        storage, pitch = self.builder.held[row]
-        within = self.index(node.subscripts[0]) - self.builder.origins.get(row, 0)
+        (storage, pitch), within = self.builder.held[buffer_of(node)], self.index(node.subscripts[0])
         inside = (self.values[axis] - self.box[axis].start for axis in self.builder.nest.parallel)
         parts = list(zip(inside, self.builder.extents(self.box)))
         parts.insert(len(parts) - self.builder.by_column, (within, pitch))

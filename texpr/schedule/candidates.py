@@ -8,8 +8,10 @@ from texpr.codegen.long_sums import LONG_CONTRACTION
 from texpr.graph.axes import estimate, points
 from texpr.ir import index as ix
 from texpr.ir.index import Index
+from texpr.schedule.chains.chain import streamed_nest
+from texpr.schedule.chains.shapes import conditions_of, shapes_of, worth_storing
 from texpr.schedule.conditions import Condition
-from texpr.schedule.fusion import Group, alone
+from texpr.schedule.fusion import Group, Region, alone
 from texpr.schedule.kernels import Part
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest, Nester
@@ -20,6 +22,9 @@ Candidate = tuple[Part, ...]  # its launches, in order
 
 def candidates(group: Group, nester: Nester) -> Iterator[Candidate]:
     """Yields the most fused and the largest tiles first. The last one is legal at every size."""
+    if isinstance(group, Region):
+        yield from _of_region(group, nester)
+        return
     nest, machine = nester.nest(group), nester.machine
     is_fused = len(nest.nodes) > 1
     if is_fused:
@@ -27,14 +32,47 @@ def candidates(group: Group, nester: Nester) -> Iterator[Candidate]:
     count = len(nest.blocks) or 1
     for regime in range(count if is_fused else count - 1):
         yield (Part(group, replace(nest, regime=regime)),)
-    singles = [(own := alone(node), nester.nest(own)) for node in group.parallel] if is_fused else [(group, nest)]
-    blocked = [Part(own, replace(single, regime=max(len(single.blocks) - 1, 0))) for own, single in singles]
+    blocked = [_single(alone(node), nester) for node in group.parallel] if is_fused else [_single(group, nester, nest)]
     if machine.strategy.splits is None:
         yield tuple(blocked)
         return
     plain = [_as_plain_sum(part, nester) for part in blocked]
     ways = [tuple(each) for parts in (plain, blocked) for each in (parts, _split(parts, machine))]
     yield from {tuple(part.key for part in way): way for way in ways}.values()
+
+
+def _single(group: Group, nester: Nester, nest: Nest | None = None) -> Part:
+    """Returns a lone node in the kernel that is legal at every size."""
+    nest = nest or nester.nest(group)
+    return Part(group, replace(nest, regime=max(len(nest.blocks) - 1, 0)))
+
+
+def _of_region(region: Region, nester: Nester) -> Iterator[Candidate]:
+    """Yields chains with matrix products, then the stages one by one where that may pay, and then plain chains."""
+    machine, chains = nester.machine, [each for each in region.passes if each.streamed is not None]
+    blocked, plain = ([streamed_nest(each, nester, contract) for each in chains] for contract in (True, False))
+
+    def candidate(nests: Sequence[Nest], choice: int) -> Candidate:
+        parts: list[Part] = []
+        for each in region.passes:
+            if each.streamed is None:
+                parts.append(_single(each, nester))
+                continue
+            own = shapes_of(nests[chains.index(each)], machine)
+            nest, *joins = own[min(choice, len(own) - 1)]
+            parts.append(Part(each, nest))
+            for join in joins:
+                is_split = Condition(join.sizes[0].value - 2, "the terms are split")
+                parts.append(Part(each, join, only_if=None if nest.chain and nest.chain.spills else is_split))
+        return tuple(parts)
+
+    if any(nest.contractions for nest in blocked):
+        count = max(len(shapes_of(nest, machine)) for nest in blocked)
+        yield from (candidate(blocked, choice) for choice in range(count))
+        if region.is_dense and (why := worth_storing(blocked, machine)) is not None:
+            first, *others = (_single(alone(node), nester) for node in region.parallel)
+            yield replace(first, conditions=(why,)), *others
+    yield candidate(plain, 0)
 
 
 def _as_plain_sum(part: Part, nester: Nester) -> Part:
@@ -60,10 +98,10 @@ def stored_elements(fused: Nest) -> Index:
 def requirements(part: Part, machine: Machine) -> list[Condition]:
     """Returns what a part's kernel takes for granted, apart from room in local memory."""
     nest = part.nest
-    takes_long_sums = nest.regime >= len(nest.blocks) - 1 and not nest.online
-    sums = [form for node, form in nest.contractions.items() if not (nest.online and node is nest.nodes[-1])]
+    chain, takes_long_sums = nest.chain, nest.regime >= len(nest.blocks) - 1 and not (nest.online and nest.blocks)
+    sums = [form for form in nest.contractions.values() if not takes_long_sums and (not chain or form.n is chain.axis)]
     found = [Condition(LONG_CONTRACTION - form.depth, "the sums are not very long") for form in sums]
-    found = [] if takes_long_sums else found
+    found += conditions_of(nest) if chain else []
     sizes = machine.strategy.nonempty_sizes(nest) if len(nest.nodes) > 1 else []
     return [*found, *(Condition(size - 1, "rows are not empty") for size in sizes), *part.conditions]
 
@@ -73,4 +111,5 @@ def features(nest: Nest) -> list[Index]:
     found = [*(axis.size for axis in nest.parallel), points(nest.parallel)]
     found += [ix.minimum(form.m.size, form.n.size) for form in nest.contractions.values() if form.m is not None]
     found += [size for node in nest.nodes for size in (points(nest.inner(node)), node.work)]
+    found += [nest.chain.longest] if nest.chain else []
     return [size for size in dict.fromkeys(found) if size.is_size and size.const is None]

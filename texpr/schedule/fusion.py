@@ -1,5 +1,6 @@
 """Groups nodes into kernels: consumers that work on the same rows, and siblings that share an operand."""
 
+import collections
 import graphlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,10 +9,11 @@ from texpr.graph.storage import Graph
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Load, Stage
-from texpr.ir.index import Var
+from texpr.ir.index import Index, Var
 from texpr.ir.program import Collective, Compute, Constant, Input, producers
 from texpr.schedule.machine import Machine
 from texpr.schedule.nodes import MatrixForm, Node, contraction_of, node_of
+from texpr.schedule.runs import in_runs_of_rows
 
 _MOST_NODES = 24
 _LOOK_BACK = 16  # groups that are searched for a sibling
@@ -24,13 +26,27 @@ class Group:
     parallel: dict[Node, list[Var]]
     closed: bool = False
     reasons: list[str] = field(default_factory=list)
-    online: bool = False  # whether its rows stream past, and are never held whole
     collective: Collective | None = None  # in place of any nodes
+    streamed: Index | None = None  # the length of the axis along which it streams, if it is one pass of a chain
+    covers: tuple[Stage, ...] = ()  # the stages that such a pass computes, since its nodes have them inlined
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.covers or tuple(node.stage for node in self.parallel)
 
     @property
     def has_rows(self) -> bool:
         """Whether a task covers some axis of some node whole."""
         return any(len(axes) < len(node.axes) for node, axes in self.parallel.items())
+
+
+@dataclass(kw_only=True)
+class Region(Group):
+    """Nodes that `passes` compute without storing the largest of them."""
+
+    passes: list[Group]
+    is_dense: bool  # whether those are stages of their own, so that the nodes could also run one by one
+    skips: bool  # whether some terms are known not to matter
 
 
 def alone(node: Node, closed: bool = False) -> Group:
@@ -39,14 +55,15 @@ def alone(node: Node, closed: bool = False) -> Group:
 
 class _Fuser:
     def __init__(self, graph: Graph, machine: Machine) -> None:
-        self.machine = machine
+        self.machine, self.facts = machine, graph.program.facts
         self.constants: set[Stage] = {s for s in graph.program.stages if isinstance(s, Constant)}
         self.groups: list[Group] = []
         self.made_by: dict[Stage, tuple[int, Node]] = {}
         self.contractions: dict[Node, MatrixForm | None] = {}
 
     def add(self, node: Node, sources: Iterable[Stage], closed: bool) -> None:
-        self.contractions[node] = contraction_of(node, self.machine, self.constants)
+        keyed = in_runs_of_rows([node], node.axes, self.machine, self.constants, self.facts)
+        self.contractions[node] = contraction_of(keyed[0][0] if keyed else node, self.machine, self.constants)
         # Groups run in the order they were opened, so a node may only join its last producer's or a later one.
         latest = max((self.made_by[source][0] for source in sources if source in self.made_by), default=-1)
         candidates = range(max(latest, len(self.groups) - _LOOK_BACK, 0), len(self.groups))
@@ -126,33 +143,36 @@ def matching(axes: list[Var], theirs: Load, ours: Load, node: Node) -> list[Var 
 
 
 def _depths(graph: Graph, sources: dict[Stage, list[Stage]], formed: list[Group]) -> dict[Stage, int]:
-    """Returns the length of the longest chain of stages that must run before each stage."""
-    last = {node.stage: list(group.parallel)[-1].stage for group in formed for node in group.parallel}
-    before = {stage: own + [last.get(s, s) for s in graph.waits.get(stage, ())] for stage, own in sources.items()}
+    """Returns the length of the longest chain of stages that must run before each. A formed group counts as one."""
+    last = {stage: group.stages[-1] for group in formed for stage in group.stages}
+    before: dict[Stage, list[Stage]] = collections.defaultdict(list)
+    for stage, own in sources.items():
+        earlier = (last.get(source, source) for source in (*own, *graph.waits.get(stage, ())))
+        before[last.get(stage, stage)] += [source for source in earlier if source is not last.get(stage)]
     depth: dict[Stage, int] = {}
     for stage in graphlib.TopologicalSorter(before).static_order():
         depth[stage] = max((depth[source] + 1 for source in before[stage]), default=0)
-    return depth
+    return depth | {stage: depth[end] for stage, end in last.items()}
 
 
 def fuse(graph: Graph, machine: Machine, formed: Iterable[Group] = ()) -> list[Group]:
-    """Of each group that is `formed` already, other stages read only the last node."""
+    """A group that is `formed` already stays as it is, unless something else must run in the middle of it."""
     formed = list(formed)
     sources = {stage: producers(stage) for stage in graph.program.stages}
-    try:
-        depth = _depths(graph, sources, formed)
-    except graphlib.CycleError:  # an update of state must run in the middle of a group
-        awaited = {stage for stages in graph.waits.values() for stage in stages}
-        formed = [group for group in formed if awaited.isdisjoint(node.stage for node in group.parallel)]
-        depth = _depths(graph, sources, formed)
-    group_of = {node.stage: group for group in formed for node in group.parallel}
+    while True:
+        try:
+            depth = _depths(graph, sources, formed)
+            break
+        except graphlib.CycleError as cycle:
+            formed.remove(next(group for group in formed if group.stages[-1] in cycle.args[1]))
+    group_of = {stage: group for group in formed for stage in group.stages}
     fuser = _Fuser(graph, machine)
     # In order of depth, siblings are neighbours and all of a node's operands are ready early.
     for stage in sorted(graph.program.stages, key=depth.__getitem__):
         if stage in group_of:
-            if (last := list(group_of[stage].parallel)[-1]).stage is stage:
-                fuser.made_by[stage] = len(fuser.groups), last
-                fuser.groups.append(group_of[stage])
+            if (group := group_of[stage]).stages[-1] is stage:
+                fuser.made_by |= {node.stage: (len(fuser.groups), node) for node in group.parallel}
+                fuser.groups.append(group)
         elif isinstance(stage, Collective):
             fuser.made_by[stage] = len(fuser.groups), Node((), ex.load(stage, [0] * len(stage.shape)), ex.TRUE)
             fuser.groups.append(Group({}, closed=True, collective=stage))

@@ -36,6 +36,7 @@ class Part:
     group: Group
     nest: Nest
     conditions: tuple[Condition, ...] = ()  # outside these it is not to be considered
+    only_if: Condition | None = None  # elsewhere its candidate runs without it
 
     @forks.cached_property
     def key(self) -> str:
@@ -79,7 +80,7 @@ class KernelMaker:
         return self.finals[key]
 
     def call(self, part: Part) -> KernelCall:
-        kernel, stages = self.final(part).kernel, tuple(node.stage for node in part.group.parallel)
+        kernel, stages = self.final(part).kernel, part.group.stages
         fault = (FAULT,) if FAULT in kernel.parameters else ()
         return KernelCall(kernel, (*part.nest.arguments.values(), *fault), stages, tuple(part.group.reasons))
 
@@ -118,17 +119,22 @@ class KernelMaker:
         return True
 
     def _fitted(self, part: Part, plan: Plan, name: str) -> Tiled:
-        nest, stages = part.nest, [node.stage for node in part.group.parallel]
+        nest, stages = part.nest, part.group.stages
         # A node by itself is the last resort, so its tiles must fit at every size.
         has_rows = any(nest.inner(node) or node.reduction for node in nest.nodes)
-        must_fit = len(stages) == 1 or not has_rows or bool(nest.blocks)
+        must_fit = (
+            not nest.is_fused
+            or not (has_rows or nest.online)
+            or bool(nest.blocks)
+            or (nest.online and not nest.contractions)
+        )
         while True:
             tiler = self.machine.strategy.tiler(nest, plan, self.machine)
             tiled = tiler.tiled(name, (*map(Printer().definition, stages), "plan: " + "; ".join(tiler.describe())))
             if not must_fit or _least(tiled.spare_bytes) >= 0:
                 return tiled
             if plan == (plan := plan.halved()):
-                if len(stages) > 1:
+                if nest.is_fused:
                     return tiled
                 raise Unsupported(f"{stages[0].name} does not fit in the local memory of {self.machine.name}")
 

@@ -70,6 +70,7 @@ class MatrixUnit:
     threads: int = 1  # how many issue one instruction together
     stages: int = 1  # the most tiles of each operand that are worth having in local memory at once
     overwrites: bool = False  # whether it can start from 0 without reading the sums
+    online_widths: tuple[int, ...] = (64, 128)  # the results that each row of a chain may keep, from the fewest up
 
     @property
     def sums(self) -> DType:

@@ -14,7 +14,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from texpr.codegen.buffers import Buffer
+from texpr.codegen.buffers import Buffer, buffer_of
 from texpr.codegen.layouts import Layout
 from texpr.codegen.long_sums import LONG_CONTRACTION, SHORT_RUN
 from texpr.codegen.tile import Block, Contract, Copy
@@ -41,7 +41,9 @@ class MatmulTiler:
         assert self.form.unit is not None and self.form.m is not None
         self.unit = self.form.unit
         (*self.outer, self.k), self.dtype = self.form.total.axes, self.form.total.dtype
-        if not rowwise or node is not builder.nest.nodes[-1]:
+        chain = builder.nest.chain
+        self.stays = rowwise and chain is not None and self.form.n is chain.axis  # in registers, for the next maps
+        if not rowwise or self.stays:
             block = replace(block, depth=min(block.depth, self.k.size.const or block.depth))
         self.block = block.rounded_to(self.unit.shape)
         self.plane = (self.form.m, self.form.n)
@@ -101,12 +103,6 @@ class MatmulTiler:
     def clear(self) -> None:
         self.builder.map(self.axes, self.sums, ex.const(0, self.dtype))
 
-    def rescale(self, factor: Expr) -> None:
-        """`factor` is a formula of the nest that varies with the rows alone."""
-        point = self.builder.point(self.box, self.plane, keep=self.plane)
-        sums = self.at(point.axes)
-        self.builder.map(point.axes, sums, ex.op("mul", sums, point.expr(factor)))
-
     def add(self, terms: Span, first: Expr = ex.FALSE) -> None:
         """Adds some terms to the sums, which start from 0 where `first` holds."""
         axes = (*self.plane, self.k)
@@ -133,6 +129,11 @@ class MatmulTiler:
 
     def _is_positive(self, size: Index) -> bool:
         return ix.nonneg(size - 1, tuple(self.builder.facts))
+
+    def finished_tile(self) -> Buffer:
+        """Returns the tile from which other operations read the sums."""
+        (read,) = ex.loads(self.finished(self.builder.point(self.box, self.plane, keep=self.plane).axes))
+        return buffer_of(read)
 
     def finish(self) -> None:
         point = self.builder.point(self.box, self.plane, keep=self.plane)
@@ -162,6 +163,10 @@ class MatmulTiler:
 
     def emit(self, may_be_long: bool) -> None:
         """Writes the whole contraction."""
+        self.accumulate(may_be_long)
+        self.finish()
+
+    def accumulate(self, may_be_long: bool) -> None:
         whole, facts = Span(ix.ZERO, self.k.size), self.builder.nest.facts
         if may_be_long and self.dtype is F32 and not ix.nonneg(LONG_CONTRACTION - self.form.depth, facts):
             self._add_in_runs(whole)
@@ -169,7 +174,6 @@ class MatmulTiler:
             overwrites = self._start(self.form.depth)
             with self._each_run() as first:
                 self.add(whole, ex.op("and", overwrites, first))
-        self.finish()
 
     def _add_in_runs(self, whole: Span) -> None:
         builder = self.builder

@@ -1,23 +1,28 @@
 """A group as flat loop nests over buffers: the form that is planned and tiled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from texpr.codegen.buffers import Buffer, Space, buffer, buffer_of
-from texpr.codegen.tile import Block
+from texpr.codegen.tile import Block, Let
 from texpr.graph.axes import points
 from texpr.graph.storage import Graph
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Apply, Check, Expr, Load, Reduce, Stage
-from texpr.ir.index import Data, Facts, Index, IndexLike, Var
+from texpr.ir.expr import Check, Expr, Load, Reduce, Stage
+from texpr.ir.index import Facts, Index, IndexLike, Var
 from texpr.ir.program import Constant
 from texpr.ir.text import Names
 from texpr.schedule.fusion import Group
 from texpr.schedule.machine import Machine
 from texpr.schedule.nodes import AnonymousPrinter, MatrixForm, Node, contraction_of, is_constant
 from texpr.schedule.packing import Packer
+from texpr.schedule.reindex import Recombiner, as_one, merges, remaining, rewritten, stride, substituted
+from texpr.schedule.runs import Runs, in_runs_of_rows
+
+if TYPE_CHECKING:
+    from texpr.schedule.chains.chain import Chain
 
 _SHORTEST_RUN = 8  # terms that are worth a loop of their own on a matrix unit
 
@@ -44,20 +49,36 @@ class Nest:
     packed: set[Node] = field(default_factory=set)
     guarded: bool = False  # whether it must not run after a fault
     facts: Facts = ()  # what the guards say about the dims
-    online: bool = False
+    chain: "Chain | None" = None  # how it streams along one axis; then the contractions are those of its steps
+    runs: Runs | None = None
+    sizes: tuple[Let, ...] = ()  # names for the long formulas of dims that its offsets use
     name: str = ""  # that of its kernel, once it is planned
     regime: int = 0  # which of its blocks it is for
     exact: bool = False  # whether its divisions must be correctly rounded
+
+    @property
+    def online(self) -> bool:
+        return self.chain is not None
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it keeps in local memory what could be stored, so that it may not fit at every size."""
+        return len(self.nodes) > 1 or self.online
 
     @property
     def blocks(self) -> tuple[Block, ...]:
         """The blocks to choose from, if its contractions run on matrix units: the smallest set that those offer."""
         units = [form.unit for form in self.contractions.values() if form.unit is not None]
         offers = [unit.online_blocks if self.online else unit.blocks for unit in units]
-        return min(offers, key=lambda blocks: blocks[0].rows * blocks[0].columns if blocks else 0, default=())
+        found = min(offers, key=lambda blocks: blocks[0].rows * blocks[0].columns if blocks else 0, default=())
+        if self.chain is not None and not self.chain.columns:  # its slabs have the room that wide results would take
+            return tuple(replace(block, columns=2 * block.columns) for block in found)
+        return found
 
     @property
     def roles(self) -> Roles:
+        if self.chain is not None:
+            return Roles(self.chain.rows, None)
         if self.contractions:
             first = next(iter(self.contractions.values()))
             return Roles(first.m, first.n if first.n in self.parallel else None)
@@ -95,6 +116,7 @@ class Nest:
     def covered_sizes(self) -> list[Index]:
         """The sizes of the axes that a fused task covers whole, apart from those of contractions."""
         plain = [node for node in self.nodes if node not in self.contractions and len(self.nodes) > 1]
+        plain = [] if self.online else plain
         axes = [
             axis for node in plain for axis in (*self.inner(node), *(node.reduction.axes if node.reduction else ()))
         ]
@@ -103,7 +125,12 @@ class Nest:
     def key(self) -> str:
         """Equal for nests that differ only in names, which one kernel can serve."""
         text = AnonymousPrinter()
-        parts = [*map(text.bind, self.parallel), f"{self.guarded} {self.online} {self.regime} {self.exact}"]
+        parts = [f"{text.name(let.var)} = {text.index(let.value)}" for let in self.sizes]
+        parts += [*map(text.bind, self.parallel), f"{self.guarded} {self.regime} {self.exact}"]
+        parts += [text.bind(self.runs.first), text.formula(self.runs.ends)] if self.runs else []
+        if (chain := self.chain) is not None:
+            parts += [f"{chain.width} {chain.spills}"]
+            parts += [f"{form.total.narrow}" for form in self.contractions.values()]
         for node in self.nodes:
             parts += [*map(text.bind, (*node.axes, *node.ordered)), f"{node.scan} {len(node.ordered)}"]
             parts += [text.formula(node.out), text.formula(node.value), str(node in self.packed)]
@@ -113,62 +140,6 @@ class Nest:
             f"{text.name(b)}: {b.dtype}[{text.index(b.size)}] {b.local}" for b in (*self.arguments, *self.intermediates)
         ]
         return "\n".join(parts)
-
-
-def stride(x: Index, axis: Var) -> Index | None:
-    """The stride of `axis`, apart from its part in any subscript that is read from data."""
-    opaque: dict[Data, Var] = {}
-    return ix.replace(x, lambda a: opaque.setdefault(a, Var("", signed=True)) if isinstance(a, Data) else a).stride(
-        axis
-    )
-
-
-def _contiguous(outer: Var, inner: Var, formulas: Sequence[Expr]) -> bool:
-    """Whether the formulas use the two axes only as `outer * inner.size + inner`."""
-    for x in {x for e in formulas for node in ex.walk(e) for x in node.indices()}:
-        if outer in x.free or inner in x.free:
-            a, b = stride(x, outer), stride(x, inner)
-            if a is None or b is None or a is not b * inner.size:
-                return False
-    return outer.size.is_size and inner.size.is_size
-
-
-def _merges(axes: Sequence[Var], formulas: Sequence[Expr]) -> dict[Var, IndexLike]:
-    """Values that turn each run of contiguous axes into one axis."""
-    runs: list[list[Var]] = []
-    for axis in axes:
-        if runs and _contiguous(runs[-1][-1], axis, formulas):
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    values: dict[Var, IndexLike] = {}
-    for run in runs:
-        if len(run) > 1:
-            values |= dict.fromkeys(run[:-1], 0) | {run[-1]: Var(run[-1].name, points(run))}
-    return values
-
-
-def _remaining(axes: Sequence[Var], values: dict[Var, IndexLike]) -> tuple[Var, ...]:
-    return tuple(var for axis in axes if isinstance(var := values.get(axis, axis), Var))
-
-
-def _rewritten(node: Node, rewrite: Callable[[Expr], Expr], **changes: Any) -> Node:
-    """Where the rewrite reads the output through a cast, the value is written through the inverse cast."""
-    out = rewrite(node.out)
-    out = out.args[0] if isinstance(out, Apply) else out
-    assert isinstance(out, Load)
-    return replace(node, out=out, value=ex.cast(rewrite(node.value), out.dtype), **changes)
-
-
-def _substituted(node: Node, values: dict[Var, IndexLike]) -> Node:
-    return _rewritten(node, lambda e: ex.substitute(e, values), axes=_remaining(node.axes, values))
-
-
-class _Recombiner(ex.Rewriter):
-    def visit(self, node: Expr) -> Expr:
-        if isinstance(node, Load):
-            return ex.load(node.stage, [ix.recombine(self.index(node.subscripts[0]))])
-        return super().visit(node)
 
 
 class _Flattener(ex.Rewriter):
@@ -184,9 +155,9 @@ class _Flattener(ex.Rewriter):
             )
             return ex.cast(target.at(ix.recombine(offset)), node.dtype)
         result = super().visit(node)
-        if isinstance(result, Reduce) and (merged := _merges(result.axes, [result.body])):
+        if isinstance(result, Reduce) and (merged := merges(result.axes, [result.body])):
             body = ex.substitute(result.body, merged)
-            return ex.reduce(result.combine, _remaining(result.axes, merged), body, result.narrow)
+            return ex.reduce(result.combine, remaining(result.axes, merged), body, result.narrow)
         return result
 
 
@@ -201,14 +172,16 @@ class Nester:
 
     def nest(self, group: Group, contract: bool = True) -> Nest:
         nest = self._flatten(group)
-        merged = _merges(nest.parallel, [e for node in nest.nodes for e in (node.out, node.value)])
-        nest.parallel = _remaining(nest.parallel, merged)
+        merged = merges(nest.parallel, [e for node in nest.nodes for e in (node.out, node.value)])
+        nest.parallel = remaining(nest.parallel, merged)
         for position, node in enumerate(nest.nodes):
-            node = _substituted(node, merged)
-            nest.nodes[position] = _substituted(node, _merges(nest.inner(node), [node.out, node.value]))
+            node = substituted(node, merged)
+            nest.nodes[position] = substituted(node, merges(nest.inner(node), [node.out, node.value]))
         if contract:
             if self.machine.strategy.joins_row_axes:
                 self._join_rows(nest)
+            if keyed := in_runs_of_rows(nest.nodes, nest.parallel, self.machine, self._constants(nest), self.facts):
+                nest.nodes, nest.runs = keyed
             self._find_contractions(nest)
         used = dict.fromkeys(read.stage for node in nest.nodes for read in node.reads)
         used |= dict.fromkeys(node.stage for node in nest.nodes)
@@ -219,8 +192,8 @@ class Nester:
         members = {node.stage: node for node in group.parallel}
         parallel = tuple(next(iter(group.parallel.values())))
         guarded = self.graph.can_fault and any(map(self.graph.writes_state, members))
-        exact = any(map(self.graph.must_be_exact, members))
-        nest = Nest(parallel, [], {}, guarded=guarded, facts=self.facts, online=group.online, exact=exact)
+        exact = any(map(self.graph.must_be_exact, group.stages))
+        nest = Nest(parallel, [], {}, guarded=guarded, facts=self.facts, exact=exact)
         places: dict[Stage, tuple[Buffer, list[int]]] = {}
         names = Names()
 
@@ -228,6 +201,7 @@ class Nester:
             home = self.graph.home(stage)
             if home not in places:
                 local = home in members and home not in self.outputs and {*self.readers[home]} <= members.keys()
+                local = local and group.streamed is None
                 positions = list(range(len(stage.shape)))
                 if local:
                     node = members[stage]
@@ -240,7 +214,7 @@ class Nester:
 
         for node, axes in group.parallel.items():
             values: dict[Var, IndexLike] = dict(zip(axes, parallel))
-            nest.nodes.append(_rewritten(node, _Flattener(values, place).expr, axes=_remaining(node.axes, values)))
+            nest.nodes.append(rewritten(node, _Flattener(values, place).expr, axes=remaining(node.axes, values)))
         return nest
 
     def _find_contractions(self, nest: Nest) -> None:
@@ -251,7 +225,7 @@ class Nester:
             found = contraction_of(node, self.machine, constants, nest.parallel)
             if found is None or any(axis is not found.n for axis in nest.inner(node)):
                 continue
-            is_tiled = found.m in nest.parallel and (found.n in nest.parallel or nest.online)
+            is_tiled = found.m in nest.parallel and found.n in nest.parallel
             unit = self.machine.matrix_unit(found.total) if is_tiled else None
             if unit is None and found.total.dtype not in strategy.blocked_types:
                 continue
@@ -278,30 +252,20 @@ class Nester:
         ]
         rows = [axis for axis in nest.parallel if all(axis not in form.b.free for form in forms)]
         if forms and len(rows) > 1 and all(form.m in rows for form in forms):
-            joined, values = _as_one(rows)
-            rewriter = _Recombiner(values)
-            nest.parallel = _remaining(nest.parallel, dict.fromkeys(rows, 0) | {rows[-1]: joined})
-            axes = [_remaining(node.axes, dict.fromkeys(rows, 0) | {rows[-1]: joined}) for node in nest.nodes]
-            nest.nodes = [_rewritten(node, rewriter.expr, axes=own) for node, own in zip(nest.nodes, axes)]
+            joined, values = as_one(rows)
+            rewriter = Recombiner(values)
+            nest.parallel = remaining(nest.parallel, dict.fromkeys(rows, 0) | {rows[-1]: joined})
+            axes = [remaining(node.axes, dict.fromkeys(rows, 0) | {rows[-1]: joined}) for node in nest.nodes]
+            nest.nodes = [rewritten(node, rewriter.expr, axes=own) for node, own in zip(nest.nodes, axes)]
 
     def _constants(self, nest: Nest) -> set[Stage]:
         return {argument for argument, stage in nest.arguments.items() if isinstance(stage, Constant)}
-
-
-def _as_one(axes: Sequence[Var]) -> tuple[Var, dict[Var, IndexLike]]:
-    """An axis that counts through a box, and the value of each of the box's own."""
-    joined = Var(axes[-1].name, points(axes))
-    values: dict[Var, IndexLike] = {}
-    rest = ix.index(joined)
-    for axis in reversed(axes[1:]):
-        rest, values[axis] = ix.divide(rest, axis.size)
-    return joined, values | {axes[0]: rest}
 
 
 def _in_runs(form: MatrixForm) -> MatrixForm:
     """Returns the contraction with its terms as one axis, or as two: runs, and the terms of a run."""
     *outer, last = form.total.axes
     is_whole = not outer or (form.unit is not None and ix.nonneg(_SHORTEST_RUN - 1 - last.size))
-    parts = [_as_one(axes) for axes in ([form.total.axes] if is_whole else [outer, [last]])]
-    rewriter = _Recombiner({axis: value for _, values in parts for axis, value in values.items()})
+    parts = [as_one(axes) for axes in ([form.total.axes] if is_whole else [outer, [last]])]
+    rewriter = Recombiner({axis: value for _, values in parts for axis, value in values.items()})
     return form.with_terms([joined for joined, _ in parts], rewriter.expr(form.a), rewriter.expr(form.b))

@@ -35,6 +35,15 @@ class Plan:
 
 
 def default_plan(nest: Nest, machine: Machine) -> Plan:
+    if nest.online and not nest.contractions:
+        thin = machine.strategy.thin_block
+        return Plan(
+            tiles_by_role(nest, {nest.roles.rows: thin.rows}, 1),
+            machine.strategy.grain,
+            thin.columns * 16,
+            thin.depth,
+            1,
+        )
     if not nest.blocks:
         return machine.strategy.default_plan(nest, machine)
     block, roles = nest.blocks[nest.regime], nest.roles

@@ -22,12 +22,12 @@ from texpr.ir.dtypes import Array
 from texpr.ir.index import Index, Var
 from texpr.ir.program import formulas
 from texpr.schedule.candidates import Candidate, candidates, features, requirements, stored_elements
+from texpr.schedule.chains.regions import streamed_regions
 from texpr.schedule.conditions import Condition, margin_of, never_holds, still_open
 from texpr.schedule.fusion import Group, fuse
 from texpr.schedule.kernels import KernelMaker, Lower, Part, Planner
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nester
-from texpr.schedule.online import online_groups
 from texpr.schedule.plan import default_plan
 from texpr.schedule.rates import Basis
 from texpr.schedule.selection import decision_list
@@ -64,7 +64,7 @@ class _Scheduler:
     def _by_rule(self, ways: Iterable[Candidate]) -> Iterator[tuple[Candidate, list[Condition]]]:
         for way in filter(self._is_possible, ways):
             nest = way[0].nest
-            yield way, self.machine.strategy.fusion_conditions(nest, self.machine) if len(nest.nodes) > 1 else []
+            yield way, self.machine.strategy.fusion_conditions(nest, self.machine) if nest.is_fused else []
 
     def _by_cost(self, ways: Sequence[Candidate]) -> _Choices:
         if len(ways) == 1:
@@ -77,6 +77,7 @@ class _Scheduler:
     def _decided(self, ways: Sequence[Candidate]) -> list[tuple[int, list[Condition]]]:
         """Fusion also saves memory, so it is never given up where it saves very much."""
         first, fused = ways[0][0].nest, [number for number, way in enumerate(ways) if len(way[0].nest.nodes) > 1]
+        fused = [] if first.online else fused  # a chain's candidates say for themselves where storing is allowed
         is_vital = stored_elements(first) - _MOST_STORED - 1
         is_checked = self.machine.rates is not None and self.machine.rates.basis is not Basis.ROOFLINE
         power = _TRAFFIC_POWER if is_checked else _TRAFFIC_POWER_UNCHECKED
@@ -84,7 +85,7 @@ class _Scheduler:
         for number, way in enumerate(ways):
             margin = margin_of(need for part in way for need in self._needs(part, self.maker.draft(part)))
             is_legal = is_open & (self._at_each_size(margin) >= 0)
-            seconds, traffic = np.sum([self._predicted(part, is_legal) for part in way], axis=0).T
+            seconds, traffic = np.sum([self._of_launch(part, is_legal) for part in way], axis=0).T
             costs.append(seconds * traffic**power)
             if number in fused[-1:]:
                 is_open = ~is_legal | (self._at_each_size(is_vital) < 0)
@@ -104,6 +105,12 @@ class _Scheduler:
     def _at_each_size(self, x: Index) -> Array:
         return np.array([ix.evaluate(x, dims) for dims in self.sizes], float)
 
+    def _of_launch(self, part: Part, is_legal: Array) -> Array:
+        if part.only_if is None:
+            return self._predicted(part, is_legal)
+        runs = self._at_each_size(part.only_if.margin) >= 0
+        return np.where(runs[:, None], self._predicted(part, is_legal & runs), 0)
+
     def _predicted(self, part: Part, is_legal: Array) -> Array:
         """Returns two times at each sampled size: that of a part's draft, and that of just its launch and its traffic.
 
@@ -122,18 +129,28 @@ class _Scheduler:
 
     def _needs(self, part: Part, tiled: Tiled) -> list[Condition]:
         """A single node has been cut to fit at every size."""
-        room = [Condition(tiled.spare_bytes, "a row fits in local memory")] * (len(part.nest.nodes) > 1)
+        room = [Condition(tiled.spare_bytes, "a row fits in local memory")] * part.nest.is_fused
         return room + requirements(part, self.machine)
+
+    def _cases(self, way: Candidate, conditions: list[Condition]) -> Iterator[tuple[Candidate, list[Condition]]]:
+        """Yields a candidate with and without the launches that it needs only at some sizes, the fewest first."""
+        optional = dict.fromkeys(part.only_if for part in way if part.only_if is not None)
+        for count in range(len(optional), -1, -1):
+            for idle in itertools.combinations(optional, count):
+                absent = [Condition(-each.margin - 1, "there are tasks for every core") for each in idle]
+                if not any(never_holds(each.margin, self.facts) for each in absent):
+                    yield tuple(part for part in way if part.only_if not in idle), conditions + absent
 
     def step(self, choices: _Choices) -> Step:
         variants = []
-        for way, preferences in choices:
+        for way, preferences in (case for choice in choices for case in self._cases(*choice)):
             needs = [need for part in way for need in self._needs(part, self.maker.final(part))]
             conditions = still_open(needs + preferences, self.facts)
             if not any(never_holds(condition.margin, self.facts) for condition in conditions):
                 variants.append(Variant(tuple(conditions), tuple(map(self.maker.call, way))))
             if not conditions:
                 break
+        assert variants and not variants[-1].conditions, "the last variant must run at every size"
         return Step(tuple(variants))
 
 
@@ -151,7 +168,7 @@ def schedule(graph: Graph, machine: Machine, planner: Planner = default_plan, lo
         _refuse_dtypes(graph, machine)
     maker = KernelMaker(graph.program.name, machine, planner, lower)
     scheduler = _Scheduler(graph, machine, maker)
-    groups = fuse(graph, machine, online_groups(scheduler.nester))
+    groups = fuse(graph, machine, streamed_regions(scheduler.nester))
     choices = {number: scheduler.choices(group) for number, group in enumerate(groups) if group.collective is None}
     steps = [
         scheduler.step(choices[number]) if number in choices else Step((Variant((), ()),), group.collective)

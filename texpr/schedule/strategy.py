@@ -7,11 +7,13 @@ import abc
 from dataclasses import dataclass
 from typing import ClassVar
 
+from texpr.codegen.tile import Block
 from texpr.ir import index as ix
 from texpr.ir.dtypes import DType
 from texpr.ir.expr import Expr
 from texpr.ir.index import Index, Var
 from texpr.schedule.conditions import Condition
+from texpr.schedule.fusion import Region
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import MatrixForm
@@ -26,6 +28,8 @@ class Strategy(abc.ABC):
     least_grain: int | None = None  # how far the grain may shrink to give every core a task
     splits: tuple[int, int] | None = None  # the terms in one part of a split reduction: along memory, and across it
 
+    # For a chain with no matrix products: the rows of a task, the results of each, and the terms of a slab.
+    thin_block: ClassVar[Block] = Block(8, 128, 64)
     # The sums that it contracts in blocks of vector registers, where no matrix unit takes them.
     blocked_types: ClassVar[tuple[DType, ...]] = ()
     pads_on_reading: ClassVar[bool] = False  # whether padding is evaluated where it is read, and never stored
@@ -42,7 +46,7 @@ class Strategy(abc.ABC):
 
     def tileable_axes(self, nest: Nest) -> tuple[Var | None, ...]:
         """Returns the parallel axes along which a task may take more than one element."""
-        return nest.roles.axes if nest.contractions else nest.parallel
+        return nest.roles.axes if nest.contractions or nest.online else nest.parallel
 
     @property
     def most_block_rows(self) -> int:
@@ -60,6 +64,10 @@ class Strategy(abc.ABC):
     def prepacked(self, packer: Packer, nest: Nest, form: MatrixForm, machine: Machine) -> Expr | None:
         """Returns a read of a constant second operand as it is packed ahead of time, or None to leave it as it is."""
         return None
+
+    def streams(self, region: Region) -> bool:
+        """Returns whether a region should run as a chain, and not in the groups that fusion would make of it."""
+        return True
 
     def worth_holding(self, form: MatrixForm, machine: Machine) -> Index:
         """Returns an index that is at least 0 where a task should cover all the columns of a contraction."""

@@ -16,12 +16,13 @@ from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS
 from texpr.schedule import ordered
 from texpr.schedule.builder import Box, Point, Span, TileBuilder
+from texpr.schedule.chains.tiler import ChainTiler
 from texpr.schedule.machine import Dispatch, Machine
 from texpr.schedule.matmul import MatmulTiler
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
-from texpr.schedule.online import OnlineTiler
 from texpr.schedule.plan import UNLIMITED, Plan
+from texpr.schedule.run_loops import RunLoop
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,12 @@ class Tiler:
 
     def tiled(self, name: str, notes: tuple[str, ...]) -> Tiled:
         self.size_tiles()
-        task = self._tasks()
+        task, chain = self._tasks(), self.nest.chain
         as_tiled = self.rebuilt(Kernel(name, tuple(self.nest.arguments), (), task, (), (), notes=notes))
         tiled = self.scheduled(as_tiled)
         sizes = tuple(self.builder.sizes)  # by now the tiles have been cut to fit
-        kernel = self.with_parameters(replace(tiled.kernel, sizes=sizes, exact=self.nest.exact)).without_idle_sizes()
+        kernel = replace(tiled.kernel, sizes=sizes, exact=self.nest.exact, data_bound=chain.longest if chain else None)
+        kernel = self.with_parameters(kernel).without_idle_sizes()
         as_tiled = replace(as_tiled, parameters=kernel.parameters, dims=kernel.dims, sizes=sizes)
         kernel.as_tiled = as_tiled.without_idle_sizes()
         tile.verify(kernel)
@@ -79,7 +81,12 @@ class Tiler:
     def with_parameters(self, kernel: Kernel) -> Kernel:
         """Returns the kernel with the dims that it uses, and the fault word if it needs that."""
         used: list[Expr | Index] = [let.value for let in kernel.sizes]
-        used += [kernel.task.size, kernel.local_bytes, *(axis.size for axis in self.nest.parallel)]
+        used += [
+            kernel.task.size,
+            kernel.local_bytes,
+            kernel.data_bound or ix.ZERO,
+            *(axis.size for axis in self.nest.parallel),
+        ]
         used += [local.bytes for local in self.builder.locals]
         for node in self.nest.nodes:
             used += [node.out, node.value, *(axis.size for axis in (*node.axes, *node.ordered))]
@@ -96,13 +103,20 @@ class Tiler:
             for axis, size in self.limits.items()
         ]
         parts = [f"tasks divide {', '.join(limits)}" if limits else "one task", *self.describe_work()]
-        if nest.online:
-            parts.append(f"rows stream past {plan.step} elements at a time, rescaled online")
+        if nest.runs is not None and nest.runs.ends is not ex.FALSE:
+            parts.append("rows are taken in runs that the data decides")
+        if (chain := nest.chain) is not None:
+            rescaled = ", rescaled online" * any(total.weight for total in chain.totals)
+            parts.append(f"rows stream past {plan.step} elements at a time{rescaled}")
+            parts += ["dead terms are skipped"] * chain.live.skips
+            parts += [f"up to {chain.width} results of each row"] * bool(chain.columns)
         if nest.intermediates:
             parts.append(f"{', '.join(row.name for row in nest.intermediates)} in local memory")
         return parts
 
     def describe_work(self) -> list[str]:
+        if self.nest.online and not self.nest.blocks:
+            return []
         if not self.nest.blocks:
             return [f"about {self.plan.grain} elements a task"]
         unit = next(reversed(self.nest.contractions.values())).unit
@@ -112,7 +126,7 @@ class Tiler:
     # The sizes of tiles.
 
     def size_tiles(self) -> None:
-        if self.nest.blocks:
+        if self.nest.blocks or self.nest.online:
             self.counts = {axis: ix.index(min(limit, axis.size.const or limit)) for axis, limit in self.limits.items()}
             return
         # From the inside out, each tile grows until a task has enough work.
@@ -181,17 +195,28 @@ class Tiler:
             axis: builder.size(f"{axis.name}_tiles", ix.ceildiv(axis.size, self.counts[axis] * self.units[axis]))
             for axis in nest.parallel
         }
+        for axis in filter(None, (nest.chain.part, nest.chain.column_part) if nest.chain else ()):
+            tiles[axis] = builder.size(f"{axis.name}s", axis.size)
         builder.facts += [count - 1 for count in tiles.values() if count.const is None]  # in any task
         task = Var(builder.names.fresh("task"), builder.size("tasks", ix.product(tiles.values())))
         is_sound = ex.op("eq", FAULT.at(0), ex.const(0, FAULT.dtype)) if nest.guarded else ex.TRUE
         with builder.nested() as body, builder.when(is_sound):
             box: dict[Var, Span] = {}
             rest = ix.index(task) if task.size is not ix.ONE else ix.ZERO
-            for axis in reversed(nest.parallel):
-                rest, number = (ix.ZERO, rest) if axis is nest.parallel[0] else ix.divide(rest, tiles[axis])
-                whole = Span(ix.ZERO, axis.size)
-                box[axis] = builder.span(axis.name, number, self.counts[axis], self.units[axis], whole)
-            self.task(box)
+            for position, axis in reversed(list(enumerate(tiles))):
+                rest, number = ix.divide(rest, tiles[axis]) if position else (ix.ZERO, rest)
+                if axis in nest.parallel:
+                    whole = Span(ix.ZERO, axis.size)
+                    box[axis] = builder.span(axis.name, number, self.counts[axis], self.units[axis], whole)
+                else:
+                    box[axis] = Span(builder.let(axis.name, ix.ZERO if axis.size is ix.ONE else number), ix.ONE)
+            if nest.online:
+                self.chain_tiler().emit(box)
+            elif nest.runs is not None:
+                with RunLoop(builder, nest.runs, box).each() as run:
+                    self.task(run)
+            else:
+                self.task(box)
         if self.machine.dispatch is Dispatch.STRIDED:
             builder.facts.append(WORKERS - 1)
             builder.body.append(For(task, body, start=ix.index(WORKER), step=ix.index(WORKERS)))
@@ -199,10 +224,10 @@ class Tiler:
             builder.body.append(For(task, body))
         return task
 
+    def chain_tiler(self) -> ChainTiler:
+        return ChainTiler(self.builder, self.plan, self.matmul)
+
     def task(self, box: Box) -> None:
-        if self.nest.online:
-            OnlineTiler(self.builder, self._block(), box, self.matmul).emit()
-            return
         self.builder.by_column = self.roles.columns is not None and not self.nest.contractions
         for node in self.nest.nodes:
             if buffer_of(node.out).local:

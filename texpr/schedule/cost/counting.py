@@ -146,7 +146,8 @@ def count(kernel: Kernel, function: Function, machine: Machine, dims: Mapping[Va
         tasks, cores = evaluated(kernel.task.size), evaluated(ix.index(WORKERS))
         busy = tasks if machine.dispatch is Dispatch.GRID else np.minimum(tasks, cores)
         elements = {tensor: evaluated(tensor.size) for tensor in kernel.parameters}
-        bounds = [*map(evaluated, outline.data_bounds)] or [np.ones(points, np.int64), *elements.values()]
+        limits = [kernel.data_bound] if kernel.data_bound else outline.data_bounds
+        bounds = [*map(evaluated, limits)] or [np.ones(points, np.int64), *elements.values()]
         sizes[DATA_BOUND] = functools.reduce(np.maximum, bounds)[:, None]
         sizes[instructions.TASKS], sizes[instructions.BUSY_WORKERS] = tasks[:, None], busy[:, None]
 
@@ -242,7 +243,9 @@ class _Walk:
             is_bool = isinstance(name, Reg) and name.dtype.kind == "b"
             return from_data(guessed(key), constant(1) if is_bool else highest(scope[DATA_BOUND]))
         value = scope.operand(source)
-        return value if isinstance(value, Unknown) else value.astype(np.int64, copy=False)
+        if not isinstance(value, Unknown):
+            return value.astype(np.int64, copy=False)
+        return value._replace(low=np.maximum(value.low, 0)) if isinstance(name, Var) and name.nonnegative else value
 
     def request(self, step: Request, samples: _Samples) -> None:
         mask = samples.mask

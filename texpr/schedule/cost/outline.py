@@ -8,7 +8,7 @@ import collections
 import enum
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from texpr.codegen import loop
@@ -243,6 +243,7 @@ class _Builder:
         self.levels[-1].block.steps += [Define(cell, None, step.condition) for cell in cells]
 
     def repeat(self, step: loop.Loop) -> None:
+        step = step if step.likely is None else replace(step, stop=step.start + step.likely * step.step)
         trips = _fixed_trips(step)
         is_unrolled = step.unroll == 0 and trips is not None
         unroll = max(trips or 1, 1) if is_unrolled else step.unroll or self.instructions.default_unroll

@@ -37,8 +37,8 @@ class Transfer:
                 others = [*axes[:position], *axes[position + 1 :]]
                 ranges = {atom: x for offset in offsets for atom, x in checked_ranges(offset, axis)}
                 divisions = [call for x in offsets for call in quotients(x, axis) if call.free.isdisjoint(others)]
-                if ranges and axis is axes[-1]:
-                    self._if_in_range(axes, sides, ranges)
+                if ranges and all(x.free.isdisjoint(others) for x in ranges.values()):
+                    self._if_in_range(axes, sides, axis, ranges)
                 elif divisions:
                     self._by_runs(axes, sides, axis, divisions[0])
                 else:
@@ -47,10 +47,9 @@ class Transfer:
                 return
         self._evenly_spaced(list(axes), sides)
 
-    def _if_in_range(self, axes: Sequence[Var], sides: Sequence[Load], ranges: dict[Data, Index]) -> None:
+    def _if_in_range(self, axes: Sequence[Var], sides: Sequence[Load], axis: Var, ranges: dict[Data, Index]) -> None:
         """Tests the two ends of a run. If they fail, each element finds out whether it wraps or is a fault."""
-        *others, axis = axes
-        inside = ex.TRUE
+        others, inside = [other for other in axes if other is not axis], ex.TRUE
         for atom, value in ranges.items():
             for low, high in ((ix.ZERO, value - axis), (value - axis, atom.value.extent - axis.size)):
                 inside = ex.op("and", inside, ex.compare("le", low, high))
@@ -64,12 +63,12 @@ class Transfer:
     def _by_runs(self, axes: Sequence[Var], sides: Sequence[Load], axis: Var, division: Call) -> None:
         """Takes apart the ranges of an axis within which a division gives one quotient."""
         builder, base, length = self.builder, division.a - axis, division.b
-        run = Var("run", signed=not ix.nonneg(base))
-        with builder.loop(run, base // length, (base + axis.size - 1) // length + 1):
-            start = builder.let(f"{axis.name}_start", ix.maximum(run * length - base, 0))
-            part = Var(axis.name, builder.let("count", ix.minimum((run + 1) * length - base, axis.size) - start))
+        run, (first, before) = Var("run"), ix.divide(base, length)
+        with builder.loop(run, 0, (before + axis.size - 1) // length + 1):
+            start = builder.let(f"{axis.name}_start", ix.maximum(run * length - before, 0))
+            part = Var(axis.name, builder.let("count", ix.minimum((run + 1) * length - before, axis.size) - start))
             self.bounds.learn(part.size.var or part, axis.size)
-            offsets = [within_run(side.subscripts[0], division, ix.index(run)) for side in sides]
+            offsets = [within_run(side.subscripts[0], division, first + run) for side in sides]
             moved = [
                 buffer_of(side).at(ex.substitute_index(x, {axis: start + part})) for side, x in zip(sides, offsets)
             ]

@@ -66,15 +66,14 @@ class _BangLowering(Lowering):
         if uses := [*((each, reading) for each in read), *((each, writing) for each in written)]:
             self.builder.access(uses)
 
-    def statement(self, step: tile.Statement) -> None:
-        if not self.is_async and not isinstance(step, tile.Start):
-            self._mark(tile.reads(step), tile.written([step]) if isinstance(step, tile.Operation) else ())
-        super().statement(step)
+    def decides(self, step: tile.Let | tile.For | tile.If) -> None:
+        if not self.is_async:
+            self._mark(tile.reads(step), ())
 
     def start(self, group: tile.Start) -> None:
         self._mark(tile.read(group.body), tile.written(group.body), is_async=True)
         names = ", ".join(each.name for each in tile.written(group.body))
-        self.builder.emit(loop.Comment(f"start to {'load' if group.ahead_of else 'store'} {names}"))
+        self.builder.emit(loop.Comment(f"start to {'load' if tile.written(group.body)[0].local else 'store'} {names}"))
         self.is_async = True
         self.block(group.body)
         self.is_async = False
@@ -90,6 +89,8 @@ class _BangLowering(Lowering):
         return source.at(address.subscripts[0])
 
     def operation(self, op: tile.Operation) -> None:
+        if not self.is_async:
+            self._mark(tile.reads(op), tile.written([op]))
         if isinstance(op, Intrinsic):
             self._comment(op.note)
             self.builder.call(op.name, *map(self._argument, op.args))

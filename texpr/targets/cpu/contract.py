@@ -141,7 +141,7 @@ def lower_contract(
     line = CACHE_LINE // stored.size
     lines = _BURST * columns // line  # that are read in one burst
     pace = builder.let("pace", ix.minimum(ix.ceildiv(lines, blocks), ix.minimum(blocks - 1, 1) * (lines // 2)))
-    panel, block, (i, j) = Var("panel"), Var("block"), op.epilogue.axes
+    panel, block = Var("panel"), Var("block")
     with builder.loop(panel, 0, panels):
         b, following = shifted(op.b.start, panel * op.b.stride), ix.ZERO
         is_whole = op.n % columns is ix.ZERO
@@ -157,15 +157,17 @@ def lower_contract(
         )
         with builder.loop(block, 0, blocks):
             height = builder.let("height", ix.minimum(op.m - block * rows, rows))
-            part = restricted(op.epilogue, {i: (block * rows, height), j: (panel * columns, width)})
             c, c_stride = shifted(op.c.start, op.c.stride * rows * block + panel * columns), op.c.stride
-            if op.first is ex.TRUE and op.last is ex.TRUE:  # then every block may use the same few lines
-                sums = ex.substitute(op.result, {i: block * rows + part.axes[0], j: panel * columns + part.axes[1]})
-                c, c_stride = op.c.start, ix.index(columns)
-                here = shifted(c, part.axes[0] * columns + part.axes[1])
-                part = Map(part.axes, part.out, ex.replace(part.value, {sums: here}))
-            with builder.when(last):
-                _prefetch_epilogue(builder, part, columns)
+            part, corner = None, (block * rows, panel * columns)
+            if op.epilogue is not None:
+                part = restricted(op.epilogue, dict(zip(op.loops, zip(corner, (height, width)))))
+                if op.first is ex.TRUE and op.last is ex.TRUE:  # then every block may use the same few lines
+                    sums = ex.substitute(op.result, {old: x + new for old, x, new in zip(op.loops, corner, part.axes)})
+                    c, c_stride = op.c.start, ix.index(columns)
+                    here = shifted(c, part.axes[0] * columns + part.axes[1])
+                    part = Map(part.axes, part.out, ex.replace(part.value, {sums: here}))
+                with builder.when(last):
+                    _prefetch_epilogue(builder, part, columns)
             if op.soon is not None:
                 with builder.when(builder.compare("eq", panel, 0)):
                     _prefetch_rows(builder, *op.soon, block * rows, rows)
@@ -193,8 +195,9 @@ def lower_contract(
                     builder.call(
                         code.name, a, a_stride // a_group, b, c, c_stride, ahead, moves, height, op.k, adds, *scales
                     )
-            with builder.when(last):
-                lowering.map(part)
+            if part is not None:
+                with builder.when(last):
+                    lowering.map(part)
 
 
 def _prefetch_rows(builder: Builder, row: Var, first: Load, last: Load, start: Index, count: int) -> None:

@@ -205,12 +205,8 @@ class _FunctionPrinter:
                     self.write(step)
                 case loop.Loop():
                     self.counted(step)
-                case loop.If(condition, inner, ()):
-                    taken, after = (self.named(word)[1:] for word in ("then", "endif"))
-                    head = [f"  br i1 {self.value(condition)}, label %{taken}, label %{after}", f"{taken}:"]
-                    with self.scope() as lines:
-                        self.block(inner)
-                    self.lines += [*head, *lines, f"  br label %{after}", f"{after}:"]
+                case loop.If():
+                    self.conditional(step)
                 case loop.Place(placed, within, offset):
                     self.known[placed] = self.put(
                         f"getelementptr i8, ptr {self.known[within]}, i64 {self.index(offset)}"
@@ -226,6 +222,18 @@ class _FunctionPrinter:
                     self.launch(step)
                 case loop.Exchange():
                     self.exchange(step)
+                case _:
+                    assert isinstance(step, loop.Comment), f"LLVM IR has no spelling for {step}"
+
+    def conditional(self, step: loop.If) -> None:
+        taken, after = (self.named(word)[1:] for word in ("then", "endif"))
+        arms = {taken: step.body} | ({self.named("else")[1:]: step.otherwise} if step.otherwise else {})
+        lines = [f"  br i1 {self.value(step.condition)}, label %{taken}, label %{[*arms, after][1]}"]
+        for label, body in arms.items():
+            with self.scope() as inner:
+                self.block(body)
+            lines += [f"{label}:", *inner, f"  br label %{after}"]
+        self.lines += [*lines, f"{after}:"]
 
     def counted(self, step: loop.Loop) -> None:
         start, stop, stride = map(self.index, (step.start, step.stop, step.step))

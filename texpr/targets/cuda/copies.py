@@ -43,9 +43,11 @@ def _fill_vector(
     is_full = [axis.size is extent for axis, extent in zip(op.axes, op.padded)]
     tests = [ex.compare("lt", x, axis.size) for (axis, x), full in zip(at.items(), is_full) if not full]
     inside = emitter.value(ex.fold("and", [ex.TRUE, *tests]))
-    is_plain = isinstance(value, Load) and not value.operands() and not buffer_of(value).local
+    is_plain = isinstance(value, Load) and not buffer_of(value).local
     if copies_async and is_plain and vectors.lanes * value.dtype.size == VECTOR_BYTES:
-        source = ex.substitute(value, at)
+        # The data that an address needs may not be read beyond the edge.
+        looked_up = {axis for data in value.operands() for axis in data.free}
+        source = ex.substitute(value, {a: ix.minimum(x, a.size - 1) if a in looked_up else x for a, x in at.items()})
         assert isinstance(source, Load)
         builder.call("copy_async", out, address(emitter, source), inside)
         return

@@ -65,6 +65,10 @@ class _CudaLowering(Lowering):
         with self.threads.scope():
             super().block(body)
 
+    def decides(self, step: tile.Let | For | tile.If) -> None:
+        if not self.is_in_group and (sources := tile.reads(step)):
+            self.builder.access((each, _Use.READ) for each in sources)
+
     def repeat(self, step: For) -> None:
         if step.var is not self.task:
             super().repeat(step)

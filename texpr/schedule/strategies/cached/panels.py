@@ -7,7 +7,7 @@ from texpr.codegen.long_sums import LONG_CONTRACTION, SHORT_RUN
 from texpr.codegen.tile import Map, Matrix, PanelContract, Scales
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F32, F64, U32, dtype_of
+from texpr.ir.dtypes import BOOL, F32, F64, U32, dtype_of
 from texpr.ir.expr import Apply, Expr, Load
 from texpr.ir.index import Index, Var
 from texpr.schedule.builder import Box, Point, Span, TileBuilder
@@ -76,6 +76,7 @@ class PanelTiler:
         self.group = self.dot.group if self.dot else 1
         self.steps = ix.ceildiv(self.k.size, self.group)
         self.held: Buffer | None = None
+        self.held_terms = self._whole()
 
         facts, limit = builder.nest.facts, ix.index(plan.depth)
         if self.dtype.is_float:
@@ -92,6 +93,12 @@ class PanelTiler:
     def _whole(self) -> _Slab:
         return _Slab(Span(ix.ZERO, self.run.size), Span(ix.ZERO, self.k.size), self.steps)
 
+    def _within(self, box: Box) -> _Slab:
+        """Returns all the terms, or those in the box if it limits them."""
+        if self.k not in box:
+            return self._whole()
+        return _Slab(Span(ix.ZERO, ix.ONE), box[self.k], self.builder.groups("steps", box[self.k].length, self.group))
+
     def _slab(self, number: Index) -> _Slab:
         builder, whole = self.builder, self._whole()
         batch, part = (ix.ZERO, number) if self.batches is ix.ONE else ix.divide(number, self.parts)
@@ -107,7 +114,28 @@ class PanelTiler:
     def hold(self, box: Box) -> None:
         """Packs all of the second operand, once for all the rows of a task."""
         if self.node not in self.builder.nest.packed:
-            self.held = self._pack(box, self._whole())
+            self.held_terms = self._within(box)
+            self.held = self._pack(box, self.held_terms)
+
+    def add_held(self, box: Box, whole: Box, sums: Buffer, first_row: Index, overwrites: bool) -> None:
+        """Adds the product of a part of the `whole` box, whose second operand is held, to some rows of `sums`."""
+        assert self.held is not None and self.form.m is not None
+        slab, n, panel = self._within(box), self.form.n, self.held_terms.length * self.columns
+        steps = (slab.terms.start - self.held_terms.terms.start) // self.group
+        start = (box[n].start - whole[n].start) // self.columns * panel + steps * self.columns
+        self.builder.body.append(
+            PanelContract(
+                m=box[self.form.m].length,
+                n=box[n].length,
+                k=slab.length,
+                a=self._left(box, slab),
+                b=Matrix(self.held.at(start), panel),
+                c=Matrix(sums.element(first_row, 0), sums.strides[0]),
+                block=(self.rows, self.columns),
+                first=ex.const(overwrites, BOOL),
+                dot=self.dot.name if self.dot else None,
+            )
+        )
 
     def emit(self, box: Box) -> None:
         builder, form = self.builder, self.form

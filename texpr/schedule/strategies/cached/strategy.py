@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from texpr.codegen.buffers import Buffer
 from texpr.codegen.pipelining import pipelined
 from texpr.codegen.placement import placed
-from texpr.codegen.tile import NEIGHBOURS, WORKERS, Kernel
+from texpr.codegen.tile import NEIGHBOURS, WORKERS, Block, Kernel
 from texpr.graph.axes import points
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -15,12 +15,15 @@ from texpr.ir.expr import Expr
 from texpr.ir.index import Index, Var
 from texpr.schedule import ordered
 from texpr.schedule.builder import Box
+from texpr.schedule.chains.tiler import ChainTiler
 from texpr.schedule.conditions import Condition
+from texpr.schedule.fusion import Region
 from texpr.schedule.machine import Machine, unwidened
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import MatrixForm, Node
 from texpr.schedule.packing import Packer
 from texpr.schedule.plan import Plan, tiles_by_role
+from texpr.schedule.strategies.cached.chains import PanelChainTiler
 from texpr.schedule.strategies.cached.panels import PanelTiler, RegisterBlocks, scaled_terms
 from texpr.schedule.strategies.cached.prefix import prefix_of, tile_prefix
 from texpr.schedule.strategy import Strategy
@@ -30,12 +33,15 @@ CACHE_LINE = 64  # bytes
 _TASKS_PER_WORKER = 6  # enough that a slow core can be helped out
 _THIN = 128  # with an operand this narrow, moving the other one costs more than the arithmetic
 _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = 72, 256, 1024  # of a contraction's tile
+_CHAIN_ROWS, _CHAIN_SLAB = 384, 256
+_FEWEST_ROWS = 5  # that repay packing their second operand
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cached(Strategy):
     registers: RegisterBlocks
 
+    thin_block = Block(8, 2048, 64)
     blocked_types = (F32, F64, I32)
     pads_on_reading = True
     uses_winograd = True
@@ -54,9 +60,15 @@ class Cached(Strategy):
         if len(nest.packed) < len(nest.contractions):
             # Each task packs its own panels: more rows repay that, and fewer columns keep them in cache.
             rows, columns = 16 * rows, columns // 4
-        tiles = tiles_by_role(nest, {nest.roles.rows: rows, nest.roles.columns: columns}, others=1)
         block_rows = min(self.registers.block(form, machine)[0] for form in nest.contractions.values())
-        return Plan(tiles, self.grain, _MOST_DEPTH, 4 * block_rows, block_rows)
+        rows, step = (_CHAIN_ROWS, _CHAIN_SLAB) if nest.online else (rows, 4 * block_rows)
+        tiles = tiles_by_role(nest, {nest.roles.rows: rows, nest.roles.columns: columns}, others=1)
+        return Plan(tiles, self.grain, _MOST_DEPTH, step, block_rows)
+
+    def streams(self, region: Region) -> bool:
+        """Rows that lead to one wide result are held whole, in the cache, unless some of their terms can be skipped."""
+        (first, *others), (last, *_) = region.passes, reversed(region.passes[0].parallel.items())
+        return region.skips or bool(others) or len(last[0].axes) == len(last[1]) or len(first.stages) == 1
 
     def prepacked(self, packer: Packer, nest: Nest, form: MatrixForm, machine: Machine) -> Expr | None:
         """Weights stay as narrow as they are, and so does each scale that a run of terms shares."""
@@ -87,6 +99,9 @@ class Cached(Strategy):
         return ix.maximum(cache // 2 - n * k * form.b.dtype.size, _THIN - ix.minimum(n, k))
 
     def fusion_conditions(self, nest: Nest, machine: Machine) -> list[Condition]:
+        if nest.chain is not None:
+            rows = nest.chain.rows if nest.contractions else None
+            return [Condition(rows.size - _FEWEST_ROWS, "enough rows share their operands")] if rows else []
         whole_rows = [form for form in nest.contractions.values() if form.n not in nest.parallel]
         conditions = [
             Condition(self.worth_holding(form, machine), "the weights are small or thin") for form in whole_rows
@@ -104,13 +119,18 @@ class Cached(Strategy):
 class _CachedTiler(Tiler):
     def __init__(self, nest: Nest, plan: Plan, machine: Machine, registers: RegisterBlocks) -> None:
         super().__init__(nest, plan, machine)
-        in_panels = () if nest.blocks else nest.contractions
+        self.registers, in_panels = registers, () if nest.blocks or nest.online else nest.contractions
         self.panels = {node: PanelTiler(self.builder, node, plan, registers) for node in in_panels}
 
     def scheduled(self, kernel: Kernel) -> Tiled:
         """No two buffers share memory, because panels carry their sums from one iteration of a loop to the next."""
         kernel = placed(pipelined(kernel, self.alignment), self.alignment, reuse=False)
         return Tiled(kernel, self.fit(kernel.local_bytes))
+
+    def chain_tiler(self) -> ChainTiler:
+        if self.nest.blocks or not self.nest.contractions:
+            return super().chain_tiler()
+        return PanelChainTiler(self.builder, self.plan, self.registers)
 
     def describe_work(self) -> list[str]:
         if not self.panels:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from texpr.codegen.accesses import main_read, runs_along
-from texpr.codegen.buffers import Space, buffer_of
+from texpr.codegen.accesses import main_read, step_of
+from texpr.codegen.buffers import Buffer, Space, buffer_of
 from texpr.codegen.layouts import WARP, Fragment, Pair, Swizzled, ThreadGrid, WarpTiles
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -51,9 +51,10 @@ class SimtMatmul(MatmulTiler):
         self.unit = next((unit for unit in wider if self.block in unit.blocks and not self.rowwise), self.unit)
 
     def _lies_along_terms(self, operand: Expr, axis: Var) -> bool:
+        if not all(isinstance(read.stage, Buffer) for read in ex.loads(operand)):  # a slab of a chain
+            return True
         source = main_read(operand, [axis, self.k])
-        is_in_registers = self.rowwise and any(buffer_of(read).local for read in ex.loads(operand))
-        return runs_along(source, self.k) or not runs_along(source, axis) or is_in_registers
+        return source is None or step_of(source, self.k) is ix.ONE or step_of(source, axis) is not ix.ONE
 
     def sums_layout(self) -> Fragment:
         """A thread's neighbouring sums come from one vector of an operand, unless other tiles must lie alike."""
@@ -61,8 +62,7 @@ class SimtMatmul(MatmulTiler):
         if self.unit.operands is I8:
             runs = 1 if self.along_terms[0] else 2, 2 if self.along_terms[1] else 4
             return _fragment(self.builder.machine, self.unit, shape, self.rowwise, runs)
-        is_alone = not self.rowwise or self.node is self.builder.nest.nodes[-1]
-        apart = self.along_terms[0] or self.rowwise, self.along_terms[1] or not is_alone
+        apart = self.along_terms[0] or self.rowwise, self.along_terms[1] or self.stays
         rows, columns = (1 if no else math.gcd(size // ThreadGrid.SIDE, self.lanes) for no, size in zip(apart, shape))
         return _fragment(self.builder.machine, self.unit, shape, self.rowwise, (rows, columns))
 
@@ -103,7 +103,7 @@ class SimtMatmul(MatmulTiler):
 
     def finished(self, axes: Sequence[Var]) -> Expr:
         """The sums pass through shared memory, so that the epilogue runs along whole rows of them."""
-        if self.rowwise and self.node is not self.builder.nest.nodes[-1]:
+        if self.stays:
             return self.at(axes)
         sums, (i, j) = self.at(axes), axes
         tile = self.tile_for(sums, (self.block.rows, self.block.columns), self.block.columns + _SUMS_PADDING)

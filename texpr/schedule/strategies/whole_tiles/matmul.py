@@ -45,7 +45,7 @@ class WholeTileMatmul(MatmulTiler):
 
     def _pitch_in_place(self, a: Load, i: Var, k: Var) -> Index | None:
         """Returns the pitch of a first operand that is held already, in rows that the unit can take."""
-        pitch = dict(self.builder.held.values()).get(buffer_of(a)) if self.builder.nest.online else None
+        pitch = buffer_of(a).strides[0] if buffer_of(a) in self.builder.matrices else None
         if (
             pitch is None
             or pitch.const is None

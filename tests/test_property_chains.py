@@ -1,0 +1,59 @@
+"""Random ragged, masked, paged and grouped operators agree with the reference, NaN for NaN.
+
+A scheduler would choose few of its kernels at sizes this small, so each example forces one of them in its turn.
+A failure names the call of `check` that repeats it.
+"""
+
+import random
+
+import numpy as np
+import pytest
+
+import texpr as tx
+from tests.chains import Chain, Grouped
+from tests.formulas import random_planner
+from tests.support import is_simulated, program_of
+from texpr.artifacts.build import compile_whole
+from texpr.schedule.candidates import candidates
+from texpr.targets.registry import Options
+
+TARGETS = ["cpu", "cuda", "bang", "xpu", "cpu:wide", "cuda:sm_90", "bang:mlu590", "xpu:xpu2"]
+QUICK, SLOW, LONG = 4, 24, 1200
+
+
+def forcing(number):
+    """Returns a scheduler's choices in which one candidate comes first, and the one for every size after it."""
+
+    def choices(self, group):
+        ways = [way for way in candidates(group, self.nester) if self._is_possible(way)]
+        return [(way, []) for way in (ways[number % len(ways)], ways[-1])]
+
+    return choices
+
+
+def check(seed, target):
+    rng, formula = random.Random(f"inputs {seed}"), (Grouped if seed % 7 == 6 else Chain)(seed)
+    options = Options(simulate=is_simulated(target), threads=rng.choice([1, 2, 5]))
+    planner = random_planner(seed) if rng.random() < 0.25 else None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("texpr.schedule.scheduler._Scheduler.choices", forcing(rng.randrange(12)))
+        module = compile_whole(program_of(formula.op), target, options, planner)
+    reference, tolerance = tx.compile(formula.op, "reference"), 2e-5 if formula.dtype == "f32" else 4e-3
+    for _ in range(3):
+        sizes, inputs = formula.inputs(rng)
+        actual, case = module.run(inputs), f"check{seed, target}: {formula}, {sizes}"
+        for name, wanted in reference.run(inputs).items():
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            np.testing.assert_allclose(actual[name], wanted, rtol=0, atol=tolerance * float(scale), err_msg=case)
+    return module
+
+
+def examples():
+    for seed in range(LONG):
+        marks = [] if seed < QUICK else [pytest.mark.slow if seed < SLOW else pytest.mark.long]
+        yield pytest.param(seed, TARGETS[seed % len(TARGETS)], marks=marks)
+
+
+@pytest.mark.parametrize(("seed", "machine"), examples())
+def test_random_chains(seed, machine):
+    check(seed, machine)

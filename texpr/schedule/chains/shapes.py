@@ -1,0 +1,143 @@
+"""The tiles that are worth trying for a chain, and the split of its terms over tasks.
+
+With few rows there are too few tasks for the cores, so each row's terms are split into parts. A task then stores its
+totals, and a second kernel joins them with the same rescaling that joins slabs. Results that are too wide for a
+task are *spilled*: they are added up in that same stored form.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from texpr.codegen.buffers import Buffer, Space, buffer, buffer_of
+from texpr.codegen.tile import Let
+from texpr.graph.axes import points
+from texpr.ir import expr as ex
+from texpr.ir import index as ix
+from texpr.ir.expr import Expr, Load, Stage
+from texpr.ir.index import Index, Var
+from texpr.ir.text import Names
+from texpr.schedule.builder import row_major
+from texpr.schedule.conditions import Condition
+from texpr.schedule.machine import Machine
+from texpr.schedule.nest import Nest
+from texpr.schedule.nodes import Node
+from texpr.schedule.plan import default_plan
+from texpr.schedule.reindex import rewritten
+
+_LONGEST_PASS = 1 << 20  # the terms that one task adds up in f32, a slab at a time
+_LEAST_PART = 128  # terms that are worth a task
+_TASKS_PER_CORE = 2
+_MOST_RECOMPUTED = 2  # tasks that compute the same slabs for their share of a wide result, before it pays to spill
+_WIDEST_IN_CACHES = 8192  # results of a row, where no matrix unit limits them
+_WORTH_NOT_STORING = 16  # how many times as long as its wide results a row of slabs must be
+
+
+def _widths(nest: Nest, machine: Machine) -> tuple[int, ...]:
+    """Returns how many results of a row a task could hold, from the fewest up."""
+    units = [form.unit for form in nest.contractions.values() if form.unit]
+    if units or not nest.contractions:
+        return units[-1].online_widths if units else (machine.strategy.thin_block.columns,)
+    return (_WIDEST_IN_CACHES,)
+
+
+def _longest_row(nest: Nest) -> Index:
+    assert nest.chain is not None
+    return functools.reduce(ix.maximum, (column.size for column in nest.chain.columns), ix.ZERO)
+
+
+def shapes_of(nest: Nest, machine: Machine) -> list[tuple[Nest, ...]]:
+    """Returns a chain's nest for each tile that is worth trying, each followed by those that join its parts.
+
+    Tall blocks are for many rows, so where they hold wide results they are not split.
+    """
+    assert nest.chain is not None
+    widths, longest = _widths(nest, machine), _longest_row(nest)
+    regimes = [replace(nest, regime=regime) for regime in range(len(nest.blocks) or 1)]
+    if not nest.chain.columns:
+        return [_split(each, machine) for each in regimes]
+    if longest.const is not None:
+        widths = (min(longest.const, widths[-1]),)
+    found: list[tuple[Nest, ...]] = [(_with_width(each, width),) for each in regimes[:-1] for width in widths]
+    found += [(_with_width(regimes[-1], width),) for width in widths[:-1] if len(regimes) == 1]
+    found.append(_split(_with_width(regimes[-1], widths[-1]), machine))
+    is_on_units = all(any(node.out is t.result for node in nest.contractions) for t in nest.chain.totals if t.column)
+    if nest.blocks and is_on_units:
+        found.append(_split(replace(regimes[0], chain=replace(nest.chain, width=widths[-1], spills=True)), machine))
+    return found
+
+
+def _with_width(nest: Nest, width: int) -> Nest:
+    assert nest.chain is not None
+    count = ix.ceildiv(_longest_row(nest), width)
+    has_others = any(len(node.axes) == len(nest.parallel) for node in nest.nodes)  # which need a task in any case
+    column_part = Var("column_part", ix.maximum(count, 1) if has_others else count)
+    return replace(nest, chain=replace(nest.chain, width=width, column_part=column_part))
+
+
+def _part_count(nest: Nest, machine: Machine) -> Index:
+    assert nest.chain is not None
+    tiles, length = default_plan(nest, machine).tiles, nest.chain.longest
+    tasks = ix.product(ix.ceildiv(axis.size, tile) for axis, tile in zip(nest.parallel, tiles))
+    wanted = machine.workers * _TASKS_PER_CORE // ix.maximum(tasks * nest.chain.column_part.size, 1)
+    useful = ix.maximum(ix.minimum(wanted, length // _LEAST_PART, nest.facts), 1)
+    return ix.maximum(useful, ix.ceildiv(length, _LONGEST_PASS), nest.facts)
+
+
+def _split(nest: Nest, machine: Machine) -> tuple[Nest, ...]:
+    """Returns the chain with its terms in as many parts as the sizes call for, and a nest that joins each result."""
+    chain, count = nest.chain, _part_count(nest, machine)
+    assert chain is not None
+    if count is ix.ONE and not chain.spills:
+        return (nest,)
+    parts = Let(Var("parts"), count)
+    part, names, arguments = Var("part", parts.var), Names(each.name for each in nest.arguments), dict(nest.arguments)
+    stored: dict[Expr, Load] = {}
+    partials = []
+    for total in chain.totals:
+        columns, name = [total.column] if total.column else [], names.fresh(f"{total.result.stage.name}.parts")
+        size = points([*nest.parallel, *columns]) * count * (1 if chain.spills else ix.minimum(count - 1, 1))
+        scratch = buffer(name, total.term.dtype, size, Space.GLOBAL)
+        arguments[scratch] = Stage(name, scratch.dtype, scratch.shape)
+        stored[total.result] = scratch.at(row_major([*nest.parallel, part, *columns]))
+        partials.append(Node((*nest.parallel, *columns), stored[total.result], total.result))
+
+    joined: dict[Expr, Expr] = {}
+    for total in chain.totals:
+        term: Expr = stored[total.result]
+        if (weight := total.weight) is not None:
+            term = ex.op("mul", term, weight.rescaling(stored[weight.maximum], joined[weight.maximum]))
+        each = Var("part", parts.var)
+        joined[total.result] = ex.reduce(total.combine, [each], ex.substitute(term, {part: each}))
+    joins = [
+        _join(nest, replace(node, value=ex.replace(node.value, joined)), arguments, parts) for node in chain.results
+    ]
+    chain = replace(chain, part=part, partials=tuple(partials))
+    return replace(nest, arguments=arguments, chain=chain, sizes=(parts,)), *joins
+
+
+def _join(chain: Nest, node: Node, arguments: dict[Buffer, Stage], parts: Let) -> Nest:
+    own = Var(parts.var.name)  # the host program defines the sizes of all kernels side by side
+    fresh = ex.Rewriter({parts.var: own, **({chain.runs.first: chain.runs.rows} if chain.runs else {})})
+    node = rewritten(node, fresh.expr)
+    used = {buffer_of(read): arguments[buffer_of(read)] for read in (*node.reads, node.out)}
+    sizes = (Let(own, parts.value),)
+    return Nest(node.axes, [node], used, facts=chain.facts, exact=chain.exact, sizes=sizes)
+
+
+def conditions_of(nest: Nest) -> list[Condition]:
+    """Returns what the shape of a chain takes for granted."""
+    assert nest.chain is not None
+    if nest.chain.spills:
+        return [Condition(_longest_row(nest) - _MOST_RECOMPUTED * nest.chain.width - 1, "the results are very wide")]
+    return [] if nest.chain.part else [Condition(_LONGEST_PASS - nest.chain.longest, "the sums are not very long")]
+
+
+def worth_storing(nests: Sequence[Nest], machine: Machine) -> Condition | None:
+    """Returns where a chain may lose to its stages one by one, since its results are too wide and it saves little."""
+    wide = [(nest, nest.chain) for nest in nests if nest.chain is not None and nest.chain.columns]
+    if not wide:
+        return None
+    too_wide = functools.reduce(ix.maximum, (_longest_row(nest) - _widths(nest, machine)[-1] - 1 for nest, _ in wide))
+    short = (_WORTH_NOT_STORING * _longest_row(nest) - chain.longest for nest, chain in wide)
+    return Condition(functools.reduce(ix.minimum, short, too_wide), "the results are too wide to hold")
