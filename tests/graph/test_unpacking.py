@@ -7,11 +7,11 @@ import pytest
 import texpr as tx
 from tests.graph.packed_weights import CASES, K, N, product
 from tests.schedule.model_kernels import fp8_matmul, from_e4m3
-from tests.support import assert_matches_reference, build, is_simulated, normal, program_of
+from tests.support import assert_matches_reference, backend_of, build, is_simulated, normal, program_of
 from texpr import pipeline
 from texpr.ir import expr as ex
 from texpr.ir.contraction import operand_choices
-from texpr.ir.dtypes import BF16, F16, F32, I8, I32
+from texpr.ir.dtypes import BF16, F16, F32, I8, I32, dtype_of
 from texpr.ir.program import Compute
 from texpr.targets import registry
 
@@ -28,15 +28,47 @@ def test_only_the_product_is_stored(name, target):
     assert len(stored(product(name, constant=False)[0], target)) == 1
 
 
+def weight_bytes(module):
+    return sum(array.nbytes for array in backend_of(module).load_weights())
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("target", ["cpu", "cuda", "bang", "xpu"])
+@pytest.mark.parametrize("constant", [False, True])
 @pytest.mark.quick(3)
-def test_weights_that_are_inputs_give_the_right_product(target, name):
-    op, weights = product(name, constant=False)
+def test_the_product_is_right_and_constants_do_not_grow(target, name, constant):
+    op, weights = product(name, constant)
     module = assert_matches_reference(op, target, (normal(33, K, dtype=np.float16), *weights), tolerance=2e-3)
     if target in ("cuda", "bang") and is_simulated(target):
         assert module.counters.multiply_adds >= 33 * K * N
+    bits = sum(array.size * dtype_of(array.dtype).bits for array in CASES[name][1])
+    assert weight_bytes(module) <= 1.15 * bits / 8  # a processor may hold the scales in f32
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("target", ["cpu", pytest.param("bang", marks=pytest.mark.slow)])
+def test_constants_of_odd_sizes_and_other_widths(target):
+    rng = np.random.default_rng(0)
+    nibbles, crumbs = rng.integers(-8, 8, (75, 67)).astype(ml_dtypes.int4), rng.integers(0, 256, (75, 17), np.uint8)
+    first, second = (rng.integers(-128, 128, (67, n), np.int8) for n in (40, 35))
+
+    @tx.op(x="f32[M, 67]", q="i8[M, 67]")
+    def op(x, q):
+        fields = tx.constant(crumbs)
+        two_bits = tx.compute(lambda k, n: (fields[n, k // 4] >> (k % 4 * 2)) & 3, shape=(67, 75))
+        joined = tx.ops.concatenate([tx.constant(first) * 0.5, tx.constant(second) * 0.25], axis=1)
+        return q @ tx.constant(nibbles).T, x @ (two_bits - 1.5), x @ joined
+
+    module = assert_matches_reference(op, target, (normal(9, 67), rng.integers(-128, 128, (9, 67), np.int8)))
+    assert weight_bytes(module) < 2.2 * 67 * 75
+
+
+def test_bytes_with_f16_scales_are_widened_in_registers():
+    q, scales = np.random.default_rng(0).integers(-128, 128, (K, N), np.int8), normal(K // 32, N, dtype=np.float16)
+    op = tx.op(x=f"f32[M, {K}]")(lambda x: x @ tx.ops.dequantize_linear(tx.constant(q), scales, axis=0, block_size=32))
+    module = assert_matches_reference(op, "cpu", (normal(3, K),))
+    assert "texpr.block.f32.i8.32" in module.source
 
 
 @pytest.mark.parametrize(("target", "dtype"), [("cpu", F32), ("cuda:sm_80", F16), ("bang", F16)])

@@ -75,7 +75,7 @@ class _Planner:
         self.reducing: set[Stage] = set()  # roots that have their one reduction
         self.inlined: set[Stage] = set()
         self.weights = weights_of(program)
-        self.unpacking = unpacking_stages(program) - self.weights
+        self.unpacking = unpacking_stages(program)
         for stage in reversed(program.stages):
             self._place(stage)
 

@@ -17,7 +17,7 @@ from texpr.ir.text import Names
 from texpr.schedule.fusion import Group
 from texpr.schedule.machine import Machine
 from texpr.schedule.nodes import AnonymousPrinter, MatrixForm, Node, contraction_of, is_constant
-from texpr.schedule.packing import Packer
+from texpr.schedule.packing import Packer, is_ready
 from texpr.schedule.reindex import Recombiner, as_one, merges, remaining, rewritten, stride, substituted
 from texpr.schedule.runs import Runs, in_runs_of_rows
 
@@ -240,7 +240,7 @@ class Nester:
             form = form.with_terms(form.total.axes, form.a, packed or form.b)
             node = nest.nodes[position] = replace(node, value=ex.replace(node.value, {found.total: form.total}))
             nest.contractions[node] = form
-            if packed is not None:
+            if packed is not None and (unit is not None or is_ready(nest.arguments, packed)):
                 nest.packed.add(node)
 
     def _join_rows(self, nest: Nest) -> None:

@@ -76,11 +76,11 @@ class Cached(Strategy):
             return None
         columns = self.registers.block(form, machine)[1]
 
-        def in_panels(value: Expr, terms: tuple[Var, ...]) -> Expr:
+        def in_panels(value: Expr, terms: tuple[Var, ...], narrows: bool = True) -> Expr:
             batch, group = [axis for axis in nest.parallel if axis in value.free and axis is not form.n], 1
-            if dot := machine.dot(form.a, value):
+            if narrows and (dot := machine.dot(form.a, value)):
                 value, group = ex.cast(unwidened(value), dot.b), dot.group
-            elif value.dtype is F32:
+            elif narrows and value.dtype is F32:
                 value = unwidened(value)
             return packer.pack(nest.arguments, value, batch, terms, form.n, columns, group)
 
@@ -89,7 +89,8 @@ class Cached(Strategy):
             return ex.cast(in_panels(form.b, form.total.axes), form.b.dtype)
         values, scale, run = scaled
         runs = Var(k.name, ix.ceildiv(k.size, run))
-        weights, scales = in_panels(values, (k,)), in_panels(ex.substitute(scale, {k: runs * run}), (runs,))
+        weights = in_panels(values, (k,))
+        scales = in_panels(ex.substitute(scale, {k: runs * run}), (runs,), narrows=False)
         return ex.op("mul", ex.cast(weights, form.b.dtype), ex.substitute(scales, {runs: k // run}))
 
     def worth_holding(self, form: MatrixForm, machine: Machine) -> Index:
