@@ -111,6 +111,7 @@ def test_against_onnxruntime(nodes):
         ([node("y = SoftmaxCrossEntropyLoss w two", ignore_index=[1, 2])], "ignore_index must be of type INT"),
         ([node("a = Unsqueeze x one"), node("y = DeformConv a a half")], "DeformConv node y"),
         ([node("y = Cast x", to=TensorProto.STRING)], "STRING is not supported"),
+        ([node("y = Cast x", to=TensorProto.FLOAT8E4M3FN)], "FLOAT8E4M3FN is not supported"),
     ],
 )
 def test_a_bad_node_is_named(nodes, message):

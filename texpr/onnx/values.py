@@ -4,6 +4,7 @@ A value is a symbolic tensor, or an array that is known now. An array of dtype o
 expressions in the dims: that is how shape arithmetic is evaluated with the dims left symbolic.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -41,11 +42,12 @@ Value: TypeAlias = Tensor | Known
 
 
 def element_type(code: int) -> DType:
-    try:
-        return dtype_of(onnx.helper.tensor_dtype_to_np_dtype(code))
-    except (InvalidType, KeyError):
-        name = onnx.TensorProto.DataType.Name(code) if code in onnx.TensorProto.DataType.values() else code
-        raise Unsupported(f"the ONNX element type {name} is not supported") from None
+    with contextlib.suppress(InvalidType, KeyError):
+        # ONNX saturates its 8-bit floats and packs its 4-bit integers, which the converters do not know.
+        if not (dtype := dtype_of(onnx.helper.tensor_dtype_to_np_dtype(code))).is_emulated:
+            return dtype
+    name = onnx.TensorProto.DataType.Name(code) if code in onnx.TensorProto.DataType.values() else code
+    raise Unsupported(f"the ONNX element type {name} is not supported")
 
 
 def known(array: Any, dtype: DType | None = None, name: str = "constant") -> Known:
