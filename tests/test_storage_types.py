@@ -179,6 +179,14 @@ def test_text_has_the_types_and_reads_them_from_safetensors(tmp_path):
     assert_same_bits([build(tmp_path / "op.tx", "cpu")([-8, 0, 7])], [expected])
 
 
+def test_the_command_reads_what_it_writes(texpr, tmp_path):
+    source, first, second = (tmp_path / name for name in ("op.tx", "first.npy", "second.npy"))
+    source.write_text("op doubled(x: f8e5m2[N]) -> y { y = x * 2 }")
+    assert texpr("run", source, "--input", "x=[1, 2.5]", "--output", first)[0] == 0
+    assert texpr("run", source, "--input", f"x={first}", "--output", second)[0] == 0
+    assert np.load(second).view(E5M2).tolist() == [4, 10]
+
+
 def test_arguments_are_never_reinterpreted():
     module = build(tx.op(q="i4[N]")(lambda q: q + 1), "reference")
     with pytest.raises(InvalidType, match=r"must be i4 \(int4\), but is uint4 \(u4\)"):

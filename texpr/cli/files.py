@@ -13,7 +13,7 @@ import numpy as np
 from texpr.cli import options as opt
 from texpr.errors import InvalidValue, MissingFile, ParseError
 from texpr.ir import index as ix
-from texpr.ir.dtypes import BF16, Array
+from texpr.ir.dtypes import Array, dtype_of
 from texpr.ir.index import Var
 from texpr.ir.program import Program
 from texpr.ir.solve import known_dims
@@ -47,17 +47,23 @@ def read_inputs(program: Program, items: list[str] | None) -> tuple[dict[str, Ar
         if name not in declared:
             raise InvalidValue(f"{program.name} has no input {name!r}; its inputs are {', '.join(declared)}")
         value = _read_array(name, text)
-        if declared[name].dtype is BF16 and getattr(value, "dtype", None) == np.dtype("V2"):
-            value = value.view(BF16.numpy)  # .npy has no name for bfloat16
-        arrays[name] = checked(value, name, declared[name].dtype, program.name)
+        dtype = declared[name].dtype
+        if not dtype.is_numpys_own and getattr(value, "dtype", None) == np.dtype(f"V{dtype.size}"):
+            value = value.view(dtype.numpy)
+        arrays[name] = checked(value, name, dtype, program.name)
     sizes = [list(map(ix.index, array.shape)) for array in arrays.values()]
     return arrays, known_dims([declared[name].shape for name in arrays], sizes)
+
+
+def _storable(array: Array) -> Array:
+    """.npy has no names for the types of ml_dtypes, so it holds those as raw bytes."""
+    return array if dtype_of(array.dtype).is_numpys_own else array.view(f"V{array.itemsize}")
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     if path.suffix not in (".npy", ".npz") or (path.suffix == ".npy" and len(outputs) > 1):
         raise InvalidValue(f"cannot write {path}: the name must end in .npz, or in .npy for one output")
-    content = io.BytesIO()
+    content, outputs = io.BytesIO(), {name: _storable(array) for name, array in outputs.items()}
     if path.suffix == ".npy":
         np.save(content, next(iter(outputs.values())))
     else:
