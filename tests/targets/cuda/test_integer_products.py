@@ -50,3 +50,4 @@ def test_nvrtc_compiles_them_without_spills(arch):
     assert result.warnings == []
     assert not any(usage.spilled_bytes for usage in result.usage.values())
     assert f"mma.sync.aligned.{'m8n8k16' if arch == 75 else 'm16n8k32'}.row.col.s32.s8.s8.s32" in result.ptx
+    assert ("cp.async.cg" in result.ptx) == (arch >= 80)

@@ -58,7 +58,8 @@ class Threads:
         if not accesses or lazy or ex.contains(value, ex.Reduce) or (out is not None and out not in accesses):
             return Vectors(axis)
         far = [access for access in accesses if not buffer_of(access).local] or accesses
-        lanes = min(VECTOR_BYTES // max(x.size for x in (*(a.dtype for a in far), narrowest) if x), 8)
+        most = VECTOR_BYTES if narrowest and isinstance(value, Load) else 8  # a plain tile of bytes may use cp.async
+        lanes = min(VECTOR_BYTES // max(x.size for x in (*(a.dtype for a in far), narrowest) if x), most)
         steps = self._reduced([step for access in accesses for step in self._steps(access.subscripts[0] - axis)], lanes)
         if self._reduced([*steps, *self._ends(axis.size)], lanes) != steps:
             steps = self._reduced([*steps, axis.size], lanes)
