@@ -47,6 +47,7 @@ def _chip(name: str, arch: int, nram_kib: int, grain: int, row_bytes: int) -> Ch
         unsupported=(F64,),
         rates=RATES[arch],
         instructions=INSTRUCTIONS,
+        looks_up=True,
     )
     return Chip(machine, arch)
 
