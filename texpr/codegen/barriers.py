@@ -61,7 +61,7 @@ def _left(pending: Pending, step: loop.Loop) -> Pending:
 
 class _Barriers:
     def __init__(self, kernel: tile.Kernel, ordering: Ordering, facts: Facts) -> None:
-        self.ordering, self.facts, self.regions = ordering, facts, kernel.regions
+        self.ordering, self.facts, self.regions, self.task = ordering, facts, kernel.regions, kernel.task
         slots = (step for step in tile.statements(kernel.body) if isinstance(step, tile.Slot))
         self.slots: dict[Buffer, tuple[Buffer, int | None]] = {slot.tile: (slot.ring, slot.lead) for slot in slots}
         self.overlaps: dict[tuple[Buffer, Buffer], bool] = {}
@@ -121,6 +121,9 @@ class _Barriers:
             pending, position = entering, 0
             while position < len(steps):
                 after = self.through(steps[position : position + 1], pending)
+                if after is None and (inside := self._within_filter(steps, position, owner, pending)) is not None:
+                    steps[position] = inside
+                    continue
                 if after is None:
                     assert pending, "a block that has its own barriers lacks one"
                     position = _start_of_operation(steps, position)
@@ -131,6 +134,20 @@ class _Barriers:
             if self._runs_once(owner):
                 return steps
             entering |= again
+
+    def _within_filter(
+        self, steps: Sequence[Statement], position: int, owner: Statement | None, pending: Pending
+    ) -> Statement | None:
+        """A loop whose body is one test may skip most of its iterations, so a barrier is cheaper after that test."""
+        step, others = steps[position], [*steps[:position], *steps[position + 1 :]]
+        if not isinstance(owner, loop.Loop) or not isinstance(step, loop.If) or step.otherwise:
+            return None
+        if owner.var is self.task or not all(
+            isinstance(other, loop.Assign | loop.Read | loop.Let | Access) for other in others
+        ):
+            return None
+        inside = loop.If(step.condition, [loop.Call(self.ordering.barrier, ()), *step.body])
+        return None if self.through([inside], pending) is None else inside
 
     def is_complete(self, body: Sequence[Statement]) -> bool:
         left = self.through(body, _NOTHING)

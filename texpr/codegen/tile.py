@@ -109,7 +109,11 @@ class Copy(Map):
 
 @dataclass(frozen=True)
 class Sweep:
-    """A map that also loops over `ordered`, in order. With `combine`, it stores the running result."""
+    """A map that also loops over `ordered`, in order. With `combine`, it stores the running result.
+
+    With nothing `ordered`, `combine` is an atomic operation on `out`. A value that is `branch(condition, new, out)`
+    touches `out` only where the condition holds.
+    """
 
     axes: tuple[Var, ...]
     ordered: tuple[Var, ...]

@@ -15,6 +15,7 @@ from texpr.schedule.fusion import Group, Region, alone
 from texpr.schedule.kernels import Part
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest, Nester
+from texpr.schedule.scatter_ways import scatter_ways
 from texpr.schedule.split import split_reduction
 
 Candidate = tuple[Part, ...]  # its launches, in order
@@ -73,6 +74,18 @@ def _of_region(region: Region, nester: Nester) -> Iterator[Candidate]:
             first, *others = (_single(alone(node), nester) for node in region.parallel)
             yield replace(first, conditions=(why,)), *others
     yield candidate(plain, 0)
+
+
+def scatter_candidates(group: Group, nester: Nester) -> list[Candidate]:
+    """Returns the ways to run a scatter whose elements may meet, each with its conditions. Other groups have none."""
+    if not any(node.ordered and not node.scan for node in group.parallel):
+        return []
+    nest = nester.nest(group)
+    ways = [
+        tuple(Part(group, own, way.conditions, word=word) for word, own in way.launches.items())
+        for way in scatter_ways(nest, nester.machine, nester.machine.atomics)
+    ]
+    return [*ways, (Part(group, nest),)]
 
 
 def _as_plain_sum(part: Part, nester: Nester) -> Part:

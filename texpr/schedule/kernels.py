@@ -37,6 +37,7 @@ class Part:
     nest: Nest
     conditions: tuple[Condition, ...] = ()  # outside these it is not to be considered
     only_if: Condition | None = None  # elsewhere its candidate runs without it
+    word: str = ""  # what its kernel's name ends in, if it is one of several that compute a stage
 
     @forks.cached_property
     def key(self) -> str:
@@ -87,8 +88,8 @@ class KernelMaker:
     def _name(self, part: Part) -> str:
         """The parts of a split reduction have a name of their own. Any other kernel takes that of its last stage."""
         last = part.nest.arguments.get(buffer_of(part.nest.nodes[-1].out))
-        word = last.name if type(last) is Stage else list(part.group.parallel)[-1].stage.name
-        return self.names.fresh(f"{self.prefix}_{identifier(word)}")
+        word = last.name if type(last) is Stage and not part.word else list(part.group.parallel)[-1].stage.name
+        return self.names.fresh(f"{self.prefix}_{identifier(f'{word}.{part.word}')}")
 
     def _named(self, draft: Tiled, name: str) -> Tiled:
         as_tiled = draft.kernel.as_tiled

@@ -97,6 +97,7 @@ class Machine:
     dots: tuple[Dot, ...] = ()  # the fastest first
     matrix_units: tuple[MatrixUnit, ...] = ()
     unsupported: tuple[DType, ...] = ()
+    atomics: tuple[tuple[str, DType], ...] = ()  # the combiners and types that threads can apply to one place at once
     rates: Rates | None = None  # the cost model needs this and the next
     instructions: InstructionSet | None = None
     looks_up: bool = False  # whether one instruction reads a small table at a whole vector of subscripts

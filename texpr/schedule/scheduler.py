@@ -21,7 +21,7 @@ from texpr.ir.collector import collecting_rarely
 from texpr.ir.dtypes import Array
 from texpr.ir.index import Index, Var
 from texpr.ir.program import formulas
-from texpr.schedule.candidates import Candidate, candidates, features, requirements, stored_elements
+from texpr.schedule.candidates import Candidate, candidates, features, requirements, scatter_candidates, stored_elements
 from texpr.schedule.chains.regions import streamed_regions
 from texpr.schedule.conditions import Condition, margin_of, never_holds, still_open
 from texpr.schedule.fusion import Group, fuse
@@ -53,6 +53,8 @@ class _Scheduler:
         self.decisions: dict[tuple[tuple[Kernel, ...], ...], list[tuple[int, list[Condition]]]] = {}
 
     def choices(self, group: Group) -> _Choices:
+        if ways := scatter_candidates(group, self.nester):
+            return self._by_rule(ways)
         if self.maker.lower is None:
             return self._by_rule(candidates(group, self.nester))
         return self._by_cost([way for way in candidates(group, self.nester) if self._is_possible(way)])

@@ -23,6 +23,7 @@ from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
 from texpr.schedule.plan import UNLIMITED, Plan
 from texpr.schedule.run_loops import RunLoop
+from texpr.schedule.sharing import Owners, PrivateCopies
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,8 @@ class Tiler:
     # The sizes of tiles.
 
     def size_tiles(self) -> None:
+        if isinstance(self.nest.nodes[0].sharing, Owners | PrivateCopies):  # their one parallel axis counts tasks
+            return
         if self.nest.blocks or self.nest.online:
             self.counts = {axis: ix.index(min(limit, axis.size.const or limit)) for axis, limit in self.limits.items()}
             return

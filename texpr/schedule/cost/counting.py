@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from texpr.codegen import loop
-from texpr.codegen.buffers import Buffer
+from texpr.codegen.buffers import Buffer, buffer_of
 from texpr.codegen.loop import Function, Reg
 from texpr.codegen.tile import WORKERS, Kernel
 from texpr.errors import InvalidValue
@@ -162,7 +162,7 @@ def count(kernel: Kernel, function: Function, machine: Machine, dims: Mapping[Va
         given_by_host = {WORKERS, *dims, *(let.var for let in kernel.sizes)}
         for var in (var for var in outline.free if var not in given_by_host):
             scope[var] = scope.index(table.variables[var.name])
-        walk = _Walk(table.warp, rates.memory.sector_bytes, point, budget)
+        walk = _Walk(table.warp, rates.memory.sector_bytes, point, budget, given_by_host)
         everything = _Samples(scope, np.arange(len(point)), np.ones(len(point)), None)
         if (running := everything.where(tasks[point, None] > 0)) is not None:
             walk.block(outline.body, running)
@@ -198,11 +198,13 @@ def _sampled_workers(tasks: Integers, busy: Integers, budget: int) -> tuple[Inte
 
 
 class _Walk:
-    def __init__(self, lanes: int, sector: int, point: Integers, budget: int) -> None:
-        self.point, self.budget = point, budget
+    def __init__(self, lanes: int, sector: int, point: Integers, budget: int, sizes: set[Var]) -> None:
+        self.point, self.budget, self.sizes = point, budget, sizes
         self.lanes, self.sector = lanes, sector
         self.items: dict[Item, Floats] = {}
         self.is_ragged = self.is_conditional = False
+        # For a register that holds a variable, or tests data for being equal to one: the values that the variable has.
+        self.choices: dict[object, Index] = {}
 
     def add(self, tally: Tally, samples: _Samples, amount: Array | None = None) -> None:
         times = samples.weight if amount is None else samples.weight * amount
@@ -232,6 +234,15 @@ class _Walk:
     def defined(self, step: Define, scope: Scope) -> Value:
         name, source = step.name, step.source
         if isinstance(source, loop.Assign):
+            for arg in source.args if source.op in ("cast", "eq") else ():
+                count = arg.var.extent if isinstance(arg, Index) and arg.var else self.choices.get(arg)
+                if (
+                    count is not None
+                    and not count.data
+                    and count.free <= self.sizes
+                    and not (isinstance(arg, Reg) and arg.dtype.kind == "b")
+                ):
+                    self.choices[name] = count
             return scope.computed(source, highest(scope[DATA_BOUND]))
         if isinstance(source, Derived):
             return _derived(source, scope)
@@ -262,7 +273,9 @@ class _Walk:
             self.add({step.item._replace(quantity=quantity): 1}, samples, amount)
 
         if self.lanes > 1:
-            offsets = guessed(samples.scope.index(step.address.subscripts[0]))
+            offsets = guessed(offset := samples.scope.index(step.address.subscripts[0]))
+            if isinstance(offset, Unknown):  # lanes share sectors of a small tensor, wherever the data sends them
+                offsets = offsets % np.maximum(highest(samples.scope.index(buffer_of(step.address).size)), 1)
             moved = self.sector * _distinct(offsets * step.address.dtype.size // self.sector, mask)
             add(Quantity.OFFSETS, offsets[:, 0] * (lanes > 0))
         add(Quantity.BYTES, moved)
@@ -271,12 +284,18 @@ class _Walk:
         add(Quantity.RUNS, lanes > 0)
 
     def branch(self, step: Branch, samples: _Samples) -> None:
-        """A condition that may hold, for all that is known of the data, is taken to hold."""
+        """A condition that may hold, for all that is known of the data, is taken to hold.
+
+        But data is equal to a variable for only one of that variable's values, so each of those gets its share.
+        """
         condition = samples.scope.operand(step.condition)
         self.is_conditional |= isinstance(condition, Unknown) and bool((condition.low < condition.high).any())
         holds = highest(condition).astype(bool, copy=False)
+        share: Array | float = 1.0
+        if isinstance(condition, Unknown) and step.condition in self.choices and not step.otherwise.tally:
+            share = 1 / np.maximum(highest(samples.scope.index(self.choices[step.condition]))[:, 0], 1)
         for block, taken in ((step.body, holds), (step.otherwise, ~holds)):
-            if (block.steps or block.tally) and (inside := samples.where(taken)) is not None:
+            if (block.steps or block.tally) and (inside := samples.where(taken, share)) is not None:
                 self.block(block, inside)
 
     def repeat(self, step: Repeat, samples: _Samples) -> None:

@@ -328,7 +328,7 @@ class BangSelector(Selector):
         """The operations and reads that vary, operands first. Subscripts are not among them."""
         order, wanted = list(ex.walk(root, scopes=False)), {root}
         for node in reversed(order):
-            if node in wanted and isinstance(node, Apply):
+            if node in wanted and isinstance(node, Apply | Check):
                 wanted.update(node.operands())
         return [node for node in order if node in wanted and self._varies(node)]
 
@@ -391,7 +391,7 @@ class BangSelector(Selector):
         for node in reversed(self._parts(e)):
             if node in inline and node is not e and (isinstance(node, Load) or _has_lanes(node.dtype)):
                 ready[node] = self._stored(node)
-            elif node in inline and isinstance(node, Apply):
+            elif node in inline and isinstance(node, Apply | Check):
                 inline.update(node.operands())
         result = self._new(e.dtype, self.frame.of(e))
         self.legalizer.scalar(self.frame.of(e), result, ex.replace(e, ready), reason)

@@ -116,6 +116,7 @@ INSTRUCTIONS = InstructionSet(
     calls={
         r"(?:load|store|share)(\d+)": _move,
         "copy_async": _copy_async,
+        r"atomic(Add|Max|Min)": lambda call, match: [LoadStore(address_at(call, 0), 1, True)],
         r"await_copies<(\d+)>": lambda call, match: [Wait(int(match[1]))],
         "await_all_copies": lambda call, match: [Wait()],
         "__syncthreads": lambda call, match: [Work(ISSUE), Work(SHARED, 0, instructions=1)],

@@ -1,11 +1,12 @@
 """The GPU architectures."""
 
+import itertools
 from dataclasses import dataclass
 
 from texpr.codegen.buffers import Space
 from texpr.codegen.layouts import WARP
 from texpr.codegen.tile import Block
-from texpr.ir.dtypes import BF16, F16, F32, F64, I8, I32, DType
+from texpr.ir.dtypes import BF16, F16, F32, F64, I8, I32, U32, DType
 from texpr.schedule.machine import Dispatch, Machine, MatrixUnit, Memory
 from texpr.schedule.strategies.simt.strategy import Simt
 from texpr.targets.cuda.costs import INSTRUCTIONS
@@ -80,6 +81,7 @@ def _gpu(
         cores=multiprocessors,
         threads=THREADS,
         matrix_units=tuple(units),
+        atomics=(*itertools.product(("sum", "max", "min"), (I32, U32)), ("sum", F32), ("sum", F64)),
         rates=RATES[arch],
         instructions=INSTRUCTIONS,
     )
