@@ -11,6 +11,7 @@ from texpr.ir.dtypes import dtype_of
 
 CHIPS = ["xpu:xpu3", "xpu:xpu2"]
 SHAPES = [(1, 1), (5, 33), (3, 700)]
+LAST_DIVISORS = {"u32": 2**31 + 5, "i64": 10**15 + 3, "u64": 2**63 + 5}
 SPECIAL = [0.0, -0.0, 0.5, -0.99, -1.5, 2.5, 127.9, -129.0, 300.7, 2.0**31, -(2.0**31), 3e9, -3e9, 5e9, np.inf, np.nan]
 
 
@@ -48,10 +49,10 @@ def test_integers_of_every_width(name):
 
 
 @pytest.mark.slow
-@some_of(["i32"], long=["u32", "i8"], name="name")
+@some_of(["i32"], long=["u32", "i8", "i64", "u64"], name="name")
 def test_division_by_a_constant(name):
     def formula(a):
-        return stacked(*(a // d for d in (3, 7, 8, 100)), a % 10, a // (-3 if name != "u32" else 2**31 + 5))
+        return stacked(*(a // d for d in (3, 7, 8, 100)), a % 10, a // LAST_DIVISORS.get(name, -3))
 
     vectorised(formula, {"a": f"{name}[M, N]"}, *((integers(shape, name),) for shape in SHAPES))
 

@@ -351,8 +351,10 @@ def _on_pairs(op: str, signed: bool, a: Pair, *others: Pair) -> Pair:
     if op in ("shl", "shr"):
         return a.shifted_left(others[0].low) if op == "shl" else a.shifted_right(others[0].low, signed)
     high, low = (others[0].high.expr, others[0].low.expr) if op == "quotient" else (None, None)
-    if not isinstance(high, Const) or not isinstance(low, Const) or high.value or low.value.bit_count() != 1:
+    if not isinstance(high, Const) or not isinstance(low, Const) or (signed and high.value > I32.highest):
         raise _NoVectorForm
-    # A shift rounds down, so a negative value is first moved up by all but one of the divisor.
-    raised = (a + Pair.of_word(Value(low) - 1)).where(a.is_negative, a) if signed else a
-    return raised.shifted_right(Value(ex.const(low.value.bit_length() - 1, U32)), signed)
+    divisor = high.value << 32 | low.value
+    if not signed:
+        return a.divided(divisor)
+    size = (-a).where(a.is_negative, a).divided(divisor)
+    return (-size).where(a.is_negative, size)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from texpr.codegen.vecmath import Value, select
 from texpr.ir import expr as ex
-from texpr.ir.dtypes import F32, I32, U32
+from texpr.ir.dtypes import F32, I32, U32, U64
 from texpr.ir.expr import Const, Expr
 
 _ZERO = Value(ex.const(0, U32))
@@ -84,6 +84,19 @@ class Pair:
         high, carried = _shifted("shr", top, within).view(U32), _shifted("shl", self.high << 1, within ^ 31)
         far = Pair((top >> 31).view(U32) if signed else _ZERO, high)
         return Pair(high, _shifted("shr", self.low, within) | carried).where(count < 32, far)
+
+    def divided(self, divisor: int) -> "Pair":
+        """Divides an unsigned value by a positive constant, by the multiplication of Granlund and Montgomery."""
+        bits = (divisor - 1).bit_length()
+        if divisor == 1 << bits:
+            return self.shifted_right(_ZERO + bits, signed=False)
+        factor = Pair.of_scalar(ex.const((((1 << bits) - divisor) << 64) // divisor + 1, U64))
+        a_low, a_high, b_low, b_high = map(Pair.of_word, (self.low, self.high, factor.low, factor.high))
+        middle = a_high * b_low + Pair.of_word(high_product(self.low, factor.low))
+        carried = a_low * b_high + Pair.of_word(middle.low)
+        part = a_high * b_high + Pair.of_word(middle.high) + Pair.of_word(carried.high)
+        halfway = part + (self - part).shifted_right(_ZERO + 1, signed=False)
+        return halfway.shifted_right(_ZERO + (bits - 1), signed=False)
 
     def to_float(self) -> Value:
         """Rounds a signed value once, as the sum of two parts that are each exact in an f32.
