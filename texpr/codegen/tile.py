@@ -154,6 +154,7 @@ class Contract:
     b: Load
     unit: str
     first: Expr = ex.FALSE  # where this holds, the sums start from 0 whatever they held
+    is_ragged: bool = False  # whether the rows often fall far short of the tile, so that it pays to skip the rest
 
     @property
     def targets(self) -> tuple[Load, ...]:

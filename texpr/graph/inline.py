@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from texpr.graph.axes import estimate, split_axes
 from texpr.graph.unpacking import rejoined, unpacking_stages
 from texpr.ir import expr as ex
-from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
+from texpr.ir import index as ix
+from texpr.ir.expr import Apply, Check, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.program import (
     Compute,
@@ -64,6 +65,17 @@ def _pads_long_runs(stage: Compute) -> bool:
     return any(estimate(axis.size) >= _LONG_RUN for axis in stage.axes[1:] if axis not in body.args[0].free)
 
 
+def _scalars(program: Program) -> set[Stage]:
+    """Returns the single numbers that follow from single numbers among the inputs. None of them is worth a launch."""
+    found: set[Stage] = set()
+    for stage in program.stages:
+        is_map = isinstance(stage, Compute) and not any(isinstance(n, Reduce | Check) for n in ex.walk(stage.body))
+        sources = producers(stage)
+        if is_map and all(size is ix.ONE for size in stage.shape) and not all(isinstance(s, Constant) for s in sources):
+            found |= {stage} if all(s in found or isinstance(s, Input | Constant) for s in sources) else set()
+    return found
+
+
 class _Planner:
     def __init__(self, program: Program, pads_on_reading: bool) -> None:
         self.pads_on_reading = pads_on_reading
@@ -76,6 +88,7 @@ class _Planner:
         self.inlined: set[Stage] = set()
         self.weights = weights_of(program)
         self.unpacking = unpacking_stages(program)
+        self.scalars = _scalars(program)
         for stage in reversed(program.stages):
             self._place(stage)
 
@@ -106,7 +119,8 @@ class _Planner:
                 self._record(inner, root, loops + node.axes if isinstance(node, Reduce) else loops, True)
 
     def _pays(self, stage: Compute, uses: list[_Use]) -> bool:
-        if self.chain[stage] >= _LONGEST_CHAIN or (len(uses) > _MOST_COPIES and stage not in self.unpacking):
+        is_cheap_anywhere = stage in self.unpacking or stage in self.scalars
+        if self.chain[stage] >= _LONGEST_CHAIN or (len(uses) > _MOST_COPIES and not is_cheap_anywhere):
             return False
         is_bulky = any(x.bulk > _BULKIEST for use in uses for x in use.subscripts)
         if is_bulky or self.depth[stage] + stage.body.depth > _DEEPEST:
@@ -116,7 +130,7 @@ class _Planner:
         once = sum(evaluations) <= 1.1 * size
         if ex.contains(stage.body, Reduce):
             return once and len(uses) == 1 and self._is_epilogue(uses[0])
-        if once or stage in self.unpacking or (self.pads_on_reading and _pads_long_runs(stage)):
+        if once or is_cheap_anywhere or (self.pads_on_reading and _pads_long_runs(stage)):
             return True
         if stage in self.weights and (widths := {read.dtype.size for read in self._large_reads(stage)}):
             # Weights stay as narrow as they come, and are widened where they are used.

@@ -17,6 +17,7 @@ from texpr.ir.index import Index, Var
 from texpr.ir.program import (
     Compute,
     Constant,
+    Input,
     Program,
     StageRewriter,
     axes_for,
@@ -28,6 +29,7 @@ from texpr.ir.program import (
 )
 from texpr.ir.text import Names
 
+_LONG_ROW = 48  # elements
 Order = tuple[int, ...]  # the old position of each axis
 
 
@@ -49,6 +51,7 @@ class _Weighted:
     result_axis: int
     data_axis: int | None
     slides: bool  # whether a window moves over the data
+    is_depthwise: bool  # whether each element of the data meets just one channel's weights
 
 
 def _data(found: Contraction) -> Load:
@@ -94,7 +97,14 @@ def _weighted(stage: Compute) -> _Weighted | None:
     used = [free & found.a_axes for free in subscripts(found)]
     shared = [n for n, axes in enumerate(used) if axes and axes <= found.b_axes]
     data_axis = max(shared, key=lambda n: (estimate(data.stage.shape[n]), n), default=None)
-    return _Weighted(total, data, ex.loads(found.b), lane, data_axis, slides(found))
+    return _Weighted(total, data, ex.loads(found.b), lane, data_axis, slides(found), not found.columns)
+
+
+def _is_best_as_it_lies(found: _Weighted) -> bool:
+    """A window over each channel of an input by itself has nothing to gain from a copy, if its rows fill vectors."""
+    data = found.data
+    is_long = estimate(data.stage.shape[-1]) >= _LONG_ROW and data.subscripts[-1].free - {*found.total.axes}
+    return found.slides and found.is_depthwise and isinstance(data.stage, Input) and bool(is_long)
 
 
 class _Chooser:
@@ -108,7 +118,7 @@ class _Chooser:
                 self._choose(stage)
 
     def _choose(self, stage: Compute) -> None:
-        if (found := _weighted(stage)) is None:
+        if (found := _weighted(stage)) is None or _is_best_as_it_lies(found):
             self._follow(stage)
             return
         self.sums[stage], source = found, found.data.stage

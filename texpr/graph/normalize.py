@@ -1,5 +1,6 @@
 """Passes that bring every way of writing a formula to one form, before anything is fused."""
 
+import collections
 import math
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from texpr.graph.narrow import must_stay_wide
 from texpr.ir import contraction
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.common import Keys
 from texpr.ir.dtypes import BOOL, F16
 from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Call, Facts, Index, IndexLike, Var
@@ -129,9 +131,9 @@ def always_in_range(e: Expr, facts: Facts = ()) -> bool:
 class _Hoister(StageRewriter):
     """Gives each reduction a stage of its own, over just the axes that it depends on."""
 
-    def __init__(self, new: dict[Stage, Stage], name: str, facts: Facts) -> None:
+    def __init__(self, new: dict[Stage, Stage], name: str, facts: Facts, hoisted: "_Hoisted") -> None:
         super().__init__(new)
-        self.name, self.known = name, facts
+        self.name, self.known, self.hoisted = name, facts, hoisted
         self.loops: list[Var] = []
         self.conditional = 0
 
@@ -163,21 +165,44 @@ class _Hoister(StageRewriter):
                 return reduction
             nonempty = ex.compare("lt", 0, ix.product(dropped))
             body = ex.op("branch", nonempty, reduction, ex.const(0, reduction.dtype))
-        axes = [Var(axis.name, axis.size) for axis in used]
-        return ex.load(compute(self.name, axes, ex.substitute(body, dict(zip(used, axes)))), used)
+        return self.hoisted.read(self.name, used, body)
+
+
+class _Hoisted:
+    """The stages made for reductions. One that a user's helper repeats in several formulas is made once."""
+
+    def __init__(self) -> None:
+        self.made: dict[tuple[Stage, ...], list[Compute]] = collections.defaultdict(list)  # by what they read
+
+    def read(self, name: str, loops: Sequence[Var], body: Expr) -> Load:
+        alike = self.made[tuple(read.stage for read in ex.loads(body))]
+        for stage in alike:
+            theirs, ours = _in_order_of_use(stage.axes, stage.body), _in_order_of_use(loops, body)
+            if len(theirs) == len(ours) and all(a.size is b.size for a, b in zip(theirs, ours)):
+                keys, same = Keys(), dict(zip(theirs, ours))
+                if keys.expr(ex.substitute(stage.body, same)) is keys.expr(body):
+                    return ex.load(stage, [same[axis] for axis in stage.axes])
+        axes = [Var(axis.name, axis.size) for axis in loops]
+        alike.append(compute(name, axes, ex.substitute(body, dict(zip(loops, axes)))))
+        return ex.load(alike[-1], loops)
+
+
+def _in_order_of_use(axes: Sequence[Var], body: Expr) -> list[Var]:
+    used = (var for node in ex.walk(body) for x in node.indices() for var in sorted(x.free, key=lambda var: var.key))
+    return [var for var in dict.fromkeys((*used, *axes)) if var in axes]
 
 
 def hoist_reductions(program: Program) -> Program:
-    facts = program.facts
+    facts, hoisted = program.facts, _Hoisted()
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
         if not any(ex.contains(formula, Reduce) for formula in formulas(stage)):
             return relinked(stage, new)
-        result = _Hoister(new, f"{stage.name}.reduce", facts).stage(stage)
+        result = _Hoister(new, f"{stage.name}.reduce", facts, hoisted).stage(stage)
         if isinstance(stage, Compute) and isinstance(result, Compute) and isinstance(stage.body, Reduce):
             read = result.body
             if isinstance(read, Load) and read.subscripts == tuple(map(ix.index, result.axes)):
-                read.stage.name = stage.name
+                read.stage.name = stage.name if read.stage.name == f"{stage.name}.reduce" else read.stage.name
                 return read.stage
         return result
 

@@ -105,6 +105,15 @@ def _wait(
         followers[stage].append(update)
 
 
+def must_follow(start: Stage, program: Program, waits: dict[Stage, list[Stage]]) -> set[Stage]:
+    """Returns the stages that cannot run before `start`, with itself."""
+    followers = program.consumers()
+    for update, earlier in waits.items():
+        for stage in earlier:
+            followers[stage].append(update)
+    return _reachable(start, followers)
+
+
 def _reachable(start: Stage, followers: dict[Stage, list[Stage]]) -> set[Stage]:
     found, pending = {start}, [start]
     while pending:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from texpr.forks import cached_property
 from texpr.graph.jumps import feeding_jumps
-from texpr.graph.state import has_checks, only_writing, order_updates, updates_of
+from texpr.graph.state import has_checks, must_follow, only_writing, order_updates, updates_of
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, U8, DType
@@ -113,11 +113,10 @@ def _owned_targets(program: Program) -> Program:
 def assign_storage(program: Program, fused: dict[str, list[str]]) -> Graph:
     program, waits = order_updates(_owned_targets(_distinct_outputs(program)))
     graph = Graph(program, {}, [], waits, any(map(has_checks, program.stages)), fused)
-    readers = program.consumers()
     for state in program.inputs:
         if not state.inout or (new := program.outputs[state.name]) is state:
             continue
-        if _base(new) is state or (not graph.can_fault and _updates_elementwise(new, state, readers[state])):
+        if _base(new) is state or (not graph.can_fault and _may_overwrite(new, state, program, waits)):
             graph.homes[new] = state
         else:
             graph.write_backs.append(copy_of(new, f"{state.name}.update"))
@@ -128,9 +127,18 @@ def assign_storage(program: Program, fused: dict[str, list[str]]) -> Graph:
     return graph
 
 
-def _updates_elementwise(new: Stage, state: Input, readers: list[Stage]) -> bool:
-    """Whether each element of `state` is read only to make the element that replaces it."""
-    if not isinstance(new, Compute) or any(reader is not new for reader in readers):
+def _may_overwrite(new: Stage, state: Input, program: Program, waits: dict[Stage, list[Stage]]) -> bool:
+    """Returns whether a state's new value can be written in place, and if so makes it wait for the other readers.
+
+    It may read only the element that it replaces, and no other reader of the old values may need it first.
+    """
+    if not isinstance(new, Compute):
         return False
     same = tuple(ix.ZERO if axis.size is ix.ONE else ix.index(axis) for axis in new.axes)
-    return all(read.subscripts == same for read in ex.loads(new.body) if read.stage is state)
+    others = [reader for reader in program.consumers()[state] if reader is not new]
+    if any(read.subscripts != same for read in ex.loads(new.body) if read.stage is state):
+        return False
+    if not must_follow(new, program, waits).isdisjoint(others):
+        return False
+    waits |= {new: others} if others else {}
+    return True

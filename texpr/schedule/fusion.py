@@ -15,7 +15,7 @@ from texpr.schedule.machine import Machine
 from texpr.schedule.nodes import MatrixForm, Node, contraction_of, node_of
 from texpr.schedule.runs import in_runs_of_rows
 
-_MOST_NODES = 24
+_MOST_NODES = 32
 _LOOK_BACK = 16  # groups that are searched for a sibling
 
 
@@ -55,7 +55,7 @@ def alone(node: Node, closed: bool = False) -> Group:
 
 class _Fuser:
     def __init__(self, graph: Graph, machine: Machine) -> None:
-        self.machine, self.facts = machine, graph.program.facts
+        self.graph, self.machine, self.facts = graph, machine, graph.program.facts
         self.constants: set[Stage] = {s for s in graph.program.stages if isinstance(s, Constant)}
         self.groups: list[Group] = []
         self.made_by: dict[Stage, tuple[int, Node]] = {}
@@ -66,11 +66,15 @@ class _Fuser:
         self.contractions[node] = contraction_of(keyed[0][0] if keyed else node, self.machine, self.constants)
         # Groups run in the order they were opened, so a node may only join its last producer's or a later one.
         latest = max((self.made_by[source][0] for source in sources if source in self.made_by), default=-1)
-        candidates = range(max(latest, len(self.groups) - _LOOK_BACK, 0), len(self.groups))
-        for number in () if closed else dict.fromkeys([*([latest] if latest >= 0 else []), *candidates]):
+        awaited = [self.made_by[stage] for stage in self.graph.waits.get(node.stage, ()) if stage in self.made_by]
+        earliest = max(latest, *(number for number, _ in awaited), 0)
+        candidates = range(max(earliest, len(self.groups) - _LOOK_BACK), len(self.groups))
+        for number in () if closed else dict.fromkeys([*([latest] if latest == earliest else []), *candidates]):
             group = self.groups[number]
             if not group.closed and len(group.parallel) < _MOST_NODES:
                 axes = self._as_consumer(group, node) if number == latest else self._as_sibling(group, node)
+                for reader in (reader for own, reader in awaited if own == number):
+                    axes = self._after_reader(group, reader, node, axes)
                 if self._join(group, node, axes, number == latest):
                     self.made_by[node.stage] = number, node
                     why = "reads only its own tile of the stages before it" if number == latest else "shares an operand"
@@ -87,6 +91,13 @@ class _Fuser:
             if read.stage in members
         ]
         return [axes[0] if len(set(axes)) == 1 else None for axes in zip(*matches)]
+
+    def _after_reader(self, group: Group, reader: Node, update: Node, axes: list[Var | None]) -> list[Var | None]:
+        """Keeps the axes along which a task reads only those old values of a state that it replaces itself."""
+        for read in (read for read in reader.reads if read.stage is self.graph.home(update.stage)):
+            same = matching(group.parallel[reader], read, update.out, update)
+            axes = [axis if axis is other else None for axis, other in zip(axes, same)]
+        return axes
 
     def _as_sibling(self, group: Group, node: Node) -> list[Var | None]:
         for member, parallel in group.parallel.items():

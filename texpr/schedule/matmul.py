@@ -112,7 +112,9 @@ class MatmulTiler:
             i, j, k = point.axes
             left, right = self.operands(a, b, i, j, k)
             first = ex.op("and", first, ex.compare("eq", number, 0))
-            self.builder.body.append(Contract((i, j, k), self.at((i, j)), left, right, self.unit.name, first))
+            sums, nest = self.at((i, j)), self.builder.nest
+            is_ragged = nest.runs is not None or (nest.chain is not None and nest.chain.part is not None)
+            self.builder.body.append(Contract((i, j, k), sums, left, right, self.unit.name, first, is_ragged))
 
     @contextlib.contextmanager
     def _each_tile(self, terms: Span) -> Iterator[tuple[Index, Span]]:

@@ -17,6 +17,7 @@ from texpr.ir.primitives import COMBINERS
 from texpr.schedule import ordered
 from texpr.schedule.builder import Box, Point, Span, TileBuilder
 from texpr.schedule.chains.tiler import ChainTiler
+from texpr.schedule.halos import with_halo
 from texpr.schedule.machine import Dispatch, Machine
 from texpr.schedule.matmul import MatmulTiler
 from texpr.schedule.nest import Nest
@@ -274,10 +275,14 @@ class Tiler:
         point = builder.point(box, node.axes)
         if total is not None and self.tiles_terms(total):
             point.done[total] = ordered.tile_reduction(builder, node, total, box).at(point.axes)
-        elif total is not None and total is not node.value and self.finishes_apart(node):
-            partial = builder.dense(f"{node.stage.name}.{total.combine}", total.dtype, point.axes)
-            builder.map(point.axes, partial, point.expr(total))
-            point.done[total] = partial
+        elif total is not None:
+            point.done[total] = point.expr(total)
+            if len(self.nest.nodes) == 1:
+                point.done[total] = with_halo(builder, point.axes, point.done[total])
+            if total is not node.value and self.finishes_apart(node):
+                partial = builder.dense(f"{node.stage.name}.{total.combine}", total.dtype, point.axes)
+                builder.map(point.axes, partial, point.done[total])
+                point.done[total] = partial
         self.store(node, point, point.expr(node.value))
 
     def store(self, node: Node, point: Point, value: Expr) -> None:

@@ -12,10 +12,10 @@ import functools
 from texpr.graph.normalize import always_in_range
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
+from texpr.ir.common import Sharer
 from texpr.ir.expr import Apply, Check, Expr, Load, Reduce
 from texpr.ir.index import Call, Facts, Index, Var
 from texpr.ir.primitives import identity
-from texpr.ir.sharing import Sharer
 from texpr.schedule.chains import masks
 from texpr.schedule.chains.masks import UNBOUNDED
 

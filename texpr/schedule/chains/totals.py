@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from texpr.ir import expr as ex
+from texpr.ir.common import Sharer
 from texpr.ir.contraction import loop_axes
 from texpr.ir.dtypes import BOOL, F32, I32, DType
 from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Index, Var
-from texpr.ir.sharing import Sharer
 from texpr.ir.text import Names
 from texpr.schedule.chains.masks import Tests, all_of, conjuncts
 

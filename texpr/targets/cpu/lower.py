@@ -81,8 +81,6 @@ class _CpuLowering(Lowering):
         super().map(op)
 
     def _contiguous_axis(self, op: Map, access: Load) -> Var | None:
-        if any(access.subscripts[0].stride(axis) is None for axis in op.axes):
-            return None
         long = (axis for axis in op.axes if not ix.nonneg(self._side - 1 - axis.size))
         return next((axis for axis in long if access.subscripts[0].stride(axis) is ix.ONE), None)
 
@@ -95,15 +93,19 @@ class _CpuLowering(Lowering):
         builder, side = self.builder, self._side
         whole = {axis: axis.size - axis.size % side for axis in (along, across)}
         with contextlib.ExitStack() as loops:
-            for axis in sorted(op.axes, key=lambda axis: (axis is across, axis is along)):
+            for axis in sorted(op.axes, key=lambda axis: (axis is across, axis is along))[:-1]:
                 loops.enter_context(builder.loop(axis, 0, whole.get(axis, axis.size), side if axis in whole else 1))
+            loops.enter_context(builder.when(builder.compare("lt", 0, whole[across])))
             emitter = Emitter(self.context)
 
             def address(access: Load, axis: Var, step: int) -> Load:
-                offset = emitter.index(access.subscripts[0])
-                return buffer_of(access).at(ix.substitute(offset, {axis: axis + step}))
+                offset = ex.substitute_index(self.expanded_access(access).subscripts[0], {axis: axis + step})
+                return buffer_of(access).at(emitter.index(offset))
 
-            rows = [builder.read(address(source, along, row), side) for row in range(side)]
+            # A row's address may be read from data, which is done once for all of the row.
+            starts = [address(source, along, row) for row in range(side)]
+            loops.enter_context(builder.loop(across, 0, whole[across], side))
+            rows = [builder.read(start, side) for start in starts]
             for bit in (1 << n for n in range(side.bit_length() - 1)):
                 for low in (row for row in range(side) if not row & bit):
                     a, b = rows[low], rows[low + bit]

@@ -7,6 +7,7 @@ from texpr.codegen.accesses import runs_along
 from texpr.codegen.buffers import Buffer, Space, buffer_of
 from texpr.codegen.layouts import WARP, WarpTiles
 from texpr.codegen.tile import Contract
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import I8, U32, U64
 from texpr.ir.expr import Load
@@ -112,10 +113,12 @@ def _tensor_cores(threads: Threads, op: Contract, meanwhile: Work) -> None:
         a, b = threads.array("a", U32, 4 * down), threads.array("b", U32, 2 * across)
         for side, (operand, part) in enumerate(zip(operands, (a, b))):
             _load_fragments(threads, layout, side, operand, part, k)
-        with threads.unrolled("i", down) as i, threads.unrolled("j", across) as j:
-            column = j // gap * 2 * gap + j % gap
-            upper, lower = (sums.at((2 * i + half) * layout.counts[1] + column) for half in (0, 1))
-            builder.call(name, upper, lower, a.at(4 * i), b.at(2 * j))
+        with threads.unrolled("i", down) as i:
+            is_used = builder.compare("lt", layout.corner(0, _THREAD) + 16 * i, op.loops[0].size)
+            with builder.when(is_used if op.is_ragged else ex.TRUE), threads.unrolled("j", across) as j:
+                column = j // gap * 2 * gap + j % gap
+                upper, lower = (sums.at((2 * i + half) * layout.counts[1] + column) for half in (0, 1))
+                builder.call(name, upper, lower, a.at(4 * i), b.at(2 * j))
         with builder.when(builder.compare("eq", k, 0)):
             meanwhile()
 

@@ -48,7 +48,8 @@ class SimtMatmul(MatmulTiler):
         self.along_terms = [self._lies_along_terms(*side) for side in zip((self.form.a, self.form.b), self.plane)]
         # An instruction that several warps issue together takes just its own blocks.
         wider = (unit for unit in machine.matrix_units if unit.operands is self.unit.operands and unit.threads > WARP)
-        self.unit = next((unit for unit in wider if self.block in unit.blocks and not self.rowwise), self.unit)
+        is_plain = not self.rowwise and self.builder.nest.runs is None  # nor can it leave out the rows beyond a run
+        self.unit = next((unit for unit in wider if self.block in unit.blocks and is_plain), self.unit)
 
     def _lies_along_terms(self, operand: Expr, axis: Var) -> bool:
         if not all(isinstance(read.stage, Buffer) for read in ex.loads(operand)):  # a slab of a chain
