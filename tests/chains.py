@@ -37,6 +37,7 @@ EXTENTS = {
 }
 SCORES = {
     "scaled": lambda s, h, i, j, x: s * 0.25,
+    "scaled in f32": lambda s, h, i, j, x: s * tx.rsqrt(tx.cast(x.depth, "f32")),
     "capped": lambda s, h, i, j, x: 5 * tx.tanh(s / 10),
     "biased": lambda s, h, i, j, x: s * 0.25 + x.bias[i, j],
     "sloped": lambda s, h, i, j, x: s * 0.25 - 0.01 * (h + 1) * (i - j),
@@ -132,11 +133,12 @@ class Chain:
         self.op = tx.op(**types, bias=f"f32[S, {PAGE} * P]", window="i32")(self.formula)
 
     def __str__(self):
-        return ", ".join(f"{name}={value}" for name, value in vars(self).items() if name != "op")
+        return ", ".join(f"{name}={value}" for name, value in vars(self).items() if name not in ("op", "constants"))
 
     def formula(self, q, k, v, table, lens, start, owner, bias, window):
         (batch, heads, queries, _), keys = q.shape, PAGE * table.shape[1]
         x = _Inputs(lens=lens, start=start, owner=owner, bias=bias, window=window, keys=keys, lead=keys - queries)
+        x.depth = q.shape[3]
 
         def cached(tensor, b, h, j, d):
             if self.is_paged:
@@ -207,6 +209,8 @@ class Grouped:
         self.choice = rng.choice(["offsets", "experts", "blocks"])
         self.gathers, self.is_transposed, self.is_gated = (rng.random() < 0.4 for _ in range(3))
         self.dtype = rng.choice(["f32", "f16"])
+        self.fixed = {"G": 3, "K": 32, "N": 70} if rng.random() < 0.3 else {}
+        self.constants = self.fixed and self.inputs(rng)[1]
         shape = "[G, N, K]" if self.is_transposed else "[G, K, N]"
         floats = {"x": "[T, K]", "w": shape, "u": shape, "bias": "[G, N]"}
         types = {name: self.dtype + shape for name, shape in floats.items()}
@@ -215,6 +219,7 @@ class Grouped:
     __str__ = Chain.__str__
 
     def formula(self, x, w, u, bias, offsets, experts, order):
+        w, u = (tx.constant(self.constants[name]) for name in "wu") if self.constants else (w, u)
         rows, groups = x.shape[0], w.shape[0]
         if self.choice == "offsets":
             experts = tx.compute(lambda t: tx.sum(lambda e: offsets[e + 1] <= t, extent=groups), shape=(rows,))
@@ -231,7 +236,8 @@ class Grouped:
 
     def inputs(self, rng):
         sizes = {"T": rng.choice([1, 9, 70, 300]), "G": rng.choice([1, 3, 6]), "K": rng.choice([5, 32, 150])}
-        rows, groups, depth, width = (sizes := sizes | {"N": rng.choice([7, 64, 140])}).values()
+        sizes |= {"N": rng.choice([7, 64, 140])} | self.fixed
+        rows, groups, depth, width = sizes.values()
         draw = np.random.default_rng(rng.getrandbits(32))
         weights = (groups, width, depth) if self.is_transposed else (groups, depth, width)
         shapes = {"x": (rows, depth), "w": weights, "u": weights, "bias": (groups, width)}

@@ -16,7 +16,7 @@ from texpr.schedule.kernels import Part
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest, Nester
 from texpr.schedule.scatter_ways import scatter_ways
-from texpr.schedule.split import split_reduction
+from texpr.schedule.split import split_contraction, split_reduction
 
 Candidate = tuple[Part, ...]  # its launches, in order
 
@@ -34,6 +34,11 @@ def candidates(group: Group, nester: Nester) -> Iterator[Candidate]:
     for regime in range(count if is_fused else count - 1):
         yield (Part(group, replace(nest, regime=regime)),)
     blocked = [_single(alone(node), nester) for node in group.parallel] if is_fused else [_single(group, nester, nest)]
+    if not is_fused and (parts := split_contraction(blocked[0].nest)) is not None:
+        yield (
+            Part(group, parts[0], machine.strategy.splitting_conditions(blocked[0].nest, machine)),
+            Part(group, parts[1]),
+        )
     if machine.strategy.splits is None:
         yield tuple(blocked)
         return

@@ -18,6 +18,7 @@ from texpr.codegen.buffers import Buffer, buffer_of
 from texpr.codegen.layouts import Layout
 from texpr.codegen.long_sums import LONG_CONTRACTION, SHORT_RUN
 from texpr.codegen.tile import Block, Contract, Copy
+from texpr.graph.axes import points
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import F32, DType
@@ -69,9 +70,12 @@ class MatmulTiler:
 
     def operands(self, a: Expr, b: Expr, i: Var, j: Var, k: Var) -> tuple[Load, Load]:
         """Copies one tile of each factor to where the unit reads it, and returns those reads."""
-        rows, columns, depth = self.block.rows, self.block.columns, self.block.depth
-        left, right = self.tile_for(a, (rows, depth)), self.tile_for(b, (depth, columns))
-        return self.copy(left, (i, k), a), self.copy(right, (k, j), b)
+        return self.first_operand(a, i, k), self.copy(
+            self.tile_for(b, (self.block.depth, self.block.columns)), (k, j), b
+        )
+
+    def first_operand(self, a: Expr, i: Var, k: Var) -> Load:
+        return self.copy(self.tile_for(a, (self.block.rows, self.block.depth)), (i, k), a)
 
     def finished(self, axes: Sequence[Var]) -> Expr:
         """Returns the sums as the epilogue reads them."""
@@ -115,6 +119,11 @@ class MatmulTiler:
             sums, nest = self.at((i, j)), self.builder.nest
             is_ragged = nest.runs is not None or (nest.chain is not None and nest.chain.part is not None)
             self.builder.body.append(Contract((i, j, k), sums, left, right, self.unit.name, first, is_ragged))
+            rest = point.expr(self.form.a)
+            for _ in range(1, self.form.pieces):
+                rest = ex.op("sub", rest, ex.cast(a, rest.dtype))
+                left = self.first_operand(a := ex.cast(rest, self.unit.operands), i, k)
+                self.builder.body.append(Contract((i, j, k), sums, left, right, self.unit.name, ex.FALSE, is_ragged))
 
     @contextlib.contextmanager
     def _each_tile(self, terms: Span) -> Iterator[tuple[Index, Span]]:
@@ -169,11 +178,11 @@ class MatmulTiler:
         self.finish()
 
     def accumulate(self, may_be_long: bool) -> None:
-        whole, facts = Span(ix.ZERO, self.k.size), self.builder.nest.facts
+        whole, facts = self.box.get(self.k, Span(ix.ZERO, self.k.size)), self.builder.nest.facts
         if may_be_long and self.dtype is F32 and not ix.nonneg(LONG_CONTRACTION - self.form.depth, facts):
             self._add_in_runs(whole)
         else:
-            overwrites = self._start(self.form.depth)
+            overwrites = self._start(points(self.outer) * whole.length)
             with self._each_run() as first:
                 self.add(whole, ex.op("and", overwrites, first))
 

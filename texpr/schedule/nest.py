@@ -234,14 +234,25 @@ class Nester:
             if (tilings and tiling not in tilings) or reads_group:
                 continue
             tilings.add(tiling)
-            form, packed = _in_runs(replace(found, unit=unit)), None
-            if form.depth.const is not None and is_constant(form.b, constants):
-                packed = strategy.prepacked(self.packer, nest, form, self.machine)
+            form = _in_runs(replace(found, unit=unit))
+            packed = self._prepacked(nest, form) if form.depth.const is not None else None
             form = form.with_terms(form.total.axes, form.a, packed or form.b)
             node = nest.nodes[position] = replace(node, value=ex.replace(node.value, {found.total: form.total}))
             nest.contractions[node] = form
             if packed is not None and (unit is not None or is_ready(nest.arguments, packed)):
                 nest.packed.add(node)
+
+    def _prepacked(self, nest: Nest, form: MatrixForm) -> Expr | None:
+        """Weights among which data chooses, as it does an expert's, are all packed, as if that were a batch axis."""
+        checks = (node for node in ex.walk(form.b) if isinstance(node, Check))
+        choices = [c for c in checks if c.extent.const and c.free.isdisjoint([form.n, *form.total.axes])]
+        axes = {check: Var("choice", check.extent) for check in choices}
+        b = ex.replace(form.b, {check: ex.value_of(axis) for check, axis in axes.items()}) if axes else form.b
+        if not is_constant(b, self._constants(nest)):
+            return None
+        batched = replace(nest, parallel=(*axes.values(), *nest.parallel))
+        packed = self.machine.strategy.prepacked(self.packer, batched, replace(form, b=b), self.machine)
+        return packed and ex.substitute(packed, {axis: ex.index_of(check) for check, axis in axes.items()})
 
     def _join_rows(self, nest: Nest) -> None:
         """Makes one axis of all that only first operands vary with, so that blocks are full however short each is."""

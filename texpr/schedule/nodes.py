@@ -33,6 +33,7 @@ class MatrixForm:
     m: Var | None
     n: Var
     unit: MatrixUnit | None = None  # the one that its nest runs it on; None for blocks of vector registers
+    pieces: int = 1  # how many values of the unit's type each element of `a` is the sum of
 
     @property
     def depth(self) -> Index:

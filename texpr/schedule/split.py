@@ -15,6 +15,8 @@ from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
 
+PRODUCT_PART = 1024  # the terms in one part of a split contraction
+
 
 def split_reduction(nest: Nest, machine: Machine) -> tuple[Nest, Nest] | None:
     """Returns a lone reduction as two nests: one reduces its parts, and the other their results."""
@@ -51,6 +53,31 @@ def split_reduction(nest: Nest, machine: Machine) -> tuple[Nest, Nest] | None:
     joined = ex.reduce(total.combine, [each], scratch.at(start + each))
     second = replace(node, value=ex.replace(node.value, {total: joined}))
     return _nest_of(nest, first, arguments, guarded=False), _nest_of(nest, second, arguments, nest.guarded)
+
+
+def split_contraction(nest: Nest) -> tuple[Nest, Nest] | None:
+    """Returns a lone contraction as two nests: one takes each part of the terms as a batch, and one adds those up."""
+    if len(nest.nodes) > 1 or not nest.contractions or nest.runs is not None or (nest.packed and not nest.blocks):
+        return None
+    ((node, form),) = nest.contractions.items()
+    if len(form.total.axes) > 1 or ix.nonneg(2 * PRODUCT_PART - form.depth, nest.facts):
+        return None
+    (k,) = form.total.axes
+    part = Var("part", ix.ceildiv(k.size, PRODUCT_PART))
+    is_even = k.size % PRODUCT_PART is ix.ZERO
+    within = Var(k.name, PRODUCT_PART if is_even else ix.minimum(k.size - part * PRODUCT_PART, PRODUCT_PART))
+    a, b = (ex.substitute(side, {k: part * PRODUCT_PART + within}) for side in (form.a, form.b))
+    partial, parallel = form.with_terms([within], a, b), (part, *nest.parallel)
+
+    name = Names(stage.name for stage in nest.arguments).fresh(f"{node.stage.name}.parts")
+    scratch = buffer(name, form.total.dtype, points(parallel), Space.GLOBAL)
+    arguments = {**nest.arguments, scratch: Stage(name, scratch.dtype, scratch.shape)}
+    first, each = Node(parallel, scratch.at(row_major(parallel)), partial.total), Var("part", part.size)
+    joined = ex.reduce("sum", [each], scratch.at(row_major([each, *nest.parallel])))
+    second = replace(node, value=ex.replace(node.value, {form.total: joined}))
+    plain = replace(nest, contractions={}, packed=set(), regime=0)
+    products = replace(nest, contractions={first: partial}, packed={first} if nest.packed else set())
+    return _nest_of(products, first, arguments, guarded=False), _nest_of(plain, second, arguments, nest.guarded)
 
 
 def _nest_of(like: Nest, node: Node, arguments: dict[Buffer, Stage], guarded: bool) -> Nest:

@@ -18,7 +18,8 @@ from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import MatrixForm
 from texpr.schedule.packing import Packer
-from texpr.schedule.plan import UNLIMITED, Plan
+from texpr.schedule.plan import UNLIMITED, Plan, default_plan
+from texpr.schedule.split import PRODUCT_PART
 from texpr.schedule.tiler import Tiler
 
 
@@ -68,6 +69,14 @@ class Strategy(abc.ABC):
     def streams(self, region: Region) -> bool:
         """Returns whether a region should run as a chain, and not in the groups that fusion would make of it."""
         return True
+
+    def splitting_conditions(self, nest: Nest, machine: Machine) -> tuple[Condition, ...]:
+        """Returns where a contraction has so few tiles that its terms may be split."""
+        tiles = zip(nest.parallel, default_plan(nest, machine).tiles)
+        tasks = ix.product(ix.ceildiv(axis.size, tile) for axis, tile in tiles)
+        (form,) = nest.contractions.values()
+        is_long = Condition(form.depth - 2 * PRODUCT_PART, "the sums are long")
+        return Condition(machine.workers - tasks, "there are few tiles"), is_long
 
     def worth_holding(self, form: MatrixForm, machine: Machine) -> Index:
         """Returns an index that is at least 0 where a task should cover all the columns of a contraction."""

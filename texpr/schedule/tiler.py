@@ -255,7 +255,15 @@ class Tiler:
 
     def contraction(self, node: Node, box: Box) -> None:
         is_last = self.nest.regime == len(self.nest.blocks) - 1
-        self.matmul(self.builder, node, self._block(), box).emit(may_be_long=is_last)
+        self.matmul(self.builder, node, self._block(), self.with_terms(node, box)).emit(may_be_long=is_last)
+
+    def with_terms(self, node: Node, box: Box) -> Box:
+        """Returns the box with a contraction's terms in it, if their number differs from task to task."""
+        k = self.nest.contractions[node].total.axes[-1]
+        if k.size.is_size:
+            return box
+        count = self.builder.point(box, []).index(k.size)
+        return {**box, k: Span(ix.ZERO, self.builder.bounded(f"{k.name}_terms", count, node.work))}
 
     def _block(self) -> Block:
         """Returns the plan's block, cut down to the result where that has a fixed size."""

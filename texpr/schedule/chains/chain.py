@@ -7,7 +7,7 @@ from texpr.codegen.buffers import Buffer
 from texpr.ir import contraction
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F32
+from texpr.ir.dtypes import BF16, F16, F32
 from texpr.ir.expr import Apply, Check, Expr, Load, Reduce, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.text import Names
@@ -16,14 +16,16 @@ from texpr.schedule.chains.extremes import data_of
 from texpr.schedule.chains.live import Live, Unguarding, live_terms
 from texpr.schedule.chains.masks import Tests, all_of, conjuncts
 from texpr.schedule.chains.rows import with_shared_rows
-from texpr.schedule.chains.totals import Total, in_one_pass
+from texpr.schedule.chains.totals import Total, in_one_pass, is_weight
 from texpr.schedule.fusion import Group
-from texpr.schedule.machine import Machine
+from texpr.schedule.machine import Machine, unwidened
 from texpr.schedule.nest import Nest, Nester
 from texpr.schedule.nodes import MatrixForm, Node
 from texpr.schedule.runs import Runs
 
 _ONE_PART = Var("part", 1)
+_PIECES = {F16: 2, BF16: 3}  # that hold about all the bits of an f32
+_HEADROOM = ex.const(1 << 14, F32)
 _JUMP = 64  # a run of rows ends where the first live term moves by so many
 
 
@@ -63,6 +65,7 @@ class _Builder:
         self.nest, self.machine, self.rows, self.axis = nest, machine, rows, axis
         self.contracts = contract and rows is not None
         self.forms: dict[Node, MatrixForm] = {}
+        self.pieces: dict[Load, int] = {}
         self.retries = False
         self.names = Names(stage.name for stage in nest.arguments)
 
@@ -96,7 +99,7 @@ class _Builder:
             return total
         left, right, zero = ex.fold("mul", a), ex.fold("mul", b), ex.const(0, term.dtype)
         finite = [total.weight.shift] if total.weight else []
-        already = masks.live_tests(left, 0, finite) if isinstance(left, Apply) and left.op in ("exp", "exp2") else ()
+        already = masks.live_tests(left, 0, finite) if is_weight(left) else ()
         left = ex.op("select", all_of(test for test in tests if test not in already), left, zero)
         right = ex.op("select", all_of(shared), right, zero)
         trial = Reduce(term.dtype, "sum", (self.axis,), ex.op("mul", self._placeholder("", left), right), total.narrow)
@@ -104,6 +107,21 @@ class _Builder:
             return total
         self.retries |= len(shared) < len(tests)
         return replace(total, term=ex.op("mul", left, right))
+
+    def in_pieces(self, total: Total) -> Total:
+        """Lets f32 weights meet narrow values on a unit that holds rows, as a sum of narrow pieces that loses nothing.
+
+        A weight is at most 1, so it is first scaled up, to keep the pieces of a small one from underflowing.
+        """
+        if not self.contracts or total.narrow or not total.weight or len(parts := ex.factors(total.term)) != 2:
+            return total
+        weight, value = parts
+        dtype = unwidened(value).dtype
+        units = (unit for unit in self.machine.matrix_units if unit.operands is dtype and unit.rowwise_shape)
+        if dtype not in _PIECES or not any(units) or not is_weight(weight) or self.rows in value.free:
+            return total
+        self.pieces[total.result] = _PIECES[dtype]
+        return replace(total, term=ex.op("mul", ex.op("mul", weight, _HEADROOM), value), narrow=dtype)
 
     def _held(self, totals: Sequence[Total]) -> set[Expr]:
         """Returns the values that take a tile: products, what several steps read, and what all columns share."""
@@ -137,7 +155,8 @@ class _Builder:
             steps.append(total := replace(total, term=reader.expr(total.term)))
             whole = Reduce(total.term.dtype, "sum", (self.axis,), total.term, total.narrow)
             if total.column is not None and (form := self._form(whole, total.column)) is not None:
-                self.forms[Node((*self.nest.parallel, total.column), total.result, whole)] = form
+                product = Node((*self.nest.parallel, total.column), total.result, whole)
+                self.forms[product] = replace(form, pieces=self.pieces.get(total.result, 1))
         return steps
 
 
@@ -189,11 +208,12 @@ def streamed_nest(group: Group, nester: Nester, contract: bool) -> Nest:
         if total.exposure and (terms := live.where(total.exposure)) is not None:
             exposed[ex.op("lt", ex.const(0, F32), total.result)] = ex.compare("lt", terms.begin, terms.end)
             totals = [other for other in totals if other is not total]
-    results = tuple(replace(node, value=ex.replace(value, exposed)) for node, value in zip(nest.nodes, values))
 
     builder, unguarding = _Builder(nest, nester.machine, rows, axis, contract), Unguarding(live, rows, axis)
     totals = [replace(total, term=unguarding.expr(total.term)) for total in totals]
-    steps = builder.steps([builder.factored(total, live) if total.column else total for total in totals])
+    steps = builder.steps([builder.in_pieces(builder.factored(t, live)) if t.column else t for t in totals])
+    values = [ex.replace(value, exposed | {x: ex.op("div", x, _HEADROOM) for x in builder.pieces}) for value in values]
+    results = tuple(replace(node, value=value) for node, value in zip(nest.nodes, values))
     live = replace(live, searched=tuple(map(unguarding.expr, live.searched)))
     if rows is not None:
         runs = runs or Runs(rows, Var(f"{rows.name}_first", rows.size), ex.FALSE)

@@ -161,7 +161,7 @@ class _Finder(Sharer):
             total = ex.op("select", is_exposed, total, _ZERO)
         if found.is_share and len(found.finish) == 1:
             self.shares[total] = found, raw
-            self.normalisers |= {total: found} if _is_weight(found.streamed) else {}
+            self.normalisers |= {total: found} if is_weight(found.streamed) else {}
         return total
 
     def _streamed(self, e: Expr, passed: Tests, narrow: DType | None) -> _Term:
@@ -259,7 +259,7 @@ class _Finder(Sharer):
         raise _NeedsAnotherPass
 
 
-def _is_weight(e: Expr) -> bool:
+def is_weight(e: Expr) -> bool:
     return isinstance(e, Apply) and e.op in ("exp", "exp2")
 
 

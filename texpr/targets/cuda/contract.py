@@ -9,7 +9,7 @@ from texpr.codegen.layouts import WARP, WarpTiles
 from texpr.codegen.tile import Contract
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import I8, U32, U64
+from texpr.ir.dtypes import BOOL, I8, U32, U64
 from texpr.ir.expr import Load
 from texpr.ir.index import Index
 from texpr.targets.cuda.copies import place_in
@@ -114,8 +114,9 @@ def _tensor_cores(threads: Threads, op: Contract, meanwhile: Work) -> None:
         for side, (operand, part) in enumerate(zip(operands, (a, b))):
             _load_fragments(threads, layout, side, operand, part, k)
         with threads.unrolled("i", down) as i:
-            is_used = builder.compare("lt", layout.corner(0, _THREAD) + 16 * i, op.loops[0].size)
-            with builder.when(is_used if op.is_ragged else ex.TRUE), threads.unrolled("j", across) as j:
+            first = layout.corner(0, _THREAD) + 16 * i
+            is_used = builder.compare("lt", first, op.loops[0].size) if op.is_ragged else ex.const(True, BOOL)
+            with builder.when(is_used), threads.unrolled("j", across) as j:
                 column = j // gap * 2 * gap + j % gap
                 upper, lower = (sums.at((2 * i + half) * layout.counts[1] + column) for half in (0, 1))
                 builder.call(name, upper, lower, a.at(4 * i), b.at(2 * j))

@@ -74,13 +74,13 @@ class PanelTiler:
         rows, self.columns = registers.block(self.form, builder.machine)
         self.rows, self.dot = min(rows, plan.block_rows), builder.machine.dot(self.form.a, self.form.b)
         self.group = self.dot.group if self.dot else 1
-        self.steps = ix.ceildiv(self.k.size, self.group)
+        self.steps = ix.ceildiv(self.k.size if self.k.size.is_size else node.work, self.group)
         self.held: Buffer | None = None
         self.held_terms = self._whole()
 
         facts, limit = builder.nest.facts, ix.index(plan.depth)
         if self.dtype.is_float:
-            limit = ix.maximum(ix.minimum(LONG_CONTRACTION - self.form.depth, limit, facts), min(plan.depth, SHORT_RUN))
+            limit = ix.maximum(ix.minimum(LONG_CONTRACTION - node.work, limit, facts), min(plan.depth, SHORT_RUN))
         self.parts = builder.size("slabs", ix.maximum(ix.ceildiv(self.steps, limit), 1, facts))
         self.scaled = scaled_terms(self.form.b, self.k) if node in builder.nest.packed else None
         whole = self.scaled[2] if self.scaled else 1  # a slab holds whole runs of terms that share a scale
@@ -99,8 +99,8 @@ class PanelTiler:
             return self._whole()
         return _Slab(Span(ix.ZERO, ix.ONE), box[self.k], self.builder.groups("steps", box[self.k].length, self.group))
 
-    def _slab(self, number: Index) -> _Slab:
-        builder, whole = self.builder, self._whole()
+    def _slab(self, number: Index, box: Box) -> _Slab:
+        builder, whole = self.builder, self._within(box)
         batch, part = (ix.ZERO, number) if self.batches is ix.ONE else ix.divide(number, self.parts)
         runs = whole.runs if self.batches is ix.ONE else builder.span("run", batch, self.batch, 1, whole.runs, True)
         if self.parts is ix.ONE:
@@ -147,7 +147,7 @@ class PanelTiler:
         out = point.expr(self.node.out)
         assert isinstance(out, Load)
         with builder.loop("slab", self.slabs) as number:
-            slab, last = self._slab(number), ex.compare("eq", number, self.slabs - 1)
+            slab, last = self._slab(number, box), ex.compare("eq", number, self.slabs - 1)
             if self.dtype.is_float:
                 self._flush(number, last, c, i.size * pitch)
             a = self._left(box, slab)

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
-from texpr.codegen.buffers import Buffer
+from texpr.codegen.buffers import Buffer, buffer_of
 from texpr.codegen.pipelining import pipelined
 from texpr.codegen.placement import placed
 from texpr.codegen.tile import NEIGHBOURS, WORKERS, Block, Kernel
@@ -21,7 +21,7 @@ from texpr.schedule.fusion import Region
 from texpr.schedule.machine import Machine, unwidened
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import MatrixForm, Node
-from texpr.schedule.packing import Packer
+from texpr.schedule.packing import Packed, Packer
 from texpr.schedule.plan import Plan, tiles_by_role
 from texpr.schedule.strategies.cached.chains import PanelChainTiler
 from texpr.schedule.strategies.cached.panels import PanelTiler, RegisterBlocks, scaled_terms
@@ -34,6 +34,8 @@ _TASKS_PER_WORKER = 6  # enough that a slow core can be helped out
 _THIN = 128  # with an operand this narrow, moving the other one costs more than the arithmetic
 _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = 72, 256, 1024  # of a contraction's tile
 _CHAIN_ROWS, _CHAIN_SLAB = 384, 256
+_LEAST_BLOCKS = 4  # of rows, in a tile that is cut down to give every core a task
+_LEAST_TO_SPLIT = 8192  # terms
 _FEWEST_ROWS = 5  # that repay packing their second operand
 
 
@@ -92,6 +94,15 @@ class Cached(Strategy):
         weights = in_panels(values, (k,))
         scales = in_panels(ex.substitute(scale, {k: runs * run}), (runs,), narrows=False)
         return ex.op("mul", ex.cast(weights, form.b.dtype), ex.substitute(scales, {runs: k // run}))
+
+    def splitting_conditions(self, nest: Nest, machine: Machine) -> tuple[Condition, ...]:
+        """Tiles shrink to a few blocks of registers before that, and only very long sums repay a second launch."""
+        (form,) = nest.contractions.values()
+        rows, columns = self.registers.block(form, machine)
+        steps = {form.m: _LEAST_BLOCKS * rows, form.n: columns}
+        tasks = ix.product(ix.ceildiv(axis.size, steps.get(axis, 1)) for axis in nest.parallel)
+        is_long = Condition(form.depth - _LEAST_TO_SPLIT, "the sums are long")
+        return Condition(machine.workers - tasks - 1, "there are few tiles"), is_long
 
     def worth_holding(self, form: MatrixForm, machine: Machine) -> Index:
         """The second operand must stay in a core's own cache, or be thin."""
@@ -158,7 +169,7 @@ class _CachedTiler(Tiler):
             self.units[rows] = self.plan.block_rows
             blocks = ix.ceildiv(rows.size, self.units[rows])
             needed = ix.ceildiv(blocks, max(self.limits[rows] // self.units[rows], 1))
-            useful = ix.minimum(ix.ceildiv(wanted, ix.maximum(tasks * panels, 1)), ix.ceildiv(blocks, 4))
+            useful = ix.minimum(ix.ceildiv(wanted, ix.maximum(tasks * panels, 1)), ix.ceildiv(blocks, _LEAST_BLOCKS))
             parts = builder.size(f"{rows.name}_parts", ix.maximum(ix.maximum(needed, useful), 1))
             self.set_count(rows, ix.ceildiv(blocks, parts))
             tasks = tasks * parts
@@ -197,10 +208,18 @@ class _CachedTiler(Tiler):
         return self.builder.size(f"{row.name}.pitch", row.size // (2 * line) * 2 * line + 3 * line)
 
     def contraction(self, node: Node, box: Box) -> None:
-        if node in self.panels:
-            self.panels[node].emit(box)
-        else:
+        if node not in self.panels:
             super().contraction(node, box)
+            return
+        # A short run reads its operand as it lies, which is quicker than packing it.
+        is_packed = any(isinstance(self.nest.arguments.get(buffer_of(read)), Packed) for read in node.reads)
+        rows = box[self.nest.runs.rows].length if self.nest.runs and not is_packed else None
+        is_short = ex.FALSE if rows is None else ex.compare("lt", rows, _FEWEST_ROWS - 1)
+        with self.builder.when(is_short):
+            if rows is not None:
+                self.map(node, box)
+        with self.builder.when(ex.op("not", is_short)):
+            self.panels[node].emit(self.with_terms(node, box))
 
     def in_order(self, node: Node, box: Box) -> None:
         if node.scan is None:

@@ -85,8 +85,11 @@ class SimtMatmul(MatmulTiler):
         return min(max(budget // stage, 2 if sums > 4096 else 3), self.unit.stages)
 
     def operands(self, a: Expr, b: Expr, i: Var, j: Var, k: Var) -> tuple[Load, Load]:
+        return self.first_operand(a, i, k), self._shared(1, b, j, k)
+
+    def first_operand(self, a: Expr, i: Var, k: Var) -> Load:
         if not any(buffer_of(read).space is Space.REGISTERS for read in ex.loads(a)):
-            return self._shared(0, a, i, k), self._shared(1, b, j, k)
+            return self._shared(0, a, i, k)
         # Each thread evaluates its own part. Tensor cores take that as it lies.
         shape, pitch = self._shape(0)
         layout = self.rowwise_layout(self.builder.machine, self.unit, *shape)
@@ -94,7 +97,7 @@ class SimtMatmul(MatmulTiler):
         left = self.copy(weights, (i, k), a, padded=weights.shape)
         if self.unit.threads == 1:
             left = self.copy(self.tile_for(left, shape, pitch), (i, k), left)
-        return left, self._shared(1, b, j, k)
+        return left
 
     def _shared(self, side: int, value: Expr, axis: Var, k: Var) -> Load:
         shape, pitch = self._shape(side)
