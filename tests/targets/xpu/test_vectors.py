@@ -35,7 +35,7 @@ def stacked(*parts):
     return tx.ops.stack(parts)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.slow
 @some_of(["i8", "i64"], long=["u8", "i16", "u16", "u64"], name="name")
 def test_integers_of_every_width(name):
     def formula(a, b):
@@ -199,7 +199,7 @@ def test_a_stored_result_is_not_fetched_back():
 def test_a_reduction_within_another_reads_whole_rows(across):
     def formula(a, b):
         def score(i, t):
-            return tx.sum(lambda d: a[d, i] * b[t, d] if across else a[i, d] * b[t, d])
+            return tx.max(lambda d: (a[d, i] if across else a[i, d]) * b[t, d])
 
         return tx.compute(
             lambda i: tx.sum(lambda t: tx.tanh(score(i, t)), extent=b.shape[0] if across else tx.minimum(i, b.shape[0]))
@@ -249,3 +249,20 @@ def test_a_run_at_an_offset_from_data_is_checked_at_its_ends():
     for start in (61, -101, 2**63 - 1):
         with pytest.raises(IndexError):
             module(x, np.array([0, start]))
+
+
+def test_subscripts_are_checked_in_vectors():
+    def formula(values, slots, target):
+        return {"target": tx.scatter(target, values, lambda t, h: (slots[t] // 3, slots[t] % 3, h))}
+
+    op = tx.op(values="f32[T, H]", slots="i64[T]", target="inout f32[P, 3, H]")(formula)
+    module, target, values = tx.compile(op, "xpu", simulate=True), normal(40, 3, 20), normal(37, 20)
+    assert "scatter.index0" in module.explain()
+    assert "scatter.index0 takes a scalar loop" not in module.explain()
+    slots, expected = np.arange(-18, 19) * 3 + 1, target.copy()
+    expected[slots // 3, slots % 3] = values
+    module(values, slots, target)
+    np.testing.assert_array_equal(target, expected)
+    for slot in (120, -121, 2**40, -(2**63)):
+        with pytest.raises(IndexError):
+            module(values, np.where(slots == 55, slot, slots), target)

@@ -7,12 +7,12 @@ from texpr.codegen.accesses import stride_of
 from texpr.codegen.buffers import buffer_of
 from texpr.ir import expr as ex
 from texpr.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U32
-from texpr.ir.expr import Apply, Check, Expr, Load, Reduce
+from texpr.ir.expr import Apply, Expr, Load, Reduce
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMPARISONS
 from texpr.targets.xpu import formulas
 from texpr.targets.xpu.core import Core
-from texpr.targets.xpu.integers import LANE_NUMBERS, Integers, comparable_index, has_lanes
+from texpr.targets.xpu.integers import LANE_NUMBERS, REPORT, Integers, comparable_index, has_lanes
 from texpr.targets.xpu.machine import LANES
 from texpr.targets.xpu.memory import can_scatter, gather_weight, is_dense
 
@@ -24,7 +24,7 @@ _VECTOR_OPS = {
     F32: {*_CHOICES, *COMPARISONS, "add", "sub", "mul", "fma", "neg", "min", "max", "sin", "cos", *formulas.FORMULAS},
     I32: {*_INTEGER, "abs"},
     U32: _INTEGER,
-    BOOL: {*_CHOICES, "and", "or", "xor", "not"},
+    BOOL: {*_CHOICES, "and", "or", "xor", "not", REPORT},
     F16: _CHOICES,
     BF16: _CHOICES,
 }
@@ -86,8 +86,6 @@ class Forms:
         node = self.integers.first_failure(root)
         if isinstance(node, Load):
             return self.load_obstacle(node) or ""
-        if isinstance(node, Check):
-            return "its subscripts are checked one by one"
         if isinstance(node, Reduce):
             return f"there is no vector {node.combine} of {node.body.dtype}"
         return _lacking(node) if isinstance(node, Apply) else "there is no vector division of these indices"

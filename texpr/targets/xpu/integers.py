@@ -15,7 +15,7 @@ from texpr.codegen.vecmath import Value, select
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F32, I32, I64, U32, DType
-from texpr.ir.expr import Apply, Const, Expr, IndexValue, Load
+from texpr.ir.expr import Apply, Check, Const, Expr, IndexValue, Load
 from texpr.ir.index import Call, Data, Facts, Index, Var
 from texpr.ir.limits import MAGNITUDE
 from texpr.ir.primitives import COMPARISONS
@@ -24,6 +24,7 @@ from texpr.targets.xpu.offsets import Offsets, OutOfRange, pair_to_float
 from texpr.targets.xpu.pairs import Pair, high_product
 
 LANE_NUMBERS = buffer("lane", I32, 0, Space.REGISTERS)  # a read of it at an axis gives each lane its own number
+REPORT = "report"  # gives its mask unchanged, and writes the fault word if that has a lane that is not idle
 
 _MAGIC, _MAGIC_BITS = 1.5 * 2.0**23, 0x4B400000  # the float whose low bits are a small integer that is added to it
 _ROUNDINGS = ("round", "floor", "ceil", "trunc")
@@ -108,6 +109,7 @@ class Integers:
         self.axis, self.facts, self.is_loadable = axis, facts, is_loadable
         self.own = Offsets(first, Value(LANE_NUMBERS.at(axis)), 0, LANES - 1)
         self.forms: dict[Expr, Value | _Wide | None] = {}
+        self.checks: dict[Expr, Check] = {}  # by the `REPORT` that stands for each
         self.views: dict[tuple[Buffer, int], Words] = {}
 
     def __contains__(self, node: object) -> bool:
@@ -261,6 +263,8 @@ class Integers:
             return Pair(*(self._read(node, half).view(U32) for half in (1, 0)))
         if isinstance(node, IndexValue):
             return self._index(node.index)
+        if isinstance(node, Check):
+            return self._checked(node)
         if not isinstance(node, Apply) or node.args[-1].dtype.is_float:
             raise _NoVectorForm
         source = node.args[0]
@@ -273,6 +277,14 @@ class Integers:
         if source.dtype is U32 or node.dtype is not I64:
             return Pair.of_word(Value(source) if source.dtype is U32 else self._word(source))
         return Offsets(ix.ZERO, self._word(source), int(source.dtype.lowest), int(source.dtype.highest))
+
+    def _checked(self, check: Check) -> Pair:
+        value, extent = _pair(self._wide(check.value)), _pair(self._index(check.extent))
+        value = (value + extent).where(value.is_negative, value) if check.wrap else value
+        # Without its sign, a negative value is beyond every extent.
+        is_bad = extent.compare("le", value, signed=False).op(REPORT)
+        self.checks[is_bad.expr] = check
+        return Offsets.uniform(ix.ZERO).pair.where(is_bad, value)
 
     def _chosen(self, op: str, condition: Value, a: _Wide, b: _Wide) -> _Wide:
         if op == "select" and isinstance(a, Offsets) and isinstance(b, Offsets):
@@ -309,6 +321,9 @@ class Integers:
         a, divisor = self._index(atom.a), atom.b
         if atom.op in ("min", "max"):
             return self._applied(atom.op, [a, self._index(atom.b)])
+        if isinstance(a, Pair) and (divisor.const or 0) > 0 and ix.nonneg(atom.a):
+            whole = a.divided(divisor.const or 1)
+            return whole if atom.op == "//" else a - whole * Offsets.uniform(divisor).pair
         if not isinstance(a, Offsets) or self.axis in divisor.free or not ix.nonneg(divisor, self.facts):
             raise _NoVectorForm
         try:

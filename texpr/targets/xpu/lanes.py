@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from texpr.codegen import loop
 from texpr.codegen.accesses import reads_global
-from texpr.codegen.buffers import buffer_of
+from texpr.codegen.buffers import FAULT, buffer_of
 from texpr.codegen.loop import Operand, Reg
 from texpr.codegen.reduce import emit_reduce, first_best
 from texpr.codegen.vecmath import TRIG_LIMIT
@@ -121,6 +121,11 @@ class Lanes(Emitter):
             return equal if node.op == "eq" else builder.op("not", equal)
         if node is LANE_NUMBERS.at(axis):
             return builder.make("iota", I32, LANES)
+        if (check := forms.integers.checks.get(node)) is not None:
+            is_bad = self.value(node.operands()[0])
+            with builder.when(self.any(is_bad)):
+                builder.write(FAULT.at(0), ex.const(self.context.fault_number(check), FAULT.dtype))
+            return is_bad
         if forms.obstacle(node) is not None:
             return self._by_lane(node, axis)
         if (other := forms.rewritten(node)) is not None:
