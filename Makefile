@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q
 
-.PHONY: demo test test-slow test-emulated test-models test-long test-gpu replay lint bench bench-language bench-gpu traffic calibration
+.PHONY: demo test test-slow test-emulated test-models test-long test-gpu replay lint bench bench-kernels bench-language bench-gpu traffic calibration
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -40,6 +40,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-peers
 	$(BIN)/python -m benchmarks
+
+bench-kernels: .venv/installed-peers
+	$(BIN)/python -m benchmarks.kernels
 
 bench-language: .venv/installed-llama
 	$(BIN)/python -m benchmarks.language

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import texpr as tx
-from tests.schedule.model_kernels import from_e4m3
+from benchmarks.kernels.formulas import from_e4m3
 from tests.support import normal
 
 K, N, GROUP = 256, 192, 32

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import texpr as tx
+from benchmarks.kernels.formulas import fp8_matmul, from_e4m3
 from tests.graph.packed_weights import CASES, K, N, product
-from tests.schedule.model_kernels import fp8_matmul, from_e4m3
 from tests.support import assert_matches_reference, backend_of, build, is_simulated, normal, program_of
 from texpr import pipeline
 from texpr.ir import expr as ex

@@ -5,8 +5,8 @@ import re
 import pytest
 
 import texpr as tx
+from benchmarks.kernels import formulas
 from tests.golden.operators import OPERATORS
-from tests.schedule import model_kernels
 
 ROWS = {"B": 4096, "H": 4096}
 PRODUCT = {"M": 2048, "N": 2048, "K": 2048}
@@ -30,14 +30,14 @@ def test_a_division_is_noted_by_its_cost_and_not_by_its_operator():
 
 @pytest.mark.parametrize("target", ["bang", "xpu"])
 def test_the_small_transfers_of_ragged_attention(target):
-    found = notes(model_kernels.varlen_attention, target, RAGGED)
+    found = notes(formulas.varlen_attention, target, RAGGED)
     assert re.search(r": k moves in [\d,]+ small transfers of 4 bytes", found)
     assert "an extent that comes from data is counted at its bound" in found
 
 
 @pytest.mark.parametrize("target", ["bang", "cuda:sm_90"])
 def test_a_contraction_that_misses_the_matrix_unit(target):
-    assert "a contraction in i8 is not on the matrix unit" in notes(model_kernels.w8a8, target, PRODUCT)
+    assert "a contraction in i8 is not on the matrix unit" in notes(formulas.w8a8, target, PRODUCT)
     halves = tx.op(a="f16[M, K]", b="f16[K, N]")(lambda a, b: a @ b)
     assert "matrix unit" not in notes(halves, target, PRODUCT)
     assert "matrix unit" not in notes(halves, target, PRODUCT | {"M": 1})
@@ -60,7 +60,7 @@ def test_access_that_is_not_coalesced():
 
 
 def test_an_operand_that_is_read_again_and_again():
-    found = notes(model_kernels.grouped_gemm, "xpu", {"T": 1024, "K": 1024, "N": 1024, "E": 8})
+    found = notes(formulas.grouped_gemm, "xpu", {"T": 1024, "K": 1024, "N": 1024, "E": 8})
     assert "w is moved 128 times over" in found
 
 

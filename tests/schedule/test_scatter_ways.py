@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import texpr as tx
-from tests.schedule.model_kernels import embedding_backward, histogram
+from benchmarks.kernels.formulas import embedding_backward, histogram
 from tests.support import build, normal
 from tests.test_scatter import on_each_target, write_cache
 from texpr.targets import registry
