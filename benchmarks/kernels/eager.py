@@ -1,5 +1,6 @@
 """The operators of formulas.py in eager torch. Each has the name of its workload."""
 
+import itertools
 import math
 
 import numpy as np
@@ -27,7 +28,7 @@ def reshape_and_cache(k, cache, slot):
 
 
 def varlen_attention(q, k, v, cu):
-    parts = [[x[a:b].transpose(0, 1)[None] for x in (q, k, v)] for a, b in zip(cu[:-1], cu[1:]) if b > a]
+    parts = [[x[a:b].transpose(0, 1)[None] for x in (q, k, v)] for a, b in itertools.pairwise(cu) if b > a]
     return torch.cat([F.scaled_dot_product_attention(*p, is_causal=True)[0].transpose(0, 1) for p in parts])
 
 
@@ -47,7 +48,7 @@ def mla_decode(q, q_pe, latent, k_pe, lens):
 
 
 def attention_backward(q, k, v, o, do, lse):
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(  # noqa: SLF001
         do, q, k, v, o, lse, 0.0, False, scale=0.125
     )
 
@@ -171,10 +172,10 @@ def roi_align(image, rois):
 
 def deformable_attention(value, sizes, starts, at, w):
     (B, _, M, C), total = value.shape, 0
-    for l, ((H, W), start) in enumerate(zip(sizes.tolist(), starts.tolist())):
+    for level, ((H, W), start) in enumerate(zip(sizes.tolist(), starts.tolist())):
         image = value[:, start : start + H * W].permute(0, 2, 3, 1).reshape(B * M, C, H, W)
-        points = F.grid_sample(image, 2 * at[:, :, :, l].transpose(1, 2).flatten(0, 1) - 1, align_corners=False)
-        total = total + (points * w[:, :, :, l].transpose(1, 2).flatten(0, 1)[:, None]).sum(-1)
+        points = F.grid_sample(image, 2 * at[:, :, :, level].transpose(1, 2).flatten(0, 1) - 1, align_corners=False)
+        total = total + (points * w[:, :, :, level].transpose(1, 2).flatten(0, 1)[:, None]).sum(-1)
     return total.view(B, M, C, -1).permute(0, 3, 1, 2)
 
 

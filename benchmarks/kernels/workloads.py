@@ -71,7 +71,7 @@ def _live_pages(q: Any, kc: Any, vc: Any, table: Any, lens: Any) -> int:
 
 def _new_keys(draw: Draw) -> Arrays:
     cache = draw.normal(1024, 16, 8, 128, dtype=F16)
-    return dict(k=draw.normal(512, 8, 128, dtype=F16), cache=cache, slot=draw.rng.permutation(1024 * 16)[:512])
+    return {"k": draw.normal(512, 8, 128, dtype=F16), "cache": cache, "slot": draw.rng.permutation(1024 * 16)[:512]}
 
 
 def _sequences(draw: Draw) -> Arrays:

@@ -74,10 +74,14 @@ def _of_region(region: Region, nester: Nester) -> Iterator[Candidate]:
 
     if any(nest.contractions for nest in blocked):
         count = max(len(shapes_of(nest, machine)) for nest in blocked)
-        yield from (candidate(blocked, choice) for choice in range(count))
+        ways = [candidate(blocked, choice) for choice in range(count)]
+        # Spilling comes after storing, so that it takes whatever is left of the sizes that no other product suits.
+        spilling = [way for way in ways if any(part.nest.chain and part.nest.chain.spills for part in way)]
+        yield from (way for way in ways if not any(way is other for other in spilling))
         if region.is_dense and (why := worth_storing(blocked, machine)) is not None:
             first, *others = (_single(alone(node), nester) for node in region.parallel)
             yield replace(first, conditions=(why,)), *others
+        yield from spilling
     yield candidate(plain, 0)
 
 
