@@ -54,6 +54,6 @@ def examples():
         yield pytest.param(seed, TARGETS[seed % len(TARGETS)], marks=marks)
 
 
-@pytest.mark.parametrize(("seed", "machine"), examples())
+@pytest.mark.parametrize(("seed", "machine"), list(examples()))
 def test_random_chains(seed, machine):
     check(seed, machine)

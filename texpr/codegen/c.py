@@ -63,7 +63,6 @@ class Dialect:
     launch: str  # with {kernel} and {arguments}, and maybe {tasks} and {local_bytes}
     collectives: Collectives
     double_math: Mapping[str, str] = field(default_factory=dict)
-    short_indices: bool = True  # whether an index is an `int` where it is known to fit one
 
 
 @dataclass(frozen=True)
@@ -157,7 +156,7 @@ class FunctionPrinter:
         self.inlined: dict[Reg, str] = {}
         self.status = "int"  # the type of a launcher's result
         self.declared: set[object] = set()
-        narrows = unit.dialect.short_indices and function.kind != "host"
+        narrows = function.kind != "host"
         self.indices = IndexPrinter(function.facts, self.name, self.helper, narrows, narrows and self.tests_divisions)
         for var in (*given, *function.parameters):
             if isinstance(var, Var):

@@ -10,7 +10,7 @@ from texpr.ir import index as ix
 from texpr.ir.index import Index
 from texpr.schedule.chains.chain import streamed_nest
 from texpr.schedule.chains.shapes import conditions_of, shapes_of, worth_storing
-from texpr.schedule.conditions import Condition
+from texpr.schedule.conditions import Condition, margin_of
 from texpr.schedule.fusion import Group, Region, alone
 from texpr.schedule.kernels import Part
 from texpr.schedule.machine import Machine
@@ -35,10 +35,16 @@ def candidates(group: Group, nester: Nester) -> Iterator[Candidate]:
         yield (Part(group, replace(nest, regime=regime)),)
     blocked = [_single(alone(node), nester) for node in group.parallel] if is_fused else [_single(group, nester, nest)]
     if not is_fused and (parts := split_contraction(blocked[0].nest)) is not None:
-        yield (
-            Part(group, parts[0], machine.strategy.splitting_conditions(blocked[0].nest, machine)),
-            Part(group, parts[1]),
+        needs, join = (
+            machine.strategy.splitting_conditions(blocked[0].nest, machine),
+            Part(group, parts[1], word="join"),
         )
+        if machine.strategy.splits is None:  # the usual way is tested for first
+            is_usual = Condition(-margin_of(needs) - 1, "the sums are short, or there are tiles for every core")
+            yield (replace(blocked[0], conditions=(is_usual,)),)
+            yield Part(group, parts[0]), join
+            return
+        yield Part(group, parts[0], needs), join
     if machine.strategy.splits is None:
         yield tuple(blocked)
         return
@@ -69,7 +75,8 @@ def _of_region(region: Region, nester: Nester) -> Iterator[Candidate]:
             parts.append(Part(each, nest))
             for join in joins:
                 is_split = Condition(join.sizes[0].value - 2, "the terms are split")
-                parts.append(Part(each, join, only_if=None if nest.chain and nest.chain.spills else is_split))
+                only_if = None if nest.chain and nest.chain.spills else is_split
+                parts.append(Part(each, join, only_if=only_if, word="join"))
         return tuple(parts)
 
     if any(nest.contractions for nest in blocked):

@@ -68,7 +68,9 @@ class _Fuser:
         latest = max((self.made_by[source][0] for source in sources if source in self.made_by), default=-1)
         awaited = [self.made_by[stage] for stage in self.graph.waits.get(node.stage, ()) if stage in self.made_by]
         # A tile finds its runs by reading their keys ahead, so those must be stored by an earlier kernel.
-        keys = [self.made_by[key.stage] for key in ex.loads(keyed[1].ends) if key.stage in self.made_by] if keyed else []
+        keys = (
+            [self.made_by[key.stage] for key in ex.loads(keyed[1].ends) if key.stage in self.made_by] if keyed else []
+        )
         earliest = max(latest, *(number for number, _ in awaited), *(number + 1 for number, _ in keys), 0)
         candidates = range(max(earliest, len(self.groups) - _LOOK_BACK), len(self.groups))
         for number in () if closed else dict.fromkeys([*([latest] if latest == earliest else []), *candidates]):

@@ -147,6 +147,6 @@ def test_each_wait_of_a_product_is_needed(small_gpus, call):
 def test_offsets_have_64_bits_wherever_they_need_them():
     """Even with every size fixed, where small indices alone are multiplied."""
     source = tx.compile(tx.op(x="u8[70000, 40000]")(lambda x: x.T + 1), "cuda").source
-    accesses = re.findall(r"= x\[.*|store\d+\(add .*", re.sub("//.*", "", source))
+    accesses = re.findall(r"\bx\[.*|store\d+\(add .*", re.sub("//.*", "", source))
     assert len(accesses) == 2
     assert all("(int64_t)" in access for access in accesses)

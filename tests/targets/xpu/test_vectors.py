@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import texpr as tx
-from tests.schedule import model_kernels
+from benchmarks.kernels import formulas
 from tests.support import assert_matches_reference, normal, some_of
 from texpr.ir.dtypes import dtype_of
 
@@ -171,7 +171,7 @@ def test_packed_weights_are_unpacked_in_vectors(along_rows):
 
 
 def test_each_packed_word_is_transferred_once():
-    module = tx.compile(model_kernels.w4a16, "xpu")
+    module = tx.compile(formulas.w4a16, "xpu")
     least = 4096 * 4096 // 2 + 3 * 32 * 4096 + 2 * 2 * 4096
     assert module.estimate({"M": 1, "G": 32, "N": 4096}).global_bytes <= 1.3 * least
 

@@ -49,7 +49,6 @@ _DIALECT = c.Dialect(
     device_function=FUNCTION,
     launch=f"{{kernel}}<<<{{tasks}}, {THREADS}, {{local_bytes}}, queue>>>({{arguments}});",
     collectives=_NCCL,
-    short_indices=True,
 )
 
 _INTEGERS = {"8": "char", "16": "short", "32": "int", "64": "long long"}
