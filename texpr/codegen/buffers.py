@@ -17,6 +17,7 @@ class Space(enum.Enum):
 
     GLOBAL = "global"
     LOCAL = "local"  # a core's scratchpad: shared memory, NRAM or LM
+    CLUSTER = "cluster"  # what the cores of one cluster share, such as an XPU's SM
     WEIGHTS = "weights"  # where a matrix unit reads its second operand, if that has a memory of its own
     REGISTERS = "registers"
 
@@ -40,7 +41,7 @@ class Buffer(Stage):
 
     @property
     def local(self) -> bool:
-        """Whether it belongs to one task."""
+        """Whether it lies on the chip, and lasts no longer than its kernel."""
         return self.space is not Space.GLOBAL
 
     @property

@@ -68,6 +68,8 @@ class Lowering:
                 builder.ahead_of = None
             case tile.Wait():
                 self.wait(step)
+            case tile.Barrier():
+                self.barrier()
             case _:
                 self.operation(step)
 
@@ -88,6 +90,9 @@ class Lowering:
 
     def wait(self, step: tile.Wait) -> None:
         pass
+
+    def barrier(self) -> None:
+        raise AssertionError("this target's cores are not in clusters")
 
     def operation(self, op: tile.Operation) -> None:
         """A target extends this with the operations that its strategy writes."""

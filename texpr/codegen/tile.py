@@ -66,6 +66,14 @@ class If:
 
 
 @dataclass(frozen=True)
+class Barrier:
+    """Waits for every core of the cluster. Each then sees what the others have written to the cluster's memory.
+
+    In a kernel that has one, the cores of a cluster take consecutive tasks.
+    """
+
+
+@dataclass(frozen=True)
 class Comment:
     text: str
 
@@ -293,7 +301,7 @@ class Wait:
 
 Operation: TypeAlias = Map | Sweep | Update | Contract | PanelContract | Intrinsic
 Compound: TypeAlias = For | If | Start
-Statement: TypeAlias = Let | Comment | Slot | Wait | Compound | Operation
+Statement: TypeAlias = Let | Barrier | Comment | Slot | Wait | Compound | Operation
 
 
 @dataclass(frozen=True)
@@ -358,7 +366,7 @@ def _evaluated(step: Statement) -> list[Expr]:
             return [ex.value_of(x) for x in (step.var.size, step.start, step.step)]
         case If():
             return [step.condition]
-        case Comment() | Start() | Wait():
+        case Barrier() | Comment() | Start() | Wait():
             return []
     return [*step.operands, *(ex.value_of(axis.size) for axis in step.loops if axis.size.const is None)]
 

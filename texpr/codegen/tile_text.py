@@ -94,6 +94,8 @@ class _KernelPrinter(Printer):
                 return f"for {self.bind(step.var)}{strided}{f', stages={step.stages}' * has_stages}:"
             case If():
                 return f"if {self.expr(step.condition)}:"
+            case tile.Barrier():
+                return "barrier"
             case Comment(text):
                 return f"# {text}"
             case tile.Slot():

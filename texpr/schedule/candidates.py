@@ -10,7 +10,7 @@ from texpr.ir import index as ix
 from texpr.ir.index import Index
 from texpr.schedule.chains.chain import streamed_nest
 from texpr.schedule.chains.shapes import conditions_of, shapes_of, worth_storing
-from texpr.schedule.conditions import Condition, margin_of
+from texpr.schedule.conditions import Condition
 from texpr.schedule.fusion import Group, Region, alone
 from texpr.schedule.kernels import Part
 from texpr.schedule.machine import Machine
@@ -28,28 +28,24 @@ def candidates(group: Group, nester: Nester) -> Iterator[Candidate]:
         return
     nest, machine = nester.nest(group), nester.machine
     is_fused = len(nest.nodes) > 1
+    shared = machine.strategy.with_shared_rows(nest) if is_fused else None
     if is_fused:
         nest = machine.strategy.rewritten(nest)
     count = len(nest.blocks) or 1
     for regime in range(count if is_fused else count - 1):
         yield (Part(group, replace(nest, regime=regime)),)
-    blocked = [_single(alone(node), nester) for node in group.parallel] if is_fused else [_single(group, nester, nest)]
+    if shared is not None:
+        yield (Part(group, shared, word="teams"),)
+    singles = (_single(alone(node), nester) for node in group.parallel)
+    blocked = tuple(singles) if is_fused else (_single(group, nester, nest),)
+    splits = machine.strategy.splits is not None
+    ways: list[Candidate] = []
+    if splits and (plain := tuple(_as_plain_sum(part, nester) for part in blocked)) != blocked:
+        ways += [plain, tuple(_split(plain, machine))]
     if not is_fused and (parts := split_contraction(blocked[0].nest)) is not None:
-        needs, join = (
-            machine.strategy.splitting_conditions(blocked[0].nest, machine),
-            Part(group, parts[1], word="join"),
-        )
-        if machine.strategy.splits is None:  # the usual way is tested for first
-            is_usual = Condition(-margin_of(needs) - 1, "the sums are short, or there are tiles for every core")
-            yield (replace(blocked[0], conditions=(is_usual,)),)
-            yield Part(group, parts[0]), join
-            return
-        yield Part(group, parts[0], needs), join
-    if machine.strategy.splits is None:
-        yield tuple(blocked)
-        return
-    plain = [_as_plain_sum(part, nester) for part in blocked]
-    ways = [tuple(each) for parts in (plain, blocked) for each in (parts, _split(parts, machine))]
+        few_tiles = machine.strategy.splitting_conditions(blocked[0].nest, machine)
+        ways.append((Part(group, parts[0], few_tiles), Part(group, parts[1])))
+    ways += [blocked, tuple(_split(blocked, machine))] if splits else [blocked]
     yield from {tuple(part.key for part in way): way for way in ways}.values()
 
 

@@ -123,7 +123,7 @@ class _Fuser:
     def _join(self, group: Group, node: Node, axes: list[Var | None], is_consumer: bool) -> bool:
         kept = [position for position, axis in enumerate(axes) if axis is not None and axes.count(axis) == 1]
         # Stages over one row share no axis, but a short row is still best kept in one task.
-        one_row = is_consumer and all(len(member.axes) <= 1 for member in (node, *group.parallel))
+        one_row = is_consumer and all(map(self._is_one_row, (node, *group.parallel)))
         # Rows, once formed, are not made longer for a later node: its gain is small beside their loss.
         if not (kept or one_row) or (len(kept) < len(axes) and group.has_rows):
             return False
@@ -136,6 +136,12 @@ class _Fuser:
             return False
         group.parallel = parallel
         return True
+
+    def _is_one_row(self, node: Node) -> bool:
+        """Returns whether a node is a map or a reduction of one row, or else is too small to share among tasks."""
+        if len(node.axes) != 1 or node.reduction is None:
+            return len(node.axes) <= 1
+        return ix.nonneg(self.machine.strategy.grain - node.axes[0].size * node.work, self.facts)
 
     def _contractions_agree(self, parallel: dict[Node, list[Var]]) -> bool:
         """Whether the contractions can share one tiling: the same rows, and columns all tiled or all whole."""

@@ -134,7 +134,7 @@ class KernelMaker:
             tiled = tiler.tiled(name, (*map(Printer().definition, stages), "plan: " + "; ".join(tiler.describe())))
             if not must_fit or _least(tiled.spare_bytes) >= 0:
                 return tiled
-            if plan == (plan := plan.halved()):
+            if plan == (plan := plan.smaller(nest)):
                 if nest.is_fused:
                     return tiled
                 raise Unsupported(f"{stages[0].name} does not fit in the local memory of {self.machine.name}")

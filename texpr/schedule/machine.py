@@ -26,7 +26,7 @@ class Memory:
     name: str  # the vendor's word for it
     space: Space | None  # the buffers that it holds, or None for a cache of global memory
     capacity: int | None = None  # the bytes that generated code may use, or None if that depends on the card
-    per_core: bool = True  # whether each core has its own; otherwise the whole chip shares it
+    per_core: bool = True  # whether each core has its own; otherwise a cluster or the whole chip shares it
     alignment: int = 1  # every buffer starts on a multiple of this many bytes
 
 
@@ -93,6 +93,7 @@ class Machine:
     memories: tuple[Memory, ...]  # from the nearest to the farthest
     vector_bytes: int
     cores: int | None = None  # how many tasks a usual card runs at once; None if only the run knows
+    cluster_cores: int = 1  # how many of them share a memory and a barrier
     threads: int = 1  # how many share each operation of a task
     dots: tuple[Dot, ...] = ()  # the fastest first
     matrix_units: tuple[MatrixUnit, ...] = ()

@@ -51,6 +51,7 @@ class Nest:
     facts: Facts = ()  # what the guards say about the dims
     chain: "Chain | None" = None  # how it streams along one axis; then the contractions are those of its steps
     runs: Runs | None = None
+    shared: Var | None = None  # the axis along its rows, if a team of cores divides that among themselves
     sizes: tuple[Let, ...] = ()  # names for the long formulas of dims that its offsets use
     name: str = ""  # that of its kernel, once it is planned
     regime: int = 0  # which of its blocks it is for
@@ -127,6 +128,7 @@ class Nest:
         text = AnonymousPrinter()
         parts = [f"{text.name(let.var)} = {text.index(let.value)}" for let in self.sizes]
         parts += [*map(text.bind, self.parallel), f"{self.guarded} {self.regime} {self.exact}"]
+        parts += ["shared"] * (self.shared is not None)
         parts += [text.bind(self.runs.first), text.formula(self.runs.ends)] if self.runs else []
         if (chain := self.chain) is not None:
             parts += [f"{chain.width} {chain.spills}"]

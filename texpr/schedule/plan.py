@@ -10,6 +10,7 @@ from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
 
 UNLIMITED = 1 << 30
+_LEAST_SLAB = 16
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,15 @@ class Plan:
         tiles = tuple(max(tile // 2, 1) for tile in self.tiles)
         depth = self.depth if self.depth >= UNLIMITED else max(self.depth // 2, 1)
         return replace(self, tiles=tiles, grain=max(self.grain // 2, 1), depth=depth, step=max(self.step // 2, 1))
+
+    def smaller(self, nest: Nest) -> "Plan":
+        """Returns the plan to try when this one does not fit.
+
+        Tasks that divide a chain's rows would each read all its terms, so its slab shrinks first.
+        """
+        if nest.online and self.step > _LEAST_SLAB:
+            return replace(self, step=self.step // 2)
+        return self.halved()
 
     def block(self, nest: Nest) -> Block:
         """Returns the block of a nest whose contractions run on a matrix unit."""

@@ -62,6 +62,10 @@ class Strategy(abc.ABC):
         """Returns the form in which a nest of several nodes is best computed."""
         return nest
 
+    def with_shared_rows(self, nest: Nest) -> Nest | None:
+        """Returns a form of a nest of several nodes in which teams of cores share each row, if there is one."""
+        return None
+
     def prepacked(self, packer: Packer, nest: Nest, form: MatrixForm, machine: Machine) -> Expr | None:
         """Returns a read of a constant second operand as it is packed ahead of time, or None to leave it as it is."""
         return None

@@ -49,7 +49,7 @@ class Tiler:
 
     def tiled(self, name: str, notes: tuple[str, ...]) -> Tiled:
         self.size_tiles()
-        task, chain = self._tasks(), self.nest.chain
+        task, chain = self.tasks(), self.nest.chain
         as_tiled = self.rebuilt(Kernel(name, tuple(self.nest.arguments), (), task, (), (), notes=notes))
         tiled = self.scheduled(as_tiled)
         sizes = tuple(self.builder.sizes)  # by now the tiles have been cut to fit
@@ -112,9 +112,11 @@ class Tiler:
             parts.append(f"rows stream past {plan.step} elements at a time{rescaled}")
             parts += ["dead terms are skipped"] * chain.live.skips
             parts += [f"up to {chain.width} results of each row"] * bool(chain.columns)
-        if nest.intermediates:
-            parts.append(f"{', '.join(row.name for row in nest.intermediates)} in local memory")
-        return parts
+        return parts + self.describe_memory()
+
+    def describe_memory(self) -> list[str]:
+        held = self.nest.intermediates
+        return [f"{', '.join(row.name for row in held)} in local memory"] if held else []
 
     def describe_work(self) -> list[str]:
         if self.nest.online and not self.nest.blocks:
@@ -193,7 +195,8 @@ class Tiler:
 
     # The operations of a task.
 
-    def _tasks(self) -> Var:
+    def tile_counts(self) -> dict[Var, Index]:
+        """Returns how many tiles there are along each axis that tasks divide."""
         nest, builder = self.nest, self.builder
         tiles = {
             axis: builder.size(f"{axis.name}_tiles", ix.ceildiv(axis.size, self.counts[axis] * self.units[axis]))
@@ -202,18 +205,31 @@ class Tiler:
         for axis in filter(None, (nest.chain.part, nest.chain.column_part) if nest.chain else ()):
             tiles[axis] = builder.size(f"{axis.name}s", axis.size)
         builder.facts += [count - 1 for count in tiles.values() if count.const is None]  # in any task
+        return tiles
+
+    def box_of(self, rest: Index, tiles: dict[Var, Index]) -> Box:
+        """Returns the tile that has the number `rest`, where the last axis counts fastest."""
+        builder, box = self.builder, dict[Var, Span]()
+        for position, axis in reversed(list(enumerate(tiles))):
+            rest, number = ix.divide(rest, tiles[axis]) if position else (ix.ZERO, rest)
+            if axis in self.nest.parallel:
+                whole = Span(ix.ZERO, axis.size)
+                box[axis] = builder.span(axis.name, number, self.counts[axis], self.units[axis], whole)
+            else:
+                box[axis] = Span(builder.let(axis.name, ix.ZERO if axis.size is ix.ONE else number), ix.ONE)
+        return box
+
+    @property
+    def is_sound(self) -> Expr:
+        """The condition under which the nest may run."""
+        return ex.op("eq", FAULT.at(0), ex.const(0, FAULT.dtype)) if self.nest.guarded else ex.TRUE
+
+    def tasks(self) -> Var:
+        """Writes the loop over the tasks, and returns its variable."""
+        nest, builder, tiles = self.nest, self.builder, self.tile_counts()
         task = Var(builder.names.fresh("task"), builder.size("tasks", ix.product(tiles.values())))
-        is_sound = ex.op("eq", FAULT.at(0), ex.const(0, FAULT.dtype)) if nest.guarded else ex.TRUE
-        with builder.nested() as body, builder.when(is_sound):
-            box: dict[Var, Span] = {}
-            rest = ix.index(task) if task.size is not ix.ONE else ix.ZERO
-            for position, axis in reversed(list(enumerate(tiles))):
-                rest, number = ix.divide(rest, tiles[axis]) if position else (ix.ZERO, rest)
-                if axis in nest.parallel:
-                    whole = Span(ix.ZERO, axis.size)
-                    box[axis] = builder.span(axis.name, number, self.counts[axis], self.units[axis], whole)
-                else:
-                    box[axis] = Span(builder.let(axis.name, ix.ZERO if axis.size is ix.ONE else number), ix.ONE)
+        with builder.nested() as body, builder.when(self.is_sound):
+            box = self.box_of(ix.index(task) if task.size is not ix.ONE else ix.ZERO, tiles)
             if nest.online:
                 self.chain_tiler().emit(box)
             elif nest.runs is not None:
@@ -314,6 +330,10 @@ class ScratchpadTiler(Tiler):
 
     fitted: Var | None = None  # the number of those rows
 
+    @property
+    def fitted_axis(self) -> Var | None:
+        return self.roles.rows
+
     def growth_order(self) -> Sequence[Var]:
         order = super().growth_order()
         return sorted(order, key=lambda axis: axis not in self.roles.axes) if self.roles.transposes else order
@@ -323,7 +343,7 @@ class ScratchpadTiler(Tiler):
         return super().wanted_count(axis, for_grain) if is_cut_to_fit else ix.ONE
 
     def name_count(self, axis: Var, name: str, count: Index) -> Index:
-        if axis is not self.roles.rows or ix.nonneg(1 - count):
+        if axis is not self.fitted_axis or ix.nonneg(1 - count):
             return super().name_count(axis, name, count)
         self.fitted = Var(self.builder.names.fresh(name))
         self.builder.sizes.append(Let(self.fitted, count))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from texpr.codegen.buffers import buffer_of
+from texpr.codegen.buffers import Space, buffer_of
 from texpr.codegen.loop import Call
 from texpr.codegen.tile import WORKERS
 from texpr.ir import index as ix
@@ -28,7 +28,11 @@ from texpr.schedule.instructions import (
 from texpr.schedule.rates import SCALAR, VECTOR
 
 LOCAL = "vector loads and stores"
+ON_CHIP = "(cluster_id() * core_num() + core_id())"  # a core's number, where each cluster's are consecutive
 _CORES, _LANES = 64, 16
+_BARRIER = 128  # cycles, which is assumed
+# The vendor's guide gives a cluster's SM an eighth of the bandwidth that its cores have to their LM.
+_SM_ACCESS = 8
 # The instructions in the formulas that stand for what the cores cannot do in one.
 _LONG = {
     **dict.fromkeys((*MATH, "pow", "from_pair"), 24),
@@ -51,7 +55,9 @@ def _primitive(op: str, source: DType, result: DType, lanes: int) -> Sequence[Ef
 
 def _access(address: Load, lanes: int, is_store: bool) -> Sequence[Effect]:
     if buffer_of(address).local:
-        return [Work(SCALAR if lanes == 1 else LOCAL)]
+        return [
+            Work(SCALAR if lanes == 1 else LOCAL, cost=_SM_ACCESS if buffer_of(address).space is Space.CLUSTER else 1)
+        ]
     return [Wait(), Transfer(address, address.dtype.size, Mode.BLOCKING)]
 
 
@@ -87,10 +93,11 @@ INSTRUCTIONS = InstructionSet(
         "(GM2LM|LM2GM)_ASYNC": _copy,
         "tx_(load|store)_rows": _copy_rows,
         "mfence": lambda call, match: [Work(SCALAR, cost=4), Wait()],
+        "tx_barrier": lambda call, match: [Work(SCALAR, cost=_BARRIER), Wait()],
         r"tx_multiply_\w+_(\d+)x(\d+)": _multiply,
         "tx_first_lanes": _first_lanes,
         # The vendor says only that gathers and scatters are much slower than loads. They count a cycle for each lane.
-        r"v(gather|scatter)_lm_\w+": _instructions(0, _LANES),
+        r"v(gather|scatter)_[ls]m_\w+": _instructions(0, _LANES),
         "tx_gather_(8|16)": _instructions(5, _LANES),
         "tx_load_(8|16)": _instructions(3, 1),
         "tx_store_(8|16)": _instructions(6, _LANES // 2),
@@ -102,6 +109,7 @@ INSTRUCTIONS = InstructionSet(
     variables={
         "core_id()": INSTANCE // _CLUSTERS,
         "cluster_id()": INSTANCE % _CLUSTERS,
+        ON_CHIP: ix.index(INSTANCE),
         "core_num()": ix.minimum(WORKERS, _CORES),
         "cluster_num()": _CLUSTERS,
     },

@@ -34,6 +34,12 @@ template <typename T> $ void tx_put(_global_ptr_ T* to, T value) {
   LM2GM(&copy, to, (int)sizeof(T));
 }
 
+// A barrier is not a fence, so what a core has written to SM must arrive first.
+$ void tx_barrier() {
+  mfence();
+  sync_all();
+}
+
 template <typename To, typename From> $ To tx_bitcast(From value) {
   union {
     From from;

@@ -12,6 +12,7 @@ from texpr.codegen.reduce import emit_reduce
 from texpr.codegen.tile import WORKER, WORKERS, Contract, Copy, Kernel, Map, Sweep, Update
 from texpr.codegen.vectorize import Context, FaultNumber
 from texpr.ir import expr as ex
+from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F32, I32, U8
 from texpr.ir.expr import Expr, Load, Reduce
 from texpr.ir.index import Var
@@ -19,6 +20,7 @@ from texpr.ir.primitives import COMBINERS, identity
 from texpr.targets.xpu import formulas
 from texpr.targets.xpu.contract import lower_contract
 from texpr.targets.xpu.core import Core
+from texpr.targets.xpu.costs import ON_CHIP
 from texpr.targets.xpu.lanes import assign
 from texpr.targets.xpu.machine import CORES, LM_BYTES
 from texpr.targets.xpu.ordering import ORDERING
@@ -28,7 +30,8 @@ from texpr.targets.xpu.transfers import transfer
 _MOST_CLUSTERS = 255
 CORE, CLUSTER = Var("core_id()", CORES), Var("cluster_id()", _MOST_CLUSTERS)
 CORE_COUNT, CLUSTER_COUNT = Var("core_num()", CORES), Var("cluster_num()", _MOST_CLUSTERS)
-GIVEN = (CORE, CLUSTER, CORE_COUNT, CLUSTER_COUNT)
+CORE_ON_CHIP = Var(ON_CHIP, CORES * _MOST_CLUSTERS)
+GIVEN = (CORE, CLUSTER, CORE_COUNT, CLUSTER_COUNT, CORE_ON_CHIP)
 
 
 class _Widening(Expander):
@@ -57,6 +60,9 @@ class _XpuLowering(Lowering):
         if isinstance(step, tile.Let):
             self.core.sizes.learn(step.var, step.value)
         super().statement(step)
+
+    def barrier(self) -> None:
+        self.builder.call("tx_barrier")
 
     def operation(self, op: tile.Operation) -> None:
         if isinstance(op, Contract):
@@ -88,9 +94,12 @@ def lower_kernel(kernel: Kernel, fault_number: FaultNumber) -> Function:
     core, builder = lowering.core, lowering.builder
     memory = buffer("lm", U8, min(kernel.local_bytes.const or LM_BYTES, LM_BYTES), Space.LOCAL)
     builder.body += [loop.Declare(core.spill), loop.Declare(memory)]
+    builder.body += [loop.Declare(array) for array in kernel.locals if array.space is Space.CLUSTER]
     builder.body += [loop.Place(local, memory, region.offset) for local, region in kernel.regions.items()]
-    # Consecutive tasks go to different clusters, so that a small job uses them all.
-    builder.body += [loop.Let(WORKER, CORE * CLUSTER_COUNT + CLUSTER), loop.Let(WORKERS, CORE_COUNT * CLUSTER_COUNT)]
+    # Consecutive tasks go to different clusters, so that a small job uses them all, unless they work together.
+    has_teams = any(isinstance(step, tile.Barrier) for step in tile.statements(kernel.body))
+    worker = ix.index(CORE_ON_CHIP) if has_teams else CORE * CLUSTER_COUNT + CLUSTER
+    builder.body += [loop.Let(WORKER, worker), loop.Let(WORKERS, CORE_COUNT * CLUSTER_COUNT)]
     lowering.block(kernel.body)
     body = with_barriers(loop.prune([*core.sizes.prologue, *builder.body]), kernel, ORDERING, builder.facts)
     function = function_of(kernel, (*kernel.parameters, *kernel.dims), body, builder.facts)

@@ -13,6 +13,7 @@ from texpr.targets.xpu.rates import RATES
 CORES = 64  # in a cluster
 LANES, VECTOR_BYTES = 16, 64
 LM_BYTES = 6144 - VECTOR_BYTES  # of a core's 8192; the rest is for its stack, and one vector that it spills
+SM_BYTES = 256 << 10  # of a cluster
 REGISTER_ROWS = 4  # of a product's sums, each up to two vectors wide
 
 
@@ -37,10 +38,12 @@ def _chip(arch: int, clusters: int) -> Chip:
         Dispatch.STRIDED,
         memories=(
             Memory("LM", Space.LOCAL, LM_BYTES, alignment=VECTOR_BYTES),
+            Memory("SM", Space.CLUSTER, SM_BYTES, per_core=False, alignment=VECTOR_BYTES),
             Memory("GM", Space.GLOBAL, per_core=False),
         ),
         vector_bytes=VECTOR_BYTES,
         cores=clusters * CORES,
+        cluster_cores=CORES,
         matrix_units=(_multiply_adds(F32), _multiply_adds(I32)),
         unsupported=(F64,),
         rates=RATES[arch],

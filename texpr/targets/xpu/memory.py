@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from texpr.codegen import loop
 from texpr.codegen.accesses import stride_of
-from texpr.codegen.buffers import Buffer, buffer_of
+from texpr.codegen.buffers import Buffer, Space, buffer_of
 from texpr.codegen.loop import Operand, Reg
 from texpr.codegen.vectorize import Emitter
 from texpr.ir import expr as ex
@@ -27,6 +27,11 @@ def _origin(access: Load) -> tuple[Buffer, int]:
     """Returns the buffer that an access reaches, and how many bytes into each element it starts."""
     own = buffer_of(access)
     return (own.of, own.half * _WORD_BYTES) if isinstance(own, Words) else (own, 0)
+
+
+def memory_of(access: Load) -> str:
+    """Returns the word for an access's memory in the names of intrinsics."""
+    return "sm" if buffer_of(access).space is Space.CLUSTER else "lm"
 
 
 def is_dense(core: Core, access: Load, axis: Var) -> bool:
@@ -63,7 +68,8 @@ class VectorMemory:
                 return builder.read(own.at(first), LANES)
             return self._extended(self._call(f"tx_load_{dtype.bits}", own, I32, own, first), dtype)
         if dtype.size >= _WORD_BYTES:
-            return self._call(f"vgather_lm_{access.dtype.long_name}x16", own, access.dtype, *self._places(access))
+            name = f"vgather_{memory_of(access)}_{access.dtype.long_name}x16"
+            return self._call(name, own, access.dtype, *self._places(access))
         top = self._call(f"tx_gather_{dtype.bits}", own, I32, own, self._offsets_in_buffer(access))
         if is_integer:
             return self._extended(top, dtype)
@@ -73,7 +79,7 @@ class VectorMemory:
     def store(self, access: Load, value: Operand) -> None:
         builder, (own, _) = self.core.builder, _origin(access)
         if not is_dense(self.core, access, self.axis):
-            name, (start, offsets) = f"vscatter_lm_{access.dtype.long_name}x16", self._places(access)
+            name, (start, offsets) = f"vscatter_{memory_of(access)}_{access.dtype.long_name}x16", self._places(access)
             args = start, self._vector(value), offsets, *([] if self.live is None else [self.live])
             self._call(name if self.live is None else f"{name}_mh", own, None, *args)
         elif own.dtype.is_float or own.dtype.size == _WORD_BYTES:

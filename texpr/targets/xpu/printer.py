@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from texpr.codegen import c, loop
-from texpr.codegen.buffers import Buffer, buffer_of
+from texpr.codegen.buffers import Buffer, Space, buffer_of
 from texpr.codegen.loop import Assign, Function, Operand, Reg, dtype_of, lanes_of
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -17,6 +17,7 @@ from texpr.ir.expr import Const, Load
 from texpr.ir.index import Index, Var
 from texpr.ir.text import identifier
 from texpr.targets.xpu.formulas import FORMULAS
+from texpr.targets.xpu.memory import memory_of
 
 RETURN = "return"
 SUFFIXES = {F32: "", I32: "_int32", U32: "_uint32"}  # of the helpers that each type of lane has
@@ -60,7 +61,7 @@ class Printer(c.FunctionPrinter):
         return "const " * (parameter not in self.function.written) + super().declaration(parameter)
 
     def array(self, array: Buffer) -> str:
-        return f"__simd__ {super().array(array)}"
+        return f"__simd__ {'__shared__ ' * (array.space is Space.CLUSTER)}{super().array(array)}"
 
     def type(self, value: Reg) -> str:
         if value.lanes == 1:
@@ -190,7 +191,7 @@ class Printer(c.FunctionPrinter):
         if address.dtype in _NARROW:
             place = self.name(buffer_of(address)), self.index(address.subscripts[0])
             return _call(f"tx_{action}_{address.dtype}", *place, *stored)
-        return _call(f"v{action}_lm_{_lanes(address.dtype)}", self.value(address), *stored)
+        return _call(f"v{action}_{memory_of(address)}_{_lanes(address.dtype)}", self.value(address), *stored)
 
     def _statement(self, step: loop.Statement, following: Sequence[loop.Statement]) -> Iterator[str] | None:
         """The lines of a statement that C alone does not have."""

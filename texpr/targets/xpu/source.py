@@ -24,7 +24,7 @@ from texpr.targets.xpu.printer import BUILT_IN, RETURN, SUFFIXES, Printer, wrapp
 _DEVICE = "static __device__ inline"
 _HEADERS = ("xpu/runtime.h", "xpu/kernel/xtdk.h", "xpu/kernel/xtdk_math.h", "xpu/kernel/xtdk_simd.h")
 # What the generated code calls, and what the vendor's headers may define as macros.
-_RESERVED = """core_id core_num cluster_id cluster_num clusters queue dims buffers min max half bfloat16
+_RESERVED = """core_id core_num cluster_id cluster_num clusters sync_all queue dims buffers min max half bfloat16
 float16 printf offsetof PI E"""
 
 _BKCL = c.Collectives(

@@ -15,6 +15,7 @@ from texpr.ir import index as ix
 from texpr.ir.expr import Apply, Check, Expr, Load, Reduce
 from texpr.ir.index import Call, Index, Var
 from texpr.schedule.builder import Span
+from texpr.schedule.chains.masks import conjuncts
 from texpr.schedule.strategies.streaming.room import AlignedQuotients, Room
 
 _FIXED_VECTORS = 4  # rows that cannot be longer than so many all get the same room
@@ -45,14 +46,6 @@ def packed_stride(access: Load, axis: Var | None) -> Index | None:
     if axis is None or call is None:
         return stride_of(access, axis)
     return ix.with_atom(access.subscripts[0], call, ix.index(axis)).stride(axis)
-
-
-def _conjuncts(condition: Expr, holds: bool) -> list[Expr]:
-    if isinstance(condition, Apply) and condition.op == "not":
-        return _conjuncts(condition.args[0], not holds)
-    if isinstance(condition, Apply) and condition.op == ("and" if holds else "or"):
-        return [part for arg in condition.args for part in _conjuncts(arg, holds)]
-    return [condition if holds else ex.op("not", condition)]
 
 
 @dataclass(frozen=True)
@@ -108,7 +101,7 @@ class _Fetcher(ex.Rewriter):
         """Once its reads have been fetched under its condition, both arms can be evaluated."""
         condition, arms = self.expr(node.args[0]), []
         for arm, holds in zip(node.args[1:], (True, False)):
-            inner = _Fetcher(self.chunks, (*self.guards, *_conjuncts(condition, holds)))
+            inner = _Fetcher(self.chunks, (*self.guards, *conjuncts(condition, holds)))
             inner.done.update(self.done)
             arms.append(inner.expr(arm))
         local = {window.local for window in self.chunks.inputs}
@@ -123,8 +116,10 @@ class Chunks:
     Successive chunks lie along the rows, so that what rows share is fetched once, unless `along_lanes`.
     """
 
-    def __init__(self, room: Room, rows: Var | None, lanes: Var | None, along_lanes: bool = False) -> None:
-        self.room, self.rows, self.lanes = room, rows, lanes
+    def __init__(
+        self, room: Room, rows: Var | None, lanes: Var | None, along_lanes: bool = False, results: int = 1
+    ) -> None:
+        self.room, self.rows, self.lanes, self.results = room, rows, lanes, results
         self.vector, self.vector_bytes = room.sizes.lanes, room.builder.machine.vector_bytes
         self.outer, self.inner = (rows, lanes) if along_lanes or rows is None else (lanes, rows)
         self.axes = tuple(axis for axis in (rows, lanes) if axis is not None)
@@ -132,7 +127,7 @@ class Chunks:
         self.width, self.height = Var("width"), Var("height")
         self.shape: dict[Var, Index] = {}
         self.inputs: list[_Window] = []
-        self.output: _Window | None = None
+        self.outputs: list[_Window] = []
         self.fetcher = _Fetcher(self, ())
 
     def reads(self, value: Expr) -> Expr:
@@ -146,19 +141,19 @@ class Chunks:
         out = buffer_of(out).at(self.fetcher.index(out.subscripts[0]))
         if buffer_of(out).local:
             return out
-        self.output = self._window(out, (), outward=True)
-        if any(
-            window.local is value and (window.axes, window.spread) == (self.output.axes, 1) for window in self.inputs
-        ):
-            if isinstance(value, Load) and value.subscripts == self.output.local.subscripts:
-                self.output = replace(self.output, local=value)
-        return self.output.local
+        output = self._window(out, (), outward=True)
+        if any(window.local is value and (window.axes, window.spread) == (output.axes, 1) for window in self.inputs):
+            if isinstance(value, Load) and value.subscripts == output.local.subscripts:
+                output = replace(output, local=value)
+        self.outputs.append(output)
+        return output.local
 
     def fetched(self, read: Load, guards: tuple[Expr, ...]) -> Load:
         """A read for which there is no room stays as it is, and is fetched where it is used."""
         window = self._window(read, guards)
-        fixed, each = self._demand([*self.inputs, window])
-        if fixed + self.vector * (each + 8) > self.room.least:  # a result may still have to fit
+        fixed, each = self._demand([*self._windows, window])
+        each += 8 * (self.results - len(self.outputs))  # the results that are still to come must fit too
+        if fixed + self.vector * each > self.room.least:
             return read
         self.inputs.append(window)
         return window.local
@@ -206,7 +201,7 @@ class Chunks:
 
     @property
     def _windows(self) -> list[_Window]:
-        return [*self.inputs, *([self.output] if self.output else [])]
+        return [*self.inputs, *self.outputs]
 
     def _measure(self, twice: bool) -> tuple[Index, Index, dict[Var, Index]]:
         """Returns the height and width of a chunk, and the axes that take several, each with the length of one."""
@@ -351,8 +346,8 @@ class Chunks:
                 box[axis] = loops.enter_context(room.parts(axis, cut[axis], "chunk", stages))
             self._load(waiting, box)
             yield (chunk := Chunk(self, box))
-            if self.output is not None:
-                self._copy(chunk, self.output, self.output.remote, self.output.local)
+            for output in self.outputs:
+                self._copy(chunk, output, output.remote, output.local)
 
     def _depth(self, window: _Window) -> int:
         """How many transfers must arrive, one after another, before its addresses are known."""

@@ -17,7 +17,7 @@ from texpr.codegen import long_sums
 from texpr.codegen.accesses import reads_global, stride_of
 from texpr.codegen.buffers import Buffer, Space, buffer, buffer_of
 from texpr.codegen.reduce import first_best
-from texpr.codegen.tile import Comment, Contract, Copy, For, If, Let, Map, Statement, Sweep, Update
+from texpr.codegen.tile import Barrier, Comment, Contract, Copy, For, If, Let, Map, Statement, Sweep, Update
 from texpr.codegen.tile_text import brief
 from texpr.codegen.vecmath import Value, select
 from texpr.ir import expr as ex
@@ -31,6 +31,7 @@ from texpr.schedule.strategies.streaming.room import AlignedQuotients, Room
 
 _LEAST_ROOM = 640  # for running totals, and then for their terms
 _LEAST_INNER_ROOM = 448  # the same for a reduction within another, whose result stays in local memory
+_MOST_SIBLINGS = 4  # maps in one loop over chunks; with more, the chunks would be too small
 _Assignment = tuple[Expr, Expr]
 
 
@@ -98,6 +99,44 @@ def _scatters(out: Load, value: Expr, rows: Var, lanes: Var) -> bool:
     return can_scatter and _affinity(reads, rows) > max(_affinity(reads, lanes), 0)
 
 
+def _lanes_of(axes: Sequence[Var], out: Load) -> Var | None:
+    return next((axis for axis in reversed(axes) if stride_of(out, axis) is ix.ONE), axes[-1] if axes else None)
+
+
+def _renamed(step: Map, axes: Sequence[Var]) -> tuple[Load, Expr]:
+    renaming = ex.Rewriter(dict(zip(step.axes, axes)))
+    out = renaming.expr(step.out)
+    assert isinstance(out, Load)
+    return out, renaming.expr(step.value)
+
+
+def _can_share_chunks(steps: Sequence[Statement]) -> bool:
+    """Returns whether the steps are maps to global memory over one box, and touch each result at one point alone."""
+    maps = [step for step in steps if isinstance(step, Map) and not buffer_of(step.out).local]
+    if len(maps) < len(steps) or len(maps) > _MOST_SIBLINGS:
+        return False
+    if len({tuple(axis.size for axis in step.axes) for step in maps}) > 1 or not maps[0].axes:
+        return False
+    pairs = [_renamed(step, maps[0].axes) for step in maps]
+    outs = {out.stage: out for out, _ in pairs}
+    if len(outs) < len(pairs) or any(out.operands() or ex.contains(value, Reduce) for out, value in pairs):
+        return False
+    if len({_lanes_of(maps[0].axes, out) for out in outs.values()}) > 1:
+        return False
+    return all(outs.get(read.stage, read) is read for _, value in pairs for read in ex.loads(value))
+
+
+def _in_runs(body: Sequence[Statement]) -> list[list[Statement]]:
+    """Returns the statements in runs. One of several is a run of maps that can share their chunks."""
+    runs: list[list[Statement]] = []
+    for step in body:
+        if runs and _can_share_chunks([*runs[-1], step]):
+            runs[-1].append(step)
+        else:
+            runs.append([step])
+    return runs
+
+
 class Legalizer:
     def __init__(self, room: Room) -> None:
         self.room, self.builder, self.sizes = room, room.builder, room.sizes
@@ -105,14 +144,16 @@ class Legalizer:
 
     def block(self, body: Sequence[Statement]) -> None:
         builder = self.builder
-        for step in body:
-            time = next(self.times)
+        for step, *siblings in _in_runs(body):
+            time, *_ = itertools.islice(self.times, 1 + len(siblings))
             if isinstance(step, For | If):
                 with builder.nested() as inner:
                     self.block(step.body)
                 builder.body.append(replace(step, body=inner))
             elif isinstance(step, Let):
                 self.sizes.learn(step.var, step.value)
+                builder.body.append(step)
+            elif isinstance(step, Barrier):
                 builder.body.append(step)
             elif isinstance(step, Contract):
                 builder.body += [Comment(brief(step)), step]
@@ -122,8 +163,18 @@ class Legalizer:
             else:
                 assert isinstance(step, Map)
                 self.room.move_to(time)
-                builder.body.append(Comment(brief(step)))
-                self._map(step.axes, step.out, self._simplified(step.value))
+                maps = [each for each in (step, *siblings) if isinstance(each, Map)]
+                if siblings and self.room.least >= len(maps) * _LEAST_ROOM:
+                    builder.body += [Comment(brief(each)) for each in maps]
+                    self._stream(step.axes, [self._along(each, step.axes) for each in maps])
+                    continue
+                for each in maps:
+                    builder.body.append(Comment(brief(each)))
+                    self._map(each.axes, each.out, self._simplified(each.value))
+
+    def _along(self, step: Map, axes: Sequence[Var]) -> tuple[Load, Expr]:
+        out, value = _renamed(step, axes)
+        return out, self._simplified(value)
 
     def _simplified(self, value: Expr) -> Expr:
         """Returns a formula in which the divisions of a tile's subscripts show what the whole tile shares."""
@@ -143,7 +194,13 @@ class Legalizer:
             yield
 
     def _map(self, axes: Sequence[Var], out: Load, value: Expr, least_room: int = _LEAST_ROOM) -> None:
-        name = out.stage.name
+        lanes = _lanes_of(axes, out)
+        if lanes and self.room.least >= 2 * _LEAST_ROOM and (shared := next(self._shared(value, {lanes}), None)):
+            with self._around(axes, lanes), self.room.frame():
+                result = self.room.take(buffer(f"{out.stage.name}.{shared.combine}", shared.dtype, 0, Space.LOCAL), 1)
+                self._map([], result.at(0), shared)
+                self._map([lanes], out, ex.replace(value, {shared: result.at(0)}), least_room)
+            return
         total = next((node for node in ex.reductions(value) if reads_global(node.body)), None)
         if total is not None and self.room.least >= least_room:
             self._reduce(axes, out, value, total)
@@ -151,24 +208,40 @@ class Legalizer:
         if not reads_global(out) and not reads_global(value):
             self.builder.body.append(Map(tuple(axes), out, value))
             return
-        lanes = next((axis for axis in reversed(axes) if stride_of(out, axis) is ix.ONE), axes[-1] if axes else None)
-        others = [axis for axis in axes if axis is not lanes]
         if isinstance(value, Load) and buffer_of(value).local != buffer_of(out).local:
             if lanes is None or (stride_of(value, lanes) is ix.ONE and stride_of(out, lanes) is not ix.ZERO):
+                others = [axis for axis in axes if axis is not lanes]
                 with self.room.unless_empty(axes):
                     self.builder.body.append(Copy((*others, lanes) if lanes else (), out, value))
                 return
+        self._stream(axes, [(out, value)])
+
+    def _shared(self, value: Expr, varying: set[Var]) -> Iterator[Reduce]:
+        """Yields the reductions that are sure to be evaluated and vary with none of these axes, the innermost first."""
+        for total in (total for total in ex.reductions(value) if reads_global(total.body)):
+            if all(ix.nonneg(axis.size - 1, self.sizes.facts) for axis in total.axes):
+                yield from self._shared(total.body, {*varying, *total.axes})
+            if total.free.isdisjoint(varying):
+                yield total
+
+    def _stream(self, axes: Sequence[Var], maps: Sequence[tuple[Load, Expr]]) -> None:
+        """Takes maps through one loop over chunks. Each reads the results of those before it from local memory."""
+        out, value = maps[0]
+        lanes = _lanes_of(axes, out)
+        others = [axis for axis in axes if axis is not lanes]
         transposed = [read for read in ex.loads(value) if stride_of(read, lanes) not in (ix.ZERO, ix.ONE)]
         across = (axis for axis in others for read in transposed if packed_stride(read, axis) is ix.ONE)
         rows = next(across, others[-1] if others else None)
         if rows and lanes and _scatters(out, value, rows, lanes):
             rows, lanes = lanes, rows
         with self._around(axes, rows, lanes):
-            chunks = Chunks(self.room, rows, lanes)
-            value = chunks.reads(value)
-            place = chunks.writes(out, value)
+            chunks, places, updates = Chunks(self.room, rows, lanes, results=len(maps)), dict[Expr, Expr](), []
+            for out, value in maps:
+                value = chunks.reads(ex.replace(value, places))
+                places[out] = chunks.writes(out, value)
+                updates += [(out.stage.name, places[out], value)] * (places[out] is not value)
             with chunks.each() as chunk:
-                if place is not value:
+                for name, place, value in updates:
                     self._update(name, list(chunk.of.values()), [(chunk.expr(place), chunk.expr(value))])
 
     @contextlib.contextmanager
@@ -177,7 +250,10 @@ class Legalizer:
         lanes = self.sizes.lanes
         free = [axis for axis in axes if all(axis not in var.size.free for var in terms)]
         best = max(reversed(free), key=lambda axis: _affinity(reads, axis), default=None)
-        across = best is not None and _affinity(reads, best) > _affinity(reads, terms[-1])
+        # A few terms, such as the taps of a filter, would leave most lanes idle.
+        are_few = self.sizes.fits(terms[-1].size, few_lanes(lanes))
+        rival = _affinity(reads, terms[-1])
+        across = best is not None and _affinity(reads, best) > (min(rival, 0) if are_few else rival)
         axis = best if across else free[-1] if free else None
         count = max(min(self.room.least // 32, 128) // lanes, 1) * lanes if across else few_lanes(lanes)
         with self._around(axes, axis), self.room.frame():
