@@ -10,6 +10,7 @@ from texpr.ir import index as ix
 from texpr.ir.index import Index
 from texpr.schedule.chains.chain import streamed_nest
 from texpr.schedule.chains.shapes import conditions_of, shapes_of, worth_storing
+from texpr.schedule.column_totals import RowsAndColumns, in_parts, totals_nest
 from texpr.schedule.conditions import Condition
 from texpr.schedule.fusion import Group, Region, alone
 from texpr.schedule.kernels import Part
@@ -25,6 +26,9 @@ def candidates(group: Group, nester: Nester) -> Iterator[Candidate]:
     """Yields the most fused and the largest tiles first. The last one is legal at every size."""
     if isinstance(group, Region):
         yield from _of_region(group, nester)
+        return
+    if isinstance(group, RowsAndColumns):
+        yield from _of_rows_and_columns(group, nester)
         return
     nest, machine = nester.nest(group), nester.machine
     is_fused = len(nest.nodes) > 1
@@ -86,6 +90,23 @@ def _of_region(region: Region, nester: Nester) -> Iterator[Candidate]:
             yield replace(first, conditions=(why,)), *others
         yield from spilling
     yield candidate(plain, 0)
+
+
+def _of_rows_and_columns(group: RowsAndColumns, nester: Nester) -> Iterator[Candidate]:
+    """Yields the kernels of rows that keep totals for their columns, and then the ways to run the two apart."""
+    machine, nest = nester.machine, totals_nest(group, nester)
+    has_rows = Condition(points(nest.parallel) - 1, "there are rows")
+    forms = {"parts": machine.strategy.rewritten(nest), "teams": machine.strategy.with_shared_rows(nest)}
+    has_products = bool(nester.nest(group.rows).contractions)
+    for word, form in forms.items():
+        if form is not None and not has_products:
+            rows, *joins = in_parts(form, machine.strategy.row_parts(form, machine), group, nester)
+            last = (Part(alone(node), join, word="join") for node, join in zip(group.reductions, joins))
+            yield Part(group, rows, (has_rows,), word=word), *last
+    singles = tuple(_single(alone(node), nester) for node in group.reductions)
+    split = tuple(_split(singles, machine))
+    for way in candidates(group.rows, nester):
+        yield from (way + columns for columns in ([singles] if len(split) == len(singles) else [singles, split]))
 
 
 def scatter_candidates(group: Group, nester: Nester) -> list[Candidate]:

@@ -40,6 +40,14 @@ class Roles:
         return self.rows, self.columns
 
 
+@dataclass(frozen=True)
+class ColumnTotal:
+    """What becomes of a node whose values are the terms of a reduction over all the rows."""
+
+    combine: str
+    stored: Buffer | None = None  # where each part of the rows leaves its totals
+
+
 @dataclass
 class Nest:
     parallel: tuple[Var, ...]  # the axes that tasks divide; every node has them
@@ -52,6 +60,8 @@ class Nest:
     chain: "Chain | None" = None  # how it streams along one axis; then the contractions are those of its steps
     runs: Runs | None = None
     shared: Var | None = None  # the axis along its rows, if a team of cores divides that among themselves
+    # By the local row that such a node writes. The first of `sizes` then counts the parts.
+    column_totals: dict[Buffer, ColumnTotal] = field(default_factory=dict)
     sizes: tuple[Let, ...] = ()  # names for the long formulas of dims that its offsets use
     name: str = ""  # that of its kernel, once it is planned
     regime: int = 0  # which of its blocks it is for
@@ -129,6 +139,7 @@ class Nest:
         parts = [f"{text.name(let.var)} = {text.index(let.value)}" for let in self.sizes]
         parts += [*map(text.bind, self.parallel), f"{self.guarded} {self.regime} {self.exact}"]
         parts += ["shared"] * (self.shared is not None)
+        parts += [total.combine for total in self.column_totals.values()]
         parts += [text.bind(self.runs.first), text.formula(self.runs.ends)] if self.runs else []
         if (chain := self.chain) is not None:
             parts += [f"{chain.width} {chain.spills}"]
@@ -202,8 +213,8 @@ class Nester:
         def place(stage: Stage) -> tuple[Buffer, list[int]]:
             home = self.graph.home(stage)
             if home not in places:
-                local = home in members and home not in self.outputs and {*self.readers[home]} <= members.keys()
-                local = local and group.streamed is None
+                local = home in members and home not in self.outputs and group.streamed is None
+                local = local and {*group.stages}.issuperset(self.readers.get(home, ()))
                 positions = list(range(len(stage.shape)))
                 if local:
                     node = members[stage]

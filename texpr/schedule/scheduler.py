@@ -23,10 +23,11 @@ from texpr.ir.index import Index, Var
 from texpr.ir.program import formulas
 from texpr.schedule.candidates import Candidate, candidates, features, requirements, scatter_candidates, stored_elements
 from texpr.schedule.chains.regions import streamed_regions
+from texpr.schedule.column_totals import with_column_totals
 from texpr.schedule.conditions import Condition, margin_of, never_holds, still_open
 from texpr.schedule.fusion import Group, fuse
 from texpr.schedule.kernels import KernelMaker, Lower, Part, Planner
-from texpr.schedule.machine import Machine
+from texpr.schedule.machine import Dispatch, Machine
 from texpr.schedule.nest import Nester
 from texpr.schedule.plan import default_plan
 from texpr.schedule.rates import Basis
@@ -171,6 +172,8 @@ def schedule(graph: Graph, machine: Machine, planner: Planner = default_plan, lo
     maker = KernelMaker(graph.program.name, machine, planner, lower)
     scheduler = _Scheduler(graph, machine, maker)
     groups = fuse(graph, machine, streamed_regions(scheduler.nester))
+    if machine.dispatch is Dispatch.STRIDED:  # where a few tasks take all the rows in any case
+        groups = with_column_totals(groups, graph)
     choices = {number: scheduler.choices(group) for number, group in enumerate(groups) if group.collective is None}
     steps = [
         scheduler.step(choices[number]) if number in choices else Step((Variant((), ()),), group.collective)

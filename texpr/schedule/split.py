@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from texpr.codegen.buffers import Buffer, Space, buffer, buffer_of
+from texpr.codegen.long_sums import SHORT_RUN
 from texpr.graph.axes import points
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Stage
-from texpr.ir.index import Var
+from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS
 from texpr.ir.text import Names
 from texpr.schedule.builder import row_major
@@ -16,6 +17,13 @@ from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
 
 PRODUCT_PART = 1024  # the terms in one part of a split contraction
+_LEAST_ROWS = 8  # that are worth storing a row of totals for
+
+
+def parts_for(rows: Index, workers: Index) -> Index:
+    """Returns a number of parts that keeps the workers busy, each with neither a few rows nor a long sum of them."""
+    waves = ix.ceildiv(rows, workers * SHORT_RUN)
+    return ix.maximum(ix.minimum(waves * workers, ix.ceildiv(rows, _LEAST_ROWS)), 1)
 
 
 def split_reduction(nest: Nest, machine: Machine) -> tuple[Nest, Nest] | None:
@@ -52,7 +60,7 @@ def split_reduction(nest: Nest, machine: Machine) -> tuple[Nest, Nest] | None:
     each = Var("part", points(parts))
     joined = ex.reduce(total.combine, [each], scratch.at(start + each))
     second = replace(node, value=ex.replace(node.value, {total: joined}))
-    return _nest_of(nest, first, arguments, guarded=False), _nest_of(nest, second, arguments, nest.guarded)
+    return nest_of(nest, first, arguments, guarded=False), nest_of(nest, second, arguments, nest.guarded)
 
 
 def split_contraction(nest: Nest) -> tuple[Nest, Nest] | None:
@@ -77,9 +85,10 @@ def split_contraction(nest: Nest) -> tuple[Nest, Nest] | None:
     second = replace(node, value=ex.replace(node.value, {form.total: joined}))
     plain = replace(nest, contractions={}, packed=set(), regime=0)
     products = replace(nest, contractions={first: partial}, packed={first} if nest.packed else set())
-    return _nest_of(products, first, arguments, guarded=False), _nest_of(plain, second, arguments, nest.guarded)
+    return nest_of(products, first, arguments, guarded=False), nest_of(plain, second, arguments, nest.guarded)
 
 
-def _nest_of(like: Nest, node: Node, arguments: dict[Buffer, Stage], guarded: bool) -> Nest:
+def nest_of(like: Nest, node: Node, arguments: dict[Buffer, Stage], guarded: bool) -> Nest:
+    """Returns a nest of one node, with those of the arguments that it uses."""
     used = dict.fromkeys(map(buffer_of, (*node.reads, node.out)))
     return replace(like, parallel=node.axes, nodes=[node], arguments={b: arguments[b] for b in used}, guarded=guarded)

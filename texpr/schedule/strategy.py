@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from texpr.codegen.tile import Block
+from texpr.graph.axes import points
 from texpr.ir import index as ix
 from texpr.ir.dtypes import DType
 from texpr.ir.expr import Expr
@@ -19,7 +20,7 @@ from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import MatrixForm
 from texpr.schedule.packing import Packer
 from texpr.schedule.plan import UNLIMITED, Plan, default_plan
-from texpr.schedule.split import PRODUCT_PART
+from texpr.schedule.split import PRODUCT_PART, parts_for
 from texpr.schedule.tiler import Tiler
 
 
@@ -65,6 +66,10 @@ class Strategy(abc.ABC):
     def with_shared_rows(self, nest: Nest) -> Nest | None:
         """Returns a form of a nest of several nodes in which teams of cores share each row, if there is one."""
         return None
+
+    def row_parts(self, nest: Nest, machine: Machine) -> Index:
+        """Returns how many parts of a nest's rows keep totals of their own for its columns."""
+        return parts_for(points(nest.parallel), machine.workers)
 
     def prepacked(self, packer: Packer, nest: Nest, form: MatrixForm, machine: Machine) -> Expr | None:
         """Returns a read of a constant second operand as it is packed ahead of time, or None to leave it as it is."""

@@ -1,6 +1,7 @@
 """Turns a nest and its plan into a kernel of tile IR. Each strategy has a subclass, for what its chips do otherwise."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from texpr.codegen import tile
@@ -24,6 +25,7 @@ from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
 from texpr.schedule.plan import UNLIMITED, Plan
 from texpr.schedule.run_loops import RunLoop
+from texpr.schedule.running_totals import RunningTotals
 from texpr.schedule.sharing import Owners, PrivateCopies
 
 
@@ -45,6 +47,7 @@ class Tiler:
         self.limits = dict(zip(nest.parallel, plan.tiles))
         self.units = dict.fromkeys(nest.parallel, 1)  # a tile is `counts` times `units` long
         self.counts = dict.fromkeys(nest.parallel, ix.ONE)
+        self.totals = RunningTotals(self.builder)
         self.builder.facts += [size - 1 for size in machine.strategy.nonempty_sizes(nest)]
 
     def tiled(self, name: str, notes: tuple[str, ...]) -> Tiled:
@@ -112,6 +115,7 @@ class Tiler:
             parts.append(f"rows stream past {plan.step} elements at a time{rescaled}")
             parts += ["dead terms are skipped"] * chain.live.skips
             parts += [f"up to {chain.width} results of each row"] * bool(chain.columns)
+        parts += ["each task keeps totals for the columns"] * bool(nest.column_totals)
         return parts + self.describe_memory()
 
     def describe_memory(self) -> list[str]:
@@ -227,9 +231,10 @@ class Tiler:
     def tasks(self) -> Var:
         """Writes the loop over the tasks, and returns its variable."""
         nest, builder, tiles = self.nest, self.builder, self.tile_counts()
-        task = Var(builder.names.fresh("task"), builder.size("tasks", ix.product(tiles.values())))
-        with builder.nested() as body, builder.when(self.is_sound):
-            box = self.box_of(ix.index(task) if task.size is not ix.ONE else ix.ZERO, tiles)
+        count = builder.size("tiles" if nest.column_totals else "tasks", ix.product(tiles.values()))
+        task = Var(builder.names.fresh("task"), nest.sizes[0].var if nest.column_totals else count)
+        with builder.nested() as body, builder.when(self.is_sound), self._tiles_of(task, count) as number:
+            box = self.box_of(number, tiles)
             if nest.online:
                 self.chain_tiler().emit(box)
             elif nest.runs is not None:
@@ -244,16 +249,31 @@ class Tiler:
             builder.body.append(For(task, body))
         return task
 
+    @contextlib.contextmanager
+    def _tiles_of(self, task: Var, count: Index) -> Iterator[Index]:
+        """Yields the number of a task's tile. One that keeps totals for the columns takes several tiles in turn."""
+        if not self.nest.column_totals:
+            yield ix.index(task) if task.size is not ix.ONE else ix.ZERO
+            return
+        builder = self.builder
+        self.totals.clear({row: (Span(ix.ZERO, row.size), self.row_pitch(row)) for row in self.nest.column_totals})
+        with builder.loop("turn", builder.let("turns", ix.ceildiv(count - task, task.size))) as turn:
+            yield builder.let("tile", task + turn * task.size)
+        self.totals.store(ix.index(task))
+
     def chain_tiler(self) -> ChainTiler:
         return ChainTiler(self.builder, self.plan, self.matmul)
 
     def task(self, box: Box) -> None:
         self.builder.by_column = self.roles.columns is not None and not self.nest.contractions
         for node in self.nest.nodes:
-            if buffer_of(node.out).local:
+            if buffer_of(node.out).local and node.stage not in self.nest.column_totals:
                 self.hold(node, box)
         for node in self.nest.nodes:
-            if node in self.nest.contractions:
+            if node.stage in self.nest.column_totals:
+                (column,) = self.nest.inner(node)
+                self.totals.add(node, self.builder.point(box, node.axes, keep=[column]), column)
+            elif node in self.nest.contractions:
                 self.contraction(node, box)
             elif node.ordered:
                 self.in_order(node, box)

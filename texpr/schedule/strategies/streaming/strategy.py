@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
+from texpr.graph.axes import points
 from texpr.ir import expr as ex
+from texpr.ir import index as ix
 from texpr.ir.index import Index, Var
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
 from texpr.schedule.operand_rows import hold_operands
 from texpr.schedule.plan import UNLIMITED, Plan, square_side, tiles_by_role
+from texpr.schedule.split import parts_for
 from texpr.schedule.strategies.streaming.forwarding import forward_results
-from texpr.schedule.strategies.streaming.team_tiler import TeamTiler
+from texpr.schedule.strategies.streaming.team_tiler import TeamTiler, most_teams
 from texpr.schedule.strategies.streaming.teams import for_teams
 from texpr.schedule.strategies.streaming.tiler import StreamingTiler
 from texpr.schedule.strategy import Strategy
@@ -56,3 +59,11 @@ class Streaming(Strategy):
 
     def with_shared_rows(self, nest: Nest) -> Nest | None:
         return for_teams(nest)
+
+    def row_parts(self, nest: Nest, machine: Machine) -> Index:
+        """Each team is a part, and every cluster that works has all its teams."""
+        if nest.shared is None:
+            return super().row_parts(nest, machine)
+        teams = most_teams(nest, machine, self.reserve)
+        clusters = parts_for(ix.ceildiv(points(nest.parallel), teams), machine.workers // machine.cluster_cores)
+        return clusters * teams

@@ -13,6 +13,7 @@ A cluster has as many teams as the length of a row allows, and in each turn ever
 core's share of a turn. A core with no share has a task all the same, since all must reach each barrier.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -51,17 +52,41 @@ def _phases(nodes: Sequence[Node]) -> Iterator[list[Node]]:
     yield phase
 
 
+def _operands(nest: Nest) -> list[Load]:
+    """Returns the global reads that are held."""
+    results, found = {node.out for node in nest.nodes if buffer_of(node.out).local}, list[Load]()
+    for node in nest.nodes:
+        reads = (read for read in ex.walk(_terms(node), scopes=False) if isinstance(read, Load))
+        found += [read for read in reads if read not in results and read not in found]
+        results.add(node.out)
+    return found
+
+
+def _piece(nest: Nest, machine: Machine, reserve: int) -> tuple[int, int]:
+    """Returns what the length of a piece is a multiple of, and the length that is wanted."""
+    lanes = machine.vector_bytes // 4
+    if nest.roles.columns is not None:
+        return lanes, _PIECE // lanes
+    held = {*_operands(nest), *(node.out for node in nest.nodes)}
+    sizes = [each.dtype.size for each in held if nest.shared in each.free]
+    unit = max(machine.vector_bytes // min(sizes, default=4), lanes)
+    room = machine.local_bytes - reserve - (len(held) - len(sizes)) * machine.vector_bytes
+    return unit, max(min(room // max(sum(sizes), 1), _PIECE) // unit, 1) * unit
+
+
+def most_teams(nest: Nest, machine: Machine, reserve: int) -> Index:
+    """Returns how many teams a cluster has cores for."""
+    assert nest.shared is not None
+    members = ix.maximum(ix.ceildiv(nest.shared.size, _piece(nest, machine, reserve)[1]), 1)
+    return ix.maximum(ix.index(machine.cluster_cores) // members, 1)
+
+
 class TeamTiler(StreamingTiler):
     def __init__(self, nest: Nest, plan: Plan, machine: Machine, reserve: int) -> None:
         super().__init__(nest, plan, machine, reserve)
         assert nest.shared is not None
         self.shared, self.cores, self.by_column = nest.shared, machine.cluster_cores, self.roles.columns is not None
-        results = {node.out for node in nest.nodes if buffer_of(node.out).local}
-        self.operands: list[Load] = []  # the global reads that are held
-        for node in nest.nodes:
-            reads = (read for read in ex.walk(_terms(node), scopes=False) if isinstance(read, Load))
-            self.operands += [read for read in reads if read not in results and read not in self.operands]
-            results.add(node.out)
+        self.operands = _operands(nest)
         self.lasting = [read for read in self.operands if read.free.isdisjoint(nest.parallel) and self._is_early(read)]
         self.places: dict[Load, Buffer] = {}  # the tile that has each operand or result
         self.parts: dict[Node, Buffer] = {}  # for each reduction, what every core of the cluster has found
@@ -87,13 +112,17 @@ class TeamTiler(StreamingTiler):
     def size_tiles(self) -> None:
         """Where the rows are too few to give every cluster work, its teams are fewer and larger."""
         builder, axis, length = self.builder, self.fitted_axis, self.shared.size
-        unit, piece = self._piece()
+        unit, teams = (
+            _piece(self.nest, self.machine, self.reserve)[0],
+            most_teams(self.nest, self.machine, self.reserve),
+        )
         most = _MOST_VECTORS if self.by_column else self.lanes
         each = self.lanes if self.by_column else 1
         clusters = self.machine.workers // self.cores
         per_cluster = ix.ceildiv(points(self.nest.parallel), clusters * (most * each if self.by_column else 1))
-        teams = ix.minimum(ix.index(self.cores) // ix.maximum(ix.ceildiv(length, piece), 1), per_cluster)
-        self.teams = builder.size("teams", ix.maximum(teams, 1))
+        if not self.nest.column_totals:  # the number of their parts counts on full clusters
+            teams = ix.maximum(ix.minimum(teams, per_cluster), 1)
+        self.teams = builder.size("teams", teams)
         self.seats = builder.size("seats", ix.maximum(ix.index(self.cores) // self.teams, 1))
         blocks = ix.maximum(ix.ceildiv(length, unit), 1)
         self.units[self.shared] = unit
@@ -103,20 +132,14 @@ class TeamTiler(StreamingTiler):
             self.units[axis] = each
             self.set_count(axis, ix.minimum(ix.ceildiv(points(self.nest.parallel), clusters * self.teams * each), most))
 
-    def _piece(self) -> tuple[int, int]:
-        """Returns what the length of a piece is a multiple of, and the length that is wanted."""
-        if self.by_column:
-            return self.lanes, _PIECE // self.lanes
-        held = {*self.operands, *(node.out for node in self.nest.nodes)}
-        sizes = [each.dtype.size for each in held if self.shared in each.free]
-        unit = max(self.machine.vector_bytes // min(sizes, default=4), self.lanes)
-        return unit, max(min(self.budget // max(sum(sizes), 1), _PIECE) // unit, 1) * unit
-
     def tasks(self) -> Var:
         builder, tiles = self.builder, self.tile_counts()
         count = builder.size("tiles", ix.product(tiles.values()))
         turns = builder.size("turns", ix.ceildiv(count, self.teams))
-        task = Var(builder.names.fresh("task"), turns * self.cores)
+        shares = turns  # of the work, for one cluster each
+        if self.nest.column_totals:
+            shares = builder.size("shares", ix.maximum(self.nest.sizes[0].var // self.teams, 1))
+        task = Var(builder.names.fresh("task"), shares * self.cores)
         builder.facts.append(WORKERS - 1)
         core = builder.let("core", WORKER % self.cores)
         team, member = builder.let("team", core // self.seats), builder.let("member", core % self.seats)
@@ -128,13 +151,27 @@ class TeamTiler(StreamingTiler):
             if self.lasting:
                 with builder.when(is_seated):
                     self._fetch(self.lasting, {self.shared: piece})
-            with builder.nested() as body:
-                number = builder.let("turn_tile", task // self.cores * self.teams + team)
+            with builder.nested() as body, self._turns(task, turns, piece, team, is_seated) as turn:
+                number = builder.let("turn_tile", turn * self.teams + team)
                 box = self.box_of(builder.let("tile", ix.minimum(number, ix.maximum(count - 1, 0))), tiles)
                 is_busy = ex.op("and", is_seated, ex.compare("lt", number, count))
                 self._task({**box, self.shared: piece}, is_busy, team, member)
             builder.body.append(For(task, body, start=ix.index(WORKER), step=ix.index(WORKERS)))
         return task
+
+    @contextlib.contextmanager
+    def _turns(self, task: Var, count: Index, piece: Span, team: Index, is_seated: Expr) -> Iterator[Index]:
+        """Yields the turn of a task. One that keeps totals for the columns takes several."""
+        builder, first, step = self.builder, task // self.cores, task.size // self.cores
+        if not self.nest.column_totals:
+            yield first
+            return
+        room = self.counts[self.shared] * self.units[self.shared]
+        self.totals.clear(dict.fromkeys(self.nest.column_totals, (piece, room)))
+        with builder.loop("turn", builder.let("own_turns", ix.ceildiv(count - first, step))) as turn:
+            yield first + turn * step
+        with builder.when(is_seated):
+            self.totals.store(first * self.teams + team)
 
     def _task(self, box: Box, is_busy: Expr, team: Index, member: Index) -> None:
         builder, phases, first = self.builder, list(_phases(self.nest.nodes)), team * self.seats
@@ -150,6 +187,8 @@ class TeamTiler(StreamingTiler):
                     self._fetch([read for read in self.operands if read in node.reads], box)
                     if isinstance(node.value, Reduce):
                         self._reduce(node, box, first + member)
+                    elif node.stage in self.nest.column_totals:
+                        self.totals.add(node, self._point(box, self._axes(node.out), node.value), self.shared)
                     else:
                         self._compute(node, box, member)
         if len(phases) == 2:  # with two barriers, no core can replace its part while another still reads it

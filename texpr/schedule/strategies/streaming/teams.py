@@ -85,6 +85,8 @@ def for_teams(nest: Nest) -> Nest | None:
         return None
     if any(node.ordered or [each.size for each in nest.inner(node)] not in ([], [axis.size]) for node in nest.nodes):
         return None
+    if nest.column_totals and (len(nest.parallel) > 1 or nest.roles.columns is not None):
+        return None
     if len({buffer_of(node.out) for node in nest.nodes}) < len(nest.nodes):
         return None
     if nest.guarded and any(isinstance(part, Check) for _, part in parts):
