@@ -163,6 +163,8 @@ class Contract:
     unit: str
     first: Expr = ex.FALSE  # where this holds, the sums start from 0 whatever they held
     is_ragged: bool = False  # whether the rows often fall far short of the tile, so that it pays to skip the rest
+    # A place that grows with j or k, and the end that a warp's rows share. Products from the end on may be left out.
+    live: tuple[Index, Expr] | None = None
 
     @property
     def targets(self) -> tuple[Load, ...]:
@@ -170,7 +172,13 @@ class Contract:
 
     @property
     def operands(self) -> tuple[Expr, ...]:
-        return (self.sums, self.a, self.b, self.first)
+        return (
+            self.sums,
+            self.a,
+            self.b,
+            self.first,
+            *((ex.value_of(self.live[0]), self.live[1]) if self.live else ()),
+        )
 
 
 @dataclass(frozen=True)

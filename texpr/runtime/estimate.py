@@ -16,7 +16,7 @@ from texpr.runtime.report import stage_names
 from texpr.schedule.cost.counting import description_of
 from texpr.schedule.cost.notes import notes_on
 from texpr.schedule.cost.timing import THOROUGH, predict
-from texpr.schedule.cost.work import least_seconds, work_of
+from texpr.schedule.cost.work import least_seconds, works_of
 from texpr.schedule.machine import Dispatch
 from texpr.schedule.steps import KernelCall
 
@@ -167,9 +167,8 @@ def estimate(program: Program, backend: Backend, given: Any) -> Estimate:
     rates, _ = description_of(machine)
     functions = {function.name: function for function in backend.functions if function.kind == "kernel"}
     known: dict[Kernel, LaunchEstimate] = {}
-    launches, works = [], []
-    for launch in launches_at(backend, dims):
-        works.append(work := work_of(launch, graph.homes, dims))
+    launches, works = [], works_of(calls := launches_at(backend, dims), graph.homes, dims)
+    for launch, work in zip(calls, works):
         if (kernel := launch.kernel) not in known:
             found = predict(kernel, functions[kernel.name], machine, {**dims, WORKERS: backend.workers}, THOROUGH)
             known[kernel] = LaunchEstimate(

@@ -75,7 +75,7 @@ def _of_region(region: Region, nester: Nester) -> Iterator[Candidate]:
             parts.append(Part(each, nest))
             for join in joins:
                 is_split = Condition(join.sizes[0].value - 2, "the terms are split")
-                only_if = None if nest.chain and nest.chain.spills else is_split
+                only_if = None if nest.chain and nest.chain.always_joins else is_split
                 parts.append(Part(each, join, only_if=only_if, word="join"))
         return tuple(parts)
 

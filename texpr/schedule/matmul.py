@@ -47,6 +47,7 @@ class MatmulTiler:
         if not rowwise or self.stays:
             block = replace(block, depth=min(block.depth, self.k.size.const or block.depth))
         self.block = block.rounded_to(self.unit.shape)
+        self.live: tuple[Index, Expr] | None = None  # `Contract.live`, in terms of the nest's axes
         self.plane = (self.form.m, self.form.n)
         self.axes = builder.point(box, self.plane, keep=self.plane).axes
         self.prepare()
@@ -118,12 +119,14 @@ class MatmulTiler:
             first = ex.op("and", first, ex.compare("eq", number, 0))
             sums, nest = self.at((i, j)), self.builder.nest
             is_ragged = nest.runs is not None or (nest.chain is not None and nest.chain.part is not None)
-            self.builder.body.append(Contract((i, j, k), sums, left, right, self.unit.name, first, is_ragged))
+            live = self.live and (point.index(self.live[0]), point.expr(self.live[1]))
+            product = Contract((i, j, k), sums, left, right, self.unit.name, first, is_ragged, live)
+            self.builder.body.append(product)
             rest = point.expr(self.form.a)
             for _ in range(1, self.form.pieces):
                 rest = ex.op("sub", rest, ex.cast(a, rest.dtype))
                 left = self.first_operand(a := ex.cast(rest, self.unit.operands), i, k)
-                self.builder.body.append(Contract((i, j, k), sums, left, right, self.unit.name, ex.FALSE, is_ragged))
+                self.builder.body.append(replace(product, a=left, first=ex.FALSE))
 
     @contextlib.contextmanager
     def _each_tile(self, terms: Span) -> Iterator[tuple[Index, Span]]:

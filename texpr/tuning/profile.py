@@ -15,7 +15,7 @@ from texpr.runtime.arguments import Binder
 from texpr.runtime.backend import Generated
 from texpr.runtime.estimate import Estimate, LaunchEstimate, checked_dims, launches_at
 from texpr.runtime.module import Module, artifact_of
-from texpr.schedule.cost.work import Work, work_of
+from texpr.schedule.cost.work import Work, works_of
 from texpr.tuning import roofline
 from texpr.tuning.roofline import Roofline
 from texpr.tuning.stopwatch import CpuStopwatch, GpuStopwatch, Stopwatch, host_copies, stopwatch_for, why_untimed
@@ -130,7 +130,7 @@ def measured(module: Module, inputs: Mapping[str, Any], budget: float = 1.0) -> 
 
 
 def _works(backend: Generated, dims: Mapping[Var, int]) -> list[Work]:
-    return [work_of(launch, backend.schedule.graph.homes, dims) for launch in launches_at(backend, dims)]
+    return works_of(launches_at(backend, dims), backend.schedule.graph.homes, dims)
 
 
 def _device(watch: Stopwatch, works: Sequence[Work]) -> tuple[str, Roofline]:

@@ -43,8 +43,15 @@ class Chain:
     width: int = 0  # how many of a row's results a task computes
     column_part: Var = _ONE_PART  # counts the tasks that share a row's results
     spills: bool = False  # whether one task takes them all instead, and adds them up in global memory
+    # If the spilled totals are results as they stand: their places, where an unsplit task adds them up.
+    homes: tuple[Node, ...] = ()
     part: Var | None = None  # counts those that share its terms, if more than one may
     partials: tuple[Node, ...] = ()  # what each of those then stores, in place of the results
+
+    @property
+    def always_joins(self) -> bool:
+        """Whether a second kernel finishes the results even where the terms are not split."""
+        return self.spills and not self.homes
 
     @property
     def totals(self) -> list[Total]:

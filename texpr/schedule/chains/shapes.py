@@ -2,7 +2,7 @@
 
 With few rows there are too few tasks for the cores, so each row's terms are split into parts. A task then stores its
 totals, and a second kernel joins them with the same rescaling that joins slabs. Results that are too wide for a
-task are *spilled*: they are added up in that same stored form.
+task are *spilled*: they are added up in that same stored form, or in the result itself where that will do.
 """
 
 import functools
@@ -63,8 +63,19 @@ def shapes_of(nest: Nest, machine: Machine) -> list[tuple[Nest, ...]]:
     found.append(_split(_with_width(regimes[-1], widths[-1]), machine))
     is_on_units = all(any(node.out is t.result for node in nest.contractions) for t in nest.chain.totals if t.column)
     if nest.blocks and is_on_units:
-        found.append(_split(replace(regimes[0], chain=replace(nest.chain, width=widths[-1], spills=True)), machine))
+        spilled = replace(nest.chain, width=widths[-1], spills=True, homes=_homes(nest))
+        found.append(_split(replace(regimes[0], chain=spilled), machine))
     return found
+
+
+def _homes(nest: Nest) -> tuple[Node, ...]:
+    """Returns a chain's wide results, if each is just one of its totals, in memory that the chain does not read."""
+    assert nest.chain is not None
+    wide = tuple(node for node in nest.chain.results if len(node.axes) > len(nest.parallel))
+    totals = {total.result for total in nest.chain.totals if total.column}
+    read = {read.stage for node in nest.nodes for read in node.reads}
+    are_totals = len(wide) == len(totals) and {node.value for node in wide} == totals
+    return wide if are_totals and read.isdisjoint(node.stage for node in wide) else ()
 
 
 def _with_width(nest: Nest, width: int) -> Nest:
@@ -88,7 +99,7 @@ def _split(nest: Nest, machine: Machine) -> tuple[Nest, ...]:
     """Returns the chain with its terms in as many parts as the sizes call for, and a nest that joins each result."""
     chain, count = nest.chain, _part_count(nest, machine)
     assert chain is not None
-    if count is ix.ONE and not chain.spills:
+    if count is ix.ONE and not chain.always_joins:
         return (nest,)
     parts = Let(Var("parts"), count)
     part, names, arguments = Var("part", parts.var), Names(each.name for each in nest.arguments), dict(nest.arguments)
@@ -96,7 +107,7 @@ def _split(nest: Nest, machine: Machine) -> tuple[Nest, ...]:
     partials = []
     for total in chain.totals:
         columns, name = [total.column] if total.column else [], names.fresh(f"{total.result.stage.name}.parts")
-        size = points([*nest.parallel, *columns]) * count * (1 if chain.spills else ix.minimum(count - 1, 1))
+        size = points([*nest.parallel, *columns]) * count * (1 if chain.always_joins else ix.minimum(count - 1, 1))
         scratch = buffer(name, total.term.dtype, size, Space.GLOBAL)
         arguments[scratch] = Stage(name, scratch.dtype, scratch.shape)
         stored[total.result] = scratch.at(row_major([*nest.parallel, part, *columns]))
@@ -107,7 +118,7 @@ def _split(nest: Nest, machine: Machine) -> tuple[Nest, ...]:
         term: Expr = stored[total.result]
         if (weight := total.weight) is not None:
             term = ex.op("mul", term, weight.rescaling(stored[weight.maximum], joined[weight.maximum]))
-        each = Var("part", parts.var)
+        each = Var("part", count)
         joined[total.result] = ex.reduce(total.combine, [each], ex.substitute(term, {part: each}))
     joins = [
         _join(nest, replace(node, value=ex.replace(node.value, joined)), arguments, parts) for node in chain.results

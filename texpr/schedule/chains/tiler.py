@@ -18,7 +18,7 @@ from texpr.codegen.buffers import Buffer, Space, buffer_of
 from texpr.codegen.tile import Block
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F32, I32, DType
+from texpr.ir.dtypes import F32, I32, I64, DType
 from texpr.ir.expr import Apply, Expr, Load, Reduce, Stage
 from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, identity
@@ -44,6 +44,8 @@ class ChainTiler:
         self.products = {node.out: node for node in self.nest.contractions}
         self.slab = plan.step
         self.parts = self.chain.part.size if self.chain.part else ix.ONE
+        # Whether a task finishes its results itself.
+        self.is_whole = ex.FALSE if self.chain.always_joins else ex.compare("eq", self.parts, 1)
         height = 1 if self.rows is None else plan.tiles[self.nest.parallel.index(self.rows)]
         self.block = Block(min(height, (self.rows and self.rows.size.const) or height), plan.step, plan.depth)
         self.unit = None  # the one whose registers hold every slab and every total, if one does
@@ -53,6 +55,7 @@ class ChainTiler:
         self.sums: dict[Load, MatmulTiler] = {}
         self.scales: dict[Weight, Load] = {}
         self.interior: Expr = ex.TRUE  # whether no mask cuts the slab at hand
+        self.live: tuple[Index, Expr] | None = None  # a term, and the end from which products may leave those out
 
     def _are_all_products(self) -> bool:
         """Registers that a product has filled can take maps, and reductions along their rows, but no others."""
@@ -122,6 +125,7 @@ class ChainTiler:
         return buffer_of(self.sums[node.out].sums)
 
     def add_slab(self, node: Node, box: Box) -> None:
+        self.sums[node.out].live = self.live
         self.sums[node.out].add(box[self.axis])
 
     def finished_sums(self, node: Node) -> Buffer:
@@ -130,6 +134,7 @@ class ChainTiler:
     def multiply(self, node: Node, box: Box) -> None:
         """Computes one slab of a product."""
         product = self.matmul(self.builder, node, self.block, box, bool(self.unit))
+        product.live = self.live
         product.accumulate(may_be_long=False)
         self.view(node.out, product.finished_tile(), box)
 
@@ -167,6 +172,19 @@ class ChainTiler:
             skipped = box[chain.part].start * share
             begin, length = begin + skipped, builder.let("own_keys", ix.maximum(ix.minimum(length - skipped, share), 0))
         return self._searched(box, Span(begin, length), extremes) if chain.live.searched else Span(begin, length)
+
+    def _find_ends(self, box: Box) -> None:
+        """In a ragged run many terms lie beyond the end of most rows, so each warp is told where its own rows end."""
+        builder, unit, end = self.builder, self.unit, self.chain.live.range.end
+        if unit is None or unit.threads == 1 or self.nest.runs is None or self.rows not in end.free:
+            return
+        assert self.rows is not None and unit.rowwise_shape is not None
+        span, height = box[self.rows], unit.rowwise_shape.rows * unit.threads // builder.machine.threads
+        ends = builder.dense("ends", I64, [warp := Var("warp", self.block.rows // height)])
+        point, row = builder.point(box, []), Var("row", height)
+        point.values[self.rows] = span.start + ix.minimum(warp * height + row, span.length - 1)
+        builder.map([warp], ends, ex.reduce("max", [row], ex.value_of(point.index(end))))
+        self.live = ix.index(self.axis), ex.substitute(ends, {warp: (self.rows - span.start) // height})
 
     def _searched(self, box: Box, terms: Span, extremes: Extremes) -> Span:
         """Narrows the terms to the first and the last at which some row could pass the tests."""
@@ -216,28 +234,37 @@ class ChainTiler:
         return Span(start, builder.bounded(f"{column.name}_len", length, width, may_be_empty))
 
     @contextlib.contextmanager
-    def _each_share(self, total: Total, box: Box) -> Iterator[tuple[Box, Load]]:
-        """Loops over the shares of a spilled total, and gives the place where that is stored."""
+    def _each_share(self, total: Total, box: Box) -> Iterator[Box]:
+        """Loops over the shares of a spilled total."""
         assert total.column is not None
         count = ix.ceildiv(total.column.size, self.chain.width)
-        (place,) = (node.out for node in self.chain.partials if node.value is total.result)
         with self.builder.loop(f"{total.column.name}_part", count) as number:
-            yield {**box, total.column: self._columns(total.column, number, count)}, place
+            yield {**box, total.column: self._columns(total.column, number, count)}
+
+    def _places(self, total: Total) -> Iterator[Load]:
+        """Yields each place where a spilled total may be stored, under the condition that it is."""
+        for condition, nodes in ((self.is_whole, self.chain.homes), (ex.op("not", self.is_whole), self.chain.partials)):
+            for node in (node for node in nodes if node.value is total.result):
+                with self.builder.when(condition):
+                    yield node.out
 
     def _spill(self, total: Total, box: Box) -> None:
         """Adds a slab's product to the stored sums."""
-        scale = self._in_memory(self.scales[total.weight], box) if total.weight else ex.const(1, F32)
-        with self._each_share(total, box) as (share, place):
+        scale = self._in_memory(self.scales[total.weight], box) if total.weight else None
+        with self._each_share(total, box) as share:
             node = self.products[total.result]
             self.view(total.result, self.start_sums(node, share), share)
-            self.set(share, total.result, ex.const(0, F32), total.column)
+            self.set(share, total.result, ex.const(0, total.term.dtype), total.column)
             self.add_slab(node, share)
             self.view(total.result, self.finished_sums(node), share)
-            self.set(share, place, ex.op("add", ex.op("mul", place, scale), total.result), total.column)
+            for place in self._places(total):
+                so_far = place if scale is None else ex.op("mul", place, scale)
+                self.set(share, place, ex.op("add", so_far, total.result), total.column)
 
     def _run(self, box: Box, redo: Load | None) -> None:
         builder, extremes = self.builder, Extremes(self.builder, box, self.rows)
         terms, inner = self._live_terms(box, extremes), self.inner_range(extremes)
+        self._find_ends(box)
         unit = math.gcd(self.slab, _ALIGNMENT)
         for total in self.chain.totals:
             self._clear(total, box)
@@ -253,14 +280,16 @@ class ChainTiler:
             if not self.chain.spills:
                 self.view(total.result, self.finished_sums(self.products[total.result]), box)
             if redo is not None:
-                with self._each_share(total, box) if self.chain.spills else nullcontext((box, total.result)) as found:
-                    self._look_for_leaks(*found, redo)
+                with self._each_share(total, box) if self.chain.spills else nullcontext(box) as share:
+                    for place in self._places(total) if self.chain.spills else [total.result]:
+                        self._look_for_leaks(share, place, redo)
         self._finish(box)
 
     def _clear(self, total: Total, box: Box) -> None:
         if total.column is not None and self.chain.spills:
-            with self._each_share(total, box) as (share, place):
-                self.set(share, place, ex.const(0, F32), total.column)
+            with self._each_share(total, box) as share:
+                for place in self._places(total):
+                    self.set(share, place, ex.const(0, total.term.dtype), total.column)
             return
         if total.result in self.products:
             self.view(total.result, self.start_sums(self.products[total.result], box), box)
@@ -320,11 +349,10 @@ class ChainTiler:
 
     def _finish(self, box: Box) -> None:
         builder, chain = self.builder, self.chain
-        is_whole = ex.compare("eq", self.parts, 1) if chain.part else ex.TRUE
-        is_whole = ex.FALSE if chain.spills else is_whole
+        finished = [node for node in chain.results if node not in chain.homes]
         held = [node for node in chain.partials if not chain.spills or len(node.axes) == len(self.nest.parallel)]
         is_first = ex.compare("eq", box[chain.column_part].start, 0)
-        for condition, results in ((is_whole, chain.results), (ex.op("not", is_whole), held)):
+        for condition, results in ((self.is_whole, finished), (ex.op("not", self.is_whole), held)):
             with builder.when(condition):
                 for node in results if condition is not ex.FALSE else ():
                     columns = [axis for axis in node.axes if axis not in (*self.nest.parallel, chain.part)]

@@ -74,7 +74,17 @@ def _product(form: contraction.Contraction, count: int, dims: Mapping[Var, int])
     return Product(I8 if is_bytes else types[0] if is_widened else asked, count, min(sides), is_widened)
 
 
-def work_of(launch: KernelCall, homes: Mapping[Stage, Stage], dims: Mapping[Var, int]) -> Work:
+def works_of(launches: Sequence[KernelCall], homes: Mapping[Stage, Stage], dims: Mapping[Var, int]) -> list[Work]:
+    """Where several launches compute a stage, its arithmetic counts for the first, and the others join its parts."""
+    found, counted = [], set[Stage]()
+    for launch in launches:
+        work, is_first = _work_of(launch, homes, dims), not counted.issuperset(launch.stages)
+        found.append(work if is_first else Work(0, 0, (), work.bytes))
+        counted.update(launch.stages)
+    return found
+
+
+def _work_of(launch: KernelCall, homes: Mapping[Stage, Stage], dims: Mapping[Var, int]) -> Work:
     flops, operations, products, touched = 0, 0, [], collections.Counter[Stage]()
     for stage in launch.stages:
         written = _value(points(stage.axes) if isinstance(stage, Scatter) else ix.product(stage.shape), dims)

@@ -1,11 +1,12 @@
 """The product of two tiles on each of a GPU's units: multiply-adds, tensor cores, and warp groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from texpr.codegen.accesses import runs_along
 from texpr.codegen.buffers import Buffer, Space, buffer_of
 from texpr.codegen.layouts import WARP, WarpTiles
+from texpr.codegen.loop import Operand
 from texpr.codegen.tile import Contract
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -103,6 +104,15 @@ def _load_transposed_bytes(
         threads.builder.call(f"load_bytes_trans<{side + 1}>", part.at(tile * 4), source)
 
 
+def _is_live(threads: Threads, op: Contract, corner: Sequence[Index]) -> Operand:
+    if op.live is None:
+        return ex.const(True, BOOL)
+    at = ex.Rewriter(dict(zip(op.loops, corner)))
+    end = at.expr(op.live[1])
+    assert isinstance(end, Load)
+    return threads.builder.op("lt", at.index(op.live[0]), threads.builder.read(end))
+
+
 def _tensor_cores(threads: Threads, op: Contract, meanwhile: Work) -> None:
     builder, layout, sums, operands = threads.builder, fragment_of(op.sums), buffer_of(op.sums), _operands(op)
     assert isinstance(layout, WarpTiles)
@@ -119,7 +129,9 @@ def _tensor_cores(threads: Threads, op: Contract, meanwhile: Work) -> None:
             with builder.when(is_used), threads.unrolled("j", across) as j:
                 column = j // gap * 2 * gap + j % gap
                 upper, lower = (sums.at((2 * i + half) * layout.counts[1] + column) for half in (0, 1))
-                builder.call(name, upper, lower, a.at(4 * i), b.at(2 * j))
+                # Two fragments share a test, as they share a load.
+                with builder.when(_is_live(threads, op, (first, layout.corner(1, _THREAD) + j // 2 * 16, k * 16))):
+                    builder.call(name, upper, lower, a.at(4 * i), b.at(2 * j))
         with builder.when(builder.compare("eq", k, 0)):
             meanwhile()
 
