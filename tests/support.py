@@ -38,6 +38,12 @@ def program_of(subject, **settings):
     return artifact_of(subject).program if isinstance(subject, tx.Module) else tracer_of(subject).program(**settings)
 
 
+def arena_bytes(module, dims):
+    """Returns the memory that a call takes for what passes between its kernels."""
+    backend = backend_of(module)
+    return backend.host.interface.arena_size([dims[dim.name] for dim in backend.host.interface.dims], backend.workers)
+
+
 def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import texpr as tx
+from benchmarks.kernels import formulas
 from tests.support import assert_close, build, normal, program_of
 from texpr.targets import registry
 from texpr.targets.registry import Options
@@ -181,6 +182,22 @@ def test_a_file_of_version_1_opens(file):
 def test_an_illegal_plan_is_refused(plan, message, file, tmp_path):
     with pytest.raises(tx.TexprError, match=message):
         tx.compile(file, plans=plans_file(tmp_path, {"layer_y": plan}))
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "plan"),
+    [
+        (formulas.rms_norm_backward, "mul_4", {"tiles": [8, 64], "grain": 64, "depth": 64, "step": 1, "block_rows": 1}),
+        (formulas.paged_decode, "out", {"tiles": [1, 4]}),
+        (formulas.grouped_gemm, "out", {"tiles": [4]}),
+    ],
+    ids=["tuned", "a chain", "runs"],
+)
+def test_a_plan_for_the_axes_that_a_kernel_had_in_the_first_release(op, kernel, plan, tmp_path):
+    machines = {"cpu:avx2": {op.__name__: {f"{op.__name__}_{kernel}": plan}}}
+    (tmp_path / "plans.json").write_text(json.dumps({"version": 1, "machines": machines}))
+    with pytest.warns(UserWarning, match="is not used: the plan has . tile sizes|do not exist"):
+        assert tx.compile(op, "cpu:avx2", plans=tmp_path / "plans.json").source == tx.compile(op, "cpu:avx2").source
 
 
 def test_plans_that_do_not_apply_give_a_warning(file, tmp_path):

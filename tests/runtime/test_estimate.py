@@ -32,7 +32,7 @@ def test_the_least_time_is_that_of_the_formula_at_the_peak_rates():
     cubed = tx.compile(matmul, "bang").estimate(dict.fromkeys("MKN", 4096))
     assert cubed.least_seconds == pytest.approx(4096**3 / (32 * 1536e9))
     assert cubed.multiply_adds == 4096**3
-    in_passes = tx.compile(OPERATORS["softmax"], "xpu:xpu2").estimate({"B": 4096, "H": 4096})
+    in_passes = tx.compile(OPERATORS["softmax"], "xpu:xpu2").estimate({"B": 16, "H": 1 << 20})
     assert len(in_passes.launches) > 1 and in_passes.least_seconds == pytest.approx(8 * 4096**2 / 512e9)
 
 

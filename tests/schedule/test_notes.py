@@ -29,15 +29,20 @@ def test_a_division_is_noted_by_its_cost_and_not_by_its_operator():
 
 
 @pytest.mark.parametrize("target", ["bang", "xpu"])
-def test_the_small_transfers_of_ragged_attention(target):
-    found = notes(formulas.varlen_attention, target, RAGGED)
-    assert re.search(r": k moves in [\d,]+ small transfers of 4 bytes", found)
-    assert "an extent that comes from data is counted at its bound" in found
+def test_the_small_transfers_of_a_gather(target):
+    found = notes(tx.op(x="f32[B]", at="i32[H]")(lambda x, at: x[at]), target, {"B": 1 << 20, "H": 1 << 20})
+    assert re.search(r": x moves in [\d,]+ small transfers of 4 bytes", found)
+
+
+def test_an_extent_from_data():
+    assert "an extent that comes from data is counted at its bound" in notes(formulas.varlen_attention, "bang", RAGGED)
 
 
 @pytest.mark.parametrize("target", ["bang", "cuda:sm_90"])
 def test_a_contraction_that_misses_the_matrix_unit(target):
-    assert "a contraction in i8 is not on the matrix unit" in notes(formulas.w8a8, target, PRODUCT)
+    wide = tx.op(a="i8[M, K]", b="i8[K, N]")(lambda a, b: a.astype("i64") @ b.astype("i64"))
+    assert "a contraction in i8 is not on the matrix unit" in notes(wide, target, PRODUCT)
+    assert "matrix unit" not in notes(formulas.w8a8, target, PRODUCT)
     halves = tx.op(a="f16[M, K]", b="f16[K, N]")(lambda a, b: a @ b)
     assert "matrix unit" not in notes(halves, target, PRODUCT)
     assert "matrix unit" not in notes(halves, target, PRODUCT | {"M": 1})
@@ -60,8 +65,7 @@ def test_access_that_is_not_coalesced():
 
 
 def test_an_operand_that_is_read_again_and_again():
-    found = notes(formulas.grouped_gemm, "xpu", {"T": 1024, "K": 1024, "N": 1024, "E": 8})
-    assert "w is moved 128 times over" in found
+    assert "a is moved 16 times over" in notes(formulas.w8a8, "bang", PRODUCT)
 
 
 def test_too_few_tasks(accelerator):

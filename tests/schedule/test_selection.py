@@ -9,7 +9,7 @@ import pytest
 
 import texpr as tx
 from tests.golden.operators import OPERATORS
-from tests.support import assert_close, backend_of, normal, program_of, softmax
+from tests.support import arena_bytes, assert_close, backend_of, normal, program_of, softmax
 from texpr.ir import index as ix
 from texpr.runtime.estimate import launches_at
 from texpr.schedule.conditions import Condition, always_holds, in_words, never_holds, still_open
@@ -107,7 +107,7 @@ def test_long_attention_never_stores_its_scores(target):
     op = tx.op(**dict.fromkeys("qkv", "f16[B, 8, S, 64]"))(lambda q, k, v: tx.ops.attention(q, k, v))
     module = tx.compile(op, target)
     for batch, length in [(1, 2048), (64, 512), (1, 32768)]:
-        assert len(module.estimate({"B": batch, "S": length}).launches) == 1
+        assert arena_bytes(module, {"B": batch, "S": length}) < batch * 8 * length * length // 2
 
 
 @pytest.mark.parametrize("name", ["softmax", "column_sum", "dense_f16"])
@@ -143,7 +143,7 @@ def test_explain_at_some_sizes_shows_what_runs_there(texpr, accelerator, rows):
 
 
 def test_explain_with_some_dims_keeps_the_conditions_on_the_others(texpr):
-    text = texpr("explain", "examples/matmul.tx", "--target", "bang", "--dim", "N=4096", "--dim", "K=4096")[1]
+    text = texpr("explain", "examples/matmul.tx", "--target", "bang", "--dim", "N=512", "--dim", "K=512")[1]
     conditions = " ".join(re.findall(r"when (.*), where", text))
     assert set(re.findall("[A-Z]", conditions)) == {"M"} and re.search(r"M [<>]=? \d+", conditions)
 

@@ -11,7 +11,7 @@ from texpr.ir.index import Index
 from texpr.schedule.chains.chain import streamed_nest
 from texpr.schedule.chains.shapes import conditions_of, shapes_of, worth_storing
 from texpr.schedule.column_totals import RowsAndColumns, in_parts, totals_nest
-from texpr.schedule.conditions import Condition
+from texpr.schedule.conditions import Condition, margin_of
 from texpr.schedule.fusion import Group, Region, alone
 from texpr.schedule.kernels import Part
 from texpr.schedule.machine import Machine
@@ -42,14 +42,19 @@ def candidates(group: Group, nester: Nester) -> Iterator[Candidate]:
         yield (Part(group, shared, word="teams"),)
     singles = (_single(alone(node), nester) for node in group.parallel)
     blocked = tuple(singles) if is_fused else (_single(group, nester, nest),)
-    splits = machine.strategy.splits is not None
-    ways: list[Candidate] = []
-    if splits and (plain := tuple(_as_plain_sum(part, nester) for part in blocked)) != blocked:
-        ways += [plain, tuple(_split(plain, machine))]
-    if not is_fused and (parts := split_contraction(blocked[0].nest)) is not None:
-        few_tiles = machine.strategy.splitting_conditions(blocked[0].nest, machine)
-        ways.append((Part(group, parts[0], few_tiles), Part(group, parts[1])))
-    ways += [blocked, tuple(_split(blocked, machine))] if splits else [blocked]
+    parts = None if is_fused else split_contraction(blocked[0].nest)
+    few_tiles = machine.strategy.splitting_conditions(blocked[0].nest, machine) if parts else ()
+    split = [(Part(group, parts[0], few_tiles), Part(group, parts[1], word="join"))] if parts else []
+    if machine.strategy.splits is None:
+        if split:  # the usual way is tested for first
+            is_usual = Condition(-margin_of(few_tiles) - 1, "the sums are short, or there are tiles for every core")
+            yield (replace(blocked[0], conditions=(is_usual,)),)
+            blocked = replace(split[0][0], conditions=()), split[0][1]
+        yield blocked
+        return
+    plain = tuple(_as_plain_sum(part, nester) for part in blocked)
+    thin = [plain, tuple(_split(plain, machine))] if plain != blocked else []
+    ways: list[Candidate] = [*thin, *split, blocked, tuple(_split(blocked, machine))]
     yield from {tuple(part.key for part in way): way for way in ways}.values()
 
 

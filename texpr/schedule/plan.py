@@ -70,10 +70,20 @@ def square_side(grain: int) -> int:
     return 1 << (grain.bit_length() - 1) // 2
 
 
+def axes_misfit(plan: Plan, nest: Nest, machine: Machine) -> str | None:
+    """Returns why a plan's tiles are not those of the nest's axes, or None if they are."""
+    if len(plan.tiles) != len(nest.parallel):
+        return f"the plan has {len(plan.tiles)} tile sizes, but the kernel has {len(nest.parallel)} axes"
+    for axis, tile in zip(nest.parallel, plan.tiles):
+        if tile > 1 and axis not in machine.strategy.tileable_axes(nest):
+            return f"only rows and columns can be tiled in this kernel, not {axis}"
+    return None
+
+
 def check_plan(plan: Plan, nest: Nest, machine: Machine) -> None:
     strategy = machine.strategy
-    if len(plan.tiles) != len(nest.parallel):
-        raise InvalidValue(f"the plan has {len(plan.tiles)} tile sizes, but the kernel has {len(nest.parallel)} axes")
+    if (reason := axes_misfit(plan, nest, machine)) is not None:
+        raise InvalidValue(reason)
     if min(*plan.tiles, plan.grain, plan.depth, plan.step, plan.block_rows) < 1:
         raise InvalidValue(f"every size in a plan must be at least 1: {plan}")
     if plan.block_rows > strategy.most_block_rows:
@@ -82,6 +92,3 @@ def check_plan(plan: Plan, nest: Nest, machine: Machine) -> None:
         block = plan.block(nest)
         if block.rows > max(b.rows for b in blocks) or block.columns > max(b.columns for b in blocks):
             raise InvalidValue(f"{block.rows} rows of {block.columns} sums are more than {machine.name} can hold")
-    for axis, tile in zip(nest.parallel, plan.tiles):
-        if tile > 1 and axis not in strategy.tileable_axes(nest):
-            raise InvalidValue(f"only rows and columns can be tiled in this kernel, not {axis}")

@@ -11,7 +11,7 @@ from typing import Any
 from texpr.errors import InvalidType, InvalidValue, MissingFile, ParseError, Unsupported
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
-from texpr.schedule.plan import UNLIMITED, Plan, check_plan, default_plan
+from texpr.schedule.plan import UNLIMITED, Plan, axes_misfit, check_plan, default_plan
 
 VERSION = 1
 _FIELDS = [field.name for field in dataclasses.fields(Plan)]
@@ -96,7 +96,12 @@ class StoredPlans:
         try:
             check_plan(plan, nest, machine)
         except InvalidValue as error:
-            raise InvalidValue(f"the plan for {nest.name} is not legal: {error}") from None
+            # A release without chains and runs gave their names to other kernels, and `tune` writes only legal plans.
+            is_tuned = len(given) == len(_FIELDS) and axes_misfit(plan, nest, machine)
+            if not (is_tuned or nest.online or nest.runs):
+                raise InvalidValue(f"the plan for {nest.name} is not legal: {error}") from None
+            warnings.warn(f"the plan for {nest.name} is not used: {error}; it may be another release's", stacklevel=2)
+            return default_plan(nest, machine)
         return plan
 
     def check_names(self, kernels: Iterable[str]) -> None:

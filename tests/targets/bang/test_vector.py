@@ -172,10 +172,17 @@ def test_scans(axis):
 def test_rows_chosen_by_data():
     def formula(x, ids):
         ragged = tx.compute(lambda i: tx.sum(lambda k: x[i, k], extent=tx.minimum(ids[i], x.shape[1])), ids.shape)
-        return x[ids] * 2, tx.scatter(x, x + 1, lambda i, j: (ids[i], j), "sum"), ragged
+        return x[ids] * 2, ragged
 
     cases = [(normal(*shape), integers(shape[:1], "int32") % max(shape[0], 1)) for shape in SHAPES]
     vectorised(formula, {"x": "f32[B, H]", "ids": "i32[B]"}, *cases)
+
+
+def test_a_scatter_of_rows_takes_only_its_subscripts_one_by_one():
+    op = tx.op(x="f32[B, H]", ids="i32[B]")(lambda x, ids: tx.scatter(x, x + 1, lambda i, j: (ids[i], j), "sum"))
+    cases = [(normal(*shape), integers(shape[:1], "int32") % max(shape[0], 1)) for shape in SHAPES]
+    remarks = [line for line in assert_matches_reference(op, "bang", *cases).explain().splitlines() if "scalar" in line]
+    assert all(line.endswith("its subscripts are checked one by one") for line in remarks)
 
 
 def test_a_range_that_starts_where_data_says():

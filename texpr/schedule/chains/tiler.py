@@ -168,7 +168,9 @@ class ChainTiler:
         begin = builder.named("key_begin", extremes.of(live.begin, "min"))
         length = builder.named("keys", ix.maximum(extremes.of(live.end, "max") - begin, 0))
         if chain.part is not None:
-            share = builder.named("share", ix.ceildiv(length, self.parts * _ALIGNMENT)) * _ALIGNMENT
+            # A slab in registers takes as long whether or not it is full.
+            unit = math.lcm(self.slab, _ALIGNMENT) if self.unit else _ALIGNMENT
+            share = builder.named("share", ix.ceildiv(length, self.parts * unit)) * unit
             skipped = box[chain.part].start * share
             begin, length = begin + skipped, builder.let("own_keys", ix.maximum(ix.minimum(length - skipped, share), 0))
         return self._searched(box, Span(begin, length), extremes) if chain.live.searched else Span(begin, length)

@@ -258,6 +258,8 @@ class PanelTiler:
         builder, n, columns = self.builder, self.form.n, self.columns
         span, panel = box.get(n, Span(ix.ZERO, n.size)), slab.length * columns
         panels = ix.ceildiv(span.length, columns)
+        if (chain := builder.nest.chain) is not None and n in chain.columns:  # its limit is far beyond the usual width
+            panels = ix.ceildiv(ix.minimum(n.size, chain.width), columns)
         b = builder.local(f"{self.node.stage.name}.b", U32 if self.dot else self.dtype, [panels, panel])
         whole, rest = ix.divide(span.length, ix.index(columns))
         with builder.when(ex.compare("lt", 0, rest)):
