@@ -14,15 +14,18 @@ typedef signed long long int64_t; typedef unsigned long long uint64_t;
 #include <stdint.h>
 #endif
 
+static __device__ __forceinline__ int64_t floordiv(int64_t a, int64_t b) {
+  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+static __device__ __forceinline__ int64_t maximum(int64_t a, int64_t b) { return a > b ? a : b; }
 static __device__ __forceinline__ int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+static __device__ __forceinline__ int minimum32(int a, int b) { return a < b ? a : b; }
 
 extern __shared__ __align__(1024) uint8_t shared[];
 
 static __device__ __forceinline__ void load128(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
 
 static __device__ __forceinline__ void store128(void* to, const void* from) { __stwb((uint4*)to, *(const uint4*)from); }
-
-static __device__ __forceinline__ void load64(void* to, const void* from) { *(uint2*)to = *(const uint2*)from; }
 
 static __device__ __forceinline__ float max_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -103,11 +106,6 @@ template <int groups> static __device__ __forceinline__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(groups) : "memory");
 }
 
-static __device__ __forceinline__ void share64(void* to, const void* from) {
-  const uint32_t place = shared_address(to), *word = (const uint32_t*)from;
-  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" :: "r"(place), "r"(word[0]), "r"(word[1]) : "memory");
-}
-
 static __device__ __forceinline__ void share128(void* to, const void* from) {
   const uint32_t place = shared_address(to), *word = (const uint32_t*)from;
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" :: "r"(place), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]) : "memory");
@@ -127,205 +125,515 @@ static __device__ __forceinline__ void await_all_copies() {
 // sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
 // matmul[i0 < H, i1 < S, i2 < 64] = where(0 < T, sum[k < T](weights[i0, i1, k] * v[i0, k, i2]) / sum[i0, i1, 0],
 //     0.0)
-// plan: tasks divide h < H by 1, s < S by at most 32; f32 products, 32 terms at a time; rows stream past 64
-//     elements at a time, rescaled online; scores, max, weights, sum in local memory
+// plan: tasks divide i0 < H by 1, i1 < S by at most 64; f32 products, 32 terms at a time; rows stream past 64
+//     elements at a time, rescaled online; up to 64 results of each row
 extern "C" __global__ void __launch_bounds__(256, 1) attention_matmul(const float* __restrict__ q,
     const float* __restrict__ k, const float* __restrict__ v, float* __restrict__ matmul, int64_t S, int64_t T,
-    int64_t s_tiles, int64_t slabs) {
+    int64_t i1_tiles, int64_t slabs) {
   const int thread = threadIdx.x;
-  float* max_1 = (float*)shared;
-  float* sum = (float*)shared;
-  float* q_tile = (float*)shared;
-  float* k_tile = (float*)(shared + 8704);
+  float* q_ring = (float*)shared;
+  float* k_ring = (float*)(shared + 18432);
   float* weights_1_tile = (float*)shared;
-  float* v_tile = (float*)(shared + 8704);
-  float* matmul_sum_tile = (float*)(shared + 128);
-  __align__(16) float scores[8];
-  __align__(16) float weights[8];
-  __align__(16) float shift[2];
-  __align__(16) float scale[2];
-  __align__(16) float part[2];
-  __align__(16) float max_so_far[2];
-  __align__(16) float sum_so_far[2];
-  __align__(16) float matmul_sum[8];
-  __align__(16) float scores_sum[8];
-  __align__(16) float weights_1[8];
+  float* v_tile = (float*)(shared + 17408);
+  float* matmul_sums_sum_tile = (float*)shared;
+  float* row = (float*)(shared + 18432);
+  __align__(16) float matmul_max[4];
+  __align__(16) float matmul_sums_sum[16];
+  __align__(16) float matmul_sum[4];
+  __align__(16) float scores_sum[16];
+  __align__(16) float terms[16];
+  __align__(16) float matmul_max_slab[4];
+  __align__(16) float scale[4];
+  __align__(16) float matmul_shift[4];
+  __align__(16) float weights[16];
+  __align__(16) float weights_1[16];
+  __align__(16) float matmul_sum_slab[4];
   const int task = blockIdx.x;
-  const int64_t s_start = 32 * (task % s_tiles);
-  const int s_len = minimum(S - s_start, 32);
-  const int h_start = task / s_tiles;
-  // matmul.sum = 0.0
+  const int64_t i1_start = 64 * (task % i1_tiles);
+  const int i1_len = minimum(S - i1_start, 64);
+  const int i0_start = task / i1_tiles;
+  // matmul.max = -inf
   #pragma unroll
-  for (int row = 0; row < 2; ++row) {
+  for (int row_1 = 0; row_1 < 4; ++row_1) {
+    matmul_max[row_1] = -INFINITY;
+  }
+  // matmul.sums.sum = 0.0
+  #pragma unroll
+  for (int row_2 = 0; row_2 < 4; ++row_2) {
     #pragma unroll
     for (int column = 0; column < 4; ++column) {
-      matmul_sum[4 * row + column] = 0.0f;
+      matmul_sums_sum[4 * row_2 + column] = 0.0f;
     }
   }
-  // max.so_far = -inf
+  // matmul.sum = 0.0
   #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    max_so_far[row] = -INFINITY;
-  }
-  // sum.so_far = 0.0
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    sum_so_far[row] = 0.0f;
+  for (int row_3 = 0; row_3 < 4; ++row_3) {
+    matmul_sum[row_3] = 0.0f;
   }
   for (int64_t slab = 0; slab < slabs; ++slab) {
-    const int64_t key_start = 64 * slab;
-    const int key_len = minimum(T - key_start, 64);
+    const int64_t key_block = 4 * slab;
+    const int key_len = minimum(T - 16 * key_block, 64);
     // scores.sum = 0.0
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row_4 = 0; row_4 < 4; ++row_4) {
       #pragma unroll
       for (int column = 0; column < 4; ++column) {
-        scores_sum[4 * row + column] = 0.0f;
+        scores_sum[4 * row_4 + column] = 0.0f;
       }
     }
     __syncthreads();
+    float* q_first = q_ring;
+    float* k_first = k_ring;
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
-      const int line = (thread / 16) + 16 * step;
-      const int within = 4 * (thread % 16);
-      copy_async(q_tile + 68 * line + within, q + 64 * s_start + 64 * (int64_t)h_start * S + 64 * (int64_t)line + (int64_t)within, line < s_len);
+      const int line = (thread / 8) + 32 * step;
+      const int within = 4 * (thread % 8);
+      copy_async(q_first + 36 * line + within, q + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * line + within), line < i1_len);
     }
     #pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const int line = (thread / 16) + 16 * step;
-      const int within = 4 * (thread % 16);
-      copy_async(k_tile + 68 * line + within, k + 64 * (int64_t)h_start * T + 64 * key_start + 64 * (int64_t)line + (int64_t)within, line < key_len);
+    for (int step = 0; step < 2; ++step) {
+      const int line = (thread / 8) + 32 * step;
+      const int within = 4 * (thread % 8);
+      copy_async(k_first + 36 * line + within, k + 64 * (int64_t)i0_start * T + 1024 * key_block + (64 * line + within), line < key_len);
     }
-    await_all_copies();
-    __syncthreads();
-    // scores.sum += q @ k
-    #pragma unroll 8
-    for (int k_1 = 0; k_1 < 64; k_1 += 4) {
-      __align__(16) float a[8];
-      __align__(16) float b[16];
-      #pragma unroll
-      for (int slot = 0; slot < 2; ++slot) {
-        load128(a + 4 * slot, q_tile + 68 * (thread / 16) + k_1 + 1088 * slot);
-      }
-      #pragma unroll
-      for (int slot = 0; slot < 4; ++slot) {
-        load128(b + 4 * slot, k_tile + 68 * (thread % 16) + k_1 + 1088 * slot);
-      }
-      #pragma unroll
-      for (int term = 0; term < 4; ++term) {
+    commit_copies();
+    for (int k_tile = 0; k_tile < 2; ++k_tile) {
+      float* q_tile = q_ring + 2304 * k_tile;
+      float* k_tile_1 = k_ring + 2304 * k_tile;
+      await_copies<0>();
+      __syncthreads();
+      // scores.sum += q @ k
+      if ((k_tile + 1) < 2) {
+        const int next_k_tile = k_tile + 1;
+        const int next_k_start = 32 * next_k_tile;
+        float* q_next = q_ring + 2304 * ((k_tile + 1) % 2);
+        float* k_next = k_ring + 2304 * ((k_tile + 1) % 2);
         #pragma unroll
-        for (int i = 0; i < 2; ++i) {
+        for (int step = 0; step < 2; ++step) {
+          const int line = (thread / 8) + 32 * step;
+          const int within = 4 * (thread % 8);
+          copy_async(q_next + 36 * line + within, q + 64 * i1_start + 64 * (int64_t)i0_start * S + (next_k_start + 64 * line + within), line < i1_len);
+        }
+        #pragma unroll
+        for (int step = 0; step < 2; ++step) {
+          const int line = (thread / 8) + 32 * step;
+          const int within = 4 * (thread % 8);
+          copy_async(k_next + 36 * line + within, k + 64 * (int64_t)i0_start * T + 1024 * key_block + (next_k_start + 64 * line + within), line < key_len);
+        }
+      }
+      commit_copies();
+      #pragma unroll
+      for (int k_1 = 0; k_1 < 32; k_1 += 4) {
+        __align__(16) float a[16];
+        __align__(16) float b[16];
+        #pragma unroll
+        for (int slot = 0; slot < 4; ++slot) {
+          load128(a + 4 * slot, q_tile + 36 * (thread / 16) + k_1 + 576 * slot);
+        }
+        #pragma unroll
+        for (int slot = 0; slot < 4; ++slot) {
+          load128(b + 4 * slot, k_tile_1 + 36 * (thread % 16) + k_1 + 576 * slot);
+        }
+        #pragma unroll
+        for (int term = 0; term < 4; ++term) {
           #pragma unroll
-          for (int j = 0; j < 4; ++j) {
-            scores_sum[4 * i + j] = fmaf(a[term + 4 * i], b[term + 4 * j], scores_sum[4 * i + j]);
+          for (int i = 0; i < 4; ++i) {
+            #pragma unroll
+            for (int j = 0; j < 4; ++j) {
+              scores_sum[4 * i + j] = fmaf(a[term + 4 * i], b[term + 4 * j], scores_sum[4 * i + j]);
+            }
           }
         }
       }
     }
-    // scores = scores.sum * 0.125
+    // terms = scores.sum * 0.125
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row_5 = 0; row_5 < 4; ++row_5) {
       #pragma unroll
       for (int column = 0; column < 4; ++column) {
-        scores[4 * row + column] = scores_sum[4 * row + column] * 0.125f;
+        terms[4 * row_5 + column] = scores_sum[4 * row_5 + column] * 0.125f;
       }
     }
-    // part = max[k < key_len](scores)
+    // matmul.max.slab = max[key < key_len](terms)
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      part[row] = -INFINITY;
+    for (int row_6 = 0; row_6 < 4; ++row_6) {
+      matmul_max_slab[row_6] = -INFINITY;
       #pragma unroll
       for (int column = 0; column < 4; ++column) {
         if (((thread % 16) + 16 * column) < key_len) {
-          part[row] = max_nan(part[row], scores[4 * row + column]);
+          matmul_max_slab[row_6] = max_nan(matmul_max_slab[row_6], terms[4 * row_6 + column]);
         }
       }
-      const float max_2 = team_max(part[row], 16, 1);
-      part[row] = max_2;
+      const float max_1 = team_max(matmul_max_slab[row_6], 16, 1);
+      matmul_max_slab[row_6] = max_1;
     }
-    // scale = exp(max.so_far - where((maximum(max.so_far, part) == -inf) & ~(slab == slabs - 1), 0.0,
-    //     maximum(max.so_far, part)))
+    // matmul.max.slab = maximum(matmul.max, matmul.max.slab)
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float t = max_so_far[row];
-      const float t_1 = max_nan(t, part[row]);
-      scale[row] = expf(t - (((t_1 == (-INFINITY)) && (!(slab == (slabs - 1)))) ? 0.0f : t_1));
+    for (int row_7 = 0; row_7 < 4; ++row_7) {
+      matmul_max_slab[row_7] = max_nan(matmul_max[row_7], matmul_max_slab[row_7]);
     }
-    // max.so_far = maximum(max.so_far, part)
+    // scale = where(matmul.max == matmul.max.slab, 1.0, exp(matmul.max - matmul.max.slab))
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      max_so_far[row] = max_nan(max_so_far[row], part[row]);
+    for (int row_8 = 0; row_8 < 4; ++row_8) {
+      const float t = matmul_max[row_8];
+      const float t_1 = matmul_max_slab[row_8];
+      scale[row_8] = (t == t_1) ? 1.0f : expf(t - t_1);
     }
-    // shift = where((maximum(max.so_far, part) == -inf) & ~(slab == slabs - 1), 0.0, max.so_far)
+    // matmul.max = matmul.max.slab
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float t = max_so_far[row];
-      const float t_2 = ((max_nan(t, part[row]) == (-INFINITY)) && (!(slab == (slabs - 1)))) ? 0.0f : t;
-      shift[row] = t_2;
+    for (int row_9 = 0; row_9 < 4; ++row_9) {
+      matmul_max[row_9] = matmul_max_slab[row_9];
     }
-    // weights = exp(scores - shift)
+    // matmul.shift = where(abs(matmul.max.slab) == inf, 0.0, matmul.max.slab)
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row_10 = 0; row_10 < 4; ++row_10) {
+      const float t = matmul_max_slab[row_10];
+      matmul_shift[row_10] = (fabsf(t) == INFINITY) ? 0.0f : t;
+    }
+    // weights = exp(terms - matmul.shift)
+    #pragma unroll
+    for (int row_11 = 0; row_11 < 4; ++row_11) {
       #pragma unroll
       for (int column = 0; column < 4; ++column) {
-        weights[4 * row + column] = expf(scores[4 * row + column] - shift[row]);
+        weights[4 * row_11 + column] = expf(terms[4 * row_11 + column] - matmul_shift[row_11]);
       }
     }
-    // part = sum[k < key_len](weights)
+    // matmul.sums.sum = matmul.sums.sum * scale
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      part[row] = 0.0f;
+    for (int row_12 = 0; row_12 < 4; ++row_12) {
       #pragma unroll
       for (int column = 0; column < 4; ++column) {
-        if (((thread % 16) + 16 * column) < key_len) {
-          part[row] = part[row] + weights[4 * row + column];
-        }
-      }
-      const float sum_1 = team_sum(part[row], 16, 1);
-      part[row] = sum_1;
-    }
-    // sum.so_far = sum.so_far * scale + part
-    #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      sum_so_far[row] = (sum_so_far[row] * scale[row]) + part[row];
-    }
-    // matmul.sum = matmul.sum * scale
-    #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      #pragma unroll
-      for (int column = 0; column < 4; ++column) {
-        matmul_sum[4 * row + column] = matmul_sum[4 * row + column] * scale[row];
+        matmul_sums_sum[4 * row_12 + column] = matmul_sums_sum[4 * row_12 + column] * scale[row_12];
       }
     }
     // copy weights to weights_1
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row_13 = 0; row_13 < 4; ++row_13) {
       #pragma unroll
       for (int column = 0; column < 4; ++column) {
-        weights_1[4 * row + column] = 0.0f;
+        weights_1[4 * row_13 + column] = 0.0f;
         if (((thread % 16) + 16 * column) < key_len) {
-          weights_1[4 * row + column] = weights[4 * row + column];
+          weights_1[4 * row_13 + column] = weights[4 * row_13 + column];
         }
       }
     }
     __syncthreads();
     // copy weights_1 to weights_1.tile
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row_14 = 0; row_14 < 4; ++row_14) {
       #pragma unroll
       for (int column = 0; column < 4; ++column) {
-        weights_1_tile[(thread % 16) + 68 * (thread / 16) + 1088 * row + 16 * column] = weights_1[4 * row + column];
+        weights_1_tile[(thread % 16) + 68 * (thread / 16) + 1088 * row_14 + 16 * column] = weights_1[4 * row_14 + column];
       }
     }
     #pragma unroll
     for (int step = 0; step < 4; ++step) {
       const int line = (thread / 16) + 16 * step;
       const int within = 4 * (thread % 16);
-      copy_async(v_tile + 68 * line + within, v + 64 * (int64_t)h_start * T + 64 * key_start + 64 * (int64_t)line + (int64_t)within, line < key_len);
+      copy_async(v_tile + 68 * line + within, v + 64 * (int64_t)i0_start * T + 1024 * key_block + (64 * line + within), line < key_len);
     }
     await_all_copies();
     __syncthreads();
-    // matmul.sum += weights_1 @ v
+    // matmul.sums.sum += weights_1 @ v
+    #pragma unroll 8
+    for (int k_2 = 0; k_2 < 64; k_2 += 4) {
+      __align__(16) float a[16];
+      __align__(16) float b[16];
+      #pragma unroll
+      for (int slot = 0; slot < 4; ++slot) {
+        load128(a + 4 * slot, weights_1_tile + 68 * (thread / 16) + k_2 + 1088 * slot);
+      }
+      #pragma unroll
+      for (int term = 0; term < 4; ++term) {
+        load128(b + 4 * term, v_tile + 4 * (thread % 16) + 68 * k_2 + 68 * term);
+      }
+      #pragma unroll
+      for (int term = 0; term < 4; ++term) {
+        #pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          #pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            matmul_sums_sum[4 * i + j] = fmaf(a[term + 4 * i], b[4 * term + j], matmul_sums_sum[4 * i + j]);
+          }
+        }
+      }
+    }
+    // matmul.sum.slab = sum[key < key_len](weights)
+    #pragma unroll
+    for (int row_15 = 0; row_15 < 4; ++row_15) {
+      matmul_sum_slab[row_15] = 0.0f;
+      #pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        if (((thread % 16) + 16 * column) < key_len) {
+          matmul_sum_slab[row_15] = matmul_sum_slab[row_15] + weights[4 * row_15 + column];
+        }
+      }
+      const float sum = team_sum(matmul_sum_slab[row_15], 16, 1);
+      matmul_sum_slab[row_15] = sum;
+    }
+    // matmul.sum = matmul.sum * scale + matmul.sum.slab
+    #pragma unroll
+    for (int row_16 = 0; row_16 < 4; ++row_16) {
+      matmul_sum[row_16] = (matmul_sum[row_16] * scale[row_16]) + matmul_sum_slab[row_16];
+    }
+  }
+  __syncthreads();
+  // copy matmul.sums.sum to matmul.sums.sum.tile
+  #pragma unroll
+  for (int row_17 = 0; row_17 < 4; ++row_17) {
+    share128(matmul_sums_sum_tile + 4 * (thread % 16) + 72 * (thread / 16) + 1152 * row_17, matmul_sums_sum + 4 * row_17);
+  }
+  // row = 1.0 / where(0 < T, matmul.sum * (matmul.max - matmul.max + 1.0), 0.0)
+  #pragma unroll
+  for (int row_18 = 0; row_18 < 4; ++row_18) {
+    if ((thread % 16) == 0) {
+      if (((thread / 16) + 16 * row_18) < i1_len) {
+        const int i1 = (thread / 16) + 16 * row_18;
+        const float t = matmul_max[row_18];
+        row[i1] = 1.0f / ((0 < T) ? (matmul_sum[row_18] * ((t - t) + 1.0f)) : 0.0f);
+      }
+    }
+  }
+  __syncthreads();
+  // matmul = where(0 < T, matmul.sums.sum * row, 0.0)
+  for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
+    const bool t = 0 < T;
+    const float t_2 = row[i1];
+    #pragma unroll 1
+    for (int i2 = 4 * (thread % 8); i2 < 64; i2 += 32) {
+      __align__(16) float matmul_v[4];
+      __align__(16) float matmul_sums_sum_tile_v[4];
+      load128(matmul_sums_sum_tile_v, matmul_sums_sum_tile + 72 * i1 + i2);
+      #pragma unroll
+      for (int lane = 0; lane < 4; ++lane) {
+        matmul_v[lane] = t ? (matmul_sums_sum_tile_v[lane] * t_2) : 0.0f;
+      }
+      store128(matmul + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * i1 + i2), matmul_v);
+    }
+  }
+}
+
+// scores[h < H, s < S, t < T] = sum[d < 64](q[h, s, d] * k[h, t, d]) * 0.125
+// max[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
+// weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - max[i0, i1, 0])
+// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
+// matmul[i0 < H, i1 < S, i2 < 64] = where(0 < T, sum[k < T](weights[i0, i1, k] * v[i0, k, i2]) / sum[i0, i1, 0],
+//     0.0)
+// plan: tasks divide i0 < H by 1, i1 < S by at most 32; f32 products, 32 terms at a time; rows stream past 64
+//     elements at a time, rescaled online; up to 64 results of each row
+extern "C" __global__ void __launch_bounds__(256, 1) attention_matmul_1(const float* __restrict__ q,
+    const float* __restrict__ k, const float* __restrict__ v, float* __restrict__ matmul,
+    float* __restrict__ matmul_max_parts, float* __restrict__ matmul_sums_parts,
+    float* __restrict__ matmul_sum_parts, int64_t S, int64_t T, int64_t parts, int64_t i1_tiles) {
+  const int thread = threadIdx.x;
+  float* q_ring = (float*)shared;
+  float* k_ring = (float*)(shared + 9216);
+  float* weights_1_tile = (float*)shared;
+  float* v_tile = (float*)(shared + 8704);
+  float* matmul_sums_sum_tile = (float*)shared;
+  float* row = (float*)(shared + 9216);
+  __align__(16) float matmul_max[2];
+  __align__(16) float matmul_sums_sum[8];
+  __align__(16) float matmul_sum[2];
+  __align__(16) float scores_sum[8];
+  __align__(16) float terms[8];
+  __align__(16) float matmul_max_slab[2];
+  __align__(16) float scale[2];
+  __align__(16) float matmul_shift[2];
+  __align__(16) float weights[8];
+  __align__(16) float weights_1[8];
+  __align__(16) float matmul_sum_slab[2];
+  const int task = blockIdx.x;
+  const int part = task % parts;
+  const int64_t i1_start = 32 * ((task / parts) % i1_tiles);
+  const int i1_len = minimum(S - i1_start, 32);
+  const int i0_start = task / (i1_tiles * parts);
+  const int64_t share = floordiv(T - 1, 64 * parts) + 1;
+  const int64_t own_keys = maximum(minimum(T - 64 * share * part, 64 * share), 0);
+  // matmul.max = -inf
+  #pragma unroll
+  for (int row_1 = 0; row_1 < 2; ++row_1) {
+    matmul_max[row_1] = -INFINITY;
+  }
+  // matmul.sums.sum = 0.0
+  #pragma unroll
+  for (int row_2 = 0; row_2 < 2; ++row_2) {
+    #pragma unroll
+    for (int column = 0; column < 4; ++column) {
+      matmul_sums_sum[4 * row_2 + column] = 0.0f;
+    }
+  }
+  // matmul.sum = 0.0
+  #pragma unroll
+  for (int row_3 = 0; row_3 < 2; ++row_3) {
+    matmul_sum[row_3] = 0.0f;
+  }
+  const int64_t slabs = (own_keys + 63) / 64;
+  for (int64_t slab = 0; slab < slabs; ++slab) {
+    const int64_t key_block = 4 * slab;
+    const int key_len = minimum(own_keys - 16 * key_block, 64);
+    // scores.sum = 0.0
+    #pragma unroll
+    for (int row_4 = 0; row_4 < 2; ++row_4) {
+      #pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        scores_sum[4 * row_4 + column] = 0.0f;
+      }
+    }
+    __syncthreads();
+    float* q_first = q_ring;
+    float* k_first = k_ring;
+    #pragma unroll
+    for (int step = 0; step < 1; ++step) {
+      const int line = (thread / 8) + 32 * step;
+      const int within = 4 * (thread % 8);
+      copy_async(q_first + 36 * line + within, q + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * line + within), line < i1_len);
+    }
+    #pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      const int line = (thread / 8) + 32 * step;
+      const int within = 4 * (thread % 8);
+      copy_async(k_first + 36 * line + within, k + 64 * (int64_t)i0_start * T + 4096 * share * part + 1024 * key_block + (64 * line + within), line < key_len);
+    }
+    commit_copies();
+    for (int k_tile = 0; k_tile < 2; ++k_tile) {
+      float* q_tile = q_ring + 1152 * k_tile;
+      float* k_tile_1 = k_ring + 2304 * k_tile;
+      await_copies<0>();
+      __syncthreads();
+      // scores.sum += q @ k
+      if ((k_tile + 1) < 2) {
+        const int next_k_tile = k_tile + 1;
+        const int next_k_start = 32 * next_k_tile;
+        float* q_next = q_ring + 1152 * ((k_tile + 1) % 2);
+        float* k_next = k_ring + 2304 * ((k_tile + 1) % 2);
+        #pragma unroll
+        for (int step = 0; step < 1; ++step) {
+          const int line = (thread / 8) + 32 * step;
+          const int within = 4 * (thread % 8);
+          copy_async(q_next + 36 * line + within, q + 64 * i1_start + 64 * (int64_t)i0_start * S + (next_k_start + 64 * line + within), line < i1_len);
+        }
+        #pragma unroll
+        for (int step = 0; step < 2; ++step) {
+          const int line = (thread / 8) + 32 * step;
+          const int within = 4 * (thread % 8);
+          copy_async(k_next + 36 * line + within, k + 64 * (int64_t)i0_start * T + 4096 * share * part + 1024 * key_block + (next_k_start + 64 * line + within), line < key_len);
+        }
+      }
+      commit_copies();
+      #pragma unroll
+      for (int k_1 = 0; k_1 < 32; k_1 += 4) {
+        __align__(16) float a[8];
+        __align__(16) float b[16];
+        #pragma unroll
+        for (int slot = 0; slot < 2; ++slot) {
+          load128(a + 4 * slot, q_tile + 36 * (thread / 16) + k_1 + 576 * slot);
+        }
+        #pragma unroll
+        for (int slot = 0; slot < 4; ++slot) {
+          load128(b + 4 * slot, k_tile_1 + 36 * (thread % 16) + k_1 + 576 * slot);
+        }
+        #pragma unroll
+        for (int term = 0; term < 4; ++term) {
+          #pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            #pragma unroll
+            for (int j = 0; j < 4; ++j) {
+              scores_sum[4 * i + j] = fmaf(a[term + 4 * i], b[term + 4 * j], scores_sum[4 * i + j]);
+            }
+          }
+        }
+      }
+    }
+    // terms = scores.sum * 0.125
+    #pragma unroll
+    for (int row_5 = 0; row_5 < 2; ++row_5) {
+      #pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        terms[4 * row_5 + column] = scores_sum[4 * row_5 + column] * 0.125f;
+      }
+    }
+    // matmul.max.slab = max[key < key_len](terms)
+    #pragma unroll
+    for (int row_6 = 0; row_6 < 2; ++row_6) {
+      matmul_max_slab[row_6] = -INFINITY;
+      #pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        if (((thread % 16) + 16 * column) < key_len) {
+          matmul_max_slab[row_6] = max_nan(matmul_max_slab[row_6], terms[4 * row_6 + column]);
+        }
+      }
+      const float max_1 = team_max(matmul_max_slab[row_6], 16, 1);
+      matmul_max_slab[row_6] = max_1;
+    }
+    // matmul.max.slab = maximum(matmul.max, matmul.max.slab)
+    #pragma unroll
+    for (int row_7 = 0; row_7 < 2; ++row_7) {
+      matmul_max_slab[row_7] = max_nan(matmul_max[row_7], matmul_max_slab[row_7]);
+    }
+    // scale = where(matmul.max == matmul.max.slab, 1.0, exp(matmul.max - matmul.max.slab))
+    #pragma unroll
+    for (int row_8 = 0; row_8 < 2; ++row_8) {
+      const float t = matmul_max[row_8];
+      const float t_1 = matmul_max_slab[row_8];
+      scale[row_8] = (t == t_1) ? 1.0f : expf(t - t_1);
+    }
+    // matmul.max = matmul.max.slab
+    #pragma unroll
+    for (int row_9 = 0; row_9 < 2; ++row_9) {
+      matmul_max[row_9] = matmul_max_slab[row_9];
+    }
+    // matmul.shift = where(abs(matmul.max.slab) == inf, 0.0, matmul.max.slab)
+    #pragma unroll
+    for (int row_10 = 0; row_10 < 2; ++row_10) {
+      const float t = matmul_max_slab[row_10];
+      matmul_shift[row_10] = (fabsf(t) == INFINITY) ? 0.0f : t;
+    }
+    // weights = exp(terms - matmul.shift)
+    #pragma unroll
+    for (int row_11 = 0; row_11 < 2; ++row_11) {
+      #pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        weights[4 * row_11 + column] = expf(terms[4 * row_11 + column] - matmul_shift[row_11]);
+      }
+    }
+    // matmul.sums.sum = matmul.sums.sum * scale
+    #pragma unroll
+    for (int row_12 = 0; row_12 < 2; ++row_12) {
+      #pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        matmul_sums_sum[4 * row_12 + column] = matmul_sums_sum[4 * row_12 + column] * scale[row_12];
+      }
+    }
+    // copy weights to weights_1
+    #pragma unroll
+    for (int row_13 = 0; row_13 < 2; ++row_13) {
+      #pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        weights_1[4 * row_13 + column] = 0.0f;
+        if (((thread % 16) + 16 * column) < key_len) {
+          weights_1[4 * row_13 + column] = weights[4 * row_13 + column];
+        }
+      }
+    }
+    __syncthreads();
+    // copy weights_1 to weights_1.tile
+    #pragma unroll
+    for (int row_14 = 0; row_14 < 2; ++row_14) {
+      #pragma unroll
+      for (int column = 0; column < 4; ++column) {
+        weights_1_tile[(thread % 16) + 68 * (thread / 16) + 1088 * row_14 + 16 * column] = weights_1[4 * row_14 + column];
+      }
+    }
+    #pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const int line = (thread / 16) + 16 * step;
+      const int within = 4 * (thread % 16);
+      copy_async(v_tile + 68 * line + within, v + 64 * (int64_t)i0_start * T + 4096 * share * part + 1024 * key_block + (64 * line + within), line < key_len);
+    }
+    await_all_copies();
+    __syncthreads();
+    // matmul.sums.sum += weights_1 @ v
     #pragma unroll 8
     for (int k_2 = 0; k_2 < 64; k_2 += 4) {
       __align__(16) float a[8];
@@ -344,610 +652,706 @@ extern "C" __global__ void __launch_bounds__(256, 1) attention_matmul(const floa
         for (int i = 0; i < 2; ++i) {
           #pragma unroll
           for (int j = 0; j < 4; ++j) {
-            matmul_sum[4 * i + j] = fmaf(a[term + 4 * i], b[4 * term + j], matmul_sum[4 * i + j]);
+            matmul_sums_sum[4 * i + j] = fmaf(a[term + 4 * i], b[4 * term + j], matmul_sums_sum[4 * i + j]);
           }
         }
       }
     }
-  }
-  __syncthreads();
-  // copy max.so_far to max
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    if ((thread % 16) == 0) {
-      if (((thread / 16) + 16 * row) < s_len) {
-        const int s = (thread / 16) + 16 * row;
-        max_1[s] = max_so_far[row];
-      }
-    }
-  }
-  __syncthreads();
-  // copy sum.so_far to sum
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    if ((thread % 16) == 0) {
-      if (((thread / 16) + 16 * row) < s_len) {
-        const int s = (thread / 16) + 16 * row;
-        sum[s] = sum_so_far[row];
-      }
-    }
-  }
-  // copy matmul.sum to matmul.sum.tile
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    share128(matmul_sum_tile + 4 * (thread % 16) + 72 * (thread / 16) + 1152 * row, matmul_sum + 4 * row);
-  }
-  __syncthreads();
-  // matmul = where(0 < T, matmul.sum / sum, 0.0)
-  for (int s = thread / 8; s < s_len; s += 32) {
-    const bool t = 0 < T;
-    const float t_3 = sum[s];
-    #pragma unroll 1
-    for (int i2 = 4 * (thread % 8); i2 < 64; i2 += 32) {
-      __align__(16) float matmul_v[4];
-      __align__(16) float matmul_sum_tile_v[4];
-      load128(matmul_sum_tile_v, matmul_sum_tile + 72 * s + i2);
+    // matmul.sum.slab = sum[key < key_len](weights)
+    #pragma unroll
+    for (int row_15 = 0; row_15 < 2; ++row_15) {
+      matmul_sum_slab[row_15] = 0.0f;
       #pragma unroll
-      for (int lane = 0; lane < 4; ++lane) {
-        matmul_v[lane] = t ? (matmul_sum_tile_v[lane] / t_3) : 0.0f;
+      for (int column = 0; column < 4; ++column) {
+        if (((thread % 16) + 16 * column) < key_len) {
+          matmul_sum_slab[row_15] = matmul_sum_slab[row_15] + weights[4 * row_15 + column];
+        }
       }
-      store128(matmul + 64 * s_start + 64 * (int64_t)h_start * S + 64 * (int64_t)s + (int64_t)i2, matmul_v);
+      const float sum = team_sum(matmul_sum_slab[row_15], 16, 1);
+      matmul_sum_slab[row_15] = sum;
+    }
+    // matmul.sum = matmul.sum * scale + matmul.sum.slab
+    #pragma unroll
+    for (int row_16 = 0; row_16 < 2; ++row_16) {
+      matmul_sum[row_16] = (matmul_sum[row_16] * scale[row_16]) + matmul_sum_slab[row_16];
+    }
+  }
+  __syncthreads();
+  // copy matmul.sums.sum to matmul.sums.sum.tile
+  #pragma unroll
+  for (int row_17 = 0; row_17 < 2; ++row_17) {
+    share128(matmul_sums_sum_tile + 4 * (thread % 16) + 72 * (thread / 16) + 1152 * row_17, matmul_sums_sum + 4 * row_17);
+  }
+  __syncthreads();
+  if (parts == 1) {
+    // row = 1.0 / where(0 < T, matmul.sum * (matmul.max - matmul.max + 1.0), 0.0)
+    #pragma unroll
+    for (int row_18 = 0; row_18 < 2; ++row_18) {
+      if ((thread % 16) == 0) {
+        if (((thread / 16) + 16 * row_18) < i1_len) {
+          const int i1 = (thread / 16) + 16 * row_18;
+          const float t = matmul_max[row_18];
+          row[i1] = 1.0f / ((0 < T) ? (matmul_sum[row_18] * ((t - t) + 1.0f)) : 0.0f);
+        }
+      }
+    }
+    __syncthreads();
+    // matmul = where(0 < T, matmul.sums.sum * row, 0.0)
+    for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
+      const bool t = 0 < T;
+      const float t_2 = row[i1];
+      #pragma unroll 1
+      for (int i2 = 4 * (thread % 8); i2 < 64; i2 += 32) {
+        __align__(16) float matmul_v[4];
+        __align__(16) float matmul_sums_sum_tile_v[4];
+        load128(matmul_sums_sum_tile_v, matmul_sums_sum_tile + 72 * i1 + i2);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          matmul_v[lane] = t ? (matmul_sums_sum_tile_v[lane] * t_2) : 0.0f;
+        }
+        store128(matmul + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * i1 + i2), matmul_v);
+      }
+    }
+  } else {
+    // copy matmul.max to matmul.max.parts
+    #pragma unroll
+    for (int row_19 = 0; row_19 < 2; ++row_19) {
+      if ((thread % 16) == 0) {
+        if (((thread / 16) + 16 * row_19) < i1_len) {
+          const int i1 = (thread / 16) + 16 * row_19;
+          matmul_max_parts[part + i1_start * parts + i0_start * parts * S + i1 * parts] = matmul_max[row_19];
+        }
+      }
+    }
+    // copy matmul.sums.sum.tile to matmul.sums.parts
+    for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
+      #pragma unroll 1
+      for (int i2 = 4 * (thread % 8); i2 < 64; i2 += 32) {
+        __align__(16) float matmul_sums_sum_tile_v[4];
+        load128(matmul_sums_sum_tile_v, matmul_sums_sum_tile + 72 * i1 + i2);
+        store128(matmul_sums_parts + 64 * (int64_t)part + 64 * i1_start * parts + 64 * (int64_t)i0_start * parts * S + 64 * i1 * parts + i2, matmul_sums_sum_tile_v);
+      }
+    }
+    // copy matmul.sum to matmul.sum.parts
+    #pragma unroll
+    for (int row_20 = 0; row_20 < 2; ++row_20) {
+      if ((thread % 16) == 0) {
+        if (((thread / 16) + 16 * row_20) < i1_len) {
+          const int i1 = (thread / 16) + 16 * row_20;
+          matmul_sum_parts[part + i1_start * parts + i0_start * parts * S + i1 * parts] = matmul_sum[row_20];
+        }
+      }
     }
   }
 }
 
 // scores[h < H, s < S, t < T] = sum[d < 64](q[h, s, d] * k[h, t, d]) * 0.125
-// plan: tasks divide h < H, s < S, t < T; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_scores(const float* __restrict__ q,
-    const float* __restrict__ k, float* __restrict__ scores, int64_t H, int64_t S, int64_t T, int64_t s_tile,
-    int64_t h_tile, int64_t s_tiles, int64_t t_tile, int64_t t_tiles) {
-  const int thread = threadIdx.x;
-  const int task = blockIdx.x;
-  const int64_t t_start = (task % t_tiles) * t_tile;
-  const int t_len = minimum(t_tile, T - t_start);
-  const int64_t s_start = ((task / t_tiles) % s_tiles) * s_tile;
-  const int s_len = minimum(s_tile, S - s_start);
-  const int64_t h_start = (task / (t_tiles * s_tiles)) * h_tile;
-  const int h_len = minimum(h_tile, H - h_start);
-  // scores = sum[d < 64](q * k) * 0.125
-  const int team = team_size(256, 16, h_len * s_len * t_len, 8);
-  for (int first_row = 0; first_row < h_len * s_len * t_len; first_row += 256 / team) {
-    const int row = (thread / team) + first_row;
-    float sum[1];
-    sum[0] = 0.0f;
-    if (row < (h_len * s_len * t_len)) {
-      const int t = row % t_len;
-      const int s = (row / t_len) % s_len;
-      const int h = row / (s_len * t_len);
-      #pragma unroll 1
-      for (int d = 4 * (thread % team); d < 64; d += 4 * team) {
-        __align__(16) float q_v[4];
-        load128(q_v, q + 64 * s_start + 64 * h_start * S + 64 * h * S + 64 * s + d);
-        __align__(16) float k_v[4];
-        load128(k_v, k + 64 * t_start + 64 * h_start * T + 64 * h * T + 64 * t + d);
-        #pragma unroll
-        for (int lane = 0; lane < 4; ++lane) {
-          sum[0] = fmaf(q_v[lane], k_v[lane], sum[0]);
-        }
-      }
-    }
-    const float sum_1 = team_sum(sum[0], team, 1);
-    if ((row < (h_len * s_len * t_len)) && ((thread % team) == 0)) {
-      const int t = row % t_len;
-      const int s = (row / t_len) % s_len;
-      const int h = row / (s_len * t_len);
-      scores[t_start + s_start * T + h_start * T * S + h * T * S + s * T + t] = sum_1 * 0.125f;
-    }
-  }
-}
-
 // max[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
-// plan: tasks divide i1 < S * H; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_max(const float* __restrict__ scores,
-    float* __restrict__ max_1, int64_t H, int64_t S, int64_t T, int64_t i1_tile) {
-  const int thread = threadIdx.x;
-  const int task = blockIdx.x;
-  const int64_t i1_start = task * i1_tile;
-  const int i1_len = minimum(i1_tile, S * H - i1_start);
-  // max = max[k < T](scores)
-  const int team = team_size(256, (T + 3) / 4, i1_len, 8);
-  for (int first_row = 0; first_row < i1_len; first_row += 256 / team) {
-    const int row = (thread / team) + first_row;
-    float max_2[1];
-    max_2[0] = -INFINITY;
-    if (row < i1_len) {
-      const int i1 = row;
-      if ((T % 4) == 0) {
-        #pragma unroll 1
-        for (int64_t k = 4 * (thread % team); k < T; k += 4 * team) {
-          __align__(16) float scores_v[4];
-          load128(scores_v, scores + i1_start * T + i1 * T + k);
-          #pragma unroll
-          for (int lane = 0; lane < 4; ++lane) {
-            max_2[0] = max_nan(max_2[0], scores_v[lane]);
-          }
-        }
-      } else {
-        #pragma unroll 1
-        for (int64_t k = thread % team; k < T; k += team) {
-          max_2[0] = max_nan(max_2[0], scores[i1_start * T + i1 * T + k]);
-        }
-      }
-    }
-    const float max_3 = team_max(max_2[0], team, 1);
-    if ((row < i1_len) && ((thread % team) == 0)) {
-      const int i1 = row;
-      max_1[i1_start + i1] = max_3;
-    }
-  }
-}
-
 // weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - max[i0, i1, 0])
-// plan: tasks divide i1 < S * H, i2 < T; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_weights(const float* __restrict__ scores,
-    const float* __restrict__ max_1, float* __restrict__ weights, int64_t H, int64_t S, int64_t T,
-    int64_t i2_tile_blocks, int64_t i2_tiles, int64_t i1_tile) {
-  const int thread = threadIdx.x;
-  const int task = blockIdx.x;
-  const int64_t i2_block = (task % i2_tiles) * i2_tile_blocks;
-  const int i2_len = minimum(16 * i2_tile_blocks, T - 16 * i2_block);
-  const int64_t i1_start = (task / i2_tiles) * i1_tile;
-  const int i1_len = minimum(i1_tile, S * H - i1_start);
-  // weights = exp(scores - max)
-  const int team = team_size(256, (i2_len + 3) / 4, i1_len, 8);
-  if ((T % 4) == 0) {
-    for (int i1 = thread / team; i1 < i1_len; i1 += 256 / team) {
-      const float t = max_1[i1_start + i1];
-      #pragma unroll 1
-      for (int i2 = 4 * (thread % team); i2 < i2_len; i2 += 4 * team) {
-        __align__(16) float weights_v[4];
-        __align__(16) float scores_v[4];
-        load128(scores_v, scores + 16 * i2_block + i1_start * T + i1 * T + i2);
-        #pragma unroll
-        for (int lane = 0; lane < 4; ++lane) {
-          weights_v[lane] = expf(scores_v[lane] - t);
-        }
-        store128(weights + 16 * i2_block + i1_start * T + i1 * T + i2, weights_v);
-      }
-    }
-  } else {
-    for (int i1 = thread / team; i1 < i1_len; i1 += 256 / team) {
-      const float t = max_1[i1_start + i1];
-      #pragma unroll 1
-      for (int i2 = thread % team; i2 < i2_len; i2 += team) {
-        weights[16 * i2_block + i1_start * T + i1 * T + i2] = expf(scores[16 * i2_block + i1_start * T + i1 * T + i2] - t);
-      }
-    }
-  }
-}
-
 // sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
-// plan: tasks divide i1 < S * H; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_sum(const float* __restrict__ weights,
-    float* __restrict__ sum, int64_t H, int64_t S, int64_t T, int64_t i1_tile) {
-  const int thread = threadIdx.x;
-  const int task = blockIdx.x;
-  const int64_t i1_start = task * i1_tile;
-  const int i1_len = minimum(i1_tile, S * H - i1_start);
-  // sum = sum[k < T](weights)
-  const int team = team_size(256, (T + 3) / 4, i1_len, 8);
-  for (int first_row = 0; first_row < i1_len; first_row += 256 / team) {
-    const int row = (thread / team) + first_row;
-    double sum_1[1];
-    sum_1[0] = 0.0;
-    if (row < i1_len) {
-      const int i1 = row;
-      if ((T % 4) == 0) {
-        #pragma unroll 1
-        for (int64_t run_start = 0; run_start < T; run_start += 256 * team) {
-          float run[1];
-          run[0] = 0.0f;
-          const int64_t run_end = minimum(T, 256 * team + run_start);
-          #pragma unroll 1
-          for (int64_t k = 4 * (thread % team) + run_start; k < run_end; k += 4 * team) {
-            __align__(16) float weights_v[4];
-            load128(weights_v, weights + i1_start * T + i1 * T + k);
-            #pragma unroll
-            for (int lane = 0; lane < 4; ++lane) {
-              run[0] = run[0] + weights_v[lane];
-            }
-          }
-          sum_1[0] = sum_1[0] + (double)run[0];
-        }
-      } else {
-        #pragma unroll 1
-        for (int64_t run_start = 0; run_start < T; run_start += 256 * team) {
-          float run[1];
-          run[0] = 0.0f;
-          const int64_t run_end = minimum(T, 256 * team + run_start);
-          #pragma unroll 1
-          for (int64_t k = (thread % team) + run_start; k < run_end; k += team) {
-            run[0] = run[0] + weights[i1_start * T + i1 * T + k];
-          }
-          sum_1[0] = sum_1[0] + (double)run[0];
-        }
-      }
-    }
-    const double sum_2 = team_sum(sum_1[0], team, 1);
-    const float t = (float)sum_2;
-    if ((row < i1_len) && ((thread % team) == 0)) {
-      const int i1 = row;
-      sum[i1_start + i1] = t;
-    }
-  }
-}
-
 // matmul[i0 < H, i1 < S, i2 < 64] = where(0 < T, sum[k < T](weights[i0, i1, k] * v[i0, k, i2]) / sum[i0, i1, 0],
 //     0.0)
 // plan: tasks divide i0 < H, i1 < S, i2 < 64; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_matmul_1(const float* __restrict__ weights,
-    const float* __restrict__ v, const float* __restrict__ sum, float* __restrict__ matmul, int64_t H, int64_t S,
-    int64_t T, int64_t i2_tile_blocks, int64_t i0_tile, int64_t i2_tiles, int64_t i1_tile, int64_t i1_tiles) {
+extern "C" __global__ void __launch_bounds__(256, 1)
+    attention_matmul_join(const float* __restrict__ matmul_sums_parts, const float* __restrict__ matmul_max_parts,
+    const float* __restrict__ matmul_sum_parts, float* __restrict__ matmul, int64_t H, int64_t S, int64_t T,
+    int64_t parts, int64_t i2_tile_blocks_given, int64_t i0_tile_given, int64_t i2_tiles_given,
+    int64_t i1_tile_given, int64_t i1_tiles) {
+  const int i2_tile_blocks = (int)i2_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
+  const int i2_tiles = (int)i2_tiles_given;
+  const int i1_tile = (int)i1_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int i2_block = (task % i2_tiles) * i2_tile_blocks;
-  const int i2_blocks = minimum(i2_tile_blocks, 4 - i2_block);
+  const int i2_blocks = minimum32(i2_tile_blocks, 4 - i2_block);
   const int64_t i1_start = ((task / i2_tiles) % i1_tiles) * i1_tile;
   const int i1_len = minimum(i1_tile, S - i1_start);
   const int64_t i0_start = (task / (i2_tiles * i1_tiles)) * i0_tile;
   const int i0_len = minimum(i0_tile, H - i0_start);
-  // matmul = where(0 < T, sum[k < T](weights * v) / sum, 0.0)
-  const int width = team_size(256, 4 * i2_blocks, 1, 8);
-  const int team = team_size(256 / width, (T + 3) / 4, i0_len * i1_len, 1);
-  for (int first_row = 0; first_row < i0_len * i1_len; first_row += 256 / (team * width)) {
-    const int row = (thread / (team * width)) + first_row;
-    for (int first_column = 0; first_column < 16 * i2_blocks; first_column += 4 * width) {
-      const int column = 4 * (thread % width) + first_column;
-      __align__(16) double sum_1[4];
-      #pragma unroll
-      for (int lane = 0; lane < 4; ++lane) {
-        sum_1[lane] = 0.0;
+  // matmul = where(0 < T, sum[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 //
+  //     (maximum(((S + 31) // 32) * H, 1))), 1))](matmul.sums.parts * where(matmul.max.parts == max[part <
+  //     maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 // (maximum(((S + 31) // 32) * H, 1))),
+  //     1))](matmul.max.parts), 1.0, exp(matmul.max.parts - max[part < maximum((T + 1048575) // 1048576,
+  //     maximum(minimum(T // 128, 216 // (maximum(((S + 31) // 32) * H, 1))), 1))](matmul.max.parts)))) * (1.0 /
+  //     where(0 < T, sum[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 // (maximum(((S +
+  //     31) // 32) * H, 1))), 1))](matmul.sum.parts * where(matmul.max.parts == max[part < maximum((T + 1048575)
+  //     // 1048576, maximum(minimum(T // 128, 216 // (maximum(((S + 31) // 32) * H, 1))), 1))](matmul.max.parts),
+  //     1.0, exp(matmul.max.parts - max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 //
+  //     (maximum(((S + 31) // 32) * H, 1))), 1))](matmul.max.parts)))) * (max[part < maximum((T + 1048575) //
+  //     1048576, maximum(minimum(T // 128, 216 // (maximum(((S + 31) // 32) * H, 1))), 1))](matmul.max.parts) -
+  //     max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 // (maximum(((S + 31) // 32) *
+  //     H, 1))), 1))](matmul.max.parts) + 1.0), 0.0)), 0.0)
+  const int team = team_size(256, 16 * i2_blocks, i0_len * i1_len, 8);
+  for (int row = thread / team; row < i0_len * i1_len; row += 256 / team) {
+    const int i1 = row % i1_len;
+    const int i0 = row / i1_len;
+    const bool t = 0 < T;
+    float sum = 0.0f;
+    float carry = 0.0f;
+    float max_1 = -INFINITY;
+    for (int64_t part = 0; part < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 31) / 32) * H, 1))), 1)); ++part) {
+      const float t_1 = matmul_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+      max_1 = max_nan(max_1, t_1);
+    }
+    for (int64_t run = 0; run < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 31) / 32) * H, 1))), 1)); run += 128) {
+      const int64_t terms = minimum(maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 31) / 32) * H, 1))), 1)) - run, 128);
+      for (int64_t part = run; part < run + terms; ++part) {
+        const float t_2 = matmul_sum_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+        const float t_3 = matmul_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+        sum = fmaf(t_2, (t_3 == max_1) ? 1.0f : expf(t_3 - max_1), sum);
       }
-      if ((row < (i0_len * i1_len)) && (column < (16 * i2_blocks))) {
-        const int i1 = row % i1_len;
-        const int i0 = row / i1_len;
-        const int i2 = column;
-        #pragma unroll 1
-        for (int64_t run_start = 0; run_start < T; run_start += 256 * team) {
-          __align__(16) float run[4];
-          #pragma unroll
-          for (int lane = 0; lane < 4; ++lane) {
-            run[lane] = 0.0f;
-          }
-          const int64_t run_end = minimum(T, 256 * team + run_start);
-          #pragma unroll 4
-          for (int64_t k = ((thread / width) % team) + run_start; k < run_end; k += team) {
-            const float t = weights[i1_start * T + i0_start * T * S + i0 * T * S + i1 * T + k];
-            __align__(16) float v_v[4];
-            load128(v_v, v + 16 * i2_block + 64 * i0_start * T + 64 * i0 * T + i2 + 64 * k);
-            #pragma unroll
-            for (int lane = 0; lane < 4; ++lane) {
-              run[lane] = fmaf(t, v_v[lane], run[lane]);
-            }
-          }
-          #pragma unroll
-          for (int lane = 0; lane < 4; ++lane) {
-            sum_1[lane] = sum_1[lane] + (double)run[lane];
-          }
+      const float t_4 = carry + sum;
+      sum = (fabsf(t_4) < INFINITY) ? (sum - (t_4 - carry)) : 0.0f;
+      carry = t_4;
+    }
+    float max_2 = -INFINITY;
+    for (int64_t part = 0; part < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 31) / 32) * H, 1))), 1)); ++part) {
+      const float t_5 = matmul_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+      max_2 = max_nan(max_2, t_5);
+    }
+    const float t_6 = 1.0f / (t ? (carry * ((max_2 - max_2) + 1.0f)) : 0.0f);
+    #pragma unroll 1
+    for (int i2 = thread % team; i2 < 16 * i2_blocks; i2 += team) {
+      float sum_1 = 0.0f;
+      float carry_1 = 0.0f;
+      for (int64_t run = 0; run < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 31) / 32) * H, 1))), 1)); run += 128) {
+        const int64_t terms = minimum(maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 31) / 32) * H, 1))), 1)) - run, 128);
+        for (int64_t part = run; part < run + terms; ++part) {
+          const float t_7 = matmul_sums_parts[64 * i1_start * parts + 64 * i0_start * parts * S + 64 * i0 * parts * S + 64 * i1 * parts + 64 * part + (16 * i2_block + i2)];
+          const float t_8 = matmul_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+          sum_1 = fmaf(t_7, (t_8 == max_2) ? 1.0f : expf(t_8 - max_2), sum_1);
         }
+        const float t_9 = carry_1 + sum_1;
+        sum_1 = (fabsf(t_9) < INFINITY) ? (sum_1 - (t_9 - carry_1)) : 0.0f;
+        carry_1 = t_9;
       }
-      #pragma unroll
-      for (int lane = 0; lane < 4; ++lane) {
-        const double sum_2 = team_sum(sum_1[lane], team, width);
-        const float t = (float)sum_2;
-        const bool t_1 = ((row < (i0_len * i1_len)) && (column < (16 * i2_blocks))) && (((thread / width) % team) == 0);
-        if (t_1) {
-          const int i1 = row % i1_len;
-          const int i0 = row / i1_len;
-          const int i2 = column + lane;
-          matmul[16 * i2_block + 64 * i1_start + 64 * i0_start * S + 64 * i0 * S + 64 * i1 + i2] = (0 < T) ? (t / sum[i1_start + i0_start * S + i0 * S + i1]) : 0.0f;
-        }
-      }
+      matmul[64 * i1_start + 64 * i0_start * S + 64 * i0 * S + (16 * i2_block + 64 * i1 + i2)] = t ? (carry_1 * t_6) : 0.0f;
     }
   }
 }
 
 // scores[h < H, s < S, t < T] = sum[d < 64](q[h, s, d] * k[h, t, d]) * 0.125
-// plan: tasks divide h < H by 1, s < S by at most 32, t < T by at most 32; f32 products, 32 terms at a time
-extern "C" __global__ void __launch_bounds__(256, 1) attention_scores_1(const float* __restrict__ q,
-    const float* __restrict__ k, float* __restrict__ scores, int64_t S, int64_t T, int64_t s_tiles, int64_t t_tiles)
-    {
+// max[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
+// weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - max[i0, i1, 0])
+// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
+// matmul[i0 < H, i1 < S, i2 < 64] = where(0 < T, sum[k < T](weights[i0, i1, k] * v[i0, k, i2]) / sum[i0, i1, 0],
+//     0.0)
+// plan: tasks divide i0 < H by 1, i1 < S by at most 8; rows stream past 64 elements at a time, rescaled online;
+//     up to 64 results of each row
+extern "C" __global__ void __launch_bounds__(256, 1) attention_matmul_2(const float* __restrict__ q,
+    const float* __restrict__ k, const float* __restrict__ v, float* __restrict__ matmul,
+    float* __restrict__ matmul_max_parts, float* __restrict__ matmul_sums_parts,
+    float* __restrict__ matmul_sum_parts, int64_t S, int64_t T, int64_t parts, int64_t i1_tiles) {
   const int thread = threadIdx.x;
-  float* q_ring = (float*)shared;
-  float* k_ring = (float*)(shared + 9216);
-  float* scores_sum_tile = (float*)shared;
-  __align__(16) float scores_sum[4];
+  float* matmul_max = (float*)shared;
+  float* matmul_sums = (float*)(shared + 128);
+  float* matmul_sum = (float*)(shared + 2176);
+  float* scores = (float*)(shared + 2304);
+  float* terms = (float*)(shared + 4352);
+  float* matmul_max_slab = (float*)(shared + 2304);
+  float* scale = (float*)(shared + 2432);
+  float* matmul_shift = (float*)(shared + 2560);
+  float* weights = (float*)(shared + 6400);
+  float* matmul_sum_slab = (float*)(shared + 2304);
+  float* row = (float*)(shared + 2304);
   const int task = blockIdx.x;
-  const int64_t t_start = 32 * (task % t_tiles);
-  const int t_len = minimum(T - t_start, 32);
-  const int64_t s_start = 32 * ((task / t_tiles) % s_tiles);
-  const int s_len = minimum(S - s_start, 32);
-  const int h_start = task / (t_tiles * s_tiles);
-  // scores.sum = 0.0
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    #pragma unroll
-    for (int column = 0; column < 2; ++column) {
-      scores_sum[2 * row + column] = 0.0f;
+  const int part = task % parts;
+  const int64_t i1_start = 8 * ((task / parts) % i1_tiles);
+  const int i1_len = minimum(S - i1_start, 8);
+  const int i0_start = task / (i1_tiles * parts);
+  const int64_t share = floordiv(T - 1, 16 * parts) + 1;
+  const int64_t own_keys = maximum(minimum(T - 16 * share * part, 16 * share), 0);
+  // matmul.max = -inf
+  if ((i1_len % 4) == 0) {
+    #pragma unroll 1
+    for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+      __align__(16) float matmul_max_v[4];
+      #pragma unroll
+      for (int lane = 0; lane < 4; ++lane) {
+        matmul_max_v[lane] = -INFINITY;
+      }
+      share128(matmul_max + i1, matmul_max_v);
+    }
+  } else {
+    #pragma unroll 1
+    for (int i1 = thread; i1 < i1_len; i1 += 256) {
+      matmul_max[i1] = -INFINITY;
     }
   }
-  float* q_first = q_ring;
-  float* k_first = k_ring;
-  #pragma unroll
-  for (int step = 0; step < 1; ++step) {
-    const int line = (thread / 8) + 32 * step;
-    const int within = 4 * (thread % 8);
-    copy_async(q_first + 36 * line + within, q + 64 * s_start + 64 * (int64_t)h_start * S + 64 * (int64_t)line + (int64_t)within, line < s_len);
+  // matmul.sums = 0.0
+  for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+    #pragma unroll 1
+    for (int i2 = 4 * (thread % 16); i2 < 64; i2 += 64) {
+      __align__(16) float matmul_sums_v[4];
+      #pragma unroll
+      for (int lane = 0; lane < 4; ++lane) {
+        matmul_sums_v[lane] = 0.0f;
+      }
+      share128(matmul_sums + 64 * i1 + i2, matmul_sums_v);
+    }
   }
-  #pragma unroll
-  for (int step = 0; step < 1; ++step) {
-    const int line = (thread / 8) + 32 * step;
-    const int within = 4 * (thread % 8);
-    copy_async(k_first + 36 * line + within, k + 64 * t_start + 64 * (int64_t)h_start * T + 64 * (int64_t)line + (int64_t)within, line < t_len);
+  // matmul.sum = 0.0
+  if ((i1_len % 4) == 0) {
+    #pragma unroll 1
+    for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+      __align__(16) float matmul_sum_v[4];
+      #pragma unroll
+      for (int lane = 0; lane < 4; ++lane) {
+        matmul_sum_v[lane] = 0.0f;
+      }
+      share128(matmul_sum + i1, matmul_sum_v);
+    }
+  } else {
+    #pragma unroll 1
+    for (int i1 = thread; i1 < i1_len; i1 += 256) {
+      matmul_sum[i1] = 0.0f;
+    }
   }
-  commit_copies();
-  for (int k_tile = 0; k_tile < 2; ++k_tile) {
-    float* q_tile = q_ring + 1152 * k_tile;
-    float* k_tile_1 = k_ring + 1152 * k_tile;
-    await_copies<0>();
+  const int64_t slabs = (own_keys + 63) / 64;
+  for (int64_t slab = 0; slab < slabs; ++slab) {
+    const int64_t key_block = 4 * slab;
+    const int key_len = minimum(own_keys - 16 * key_block, 64);
     __syncthreads();
-    // scores.sum += q @ k
-    if ((k_tile + 1) < 2) {
-      const int next_k_tile = k_tile + 1;
-      const int next_k_start = 32 * next_k_tile;
-      float* q_next = q_ring + 1152 * ((k_tile + 1) % 2);
-      float* k_next = k_ring + 1152 * ((k_tile + 1) % 2);
-      #pragma unroll
-      for (int step = 0; step < 1; ++step) {
-        const int line = (thread / 8) + 32 * step;
-        const int within = 4 * (thread % 8);
-        copy_async(q_next + 36 * line + within, q + 64 * s_start + 64 * (int64_t)h_start * S + (int64_t)next_k_start + 64 * (int64_t)line + (int64_t)within, line < s_len);
-      }
-      #pragma unroll
-      for (int step = 0; step < 1; ++step) {
-        const int line = (thread / 8) + 32 * step;
-        const int within = 4 * (thread % 8);
-        copy_async(k_next + 36 * line + within, k + 64 * t_start + 64 * (int64_t)h_start * T + (int64_t)next_k_start + 64 * (int64_t)line + (int64_t)within, line < t_len);
-      }
-    }
-    commit_copies();
-    #pragma unroll
-    for (int k_1 = 0; k_1 < 32; k_1 += 4) {
-      __align__(16) float a[8];
-      __align__(16) float b[8];
-      #pragma unroll
-      for (int slot = 0; slot < 2; ++slot) {
-        load128(a + 4 * slot, q_tile + 144 * (thread / 64) + 36 * ((thread % 32) / 8) + k_1 + 576 * slot);
-      }
-      #pragma unroll
-      for (int slot = 0; slot < 2; ++slot) {
-        load128(b + 4 * slot, k_tile_1 + 36 * (thread % 8) + 288 * ((thread / 32) % 2) + k_1 + 576 * slot);
-      }
-      #pragma unroll
-      for (int term = 0; term < 4; ++term) {
-        #pragma unroll
-        for (int i = 0; i < 2; ++i) {
+    // scores = sum[d < 64](q * k)
+    for (int first_row = 0; first_row < key_len * i1_len; first_row += 32) {
+      const int row_1 = (thread / 8) + first_row;
+      float sum[1];
+      sum[0] = 0.0f;
+      if (row_1 < (key_len * i1_len)) {
+        const int key = row_1 % key_len;
+        const int i1 = row_1 / key_len;
+        #pragma unroll 1
+        for (int d = 4 * (thread % 8); d < 64; d += 32) {
+          __align__(16) float q_v[4];
+          load128(q_v, q + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * i1 + d));
+          __align__(16) float k_v[4];
+          load128(k_v, k + 64 * (int64_t)i0_start * T + 1024 * share * part + 1024 * key_block + (64 * key + d));
           #pragma unroll
-          for (int j = 0; j < 2; ++j) {
-            scores_sum[2 * i + j] = fmaf(a[term + 4 * i], b[term + 4 * j], scores_sum[2 * i + j]);
+          for (int lane = 0; lane < 4; ++lane) {
+            sum[0] = fmaf(q_v[lane], k_v[lane], sum[0]);
           }
         }
       }
+      const float sum_1 = team_sum(sum[0], 8, 1);
+      if ((row_1 < (key_len * i1_len)) && ((thread % 8) == 0)) {
+        const int key = row_1 % key_len;
+        const int i1 = row_1 / key_len;
+        scores[64 * i1 + key] = sum_1;
+      }
     }
-  }
-  __syncthreads();
-  // copy scores.sum to scores.sum.tile
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    #pragma unroll
-    for (int column = 0; column < 2; ++column) {
-      scores_sum_tile[(thread % 8) + 160 * (thread / 64) + 8 * ((thread / 32) % 2) + 40 * ((thread % 32) / 8) + 640 * row + 16 * column] = scores_sum[2 * row + column];
+    __syncthreads();
+    // terms = scores * 0.125
+    if ((key_len % 4) == 0) {
+      for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+        #pragma unroll 1
+        for (int key = 4 * (thread % 16); key < key_len; key += 64) {
+          __align__(16) float terms_v[4];
+          __align__(16) float scores_v[4];
+          load128(scores_v, scores + 64 * i1 + key);
+          #pragma unroll
+          for (int lane = 0; lane < 4; ++lane) {
+            terms_v[lane] = scores_v[lane] * 0.125f;
+          }
+          share128(terms + 64 * i1 + key, terms_v);
+        }
+      }
+    } else {
+      for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+        #pragma unroll 1
+        for (int key = thread % 16; key < key_len; key += 16) {
+          terms[64 * i1 + key] = scores[64 * i1 + key] * 0.125f;
+        }
+      }
     }
-  }
-  __syncthreads();
-  // scores = scores.sum * 0.125
-  if ((T % 4) == 0) {
-    for (int s = thread / 8; s < s_len; s += 32) {
+    __syncthreads();
+    // matmul.max.slab = max[key < key_len](terms)
+    const int row_2 = thread / 16;
+    float max_1[1];
+    max_1[0] = -INFINITY;
+    if (row_2 < i1_len) {
+      const int i1 = row_2;
+      if ((key_len % 4) == 0) {
+        #pragma unroll 1
+        for (int key = 4 * (thread % 16); key < key_len; key += 64) {
+          __align__(16) float terms_v[4];
+          load128(terms_v, terms + 64 * i1 + key);
+          #pragma unroll
+          for (int lane = 0; lane < 4; ++lane) {
+            max_1[0] = max_nan(max_1[0], terms_v[lane]);
+          }
+        }
+      } else {
+        #pragma unroll 1
+        for (int key = thread % 16; key < key_len; key += 16) {
+          max_1[0] = max_nan(max_1[0], terms[64 * i1 + key]);
+        }
+      }
+    }
+    const float max_2 = team_max(max_1[0], 16, 1);
+    if ((row_2 < i1_len) && ((thread % 16) == 0)) {
+      const int i1 = row_2;
+      matmul_max_slab[i1] = max_2;
+    }
+    __syncthreads();
+    // matmul.max.slab = maximum(matmul.max, matmul.max.slab)
+    if ((i1_len % 4) == 0) {
       #pragma unroll 1
-      for (int t = 4 * (thread % 8); t < t_len; t += 32) {
-        __align__(16) float scores_v[4];
-        __align__(16) float scores_sum_tile_v[4];
-        load128(scores_sum_tile_v, scores_sum_tile + 40 * s + t);
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float matmul_max_slab_v[4];
+        __align__(16) float matmul_max_v[4];
+        load128(matmul_max_v, matmul_max + i1);
+        __align__(16) float matmul_max_slab_v_1[4];
+        load128(matmul_max_slab_v_1, matmul_max_slab + i1);
         #pragma unroll
         for (int lane = 0; lane < 4; ++lane) {
-          scores_v[lane] = scores_sum_tile_v[lane] * 0.125f;
+          matmul_max_slab_v[lane] = max_nan(matmul_max_v[lane], matmul_max_slab_v_1[lane]);
         }
-        store128(scores + t_start + s_start * T + (int64_t)h_start * T * S + (int64_t)s * T + (int64_t)t, scores_v);
+        share128(matmul_max_slab + i1, matmul_max_slab_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        matmul_max_slab[i1] = max_nan(matmul_max[i1], matmul_max_slab[i1]);
+      }
+    }
+    __syncthreads();
+    // scale = where(matmul.max == matmul.max.slab, 1.0, exp(matmul.max - matmul.max.slab))
+    if ((i1_len % 4) == 0) {
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float scale_v[4];
+        __align__(16) float matmul_max_v[4];
+        load128(matmul_max_v, matmul_max + i1);
+        __align__(16) float matmul_max_slab_v[4];
+        load128(matmul_max_slab_v, matmul_max_slab + i1);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          const float t = matmul_max_v[lane];
+          const float t_1 = matmul_max_slab_v[lane];
+          scale_v[lane] = (t == t_1) ? 1.0f : expf(t - t_1);
+        }
+        share128(scale + i1, scale_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        const float t = matmul_max[i1];
+        const float t_2 = matmul_max_slab[i1];
+        scale[i1] = (t == t_2) ? 1.0f : expf(t - t_2);
+      }
+    }
+    __syncthreads();
+    // matmul.max = matmul.max.slab
+    if ((i1_len % 4) == 0) {
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float matmul_max_slab_v[4];
+        load128(matmul_max_slab_v, matmul_max_slab + i1);
+        share128(matmul_max + i1, matmul_max_slab_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        matmul_max[i1] = matmul_max_slab[i1];
+      }
+    }
+    // matmul.shift = where(abs(matmul.max.slab) == inf, 0.0, matmul.max.slab)
+    if ((i1_len % 4) == 0) {
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float matmul_shift_v[4];
+        __align__(16) float matmul_max_slab_v[4];
+        load128(matmul_max_slab_v, matmul_max_slab + i1);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          const float t = matmul_max_slab_v[lane];
+          matmul_shift_v[lane] = (fabsf(t) == INFINITY) ? 0.0f : t;
+        }
+        share128(matmul_shift + i1, matmul_shift_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        const float t = matmul_max_slab[i1];
+        matmul_shift[i1] = (fabsf(t) == INFINITY) ? 0.0f : t;
+      }
+    }
+    __syncthreads();
+    // weights = exp(terms - matmul.shift)
+    if ((key_len % 4) == 0) {
+      for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+        const float t = matmul_shift[i1];
+        #pragma unroll 1
+        for (int key = 4 * (thread % 16); key < key_len; key += 64) {
+          __align__(16) float weights_v[4];
+          __align__(16) float terms_v[4];
+          load128(terms_v, terms + 64 * i1 + key);
+          #pragma unroll
+          for (int lane = 0; lane < 4; ++lane) {
+            weights_v[lane] = expf(terms_v[lane] - t);
+          }
+          share128(weights + 64 * i1 + key, weights_v);
+        }
+      }
+    } else {
+      for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+        const float t = matmul_shift[i1];
+        #pragma unroll 1
+        for (int key = thread % 16; key < key_len; key += 16) {
+          weights[64 * i1 + key] = expf(terms[64 * i1 + key] - t);
+        }
+      }
+    }
+    // matmul.sums = matmul.sums * scale
+    for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+      const float t = scale[i1];
+      #pragma unroll 1
+      for (int i2 = 4 * (thread % 16); i2 < 64; i2 += 64) {
+        __align__(16) float matmul_sums_v[4];
+        __align__(16) float matmul_sums_v_1[4];
+        load128(matmul_sums_v_1, matmul_sums + 64 * i1 + i2);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          matmul_sums_v[lane] = matmul_sums_v_1[lane] * t;
+        }
+        share128(matmul_sums + 64 * i1 + i2, matmul_sums_v);
+      }
+    }
+    __syncthreads();
+    // matmul.sums = matmul.sums + sum[key < key_len](weights * v)
+    const int row_3 = thread / 32;
+    const int column = 4 * (thread % 16);
+    __align__(16) float sum[4];
+    #pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      sum[lane] = 0.0f;
+    }
+    if ((row_3 < i1_len) && (column < 64)) {
+      const int i1 = row_3;
+      const int i2 = column;
+      #pragma unroll 4
+      for (int key = (thread / 16) % 2; key < key_len; key += 2) {
+        const float t = weights[64 * i1 + key];
+        __align__(16) float v_v[4];
+        load128(v_v, v + 64 * (int64_t)i0_start * T + 1024 * share * part + 1024 * key_block + (i2 + 64 * key));
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          sum[lane] = fmaf(t, v_v[lane], sum[lane]);
+        }
+      }
+    }
+    #pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      const float sum_2 = team_sum(sum[lane], 2, 16);
+      if (((row_3 < i1_len) && (column < 64)) && (((thread / 16) % 2) == 0)) {
+        const int i1 = row_3;
+        const int i2 = column + lane;
+        matmul_sums[64 * i1 + i2] = matmul_sums[64 * i1 + i2] + sum_2;
+      }
+    }
+    // matmul.sum.slab = sum[key < key_len](weights)
+    const int row_4 = thread / 16;
+    float sum_3[1];
+    sum_3[0] = 0.0f;
+    if (row_4 < i1_len) {
+      const int i1 = row_4;
+      if ((key_len % 4) == 0) {
+        #pragma unroll 1
+        for (int key = 4 * (thread % 16); key < key_len; key += 64) {
+          __align__(16) float weights_v[4];
+          load128(weights_v, weights + 64 * i1 + key);
+          #pragma unroll
+          for (int lane = 0; lane < 4; ++lane) {
+            sum_3[0] = sum_3[0] + weights_v[lane];
+          }
+        }
+      } else {
+        #pragma unroll 1
+        for (int key = thread % 16; key < key_len; key += 16) {
+          sum_3[0] = sum_3[0] + weights[64 * i1 + key];
+        }
+      }
+    }
+    const float sum_4 = team_sum(sum_3[0], 16, 1);
+    if ((row_4 < i1_len) && ((thread % 16) == 0)) {
+      const int i1 = row_4;
+      matmul_sum_slab[i1] = sum_4;
+    }
+    __syncthreads();
+    // matmul.sum = matmul.sum * scale + matmul.sum.slab
+    if ((i1_len % 4) == 0) {
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float matmul_sum_v[4];
+        __align__(16) float matmul_sum_v_1[4];
+        load128(matmul_sum_v_1, matmul_sum + i1);
+        __align__(16) float scale_v[4];
+        load128(scale_v, scale + i1);
+        __align__(16) float matmul_sum_slab_v[4];
+        load128(matmul_sum_slab_v, matmul_sum_slab + i1);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          matmul_sum_v[lane] = (matmul_sum_v_1[lane] * scale_v[lane]) + matmul_sum_slab_v[lane];
+        }
+        share128(matmul_sum + i1, matmul_sum_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        matmul_sum[i1] = (matmul_sum[i1] * scale[i1]) + matmul_sum_slab[i1];
+      }
+    }
+  }
+  __syncthreads();
+  if (parts == 1) {
+    // row = 1.0 / where(0 < T, matmul.sum * (matmul.max - matmul.max + 1.0), 0.0)
+    if ((i1_len % 4) == 0) {
+      const bool t = 0 < T;
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float row_v[4];
+        __align__(16) float matmul_sum_v[4];
+        load128(matmul_sum_v, matmul_sum + i1);
+        __align__(16) float matmul_max_v[4];
+        load128(matmul_max_v, matmul_max + i1);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          const float t_3 = matmul_max_v[lane];
+          row_v[lane] = 1.0f / (t ? (matmul_sum_v[lane] * ((t_3 - t_3) + 1.0f)) : 0.0f);
+        }
+        share128(row + i1, row_v);
+      }
+    } else {
+      const bool t = 0 < T;
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        const float t_4 = matmul_max[i1];
+        row[i1] = 1.0f / (t ? (matmul_sum[i1] * ((t_4 - t_4) + 1.0f)) : 0.0f);
+      }
+    }
+    __syncthreads();
+    // matmul = where(0 < T, matmul.sums * row, 0.0)
+    for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+      const bool t = 0 < T;
+      const float t_5 = row[i1];
+      #pragma unroll 1
+      for (int i2 = 4 * (thread % 16); i2 < 64; i2 += 64) {
+        __align__(16) float matmul_v[4];
+        __align__(16) float matmul_sums_v[4];
+        load128(matmul_sums_v, matmul_sums + 64 * i1 + i2);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          matmul_v[lane] = t ? (matmul_sums_v[lane] * t_5) : 0.0f;
+        }
+        store128(matmul + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * i1 + i2), matmul_v);
       }
     }
   } else {
-    for (int s = thread / 8; s < s_len; s += 32) {
+    // copy matmul.max to matmul.max.parts
+    #pragma unroll 1
+    for (int i1 = thread; i1 < i1_len; i1 += 256) {
+      matmul_max_parts[part + i1_start * parts + i0_start * parts * S + i1 * parts] = matmul_max[i1];
+    }
+    // copy matmul.sums to matmul.sums.parts
+    for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
       #pragma unroll 1
-      for (int t = thread % 8; t < t_len; t += 8) {
-        scores[t_start + s_start * T + (int64_t)h_start * T * S + (int64_t)s * T + (int64_t)t] = scores_sum_tile[40 * s + t] * 0.125f;
+      for (int i2 = 4 * (thread % 16); i2 < 64; i2 += 64) {
+        __align__(16) float matmul_sums_v[4];
+        load128(matmul_sums_v, matmul_sums + 64 * i1 + i2);
+        store128(matmul_sums_parts + 64 * (int64_t)part + 64 * i1_start * parts + 64 * (int64_t)i0_start * parts * S + 64 * i1 * parts + i2, matmul_sums_v);
       }
+    }
+    // copy matmul.sum to matmul.sum.parts
+    #pragma unroll 1
+    for (int i1 = thread; i1 < i1_len; i1 += 256) {
+      matmul_sum_parts[part + i1_start * parts + i0_start * parts * S + i1 * parts] = matmul_sum[i1];
     }
   }
 }
 
+// scores[h < H, s < S, t < T] = sum[d < 64](q[h, s, d] * k[h, t, d]) * 0.125
+// max[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
+// weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - max[i0, i1, 0])
+// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
 // matmul[i0 < H, i1 < S, i2 < 64] = where(0 < T, sum[k < T](weights[i0, i1, k] * v[i0, k, i2]) / sum[i0, i1, 0],
 //     0.0)
-// plan: tasks divide i0 < H by 1, i1 < S by at most 32, i2 < 64 by at most 32; f32 products, 32 terms at a time
-extern "C" __global__ void __launch_bounds__(256, 1) attention_matmul_2(const float* __restrict__ weights,
-    const float* __restrict__ v, const float* __restrict__ sum, float* __restrict__ matmul, int64_t S, int64_t T,
-    int64_t i1_tiles, int64_t run_length, int64_t runs) {
+// plan: tasks divide i0 < H, i1 < S, i2 < 64; about 4096 elements a task
+extern "C" __global__ void __launch_bounds__(256, 1)
+    attention_matmul_join_1(const float* __restrict__ matmul_sums_parts, const float* __restrict__ matmul_max_parts,
+    const float* __restrict__ matmul_sum_parts, float* __restrict__ matmul, int64_t H, int64_t S, int64_t T,
+    int64_t parts, int64_t i2_tile_blocks_given, int64_t i0_tile_given, int64_t i2_tiles_given,
+    int64_t i1_tile_given, int64_t i1_tiles) {
+  const int i2_tile_blocks = (int)i2_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
+  const int i2_tiles = (int)i2_tiles_given;
+  const int i1_tile = (int)i1_tile_given;
   const int thread = threadIdx.x;
-  float* weights_ring = (float*)shared;
-  float* v_ring = (float*)(shared + 13824);
-  float* matmul_sum_tile = (float*)shared;
-  __align__(16) float matmul_sum[4];
-  __align__(16) double matmul_total[4];
   const int task = blockIdx.x;
-  const int i2_start = 32 * (task % 2);
-  const int64_t i1_start = 32 * ((task / 2) % i1_tiles);
-  const int i1_len = minimum(S - i1_start, 32);
-  const int i0_start = task / (2 * i1_tiles);
-  // matmul.total = cast(0.0, f64)
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    #pragma unroll
-    for (int column = 0; column < 2; ++column) {
-      matmul_total[2 * row + column] = 0.0;
-    }
-  }
-  for (int64_t run = 0; run < runs; ++run) {
-    const int64_t run_start = run * run_length;
-    const int run_len = minimum(run_length, T - run_start);
-    // matmul.sum = 0.0
-    #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      #pragma unroll
-      for (int column = 0; column < 2; ++column) {
-        matmul_sum[2 * row + column] = 0.0f;
-      }
-    }
-    const int k_tiles = (run_len + 31) / 32;
-    __syncthreads();
-    for (int early = 0; early < 2; ++early) {
-      if (early < k_tiles) {
-        const int first_k_tile = early;
-        const int first_k_start = 32 * first_k_tile;
-        const int first_k_len = minimum(run_len - first_k_start, 32);
-        float* weights_first = weights_ring + 1152 * early;
-        float* v_first = v_ring + 1152 * early;
-        if (((run_length % 4) == 0) && ((T % 4) == 0)) {
-          #pragma unroll
-          for (int step = 0; step < 1; ++step) {
-            const int line = (thread / 8) + 32 * step;
-            const int within = 4 * (thread % 8);
-            copy_async(weights_first + 36 * line + within, weights + i1_start * T + (int64_t)i0_start * T * S + run_start + (int64_t)first_k_start + (int64_t)line * T + (int64_t)within, (line < i1_len) && (within < first_k_len));
-          }
-        } else {
-          #pragma unroll 2
-          for (int step = 0; step < 4; ++step) {
-            const int line = (thread / 32) + 8 * step;
-            const int within = thread % 32;
-            const bool t = (line < i1_len) && (within < first_k_len);
-            float element = 0.0f;
-            if (t) {
-              const float t_1 = weights[i1_start * T + (int64_t)i0_start * T * S + run_start + (int64_t)first_k_start + (int64_t)line * T + (int64_t)within];
-              element = t_1;
-            }
-            weights_first[36 * line + within] = element;
-          }
-        }
-        #pragma unroll
-        for (int step = 0; step < 1; ++step) {
-          const int line = (thread / 8) + 32 * step;
-          const int within = 4 * (thread % 8);
-          copy_async(v_first + 36 * line + within, v + (int64_t)i2_start + 64 * (int64_t)i0_start * T + 64 * run_start + 64 * (int64_t)first_k_start + 64 * (int64_t)line + (int64_t)within, line < first_k_len);
-        }
-      }
-      commit_copies();
-    }
-    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
-      float* weights_tile = weights_ring + 1152 * (k_tile % 3);
-      float* v_tile = v_ring + 1152 * (k_tile % 3);
-      await_copies<1>();
-      __syncthreads();
-      // matmul.sum += weights @ v
-      if ((k_tile + 2) < k_tiles) {
-        const int next_k_tile = k_tile + 2;
-        const int next_k_start = 32 * next_k_tile;
-        const int next_k_len = minimum(run_len - next_k_start, 32);
-        float* weights_next = weights_ring + 1152 * ((k_tile + 2) % 3);
-        float* v_next = v_ring + 1152 * ((k_tile + 2) % 3);
-        if (((run_length % 4) == 0) && ((T % 4) == 0)) {
-          #pragma unroll
-          for (int step = 0; step < 1; ++step) {
-            const int line = (thread / 8) + 32 * step;
-            const int within = 4 * (thread % 8);
-            copy_async(weights_next + 36 * line + within, weights + i1_start * T + (int64_t)i0_start * T * S + run_start + (int64_t)next_k_start + (int64_t)line * T + (int64_t)within, (line < i1_len) && (within < next_k_len));
-          }
-        } else {
-          #pragma unroll 2
-          for (int step = 0; step < 4; ++step) {
-            const int line = (thread / 32) + 8 * step;
-            const int within = thread % 32;
-            const bool t = (line < i1_len) && (within < next_k_len);
-            float element = 0.0f;
-            if (t) {
-              const float t_2 = weights[i1_start * T + (int64_t)i0_start * T * S + run_start + (int64_t)next_k_start + (int64_t)line * T + (int64_t)within];
-              element = t_2;
-            }
-            weights_next[36 * line + within] = element;
-          }
-        }
-        #pragma unroll
-        for (int step = 0; step < 1; ++step) {
-          const int line = (thread / 8) + 32 * step;
-          const int within = 4 * (thread % 8);
-          copy_async(v_next + 36 * line + within, v + (int64_t)i2_start + 64 * (int64_t)i0_start * T + 64 * run_start + 64 * (int64_t)next_k_start + 64 * (int64_t)line + (int64_t)within, line < next_k_len);
-        }
-      }
-      commit_copies();
-      #pragma unroll
-      for (int k = 0; k < 32; k += 4) {
-        __align__(16) float a[8];
-        __align__(16) float b[8];
-        #pragma unroll
-        for (int slot = 0; slot < 2; ++slot) {
-          load128(a + 4 * slot, weights_tile + 144 * (thread / 64) + 36 * ((thread % 32) / 8) + k + 576 * slot);
-        }
-        #pragma unroll
-        for (int term = 0; term < 4; ++term) {
-          load64(b + 2 * term, v_tile + 2 * (thread % 8) + 16 * ((thread / 32) % 2) + 36 * k + 36 * term);
-        }
-        #pragma unroll
-        for (int term = 0; term < 4; ++term) {
-          #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            #pragma unroll
-            for (int j = 0; j < 2; ++j) {
-              matmul_sum[2 * i + j] = fmaf(a[term + 4 * i], b[2 * term + j], matmul_sum[2 * i + j]);
-            }
-          }
-        }
-      }
-    }
-    // matmul.total = matmul.total + cast(matmul.sum, f64)
-    #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      #pragma unroll
-      for (int column = 0; column < 2; ++column) {
-        matmul_total[2 * row + column] = matmul_total[2 * row + column] + (double)matmul_sum[2 * row + column];
-      }
-    }
-  }
-  // matmul.sum = cast(matmul.total, f32)
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    #pragma unroll
-    for (int column = 0; column < 2; ++column) {
-      matmul_sum[2 * row + column] = (float)matmul_total[2 * row + column];
-    }
-  }
-  __syncthreads();
-  // copy matmul.sum to matmul.sum.tile
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    share64(matmul_sum_tile + 2 * (thread % 8) + 160 * (thread / 64) + 16 * ((thread / 32) % 2) + 40 * ((thread % 32) / 8) + 640 * row, matmul_sum + 2 * row);
-  }
-  __syncthreads();
-  // matmul = where(0 < T, matmul.sum / sum, 0.0)
-  for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
+  const int i2_block = (task % i2_tiles) * i2_tile_blocks;
+  const int i2_blocks = minimum32(i2_tile_blocks, 4 - i2_block);
+  const int64_t i1_start = ((task / i2_tiles) % i1_tiles) * i1_tile;
+  const int i1_len = minimum(i1_tile, S - i1_start);
+  const int64_t i0_start = (task / (i2_tiles * i1_tiles)) * i0_tile;
+  const int i0_len = minimum(i0_tile, H - i0_start);
+  // matmul = where(0 < T, sum[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 //
+  //     (maximum(((S + 7) // 8) * H, 1))), 1))](matmul.sums.parts * where(matmul.max.parts == max[part <
+  //     maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 // (maximum(((S + 7) // 8) * H, 1))),
+  //     1))](matmul.max.parts), 1.0, exp(matmul.max.parts - max[part < maximum((T + 1048575) // 1048576,
+  //     maximum(minimum(T // 128, 216 // (maximum(((S + 7) // 8) * H, 1))), 1))](matmul.max.parts)))) * (1.0 /
+  //     where(0 < T, sum[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 // (maximum(((S +
+  //     7) // 8) * H, 1))), 1))](matmul.sum.parts * where(matmul.max.parts == max[part < maximum((T + 1048575) //
+  //     1048576, maximum(minimum(T // 128, 216 // (maximum(((S + 7) // 8) * H, 1))), 1))](matmul.max.parts), 1.0,
+  //     exp(matmul.max.parts - max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 //
+  //     (maximum(((S + 7) // 8) * H, 1))), 1))](matmul.max.parts)))) * (max[part < maximum((T + 1048575) //
+  //     1048576, maximum(minimum(T // 128, 216 // (maximum(((S + 7) // 8) * H, 1))), 1))](matmul.max.parts) -
+  //     max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 216 // (maximum(((S + 7) // 8) * H,
+  //     1))), 1))](matmul.max.parts) + 1.0), 0.0)), 0.0)
+  const int team = team_size(256, 16 * i2_blocks, i0_len * i1_len, 8);
+  for (int row = thread / team; row < i0_len * i1_len; row += 256 / team) {
+    const int i1 = row % i1_len;
+    const int i0 = row / i1_len;
     const bool t = 0 < T;
-    const float t_3 = sum[i1_start + (int64_t)i0_start * S + (int64_t)i1];
-    #pragma unroll 1
-    for (int i2 = 4 * (thread % 8); i2 < 32; i2 += 32) {
-      __align__(16) float matmul_v[4];
-      __align__(16) float matmul_sum_tile_v[4];
-      load128(matmul_sum_tile_v, matmul_sum_tile + 40 * i1 + i2);
-      #pragma unroll
-      for (int lane = 0; lane < 4; ++lane) {
-        matmul_v[lane] = t ? (matmul_sum_tile_v[lane] / t_3) : 0.0f;
+    float sum = 0.0f;
+    float carry = 0.0f;
+    float max_1 = -INFINITY;
+    for (int64_t part = 0; part < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 7) / 8) * H, 1))), 1)); ++part) {
+      const float t_1 = matmul_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+      max_1 = max_nan(max_1, t_1);
+    }
+    for (int64_t run = 0; run < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 7) / 8) * H, 1))), 1)); run += 128) {
+      const int64_t terms = minimum(maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 7) / 8) * H, 1))), 1)) - run, 128);
+      for (int64_t part = run; part < run + terms; ++part) {
+        const float t_2 = matmul_sum_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+        const float t_3 = matmul_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+        sum = fmaf(t_2, (t_3 == max_1) ? 1.0f : expf(t_3 - max_1), sum);
       }
-      store128(matmul + (int64_t)i2_start + 64 * i1_start + 64 * (int64_t)i0_start * S + 64 * (int64_t)i1 + (int64_t)i2, matmul_v);
+      const float t_4 = carry + sum;
+      sum = (fabsf(t_4) < INFINITY) ? (sum - (t_4 - carry)) : 0.0f;
+      carry = t_4;
+    }
+    float max_2 = -INFINITY;
+    for (int64_t part = 0; part < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 7) / 8) * H, 1))), 1)); ++part) {
+      const float t_5 = matmul_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+      max_2 = max_nan(max_2, t_5);
+    }
+    const float t_6 = 1.0f / (t ? (carry * ((max_2 - max_2) + 1.0f)) : 0.0f);
+    #pragma unroll 1
+    for (int i2 = thread % team; i2 < 16 * i2_blocks; i2 += team) {
+      float sum_1 = 0.0f;
+      float carry_1 = 0.0f;
+      for (int64_t run = 0; run < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 7) / 8) * H, 1))), 1)); run += 128) {
+        const int64_t terms = minimum(maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 216 / (maximum(((S + 7) / 8) * H, 1))), 1)) - run, 128);
+        for (int64_t part = run; part < run + terms; ++part) {
+          const float t_7 = matmul_sums_parts[64 * i1_start * parts + 64 * i0_start * parts * S + 64 * i0 * parts * S + 64 * i1 * parts + 64 * part + (16 * i2_block + i2)];
+          const float t_8 = matmul_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+          sum_1 = fmaf(t_7, (t_8 == max_2) ? 1.0f : expf(t_8 - max_2), sum_1);
+        }
+        const float t_9 = carry_1 + sum_1;
+        sum_1 = (fabsf(t_9) < INFINITY) ? (sum_1 - (t_9 - carry_1)) : 0.0f;
+        carry_1 = t_9;
+      }
+      matmul[64 * i1_start + 64 * i0_start * S + 64 * i0 * S + (16 * i2_block + 64 * i1 + i2)] = t ? (carry_1 * t_6) : 0.0f;
     }
   }
 }
@@ -969,94 +1373,78 @@ extern "C" cudaError_t attention_launch(cudaStream_t queue, const int64_t* dims,
   float* v = (float*)buffers[2];
   float* matmul = (float*)buffers[3];
   uint8_t* arena = (uint8_t*)buffers[4];
-  const int64_t s_tiles = (S + 31) / 32;
-  const int64_t tasks = s_tiles * H;
+  const int64_t i1_tiles = (S + 63) / 64;
+  const int64_t tasks = i1_tiles * H;
   const int64_t slabs = (T + 63) / 64;
-  const int64_t grain = host_minimum(1024 * host_maximum((T * S * H) / 1728, 1), 4096);
-  const int64_t s_tile = host_maximum(host_minimum(S, grain / (host_maximum(64 * host_minimum(T, grain / 64), 1))), 1);
-  const int64_t h_tile = host_maximum(host_minimum(H, grain / (host_maximum(64 * s_tile * host_minimum(T, grain / 64), 1))), 1);
-  const int64_t h_tiles = host_floordiv(H - 1, h_tile) + 1;
-  const int64_t s_tiles_1 = host_floordiv(S - 1, s_tile) + 1;
-  const int64_t t_tile = host_maximum(host_minimum(T, grain / 64), 1);
-  const int64_t t_tiles = host_floordiv(T - 1, t_tile) + 1;
-  const int64_t tasks_1 = t_tiles * s_tiles_1 * h_tiles;
-  const int64_t work = host_maximum(T, 1);
-  const int64_t grain_1 = host_minimum(1024 * host_maximum((work * S * H) / 110592, 1), 4096);
-  const int64_t i1_tile = host_maximum(host_minimum(S * H, grain_1 / work), 1);
-  const int64_t i1_tiles = host_floordiv(S * H - 1, i1_tile) + 1;
-  const int64_t grain_2 = host_minimum(1024 * host_maximum((T * S * H) / 110592, 1), 4096);
-  const int64_t i2_tile_blocks = host_maximum(host_minimum((T + 15) / 16, host_maximum(grain_2 / 16, 2)), 1);
-  const int64_t i2_tiles = host_floordiv(T - 1, 16 * i2_tile_blocks) + 1;
-  const int64_t i1_tile_1 = host_maximum(host_minimum(S * H, grain_2 / (16 * i2_tile_blocks)), 1);
-  const int64_t i1_tiles_1 = host_floordiv(S * H - 1, i1_tile_1) + 1;
-  const int64_t tasks_2 = i2_tiles * i1_tiles_1;
-  const int64_t work_1 = host_maximum(T, 1);
-  const int64_t grain_3 = host_minimum(1024 * host_maximum((work_1 * S * H) / 110592, 1), 4096);
-  const int64_t i1_tile_2 = host_maximum(host_minimum(S * H, grain_3 / work_1), 1);
-  const int64_t i1_tiles_2 = host_floordiv(S * H - 1, i1_tile_2) + 1;
-  const int64_t work_2 = host_maximum(T, 1);
-  const int64_t grain_4 = host_minimum(1024 * host_maximum((work_2 * S * H) / 1728, 1), 4096);
-  const int64_t i2_tile_blocks_1 = host_minimum(host_maximum(grain_4 / (16 * work_2), 2), 4);
-  const int64_t i0_tile = host_maximum(host_minimum(H, grain_4 / (host_maximum(16 * host_minimum(S, grain_4 / (16 * i2_tile_blocks_1 * work_2)) * i2_tile_blocks_1 * work_2, 1))), 1);
+  const int64_t parts = host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1));
+  const int64_t i1_tiles_1 = (S + 31) / 32;
+  const int64_t tasks_1 = i1_tiles_1 * parts * H;
+  const int64_t parts_1 = host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1));
+  const int64_t grain = host_minimum(1024 * host_maximum((S * H) / 1728, 1), 4096);
+  const int64_t i2_tile_blocks = host_minimum(host_maximum(grain / 16, 2), 4);
+  const int64_t i0_tile = host_maximum(host_minimum(H, grain / (host_maximum(16 * host_minimum(S, grain / (16 * i2_tile_blocks)) * i2_tile_blocks, 1))), 1);
   const int64_t i0_tiles = host_floordiv(H - 1, i0_tile) + 1;
+  const int64_t i2_tiles = (63 / (16 * i2_tile_blocks)) + 1;
+  const int64_t i1_tile = host_maximum(host_minimum(S, grain / (16 * i2_tile_blocks)), 1);
+  const int64_t i1_tiles_2 = host_floordiv(S - 1, i1_tile) + 1;
+  const int64_t tasks_2 = i2_tiles * i1_tiles_2 * i0_tiles;
+  const int64_t parts_2 = host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1));
+  const int64_t i1_tiles_3 = (S + 7) / 8;
+  const int64_t tasks_3 = i1_tiles_3 * parts_2 * H;
+  const int64_t parts_3 = host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1));
+  const int64_t grain_1 = host_minimum(1024 * host_maximum((S * H) / 1728, 1), 4096);
+  const int64_t i2_tile_blocks_1 = host_minimum(host_maximum(grain_1 / 16, 2), 4);
+  const int64_t i0_tile_1 = host_maximum(host_minimum(H, grain_1 / (host_maximum(16 * host_minimum(S, grain_1 / (16 * i2_tile_blocks_1)) * i2_tile_blocks_1, 1))), 1);
+  const int64_t i0_tiles_1 = host_floordiv(H - 1, i0_tile_1) + 1;
   const int64_t i2_tiles_1 = (63 / (16 * i2_tile_blocks_1)) + 1;
-  const int64_t i1_tile_3 = host_maximum(host_minimum(S, grain_4 / (16 * i2_tile_blocks_1 * work_2)), 1);
-  const int64_t i1_tiles_3 = host_floordiv(S - 1, i1_tile_3) + 1;
-  const int64_t tasks_3 = i2_tiles_1 * i1_tiles_3 * i0_tiles;
-  const int64_t s_tiles_2 = (S + 31) / 32;
-  const int64_t t_tiles_1 = (T + 31) / 32;
-  const int64_t tasks_4 = t_tiles_1 * s_tiles_2 * H;
-  const int64_t i1_tiles_4 = (S + 31) / 32;
-  const int64_t tasks_5 = 2 * i1_tiles_4 * H;
-  const int64_t run_length = 65536 * host_minimum(host_maximum(65537 - T, 0), 1) + 256;
-  const int64_t runs = host_floordiv(T - 1, run_length) + 1;
-  const int64_t chosen = host_minimum(host_maximum(host_maximum(T * S * H - 16777217, host_maximum(host_minimum(256 - S * H, 384 - T), host_minimum(S * H - 257, host_maximum(512 - H, T - 3)))) + 1, 0), 1);
-  const int64_t chosen_1 = host_minimum(host_maximum(host_minimum(host_maximum(3 - H, H - 193), host_minimum(host_maximum(31 - S, -33), host_maximum(31 - S, 31 - T))) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_minimum(host_maximum(3 - H, H - 193), host_minimum(host_maximum(31 - S, -33), host_maximum(31 - S, 31 - T))) + 1, 0), 1);
-  const int64_t chosen_2 = 1 - chosen - chosen_1;
-  const int64_t offset = 128 * ((chosen_1 * T * S * H + chosen_2 * T * S * H + 31) / 32);
-  const int64_t offset_1 = 128 * ((chosen_1 * S * H + chosen_2 * S * H + 31) / 32) + offset;
-  const int64_t offset_2 = 128 * ((chosen_1 * T * S * H + chosen_2 * T * S * H + 31) / 32) + offset_1;
-  float* scores = (float*)arena;
-  float* max_1 = (float*)(arena + offset);
-  float* weights = (float*)(arena + offset_1);
-  float* sum = (float*)(arena + offset_2);
+  const int64_t i1_tile_1 = host_maximum(host_minimum(S, grain_1 / (16 * i2_tile_blocks_1)), 1);
+  const int64_t i1_tiles_4 = host_floordiv(S - 1, i1_tile_1) + 1;
+  const int64_t tasks_4 = i2_tiles_1 * i1_tiles_4 * i0_tiles_1;
+  const int64_t chosen = host_minimum(host_maximum(host_minimum(1048576 - T, host_minimum(S - 193, host_minimum(S * H - 16385, 192 - host_minimum(S, T)))) + 1, 0), 1);
+  const int64_t chosen_1 = host_maximum(host_minimum(host_maximum(host_minimum(96 - H, host_maximum(S * H - 4097, T - 13)), host_minimum(H - 97, host_maximum(S - 17, host_minimum(S, T) - 7))), 1 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1))) + 1, 0) - chosen * host_maximum(host_minimum(host_maximum(host_minimum(96 - H, host_maximum(S * H - 4097, T - 13)), host_minimum(H - 97, host_maximum(S - 17, host_minimum(S, T) - 7))), 1 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1))) + 1, 0);
+  const int64_t chosen_2 = host_minimum(host_maximum(host_maximum(host_minimum(96 - H, host_maximum(S * H - 4097, T - 13)), host_minimum(H - 97, host_maximum(S - 17, host_minimum(S, T) - 7))) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_maximum(host_minimum(96 - H, host_maximum(S * H - 4097, T - 13)), host_minimum(H - 97, host_maximum(S - 17, host_minimum(S, T) - 7))) + 1, 0), 1) - chosen_1 * host_minimum(host_maximum(host_maximum(host_minimum(96 - H, host_maximum(S * H - 4097, T - 13)), host_minimum(H - 97, host_maximum(S - 17, host_minimum(S, T) - 7))) + 1, 0), 1);
+  const int64_t chosen_3 = host_maximum(2 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)), 0) - chosen * host_maximum(2 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)), 0) - chosen_1 * host_maximum(2 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)), 0) - chosen_2 * host_maximum(2 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)), 0);
+  const int64_t chosen_4 = 1 - chosen - chosen_1 - chosen_2 - chosen_3;
+  const int64_t offset = 128 * ((chosen_1 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) * S * H + chosen_2 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) * S * H + 31) / 32);
+  const int64_t offset_1 = 256 * chosen_1 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) * S * H + 256 * chosen_2 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) * S * H + offset;
+  const int64_t offset_2 = 128 * ((chosen_1 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) * S * H + chosen_2 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 31) / 32) * H, 1))), 1)) * S * H + 31) / 32) + offset_1;
+  const int64_t offset_3 = 128 * ((chosen_3 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) * S * H + chosen_4 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) * S * H + 31) / 32) + offset_2;
+  const int64_t offset_4 = 256 * chosen_3 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) * S * H + 256 * chosen_4 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 216 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) * S * H + offset_3;
+  float* matmul_max_parts = (float*)arena;
+  float* matmul_sums_parts = (float*)(arena + offset);
+  float* matmul_sum_parts = (float*)(arena + offset_1);
+  float* matmul_max_parts_1 = (float*)(arena + offset_2);
+  float* matmul_sums_parts_1 = (float*)(arena + offset_3);
+  float* matmul_sum_parts_1 = (float*)(arena + offset_4);
   if (0 < chosen) {
     if (0 < tasks) {
-      attention_matmul<<<tasks, 256, 26112, queue>>>(q, k, v, matmul, S, T, s_tiles, slabs);
+      attention_matmul<<<tasks, 256, 36864, queue>>>(q, k, v, matmul, S, T, i1_tiles, slabs);
     }
   }
   if (0 < chosen_1) {
     if (0 < tasks_1) {
-      attention_scores<<<tasks_1, 256, 0, queue>>>(q, k, scores, H, S, T, s_tile, h_tile, s_tiles_1, t_tile, t_tiles);
-    }
-    if (0 < i1_tiles) {
-      attention_max<<<i1_tiles, 256, 0, queue>>>(scores, max_1, H, S, T, i1_tile);
-    }
-    if (0 < tasks_2) {
-      attention_weights<<<tasks_2, 256, 0, queue>>>(scores, max_1, weights, H, S, T, i2_tile_blocks, i2_tiles, i1_tile_1);
-    }
-    if (0 < i1_tiles_2) {
-      attention_sum<<<i1_tiles_2, 256, 0, queue>>>(weights, sum, H, S, T, i1_tile_2);
-    }
-    if (0 < tasks_3) {
-      attention_matmul_1<<<tasks_3, 256, 0, queue>>>(weights, v, sum, matmul, H, S, T, i2_tile_blocks_1, i0_tile, i2_tiles_1, i1_tile_3, i1_tiles_3);
+      attention_matmul_1<<<tasks_1, 256, 27648, queue>>>(q, k, v, matmul, matmul_max_parts, matmul_sums_parts, matmul_sum_parts, S, T, parts, i1_tiles_1);
     }
   }
   if (0 < chosen_2) {
-    if (0 < tasks_4) {
-      attention_scores_1<<<tasks_4, 256, 18432, queue>>>(q, k, scores, S, T, s_tiles_2, t_tiles_1);
-    }
-    if (0 < i1_tiles) {
-      attention_max<<<i1_tiles, 256, 0, queue>>>(scores, max_1, H, S, T, i1_tile);
+    if (0 < tasks_1) {
+      attention_matmul_1<<<tasks_1, 256, 27648, queue>>>(q, k, v, matmul, matmul_max_parts, matmul_sums_parts, matmul_sum_parts, S, T, parts, i1_tiles_1);
     }
     if (0 < tasks_2) {
-      attention_weights<<<tasks_2, 256, 0, queue>>>(scores, max_1, weights, H, S, T, i2_tile_blocks, i2_tiles, i1_tile_1);
+      attention_matmul_join<<<tasks_2, 256, 0, queue>>>(matmul_sums_parts, matmul_max_parts, matmul_sum_parts, matmul, H, S, T, parts_1, i2_tile_blocks, i0_tile, i2_tiles, i1_tile, i1_tiles_2);
     }
-    if (0 < i1_tiles_2) {
-      attention_sum<<<i1_tiles_2, 256, 0, queue>>>(weights, sum, H, S, T, i1_tile_2);
+  }
+  if (0 < chosen_3) {
+    if (0 < tasks_3) {
+      attention_matmul_2<<<tasks_3, 256, 8448, queue>>>(q, k, v, matmul, matmul_max_parts_1, matmul_sums_parts_1, matmul_sum_parts_1, S, T, parts_2, i1_tiles_3);
     }
-    if (0 < tasks_5) {
-      attention_matmul_2<<<tasks_5, 256, 27648, queue>>>(weights, v, sum, matmul, S, T, i1_tiles_4, run_length, runs);
+  }
+  if (0 < chosen_4) {
+    if (0 < tasks_3) {
+      attention_matmul_2<<<tasks_3, 256, 8448, queue>>>(q, k, v, matmul, matmul_max_parts_1, matmul_sums_parts_1, matmul_sum_parts_1, S, T, parts_2, i1_tiles_3);
+    }
+    if (0 < tasks_4) {
+      attention_matmul_join_1<<<tasks_4, 256, 0, queue>>>(matmul_sums_parts_1, matmul_max_parts_1, matmul_sum_parts_1, matmul, H, S, T, parts_3, i2_tile_blocks_1, i0_tile_1, i2_tiles_1, i1_tile_1, i1_tiles_4);
     }
   }
   return cudaGetLastError();

@@ -15,15 +15,18 @@ typedef signed long long int64_t; typedef unsigned long long uint64_t;
 #endif
 #include <cuda_fp16.h>
 
+static __device__ __forceinline__ int64_t floordiv(int64_t a, int64_t b) {
+  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+static __device__ __forceinline__ int64_t maximum(int64_t a, int64_t b) { return a > b ? a : b; }
 static __device__ __forceinline__ int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+static __device__ __forceinline__ int minimum32(int a, int b) { return a < b ? a : b; }
 
 extern __shared__ __align__(1024) uint8_t shared[];
 
 static __device__ __forceinline__ void load128(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
 
 static __device__ __forceinline__ void store128(void* to, const void* from) { __stwb((uint4*)to, *(const uint4*)from); }
-
-static __device__ __forceinline__ void load64(void* to, const void* from) { *(uint2*)to = *(const uint2*)from; }
 
 static __device__ __forceinline__ void load32(void* to, const void* from) { *(uint32_t*)to = *(const uint32_t*)from; }
 
@@ -101,32 +104,18 @@ static __device__ __forceinline__ void copy_async(void* to, const void* from, bo
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(place), "l"(from), "r"(size) : "memory");
 }
 
-// Waits until at most `groups` of the latest groups of copies are on their way.
-template <int groups> static __device__ __forceinline__ void await_copies() {
-  asm volatile("cp.async.wait_group %0;" :: "n"(groups) : "memory");
-}
-
 static __device__ __forceinline__ void share64(void* to, const void* from) {
   const uint32_t place = shared_address(to), *word = (const uint32_t*)from;
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" :: "r"(place), "r"(word[0]), "r"(word[1]) : "memory");
 }
 
-static __device__ __forceinline__ void commit_copies() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
+static __device__ __forceinline__ void share128(void* to, const void* from) {
+  const uint32_t place = shared_address(to), *word = (const uint32_t*)from;
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" :: "r"(place), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]) : "memory");
 }
 
 static __device__ __forceinline__ void await_all_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
-static __device__ __forceinline__ void load_matrix_x2(uint32_t* to, const void* line) {
-  const uint32_t place = shared_address(line);
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(place) : "memory");
-}
-
-static __device__ __forceinline__ void load_matrix_x2_trans(uint32_t* to, const void* line) {
-  const uint32_t place = shared_address(line);
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(place) : "memory");
 }
 
 static __device__ __forceinline__ void load_matrix_x4(uint32_t* to, const void* line) {
@@ -151,58 +140,63 @@ static __device__ __forceinline__ void mma_f16(float* upper, float* lower, const
 // y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
 //     sum[i0, i1, 0], 0.0), f16)
 // plan: tasks divide i0 < H by 1, i1 < S by at most 128; f16 products, 64 terms at a time; rows stream past 64
-//     elements at a time, rescaled online; scores, top, weights, sum in local memory
+//     elements at a time, rescaled online; up to 64 results of each row
 extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y(const __half* __restrict__ q,
-    const __half* __restrict__ k, const __half* __restrict__ v, __half* __restrict__ y, int64_t S, int64_t T,
-    int64_t i1_tiles, int64_t slabs) {
+    const __half* __restrict__ k, const __half* __restrict__ v, __half* __restrict__ y,
+    float* __restrict__ y_max_parts, float* __restrict__ y_sums_parts, float* __restrict__ y_sum_parts, int64_t S,
+    int64_t T, int64_t parts, int64_t i1_tiles) {
   const int thread = threadIdx.x;
-  float* top = (float*)shared;
-  float* sum = (float*)shared;
   __half* q_tile = (__half*)shared;
   __half* k_tile = (__half*)(shared + 18432);
   __half* v_tile = (__half*)shared;
-  float* y_sum_tile = (float*)(shared + 512);
-  __align__(16) float scores[32];
-  __align__(16) float weights[32];
-  __align__(16) float shift[2];
-  __align__(16) float scale[2];
-  __align__(16) float part[2];
-  __align__(16) float top_so_far[2];
-  __align__(16) float sum_so_far[2];
-  __align__(16) float y_sum[32];
+  float* y_sums_sum_tile = (float*)shared;
+  float* row = (float*)(shared + 36864);
+  __align__(16) float y_max[2];
+  __align__(16) float y_sums_sum[32];
+  __align__(16) float y_sum[2];
   __align__(16) float scores_sum[32];
+  __align__(16) float terms[32];
+  __align__(16) float y_max_slab[2];
+  __align__(16) float scale[2];
+  __align__(16) float y_shift[2];
+  __align__(16) float weights[32];
   __align__(16) __half weights_1[32];
+  __align__(16) float y_sum_slab[2];
   const int task = blockIdx.x;
-  const int64_t i1_start = 128 * (task % i1_tiles);
+  const int part = task % parts;
+  const int64_t i1_start = 128 * ((task / parts) % i1_tiles);
   const int i1_len = minimum(S - i1_start, 128);
-  const int i0_start = task / i1_tiles;
-  // y.sum = 0.0
+  const int i0_start = task / (i1_tiles * parts);
+  const int64_t share = floordiv(T - 1, 64 * parts) + 1;
+  const int64_t own_keys = maximum(minimum(T - 64 * share * part, 64 * share), 0);
+  // y.max = -inf
   #pragma unroll
-  for (int row = 0; row < 2; ++row) {
+  for (int row_1 = 0; row_1 < 2; ++row_1) {
+    y_max[row_1] = -INFINITY;
+  }
+  // y.sums.sum = 0.0
+  #pragma unroll
+  for (int row_2 = 0; row_2 < 2; ++row_2) {
     #pragma unroll
     for (int column = 0; column < 16; ++column) {
-      y_sum[16 * row + column] = 0.0f;
+      y_sums_sum[16 * row_2 + column] = 0.0f;
     }
   }
-  // top.so_far = -inf
+  // y.sum = 0.0
   #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    top_so_far[row] = -INFINITY;
+  for (int row_3 = 0; row_3 < 2; ++row_3) {
+    y_sum[row_3] = 0.0f;
   }
-  // sum.so_far = 0.0
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    sum_so_far[row] = 0.0f;
-  }
+  const int64_t slabs = (own_keys + 63) / 64;
   for (int64_t slab = 0; slab < slabs; ++slab) {
-    const int64_t key_start = 64 * slab;
-    const int key_len = minimum(T - key_start, 64);
+    const int64_t key_block = 4 * slab;
+    const int key_len = minimum(own_keys - 16 * key_block, 64);
     // scores.sum = 0.0
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row_4 = 0; row_4 < 2; ++row_4) {
       #pragma unroll
       for (int column = 0; column < 16; ++column) {
-        scores_sum[16 * row + column] = 0.0f;
+        scores_sum[16 * row_4 + column] = 0.0f;
       }
     }
     __syncthreads();
@@ -210,13 +204,13 @@ extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y(const __hal
     for (int step = 0; step < 4; ++step) {
       const int line = (thread / 8) + 32 * step;
       const int within = 8 * (thread % 8);
-      copy_async(q_tile + 72 * line + within, q + 64 * i1_start + 64 * (int64_t)i0_start * S + 64 * (int64_t)line + (int64_t)within, line < i1_len);
+      copy_async(q_tile + 72 * line + within, q + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * line + within), line < i1_len);
     }
     #pragma unroll
     for (int step = 0; step < 2; ++step) {
       const int line = (thread / 8) + 32 * step;
       const int within = 8 * (thread % 8);
-      copy_async(k_tile + 72 * line + within, k + 64 * (int64_t)i0_start * T + 64 * key_start + 64 * (int64_t)line + (int64_t)within, line < key_len);
+      copy_async(k_tile + 72 * line + within, k + 64 * (int64_t)i0_start * T + 4096 * share * part + 1024 * key_block + (64 * line + within), line < key_len);
     }
     await_all_copies();
     __syncthreads();
@@ -230,96 +224,83 @@ extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y(const __hal
       for (int tile = 0; tile < 4; ++tile) {
         load_matrix_x4(b + 4 * tile, k_tile + 72 * (thread % 8) + 8 * ((thread / 8) % 2) + 576 * ((thread % 32) / 16) + 16 * k_1 + 1152 * tile);
       }
-      #pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        mma_f16(scores_sum + 2 * j, scores_sum + 2 * j + 16, a, b + 2 * j);
+      if ((16 * (thread / 32)) < i1_len) {
+        #pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          mma_f16(scores_sum + 2 * j, scores_sum + 2 * j + 16, a, b + 2 * j);
+        }
       }
       if (k_1 == 0) {
       }
     }
-    // scores = scores.sum * 0.125
+    // terms = scores.sum * 0.125
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row_5 = 0; row_5 < 2; ++row_5) {
       #pragma unroll
       for (int column = 0; column < 16; ++column) {
-        scores[16 * row + column] = scores_sum[16 * row + column] * 0.125f;
+        terms[16 * row_5 + column] = scores_sum[16 * row_5 + column] * 0.125f;
       }
     }
-    // part = max[k < key_len](scores)
+    // y.max.slab = max[key < key_len](terms)
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      part[row] = -INFINITY;
+    for (int row_6 = 0; row_6 < 2; ++row_6) {
+      y_max_slab[row_6] = -INFINITY;
       #pragma unroll
       for (int column = 0; column < 16; ++column) {
         if ((2 * (thread % 4) + (column % 2) + 8 * (column / 2)) < key_len) {
-          part[row] = max_nan(part[row], scores[16 * row + column]);
+          y_max_slab[row_6] = max_nan(y_max_slab[row_6], terms[16 * row_6 + column]);
         }
       }
-      const float max_1 = team_max(part[row], 4, 1);
-      part[row] = max_1;
+      const float max_1 = team_max(y_max_slab[row_6], 4, 1);
+      y_max_slab[row_6] = max_1;
     }
-    // scale = exp(top.so_far - where((maximum(top.so_far, part) == -inf) & ~(slab == slabs - 1), 0.0,
-    //     maximum(top.so_far, part)))
+    // y.max.slab = maximum(y.max, y.max.slab)
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float t = top_so_far[row];
-      const float t_1 = max_nan(t, part[row]);
-      scale[row] = expf(t - (((t_1 == (-INFINITY)) && (!(slab == (slabs - 1)))) ? 0.0f : t_1));
+    for (int row_7 = 0; row_7 < 2; ++row_7) {
+      y_max_slab[row_7] = max_nan(y_max[row_7], y_max_slab[row_7]);
     }
-    // top.so_far = maximum(top.so_far, part)
+    // scale = where(y.max == y.max.slab, 1.0, exp(y.max - y.max.slab))
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      top_so_far[row] = max_nan(top_so_far[row], part[row]);
+    for (int row_8 = 0; row_8 < 2; ++row_8) {
+      const float t = y_max[row_8];
+      const float t_1 = y_max_slab[row_8];
+      scale[row_8] = (t == t_1) ? 1.0f : expf(t - t_1);
     }
-    // shift = where((maximum(top.so_far, part) == -inf) & ~(slab == slabs - 1), 0.0, top.so_far)
+    // y.max = y.max.slab
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float t = top_so_far[row];
-      const float t_2 = ((max_nan(t, part[row]) == (-INFINITY)) && (!(slab == (slabs - 1)))) ? 0.0f : t;
-      shift[row] = t_2;
+    for (int row_9 = 0; row_9 < 2; ++row_9) {
+      y_max[row_9] = y_max_slab[row_9];
     }
-    // weights = exp(scores - shift)
+    // y.shift = where(abs(y.max.slab) == inf, 0.0, y.max.slab)
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row_10 = 0; row_10 < 2; ++row_10) {
+      const float t = y_max_slab[row_10];
+      y_shift[row_10] = (fabsf(t) == INFINITY) ? 0.0f : t;
+    }
+    // weights = exp(terms - y.shift)
+    #pragma unroll
+    for (int row_11 = 0; row_11 < 2; ++row_11) {
       #pragma unroll
       for (int column = 0; column < 16; ++column) {
-        weights[16 * row + column] = expf(scores[16 * row + column] - shift[row]);
+        weights[16 * row_11 + column] = expf(terms[16 * row_11 + column] - y_shift[row_11]);
       }
     }
-    // part = sum[k < key_len](weights)
+    // y.sums.sum = y.sums.sum * scale
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      part[row] = 0.0f;
+    for (int row_12 = 0; row_12 < 2; ++row_12) {
       #pragma unroll
       for (int column = 0; column < 16; ++column) {
-        if ((2 * (thread % 4) + (column % 2) + 8 * (column / 2)) < key_len) {
-          part[row] = part[row] + weights[16 * row + column];
-        }
-      }
-      const float sum_1 = team_sum(part[row], 4, 1);
-      part[row] = sum_1;
-    }
-    // sum.so_far = sum.so_far * scale + part
-    #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      sum_so_far[row] = (sum_so_far[row] * scale[row]) + part[row];
-    }
-    // y.sum = y.sum * scale
-    #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      #pragma unroll
-      for (int column = 0; column < 16; ++column) {
-        y_sum[16 * row + column] = y_sum[16 * row + column] * scale[row];
+        y_sums_sum[16 * row_12 + column] = y_sums_sum[16 * row_12 + column] * scale[row_12];
       }
     }
     // weights_1 = cast(weights, f16)
     #pragma unroll
-    for (int row = 0; row < 2; ++row) {
+    for (int row_13 = 0; row_13 < 2; ++row_13) {
       #pragma unroll
       for (int column = 0; column < 16; ++column) {
-        weights_1[16 * row + column] = __float2half_rn(0.0f);
+        weights_1[16 * row_13 + column] = __float2half_rn(0.0f);
         if ((2 * (thread % 4) + (column % 2) + 8 * (column / 2)) < key_len) {
-          weights_1[16 * row + column] = __float2half_rn(weights[16 * row + column]);
+          weights_1[16 * row_13 + column] = __float2half_rn(weights[16 * row_13 + column]);
         }
       }
     }
@@ -328,11 +309,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y(const __hal
     for (int step = 0; step < 2; ++step) {
       const int line = (thread / 8) + 32 * step;
       const int within = 8 * (thread % 8);
-      copy_async(v_tile + 72 * line + within, v + 64 * (int64_t)i0_start * T + 64 * key_start + 64 * (int64_t)line + (int64_t)within, line < key_len);
+      copy_async(v_tile + 72 * line + within, v + 64 * (int64_t)i0_start * T + 4096 * share * part + 1024 * key_block + (64 * line + within), line < key_len);
     }
     await_all_copies();
     __syncthreads();
-    // y.sum += weights_1 @ v
+    // y.sums.sum += weights_1 @ v
     #pragma unroll
     for (int k_2 = 0; k_2 < 4; ++k_2) {
       __align__(16) uint32_t a[4];
@@ -345,599 +326,713 @@ extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y(const __hal
       for (int tile = 0; tile < 4; ++tile) {
         load_matrix_x4_trans(b + 4 * tile, v_tile + 72 * (thread % 8) + 576 * ((thread / 8) % 2) + 8 * ((thread % 32) / 16) + 1152 * k_2 + 16 * tile);
       }
-      #pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        mma_f16(y_sum + 2 * j, y_sum + 2 * j + 16, a, b + 2 * j);
+      if ((16 * (thread / 32)) < i1_len) {
+        #pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          mma_f16(y_sums_sum + 2 * j, y_sums_sum + 2 * j + 16, a, b + 2 * j);
+        }
       }
       if (k_2 == 0) {
       }
     }
-  }
-  __syncthreads();
-  // copy top.so_far to top
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    if ((thread % 4) == 0) {
-      if ((16 * (thread / 32) + ((thread % 32) / 4) + 8 * row) < i1_len) {
-        const int i1 = 16 * (thread / 32) + ((thread % 32) / 4) + 8 * row;
-        top[i1] = top_so_far[row];
+    // y.sum.slab = sum[key < key_len](weights)
+    #pragma unroll
+    for (int row_14 = 0; row_14 < 2; ++row_14) {
+      y_sum_slab[row_14] = 0.0f;
+      #pragma unroll
+      for (int column = 0; column < 16; ++column) {
+        if ((2 * (thread % 4) + (column % 2) + 8 * (column / 2)) < key_len) {
+          y_sum_slab[row_14] = y_sum_slab[row_14] + weights[16 * row_14 + column];
+        }
       }
+      const float sum = team_sum(y_sum_slab[row_14], 4, 1);
+      y_sum_slab[row_14] = sum;
+    }
+    // y.sum = y.sum * scale + y.sum.slab
+    #pragma unroll
+    for (int row_15 = 0; row_15 < 2; ++row_15) {
+      y_sum[row_15] = (y_sum[row_15] * scale[row_15]) + y_sum_slab[row_15];
     }
   }
   __syncthreads();
-  // copy sum.so_far to sum
+  // copy y.sums.sum to y.sums.sum.tile
   #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    if ((thread % 4) == 0) {
-      if ((16 * (thread / 32) + ((thread % 32) / 4) + 8 * row) < i1_len) {
-        const int i1 = 16 * (thread / 32) + ((thread % 32) / 4) + 8 * row;
-        sum[i1] = sum_so_far[row];
-      }
-    }
-  }
-  // copy y.sum to y.sum.tile
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
+  for (int row_16 = 0; row_16 < 2; ++row_16) {
     #pragma unroll
     for (int column = 0; column < 8; ++column) {
-      share64(y_sum_tile + 2 * (thread % 4) + 1152 * (thread / 32) + 72 * ((thread % 32) / 4) + 576 * row + 8 * column, y_sum + 16 * row + 2 * column);
+      share64(y_sums_sum_tile + 2 * (thread % 4) + 1152 * (thread / 32) + 72 * ((thread % 32) / 4) + 576 * row_16 + 8 * column, y_sums_sum + 16 * row_16 + 2 * column);
     }
   }
   __syncthreads();
-  // y = cast(where(0 < T, y.sum / sum, 0.0), f16)
-  for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
-    const bool t = 0 < T;
-    const float t_3 = sum[i1];
-    #pragma unroll 1
-    for (int i2 = 8 * (thread % 8); i2 < 64; i2 += 64) {
-      __align__(16) __half y_v[8];
-      __align__(16) float y_sum_tile_v[8];
-      load128(y_sum_tile_v, y_sum_tile + 72 * i1 + i2);
-      load128(y_sum_tile_v + 4, y_sum_tile + 72 * i1 + i2 + 4);
-      #pragma unroll
-      for (int lane = 0; lane < 8; ++lane) {
-        y_v[lane] = __float2half_rn(t ? (y_sum_tile_v[lane] / t_3) : 0.0f);
+  if (parts == 1) {
+    // row = 1.0 / where(0 < T, y.sum * (y.max - y.max + 1.0), 0.0)
+    #pragma unroll
+    for (int row_17 = 0; row_17 < 2; ++row_17) {
+      if ((thread % 4) == 0) {
+        if ((16 * (thread / 32) + ((thread % 32) / 4) + 8 * row_17) < i1_len) {
+          const int i1 = 16 * (thread / 32) + ((thread % 32) / 4) + 8 * row_17;
+          const float t = y_max[row_17];
+          row[i1] = 1.0f / ((0 < T) ? (y_sum[row_17] * ((t - t) + 1.0f)) : 0.0f);
+        }
       }
-      store128(y + 64 * i1_start + 64 * (int64_t)i0_start * S + 64 * (int64_t)i1 + (int64_t)i2, y_v);
+    }
+    __syncthreads();
+    // y = cast(where(0 < T, y.sums.sum * row, 0.0), f16)
+    for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
+      const bool t = 0 < T;
+      const float t_2 = row[i1];
+      #pragma unroll 1
+      for (int i2 = 8 * (thread % 8); i2 < 64; i2 += 64) {
+        __align__(16) __half y_v[8];
+        __align__(16) float y_sums_sum_tile_v[8];
+        load128(y_sums_sum_tile_v, y_sums_sum_tile + 72 * i1 + i2);
+        load128(y_sums_sum_tile_v + 4, y_sums_sum_tile + 72 * i1 + i2 + 4);
+        #pragma unroll
+        for (int lane = 0; lane < 8; ++lane) {
+          y_v[lane] = __float2half_rn(t ? (y_sums_sum_tile_v[lane] * t_2) : 0.0f);
+        }
+        store128(y + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * i1 + i2), y_v);
+      }
+    }
+  } else {
+    // copy y.max to y.max.parts
+    #pragma unroll
+    for (int row_18 = 0; row_18 < 2; ++row_18) {
+      if ((thread % 4) == 0) {
+        if ((16 * (thread / 32) + ((thread % 32) / 4) + 8 * row_18) < i1_len) {
+          const int i1 = 16 * (thread / 32) + ((thread % 32) / 4) + 8 * row_18;
+          y_max_parts[part + i1_start * parts + i0_start * parts * S + i1 * parts] = y_max[row_18];
+        }
+      }
+    }
+    // copy y.sums.sum.tile to y.sums.parts
+    for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
+      #pragma unroll 1
+      for (int i2 = 4 * (thread % 8); i2 < 64; i2 += 32) {
+        __align__(16) float y_sums_sum_tile_v[4];
+        load128(y_sums_sum_tile_v, y_sums_sum_tile + 72 * i1 + i2);
+        store128(y_sums_parts + 64 * (int64_t)part + 64 * i1_start * parts + 64 * (int64_t)i0_start * parts * S + 64 * i1 * parts + i2, y_sums_sum_tile_v);
+      }
+    }
+    // copy y.sum to y.sum.parts
+    #pragma unroll
+    for (int row_19 = 0; row_19 < 2; ++row_19) {
+      if ((thread % 4) == 0) {
+        if ((16 * (thread / 32) + ((thread % 32) / 4) + 8 * row_19) < i1_len) {
+          const int i1 = 16 * (thread / 32) + ((thread % 32) / 4) + 8 * row_19;
+          y_sum_parts[part + i1_start * parts + i0_start * parts * S + i1 * parts] = y_sum[row_19];
+        }
+      }
     }
   }
 }
 
 // scores[i0 < H, i1 < S, i2 < T] = sum[k < 64](cast(q[i0, i1, k], f32) * cast(k[i0, i2, k], f32)) * 0.125
-// plan: tasks divide i0 < H, i1 < S, i2 < T; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_scores(const __half* __restrict__ q,
-    const __half* __restrict__ k, float* __restrict__ scores, int64_t H, int64_t S, int64_t T, int64_t i1_tile,
-    int64_t i0_tile, int64_t i1_tiles, int64_t i2_tile, int64_t i2_tiles) {
-  const int thread = threadIdx.x;
-  const int task = blockIdx.x;
-  const int64_t i2_start = (task % i2_tiles) * i2_tile;
-  const int i2_len = minimum(i2_tile, T - i2_start);
-  const int64_t i1_start = ((task / i2_tiles) % i1_tiles) * i1_tile;
-  const int i1_len = minimum(i1_tile, S - i1_start);
-  const int64_t i0_start = (task / (i2_tiles * i1_tiles)) * i0_tile;
-  const int i0_len = minimum(i0_tile, H - i0_start);
-  // scores = sum[k < 64](cast(q, f32) * cast(k, f32)) * 0.125
-  const int team = team_size(256, 16, i0_len * i1_len * i2_len, 8);
-  for (int first_row = 0; first_row < i0_len * i1_len * i2_len; first_row += 256 / team) {
-    const int row = (thread / team) + first_row;
-    float sum[1];
-    sum[0] = 0.0f;
-    if (row < (i0_len * i1_len * i2_len)) {
-      const int i2 = row % i2_len;
-      const int i1 = (row / i2_len) % i1_len;
-      const int i0 = row / (i1_len * i2_len);
-      #pragma unroll 1
-      for (int k_1 = 8 * (thread % team); k_1 < 64; k_1 += 8 * team) {
-        __align__(16) __half q_v[8];
-        load128(q_v, q + 64 * i1_start + 64 * i0_start * S + 64 * i0 * S + 64 * i1 + k_1);
-        __align__(16) __half k_v[8];
-        load128(k_v, k + 64 * i2_start + 64 * i0_start * T + 64 * i0 * T + 64 * i2 + k_1);
-        #pragma unroll
-        for (int lane = 0; lane < 8; ++lane) {
-          sum[0] = fmaf(__half2float(q_v[lane]), __half2float(k_v[lane]), sum[0]);
-        }
-      }
-    }
-    const float sum_1 = team_sum(sum[0], team, 1);
-    if ((row < (i0_len * i1_len * i2_len)) && ((thread % team) == 0)) {
-      const int i2 = row % i2_len;
-      const int i1 = (row / i2_len) % i1_len;
-      const int i0 = row / (i1_len * i2_len);
-      scores[i2_start + i1_start * T + i0_start * T * S + i0 * T * S + i1 * T + i2] = sum_1 * 0.125f;
-    }
-  }
-}
-
 // top[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
-// plan: tasks divide i1 < S * H; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_top(const float* __restrict__ scores,
-    float* __restrict__ top, int64_t H, int64_t S, int64_t T, int64_t i1_tile) {
-  const int thread = threadIdx.x;
-  const int task = blockIdx.x;
-  const int64_t i1_start = task * i1_tile;
-  const int i1_len = minimum(i1_tile, S * H - i1_start);
-  // top = max[k < T](scores)
-  const int team = team_size(256, (T + 3) / 4, i1_len, 8);
-  for (int first_row = 0; first_row < i1_len; first_row += 256 / team) {
-    const int row = (thread / team) + first_row;
-    float max_1[1];
-    max_1[0] = -INFINITY;
-    if (row < i1_len) {
-      const int i1 = row;
-      if ((T % 4) == 0) {
-        #pragma unroll 1
-        for (int64_t k = 4 * (thread % team); k < T; k += 4 * team) {
-          __align__(16) float scores_v[4];
-          load128(scores_v, scores + i1_start * T + i1 * T + k);
-          #pragma unroll
-          for (int lane = 0; lane < 4; ++lane) {
-            max_1[0] = max_nan(max_1[0], scores_v[lane]);
-          }
-        }
-      } else {
-        #pragma unroll 1
-        for (int64_t k = thread % team; k < T; k += team) {
-          max_1[0] = max_nan(max_1[0], scores[i1_start * T + i1 * T + k]);
-        }
-      }
-    }
-    const float max_2 = team_max(max_1[0], team, 1);
-    if ((row < i1_len) && ((thread % team) == 0)) {
-      const int i1 = row;
-      top[i1_start + i1] = max_2;
-    }
-  }
-}
-
 // weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - top[i0, i1, 0])
-// plan: tasks divide i1 < S * H, i2 < T; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_weights(const float* __restrict__ scores,
-    const float* __restrict__ top, float* __restrict__ weights, int64_t H, int64_t S, int64_t T,
-    int64_t i2_tile_blocks, int64_t i2_tiles, int64_t i1_tile) {
-  const int thread = threadIdx.x;
-  const int task = blockIdx.x;
-  const int64_t i2_block = (task % i2_tiles) * i2_tile_blocks;
-  const int i2_len = minimum(16 * i2_tile_blocks, T - 16 * i2_block);
-  const int64_t i1_start = (task / i2_tiles) * i1_tile;
-  const int i1_len = minimum(i1_tile, S * H - i1_start);
-  // weights = exp(scores - top)
-  const int team = team_size(256, (i2_len + 3) / 4, i1_len, 8);
-  if ((T % 4) == 0) {
-    for (int i1 = thread / team; i1 < i1_len; i1 += 256 / team) {
-      const float t = top[i1_start + i1];
-      #pragma unroll 1
-      for (int i2 = 4 * (thread % team); i2 < i2_len; i2 += 4 * team) {
-        __align__(16) float weights_v[4];
-        __align__(16) float scores_v[4];
-        load128(scores_v, scores + 16 * i2_block + i1_start * T + i1 * T + i2);
-        #pragma unroll
-        for (int lane = 0; lane < 4; ++lane) {
-          weights_v[lane] = expf(scores_v[lane] - t);
-        }
-        store128(weights + 16 * i2_block + i1_start * T + i1 * T + i2, weights_v);
-      }
-    }
-  } else {
-    for (int i1 = thread / team; i1 < i1_len; i1 += 256 / team) {
-      const float t = top[i1_start + i1];
-      #pragma unroll 1
-      for (int i2 = thread % team; i2 < i2_len; i2 += team) {
-        weights[16 * i2_block + i1_start * T + i1 * T + i2] = expf(scores[16 * i2_block + i1_start * T + i1 * T + i2] - t);
-      }
-    }
-  }
-}
-
 // sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
-// plan: tasks divide i1 < S * H; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_sum(const float* __restrict__ weights,
-    float* __restrict__ sum, int64_t H, int64_t S, int64_t T, int64_t i1_tile) {
-  const int thread = threadIdx.x;
-  const int task = blockIdx.x;
-  const int64_t i1_start = task * i1_tile;
-  const int i1_len = minimum(i1_tile, S * H - i1_start);
-  // sum = sum[k < T](weights)
-  const int team = team_size(256, (T + 3) / 4, i1_len, 8);
-  for (int first_row = 0; first_row < i1_len; first_row += 256 / team) {
-    const int row = (thread / team) + first_row;
-    double sum_1[1];
-    sum_1[0] = 0.0;
-    if (row < i1_len) {
-      const int i1 = row;
-      if ((T % 4) == 0) {
-        #pragma unroll 1
-        for (int64_t run_start = 0; run_start < T; run_start += 256 * team) {
-          float run[1];
-          run[0] = 0.0f;
-          const int64_t run_end = minimum(T, 256 * team + run_start);
-          #pragma unroll 1
-          for (int64_t k = 4 * (thread % team) + run_start; k < run_end; k += 4 * team) {
-            __align__(16) float weights_v[4];
-            load128(weights_v, weights + i1_start * T + i1 * T + k);
-            #pragma unroll
-            for (int lane = 0; lane < 4; ++lane) {
-              run[0] = run[0] + weights_v[lane];
-            }
-          }
-          sum_1[0] = sum_1[0] + (double)run[0];
-        }
-      } else {
-        #pragma unroll 1
-        for (int64_t run_start = 0; run_start < T; run_start += 256 * team) {
-          float run[1];
-          run[0] = 0.0f;
-          const int64_t run_end = minimum(T, 256 * team + run_start);
-          #pragma unroll 1
-          for (int64_t k = (thread % team) + run_start; k < run_end; k += team) {
-            run[0] = run[0] + weights[i1_start * T + i1 * T + k];
-          }
-          sum_1[0] = sum_1[0] + (double)run[0];
-        }
-      }
-    }
-    const double sum_2 = team_sum(sum_1[0], team, 1);
-    const float t = (float)sum_2;
-    if ((row < i1_len) && ((thread % team) == 0)) {
-      const int i1 = row;
-      sum[i1_start + i1] = t;
-    }
-  }
-}
-
 // y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
 //     sum[i0, i1, 0], 0.0), f16)
 // plan: tasks divide i0 < H, i1 < S, i2 < 64; about 4096 elements a task
-extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y_1(const float* __restrict__ weights,
-    const __half* __restrict__ v, const float* __restrict__ sum, __half* __restrict__ y, int64_t H, int64_t S,
-    int64_t T, int64_t i2_tile_blocks, int64_t i0_tile, int64_t i2_tiles, int64_t i1_tile, int64_t i1_tiles) {
+extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y_join(const float* __restrict__ y_sums_parts,
+    const float* __restrict__ y_max_parts, const float* __restrict__ y_sum_parts, __half* __restrict__ y, int64_t H,
+    int64_t S, int64_t T, int64_t parts, int64_t i2_tile_blocks_given, int64_t i0_tile_given,
+    int64_t i2_tiles_given, int64_t i1_tile_given, int64_t i1_tiles) {
+  const int i2_tile_blocks = (int)i2_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
+  const int i2_tiles = (int)i2_tiles_given;
+  const int i1_tile = (int)i1_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int i2_block = (task % i2_tiles) * i2_tile_blocks;
-  const int i2_blocks = minimum(i2_tile_blocks, 4 - i2_block);
+  const int i2_blocks = minimum32(i2_tile_blocks, 4 - i2_block);
   const int64_t i1_start = ((task / i2_tiles) % i1_tiles) * i1_tile;
   const int i1_len = minimum(i1_tile, S - i1_start);
   const int64_t i0_start = (task / (i2_tiles * i1_tiles)) * i0_tile;
   const int i0_len = minimum(i0_tile, H - i0_start);
-  // y = cast(where(0 < T, sum[k < T](weights * cast(v, f32)) / sum, 0.0), f16)
-  const int width = team_size(256, 2 * i2_blocks, 1, 8);
-  const int team = team_size(256 / width, (T + 3) / 4, i0_len * i1_len, 1);
-  for (int first_row = 0; first_row < i0_len * i1_len; first_row += 256 / (team * width)) {
-    const int row = (thread / (team * width)) + first_row;
-    for (int first_column = 0; first_column < 16 * i2_blocks; first_column += 8 * width) {
-      const int column = 8 * (thread % width) + first_column;
-      __align__(16) double sum_1[8];
-      #pragma unroll
-      for (int lane = 0; lane < 8; ++lane) {
-        sum_1[lane] = 0.0;
+  // y = cast(where(0 < T, sum[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 264 //
+  //     (maximum(((S + 127) // 128) * H, 1))), 1))](y.sums.parts * where(y.max.parts == max[part < maximum((T +
+  //     1048575) // 1048576, maximum(minimum(T // 128, 264 // (maximum(((S + 127) // 128) * H, 1))),
+  //     1))](y.max.parts), 1.0, exp(y.max.parts - max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T
+  //     // 128, 264 // (maximum(((S + 127) // 128) * H, 1))), 1))](y.max.parts)))) * (1.0 / where(0 < T, sum[part
+  //     < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 264 // (maximum(((S + 127) // 128) * H,
+  //     1))), 1))](y.sum.parts * where(y.max.parts == max[part < maximum((T + 1048575) // 1048576,
+  //     maximum(minimum(T // 128, 264 // (maximum(((S + 127) // 128) * H, 1))), 1))](y.max.parts), 1.0,
+  //     exp(y.max.parts - max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 264 //
+  //     (maximum(((S + 127) // 128) * H, 1))), 1))](y.max.parts)))) * (max[part < maximum((T + 1048575) //
+  //     1048576, maximum(minimum(T // 128, 264 // (maximum(((S + 127) // 128) * H, 1))), 1))](y.max.parts) -
+  //     max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 264 // (maximum(((S + 127) // 128)
+  //     * H, 1))), 1))](y.max.parts) + 1.0), 0.0)), 0.0), f16)
+  const int team = team_size(256, 16 * i2_blocks, i0_len * i1_len, 8);
+  for (int row = thread / team; row < i0_len * i1_len; row += 256 / team) {
+    const int i1 = row % i1_len;
+    const int i0 = row / i1_len;
+    const bool t = 0 < T;
+    float sum = 0.0f;
+    float carry = 0.0f;
+    float max_1 = -INFINITY;
+    for (int64_t part = 0; part < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 127) / 128) * H, 1))), 1)); ++part) {
+      const float t_1 = y_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+      max_1 = max_nan(max_1, t_1);
+    }
+    for (int64_t run = 0; run < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 127) / 128) * H, 1))), 1)); run += 128) {
+      const int64_t terms = minimum(maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 127) / 128) * H, 1))), 1)) - run, 128);
+      for (int64_t part = run; part < run + terms; ++part) {
+        const float t_2 = y_sum_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+        const float t_3 = y_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+        sum = fmaf(t_2, (t_3 == max_1) ? 1.0f : expf(t_3 - max_1), sum);
       }
-      if ((row < (i0_len * i1_len)) && (column < (16 * i2_blocks))) {
-        const int i1 = row % i1_len;
-        const int i0 = row / i1_len;
-        const int i2 = column;
-        #pragma unroll 1
-        for (int64_t run_start = 0; run_start < T; run_start += 256 * team) {
-          __align__(16) float run[8];
-          #pragma unroll
-          for (int lane = 0; lane < 8; ++lane) {
-            run[lane] = 0.0f;
-          }
-          const int64_t run_end = minimum(T, 256 * team + run_start);
-          #pragma unroll 4
-          for (int64_t k = ((thread / width) % team) + run_start; k < run_end; k += team) {
-            const float t = weights[i1_start * T + i0_start * T * S + i0 * T * S + i1 * T + k];
-            __align__(16) __half v_v[8];
-            load128(v_v, v + 16 * i2_block + 64 * i0_start * T + 64 * i0 * T + i2 + 64 * k);
-            #pragma unroll
-            for (int lane = 0; lane < 8; ++lane) {
-              run[lane] = fmaf(t, __half2float(v_v[lane]), run[lane]);
-            }
-          }
-          #pragma unroll
-          for (int lane = 0; lane < 8; ++lane) {
-            sum_1[lane] = sum_1[lane] + (double)run[lane];
-          }
+      const float t_4 = carry + sum;
+      sum = (fabsf(t_4) < INFINITY) ? (sum - (t_4 - carry)) : 0.0f;
+      carry = t_4;
+    }
+    float max_2 = -INFINITY;
+    for (int64_t part = 0; part < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 127) / 128) * H, 1))), 1)); ++part) {
+      const float t_5 = y_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+      max_2 = max_nan(max_2, t_5);
+    }
+    const float t_6 = 1.0f / (t ? (carry * ((max_2 - max_2) + 1.0f)) : 0.0f);
+    #pragma unroll 1
+    for (int i2 = thread % team; i2 < 16 * i2_blocks; i2 += team) {
+      float sum_1 = 0.0f;
+      float carry_1 = 0.0f;
+      for (int64_t run = 0; run < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 127) / 128) * H, 1))), 1)); run += 128) {
+        const int64_t terms = minimum(maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 127) / 128) * H, 1))), 1)) - run, 128);
+        for (int64_t part = run; part < run + terms; ++part) {
+          const float t_7 = y_sums_parts[64 * i1_start * parts + 64 * i0_start * parts * S + 64 * i0 * parts * S + 64 * i1 * parts + 64 * part + (16 * i2_block + i2)];
+          const float t_8 = y_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+          sum_1 = fmaf(t_7, (t_8 == max_2) ? 1.0f : expf(t_8 - max_2), sum_1);
         }
+        const float t_9 = carry_1 + sum_1;
+        sum_1 = (fabsf(t_9) < INFINITY) ? (sum_1 - (t_9 - carry_1)) : 0.0f;
+        carry_1 = t_9;
       }
-      #pragma unroll
-      for (int lane = 0; lane < 8; ++lane) {
-        const double sum_2 = team_sum(sum_1[lane], team, width);
-        const float t = (float)sum_2;
-        const bool t_1 = ((row < (i0_len * i1_len)) && (column < (16 * i2_blocks))) && (((thread / width) % team) == 0);
-        if (t_1) {
-          const int i1 = row % i1_len;
-          const int i0 = row / i1_len;
-          const int i2 = column + lane;
-          const __half t_2 = __float2half_rn((0 < T) ? (t / sum[i1_start + i0_start * S + i0 * S + i1]) : 0.0f);
-          y[16 * i2_block + 64 * i1_start + 64 * i0_start * S + 64 * i0 * S + 64 * i1 + i2] = t_2;
-        }
-      }
+      y[64 * i1_start + 64 * i0_start * S + 64 * i0 * S + (16 * i2_block + 64 * i1 + i2)] = __float2half_rn(t ? (carry_1 * t_6) : 0.0f);
     }
   }
 }
 
 // scores[i0 < H, i1 < S, i2 < T] = sum[k < 64](cast(q[i0, i1, k], f32) * cast(k[i0, i2, k], f32)) * 0.125
-// plan: tasks divide i0 < H by 1, i1 < S by at most 32, i2 < T by at most 32; f16 products, 64 terms at a time
-extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_scores_1(const __half* __restrict__ q,
-    const __half* __restrict__ k, float* __restrict__ scores, int64_t S, int64_t T, int64_t i1_tiles,
-    int64_t i2_tiles) {
+// top[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
+// weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - top[i0, i1, 0])
+// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
+// y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
+//     sum[i0, i1, 0], 0.0), f16)
+// plan: tasks divide i0 < H by 1, i1 < S by at most 8; rows stream past 64 elements at a time, rescaled online;
+//     up to 64 results of each row
+extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y_1(const __half* __restrict__ q,
+    const __half* __restrict__ k, const __half* __restrict__ v, __half* __restrict__ y,
+    float* __restrict__ y_max_parts, float* __restrict__ y_sums_parts, float* __restrict__ y_sum_parts, int64_t S,
+    int64_t T, int64_t parts, int64_t i1_tiles) {
   const int thread = threadIdx.x;
-  __half* q_tile = (__half*)shared;
-  __half* k_tile = (__half*)(shared + 4608);
-  float* scores_sum_tile = (float*)shared;
-  __align__(16) float scores_sum[4];
+  float* y_max = (float*)shared;
+  float* y_sums = (float*)(shared + 128);
+  float* y_sum = (float*)(shared + 2176);
+  float* scores = (float*)(shared + 2304);
+  float* terms = (float*)(shared + 4352);
+  float* y_max_slab = (float*)(shared + 2304);
+  float* scale = (float*)(shared + 2432);
+  float* y_shift = (float*)(shared + 2560);
+  float* weights = (float*)(shared + 6400);
+  float* y_sum_slab = (float*)(shared + 2304);
+  float* row = (float*)(shared + 2304);
   const int task = blockIdx.x;
-  const int64_t i2_start = 32 * (task % i2_tiles);
-  const int i2_len = minimum(T - i2_start, 32);
-  const int64_t i1_start = 32 * ((task / i2_tiles) % i1_tiles);
-  const int i1_len = minimum(S - i1_start, 32);
-  const int i0_start = task / (i2_tiles * i1_tiles);
-  // scores.sum = 0.0
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    #pragma unroll
-    for (int column = 0; column < 2; ++column) {
-      scores_sum[2 * row + column] = 0.0f;
+  const int part = task % parts;
+  const int64_t i1_start = 8 * ((task / parts) % i1_tiles);
+  const int i1_len = minimum(S - i1_start, 8);
+  const int i0_start = task / (i1_tiles * parts);
+  const int64_t share = floordiv(T - 1, 16 * parts) + 1;
+  const int64_t own_keys = maximum(minimum(T - 16 * share * part, 16 * share), 0);
+  // y.max = -inf
+  if ((i1_len % 4) == 0) {
+    #pragma unroll 1
+    for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+      __align__(16) float y_max_v[4];
+      #pragma unroll
+      for (int lane = 0; lane < 4; ++lane) {
+        y_max_v[lane] = -INFINITY;
+      }
+      share128(y_max + i1, y_max_v);
+    }
+  } else {
+    #pragma unroll 1
+    for (int i1 = thread; i1 < i1_len; i1 += 256) {
+      y_max[i1] = -INFINITY;
     }
   }
-  #pragma unroll
-  for (int step = 0; step < 1; ++step) {
-    const int line = (thread / 8) + 32 * step;
-    const int within = 8 * (thread % 8);
-    copy_async(q_tile + 72 * line + within, q + 64 * i1_start + 64 * (int64_t)i0_start * S + 64 * (int64_t)line + (int64_t)within, line < i1_len);
-  }
-  #pragma unroll
-  for (int step = 0; step < 1; ++step) {
-    const int line = (thread / 8) + 32 * step;
-    const int within = 8 * (thread % 8);
-    copy_async(k_tile + 72 * line + within, k + 64 * i2_start + 64 * (int64_t)i0_start * T + 64 * (int64_t)line + (int64_t)within, line < i2_len);
-  }
-  await_all_copies();
-  __syncthreads();
-  // scores.sum += q @ k
-  #pragma unroll
-  for (int k_1 = 0; k_1 < 4; ++k_1) {
-    __align__(16) uint32_t a[4];
-    __align__(16) uint32_t b[2];
-    load_matrix_x4(a, q_tile + 72 * (thread % 8) + 1152 * (thread / 128) + 576 * ((thread / 8) % 2) + 8 * ((thread % 32) / 16) + 16 * k_1);
-    load_matrix_x2(b, k_tile + 72 * (thread % 8) + 8 * ((thread / 8) % 2) + 576 * ((thread / 32) % 4) + 16 * k_1);
-    mma_f16(scores_sum, scores_sum + 2, a, b);
-    if (k_1 == 0) {
+  // y.sums = 0.0
+  for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+    #pragma unroll 1
+    for (int i2 = 4 * (thread % 16); i2 < 64; i2 += 64) {
+      __align__(16) float y_sums_v[4];
+      #pragma unroll
+      for (int lane = 0; lane < 4; ++lane) {
+        y_sums_v[lane] = 0.0f;
+      }
+      share128(y_sums + 64 * i1 + i2, y_sums_v);
     }
   }
-  __syncthreads();
-  // copy scores.sum to scores.sum.tile
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    share64(scores_sum_tile + 2 * (thread % 4) + 640 * (thread / 128) + 8 * ((thread / 32) % 4) + 40 * ((thread % 32) / 4) + 320 * row, scores_sum + 2 * row);
+  // y.sum = 0.0
+  if ((i1_len % 4) == 0) {
+    #pragma unroll 1
+    for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+      __align__(16) float y_sum_v[4];
+      #pragma unroll
+      for (int lane = 0; lane < 4; ++lane) {
+        y_sum_v[lane] = 0.0f;
+      }
+      share128(y_sum + i1, y_sum_v);
+    }
+  } else {
+    #pragma unroll 1
+    for (int i1 = thread; i1 < i1_len; i1 += 256) {
+      y_sum[i1] = 0.0f;
+    }
   }
-  __syncthreads();
-  // scores = scores.sum * 0.125
-  if ((T % 4) == 0) {
-    for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
+  const int64_t slabs = (own_keys + 63) / 64;
+  for (int64_t slab = 0; slab < slabs; ++slab) {
+    const int64_t key_block = 4 * slab;
+    const int key_len = minimum(own_keys - 16 * key_block, 64);
+    __syncthreads();
+    // scores = sum[k < 64](cast(q, f32) * cast(k, f32))
+    for (int first_row = 0; first_row < key_len * i1_len; first_row += 32) {
+      const int row_1 = (thread / 8) + first_row;
+      float sum[1];
+      sum[0] = 0.0f;
+      if (row_1 < (key_len * i1_len)) {
+        const int key = row_1 % key_len;
+        const int i1 = row_1 / key_len;
+        #pragma unroll 1
+        for (int k_1 = 8 * (thread % 8); k_1 < 64; k_1 += 64) {
+          __align__(16) __half q_v[8];
+          load128(q_v, q + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * i1 + k_1));
+          __align__(16) __half k_v[8];
+          load128(k_v, k + 64 * (int64_t)i0_start * T + 1024 * share * part + 1024 * key_block + (64 * key + k_1));
+          #pragma unroll
+          for (int lane = 0; lane < 8; ++lane) {
+            sum[0] = fmaf(__half2float(q_v[lane]), __half2float(k_v[lane]), sum[0]);
+          }
+        }
+      }
+      const float sum_1 = team_sum(sum[0], 8, 1);
+      if ((row_1 < (key_len * i1_len)) && ((thread % 8) == 0)) {
+        const int key = row_1 % key_len;
+        const int i1 = row_1 / key_len;
+        scores[64 * i1 + key] = sum_1;
+      }
+    }
+    __syncthreads();
+    // terms = scores * 0.125
+    if ((key_len % 4) == 0) {
+      for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+        #pragma unroll 1
+        for (int key = 4 * (thread % 16); key < key_len; key += 64) {
+          __align__(16) float terms_v[4];
+          __align__(16) float scores_v[4];
+          load128(scores_v, scores + 64 * i1 + key);
+          #pragma unroll
+          for (int lane = 0; lane < 4; ++lane) {
+            terms_v[lane] = scores_v[lane] * 0.125f;
+          }
+          share128(terms + 64 * i1 + key, terms_v);
+        }
+      }
+    } else {
+      for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+        #pragma unroll 1
+        for (int key = thread % 16; key < key_len; key += 16) {
+          terms[64 * i1 + key] = scores[64 * i1 + key] * 0.125f;
+        }
+      }
+    }
+    __syncthreads();
+    // y.max.slab = max[key < key_len](terms)
+    const int row_2 = thread / 16;
+    float max_1[1];
+    max_1[0] = -INFINITY;
+    if (row_2 < i1_len) {
+      const int i1 = row_2;
+      if ((key_len % 4) == 0) {
+        #pragma unroll 1
+        for (int key = 4 * (thread % 16); key < key_len; key += 64) {
+          __align__(16) float terms_v[4];
+          load128(terms_v, terms + 64 * i1 + key);
+          #pragma unroll
+          for (int lane = 0; lane < 4; ++lane) {
+            max_1[0] = max_nan(max_1[0], terms_v[lane]);
+          }
+        }
+      } else {
+        #pragma unroll 1
+        for (int key = thread % 16; key < key_len; key += 16) {
+          max_1[0] = max_nan(max_1[0], terms[64 * i1 + key]);
+        }
+      }
+    }
+    const float max_2 = team_max(max_1[0], 16, 1);
+    if ((row_2 < i1_len) && ((thread % 16) == 0)) {
+      const int i1 = row_2;
+      y_max_slab[i1] = max_2;
+    }
+    __syncthreads();
+    // y.max.slab = maximum(y.max, y.max.slab)
+    if ((i1_len % 4) == 0) {
       #pragma unroll 1
-      for (int i2 = 4 * (thread % 8); i2 < i2_len; i2 += 32) {
-        __align__(16) float scores_v[4];
-        __align__(16) float scores_sum_tile_v[4];
-        load128(scores_sum_tile_v, scores_sum_tile + 40 * i1 + i2);
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float y_max_slab_v[4];
+        __align__(16) float y_max_v[4];
+        load128(y_max_v, y_max + i1);
+        __align__(16) float y_max_slab_v_1[4];
+        load128(y_max_slab_v_1, y_max_slab + i1);
         #pragma unroll
         for (int lane = 0; lane < 4; ++lane) {
-          scores_v[lane] = scores_sum_tile_v[lane] * 0.125f;
+          y_max_slab_v[lane] = max_nan(y_max_v[lane], y_max_slab_v_1[lane]);
         }
-        store128(scores + i2_start + i1_start * T + (int64_t)i0_start * T * S + (int64_t)i1 * T + (int64_t)i2, scores_v);
+        share128(y_max_slab + i1, y_max_slab_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        y_max_slab[i1] = max_nan(y_max[i1], y_max_slab[i1]);
+      }
+    }
+    __syncthreads();
+    // scale = where(y.max == y.max.slab, 1.0, exp(y.max - y.max.slab))
+    if ((i1_len % 4) == 0) {
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float scale_v[4];
+        __align__(16) float y_max_v[4];
+        load128(y_max_v, y_max + i1);
+        __align__(16) float y_max_slab_v[4];
+        load128(y_max_slab_v, y_max_slab + i1);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          const float t = y_max_v[lane];
+          const float t_1 = y_max_slab_v[lane];
+          scale_v[lane] = (t == t_1) ? 1.0f : expf(t - t_1);
+        }
+        share128(scale + i1, scale_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        const float t = y_max[i1];
+        const float t_2 = y_max_slab[i1];
+        scale[i1] = (t == t_2) ? 1.0f : expf(t - t_2);
+      }
+    }
+    __syncthreads();
+    // y.max = y.max.slab
+    if ((i1_len % 4) == 0) {
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float y_max_slab_v[4];
+        load128(y_max_slab_v, y_max_slab + i1);
+        share128(y_max + i1, y_max_slab_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        y_max[i1] = y_max_slab[i1];
+      }
+    }
+    // y.shift = where(abs(y.max.slab) == inf, 0.0, y.max.slab)
+    if ((i1_len % 4) == 0) {
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float y_shift_v[4];
+        __align__(16) float y_max_slab_v[4];
+        load128(y_max_slab_v, y_max_slab + i1);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          const float t = y_max_slab_v[lane];
+          y_shift_v[lane] = (fabsf(t) == INFINITY) ? 0.0f : t;
+        }
+        share128(y_shift + i1, y_shift_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        const float t = y_max_slab[i1];
+        y_shift[i1] = (fabsf(t) == INFINITY) ? 0.0f : t;
+      }
+    }
+    __syncthreads();
+    // weights = exp(terms - y.shift)
+    if ((key_len % 4) == 0) {
+      for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+        const float t = y_shift[i1];
+        #pragma unroll 1
+        for (int key = 4 * (thread % 16); key < key_len; key += 64) {
+          __align__(16) float weights_v[4];
+          __align__(16) float terms_v[4];
+          load128(terms_v, terms + 64 * i1 + key);
+          #pragma unroll
+          for (int lane = 0; lane < 4; ++lane) {
+            weights_v[lane] = expf(terms_v[lane] - t);
+          }
+          share128(weights + 64 * i1 + key, weights_v);
+        }
+      }
+    } else {
+      for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+        const float t = y_shift[i1];
+        #pragma unroll 1
+        for (int key = thread % 16; key < key_len; key += 16) {
+          weights[64 * i1 + key] = expf(terms[64 * i1 + key] - t);
+        }
+      }
+    }
+    // y.sums = y.sums * scale
+    for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+      const float t = scale[i1];
+      #pragma unroll 1
+      for (int i2 = 4 * (thread % 16); i2 < 64; i2 += 64) {
+        __align__(16) float y_sums_v[4];
+        __align__(16) float y_sums_v_1[4];
+        load128(y_sums_v_1, y_sums + 64 * i1 + i2);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          y_sums_v[lane] = y_sums_v_1[lane] * t;
+        }
+        share128(y_sums + 64 * i1 + i2, y_sums_v);
+      }
+    }
+    __syncthreads();
+    // y.sums = y.sums + sum[key < key_len](weights * cast(v, f32))
+    const int row_3 = thread / 32;
+    const int column = 8 * (thread % 8);
+    __align__(16) float sum[8];
+    #pragma unroll
+    for (int lane = 0; lane < 8; ++lane) {
+      sum[lane] = 0.0f;
+    }
+    if ((row_3 < i1_len) && (column < 64)) {
+      const int i1 = row_3;
+      const int i2 = column;
+      #pragma unroll 4
+      for (int key = (thread / 8) % 4; key < key_len; key += 4) {
+        const float t = weights[64 * i1 + key];
+        __align__(16) __half v_v[8];
+        load128(v_v, v + 64 * (int64_t)i0_start * T + 1024 * share * part + 1024 * key_block + (i2 + 64 * key));
+        #pragma unroll
+        for (int lane = 0; lane < 8; ++lane) {
+          sum[lane] = fmaf(t, __half2float(v_v[lane]), sum[lane]);
+        }
+      }
+    }
+    #pragma unroll
+    for (int lane = 0; lane < 8; ++lane) {
+      const float sum_2 = team_sum(sum[lane], 4, 8);
+      if (((row_3 < i1_len) && (column < 64)) && (((thread / 8) % 4) == 0)) {
+        const int i1 = row_3;
+        const int i2 = column + lane;
+        y_sums[64 * i1 + i2] = y_sums[64 * i1 + i2] + sum_2;
+      }
+    }
+    // y.sum.slab = sum[key < key_len](weights)
+    const int row_4 = thread / 16;
+    float sum_3[1];
+    sum_3[0] = 0.0f;
+    if (row_4 < i1_len) {
+      const int i1 = row_4;
+      if ((key_len % 4) == 0) {
+        #pragma unroll 1
+        for (int key = 4 * (thread % 16); key < key_len; key += 64) {
+          __align__(16) float weights_v[4];
+          load128(weights_v, weights + 64 * i1 + key);
+          #pragma unroll
+          for (int lane = 0; lane < 4; ++lane) {
+            sum_3[0] = sum_3[0] + weights_v[lane];
+          }
+        }
+      } else {
+        #pragma unroll 1
+        for (int key = thread % 16; key < key_len; key += 16) {
+          sum_3[0] = sum_3[0] + weights[64 * i1 + key];
+        }
+      }
+    }
+    const float sum_4 = team_sum(sum_3[0], 16, 1);
+    if ((row_4 < i1_len) && ((thread % 16) == 0)) {
+      const int i1 = row_4;
+      y_sum_slab[i1] = sum_4;
+    }
+    __syncthreads();
+    // y.sum = y.sum * scale + y.sum.slab
+    if ((i1_len % 4) == 0) {
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float y_sum_v[4];
+        __align__(16) float y_sum_v_1[4];
+        load128(y_sum_v_1, y_sum + i1);
+        __align__(16) float scale_v[4];
+        load128(scale_v, scale + i1);
+        __align__(16) float y_sum_slab_v[4];
+        load128(y_sum_slab_v, y_sum_slab + i1);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          y_sum_v[lane] = (y_sum_v_1[lane] * scale_v[lane]) + y_sum_slab_v[lane];
+        }
+        share128(y_sum + i1, y_sum_v);
+      }
+    } else {
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        y_sum[i1] = (y_sum[i1] * scale[i1]) + y_sum_slab[i1];
+      }
+    }
+  }
+  __syncthreads();
+  if (parts == 1) {
+    // row = 1.0 / where(0 < T, y.sum * (y.max - y.max + 1.0), 0.0)
+    if ((i1_len % 4) == 0) {
+      const bool t = 0 < T;
+      #pragma unroll 1
+      for (int i1 = 4 * thread; i1 < i1_len; i1 += 1024) {
+        __align__(16) float row_v[4];
+        __align__(16) float y_sum_v[4];
+        load128(y_sum_v, y_sum + i1);
+        __align__(16) float y_max_v[4];
+        load128(y_max_v, y_max + i1);
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          const float t_3 = y_max_v[lane];
+          row_v[lane] = 1.0f / (t ? (y_sum_v[lane] * ((t_3 - t_3) + 1.0f)) : 0.0f);
+        }
+        share128(row + i1, row_v);
+      }
+    } else {
+      const bool t = 0 < T;
+      #pragma unroll 1
+      for (int i1 = thread; i1 < i1_len; i1 += 256) {
+        const float t_4 = y_max[i1];
+        row[i1] = 1.0f / (t ? (y_sum[i1] * ((t_4 - t_4) + 1.0f)) : 0.0f);
+      }
+    }
+    __syncthreads();
+    // y = cast(where(0 < T, y.sums * row, 0.0), f16)
+    for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
+      const bool t = 0 < T;
+      const float t_5 = row[i1];
+      #pragma unroll 1
+      for (int i2 = 8 * (thread % 16); i2 < 64; i2 += 128) {
+        __align__(16) __half y_v[8];
+        __align__(16) float y_sums_v[8];
+        load128(y_sums_v, y_sums + 64 * i1 + i2);
+        load128(y_sums_v + 4, y_sums + 64 * i1 + i2 + 4);
+        #pragma unroll
+        for (int lane = 0; lane < 8; ++lane) {
+          y_v[lane] = __float2half_rn(t ? (y_sums_v[lane] * t_5) : 0.0f);
+        }
+        store128(y + 64 * i1_start + 64 * (int64_t)i0_start * S + (64 * i1 + i2), y_v);
       }
     }
   } else {
-    for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
+    // copy y.max to y.max.parts
+    #pragma unroll 1
+    for (int i1 = thread; i1 < i1_len; i1 += 256) {
+      y_max_parts[part + i1_start * parts + i0_start * parts * S + i1 * parts] = y_max[i1];
+    }
+    // copy y.sums to y.sums.parts
+    for (int i1 = thread / 16; i1 < i1_len; i1 += 16) {
       #pragma unroll 1
-      for (int i2 = thread % 8; i2 < i2_len; i2 += 8) {
-        scores[i2_start + i1_start * T + (int64_t)i0_start * T * S + (int64_t)i1 * T + (int64_t)i2] = scores_sum_tile[40 * i1 + i2] * 0.125f;
+      for (int i2 = 4 * (thread % 16); i2 < 64; i2 += 64) {
+        __align__(16) float y_sums_v[4];
+        load128(y_sums_v, y_sums + 64 * i1 + i2);
+        store128(y_sums_parts + 64 * (int64_t)part + 64 * i1_start * parts + 64 * (int64_t)i0_start * parts * S + 64 * i1 * parts + i2, y_sums_v);
       }
+    }
+    // copy y.sum to y.sum.parts
+    #pragma unroll 1
+    for (int i1 = thread; i1 < i1_len; i1 += 256) {
+      y_sum_parts[part + i1_start * parts + i0_start * parts * S + i1 * parts] = y_sum[i1];
     }
   }
 }
 
+// scores[i0 < H, i1 < S, i2 < T] = sum[k < 64](cast(q[i0, i1, k], f32) * cast(k[i0, i2, k], f32)) * 0.125
+// top[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
+// weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - top[i0, i1, 0])
+// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
 // y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
 //     sum[i0, i1, 0], 0.0), f16)
-// plan: tasks divide i0 < H by 1, i1 < S by at most 32, i2 < 64 by at most 32; f16 products, 64 terms at a time
-extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y_2(const float* __restrict__ weights,
-    const __half* __restrict__ v, const float* __restrict__ sum, __half* __restrict__ y, int64_t S, int64_t T,
-    int64_t i1_tiles, int64_t run_length, int64_t runs) {
+// plan: tasks divide i0 < H, i1 < S, i2 < 64; about 4096 elements a task
+extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y_join_1(const float* __restrict__ y_sums_parts,
+    const float* __restrict__ y_max_parts, const float* __restrict__ y_sum_parts, __half* __restrict__ y, int64_t H,
+    int64_t S, int64_t T, int64_t parts, int64_t i2_tile_blocks_given, int64_t i0_tile_given,
+    int64_t i2_tiles_given, int64_t i1_tile_given, int64_t i1_tiles) {
+  const int i2_tile_blocks = (int)i2_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
+  const int i2_tiles = (int)i2_tiles_given;
+  const int i1_tile = (int)i1_tile_given;
   const int thread = threadIdx.x;
-  __half* weights_ring = (__half*)shared;
-  __half* v_ring = (__half*)(shared + 13824);
-  float* y_sum_tile = (float*)shared;
-  __align__(16) float y_sum[4];
-  __align__(16) double y_total[4];
   const int task = blockIdx.x;
-  const int i2_start = 32 * (task % 2);
-  const int64_t i1_start = 32 * ((task / 2) % i1_tiles);
-  const int i1_len = minimum(S - i1_start, 32);
-  const int i0_start = task / (2 * i1_tiles);
-  // y.total = cast(0.0, f64)
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    #pragma unroll
-    for (int column = 0; column < 2; ++column) {
-      y_total[2 * row + column] = 0.0;
-    }
-  }
-  for (int64_t run = 0; run < runs; ++run) {
-    const int64_t run_start = run * run_length;
-    const int run_len = minimum(run_length, T - run_start);
-    // y.sum = 0.0
-    #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      #pragma unroll
-      for (int column = 0; column < 2; ++column) {
-        y_sum[2 * row + column] = 0.0f;
-      }
-    }
-    const int k_tiles = (run_len + 63) / 64;
-    __syncthreads();
-    for (int early = 0; early < 2; ++early) {
-      if (early < k_tiles) {
-        const int first_k_tile = early;
-        const int first_k_start = 64 * first_k_tile;
-        const int first_k_len = minimum(run_len - first_k_start, 64);
-        __half* weights_first = weights_ring + 2304 * early;
-        __half* v_first = v_ring + 2560 * early;
-        if (((run_length % 4) == 0) && ((T % 4) == 0)) {
-          #pragma unroll
-          for (int step = 0; step < 2; ++step) {
-            const int line = (thread / 16) + 16 * step;
-            const int within = 4 * (thread % 16);
-            const bool t = (line < i1_len) && (within < first_k_len);
-            __align__(16) __half weights_first_v[4];
-            #pragma unroll
-            for (int lane = 0; lane < 4; ++lane) {
-              weights_first_v[lane] = __float2half_rn(0.0f);
-            }
-            if (t) {
-              const int i1 = line;
-              const int k = within;
-              __align__(16) __half weights_first_v_v[4];
-              __align__(16) float weights_v[4];
-              load128(weights_v, weights + i1_start * T + (int64_t)i0_start * T * S + run_start + (int64_t)i1 * T + (int64_t)first_k_start + (int64_t)k);
-              #pragma unroll
-              for (int lane = 0; lane < 4; ++lane) {
-                weights_first_v_v[lane] = __float2half_rn(weights_v[lane]);
-              }
-              load64(weights_first_v, weights_first_v_v);
-            }
-            share64(weights_first + 72 * line + within, weights_first_v);
-          }
-        } else {
-          #pragma unroll 2
-          for (int step = 0; step < 8; ++step) {
-            const int line = (thread / 64) + 4 * step;
-            const int within = thread % 64;
-            const bool t = (line < i1_len) && (within < first_k_len);
-            __half element = __float2half_rn(0.0f);
-            if (t) {
-              const float t_1 = weights[i1_start * T + (int64_t)i0_start * T * S + run_start + (int64_t)first_k_start + (int64_t)line * T + (int64_t)within];
-              element = __float2half_rn(t_1);
-            }
-            weights_first[72 * line + within] = element;
-          }
-        }
-        #pragma unroll
-        for (int step = 0; step < 1; ++step) {
-          const int line = (thread % 8) + 8 * (thread / 32) + 64 * step;
-          const int within = 8 * ((thread / 8) % 4);
-          copy_async(v_first + 40 * line + within, v + (int64_t)i2_start + 64 * (int64_t)i0_start * T + 64 * run_start + 64 * (int64_t)first_k_start + 64 * (int64_t)line + (int64_t)within, line < first_k_len);
-        }
-      }
-      commit_copies();
-    }
-    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
-      __half* weights_tile = weights_ring + 2304 * (k_tile % 3);
-      __half* v_tile = v_ring + 2560 * (k_tile % 3);
-      await_copies<1>();
-      __syncthreads();
-      // y.sum += weights @ v
-      #pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        __align__(16) uint32_t a[4];
-        __align__(16) uint32_t b[2];
-        load_matrix_x4(a, weights_tile + 72 * (thread % 8) + 1152 * (thread / 128) + 576 * ((thread / 8) % 2) + 8 * ((thread % 32) / 16) + 16 * k);
-        load_matrix_x2_trans(b, v_tile + 40 * (thread % 8) + 320 * ((thread / 8) % 2) + 8 * ((thread / 32) % 4) + 640 * k);
-        mma_f16(y_sum, y_sum + 2, a, b);
-        if (k == 0) {
-          if ((k_tile + 2) < k_tiles) {
-            const int next_k_tile = k_tile + 2;
-            const int next_k_start = 64 * next_k_tile;
-            const int next_k_len = minimum(run_len - next_k_start, 64);
-            __half* weights_next = weights_ring + 2304 * ((k_tile + 2) % 3);
-            __half* v_next = v_ring + 2560 * ((k_tile + 2) % 3);
-            if (((run_length % 4) == 0) && ((T % 4) == 0)) {
-              #pragma unroll
-              for (int step = 0; step < 2; ++step) {
-                const int line = (thread / 16) + 16 * step;
-                const int within = 4 * (thread % 16);
-                const bool t = (line < i1_len) && (within < next_k_len);
-                __align__(16) __half weights_next_v[4];
-                #pragma unroll
-                for (int lane = 0; lane < 4; ++lane) {
-                  weights_next_v[lane] = __float2half_rn(0.0f);
-                }
-                if (t) {
-                  const int i1 = line;
-                  const int k_1 = within;
-                  __align__(16) __half weights_next_v_v[4];
-                  __align__(16) float weights_v[4];
-                  load128(weights_v, weights + i1_start * T + (int64_t)i0_start * T * S + run_start + (int64_t)i1 * T + (int64_t)next_k_start + (int64_t)k_1);
-                  #pragma unroll
-                  for (int lane = 0; lane < 4; ++lane) {
-                    weights_next_v_v[lane] = __float2half_rn(weights_v[lane]);
-                  }
-                  load64(weights_next_v, weights_next_v_v);
-                }
-                share64(weights_next + 72 * line + within, weights_next_v);
-              }
-            } else {
-              #pragma unroll 2
-              for (int step = 0; step < 8; ++step) {
-                const int line = (thread / 64) + 4 * step;
-                const int within = thread % 64;
-                const bool t = (line < i1_len) && (within < next_k_len);
-                __half element = __float2half_rn(0.0f);
-                if (t) {
-                  const float t_2 = weights[i1_start * T + (int64_t)i0_start * T * S + run_start + (int64_t)next_k_start + (int64_t)line * T + (int64_t)within];
-                  element = __float2half_rn(t_2);
-                }
-                weights_next[72 * line + within] = element;
-              }
-            }
-            #pragma unroll
-            for (int step = 0; step < 1; ++step) {
-              const int line = (thread % 8) + 8 * (thread / 32) + 64 * step;
-              const int within = 8 * ((thread / 8) % 4);
-              copy_async(v_next + 40 * line + within, v + (int64_t)i2_start + 64 * (int64_t)i0_start * T + 64 * run_start + 64 * (int64_t)next_k_start + 64 * (int64_t)line + (int64_t)within, line < next_k_len);
-            }
-          }
-          commit_copies();
-        }
-      }
-    }
-    // y.total = y.total + cast(y.sum, f64)
-    #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      #pragma unroll
-      for (int column = 0; column < 2; ++column) {
-        y_total[2 * row + column] = y_total[2 * row + column] + (double)y_sum[2 * row + column];
-      }
-    }
-  }
-  // y.sum = cast(y.total, f32)
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    #pragma unroll
-    for (int column = 0; column < 2; ++column) {
-      y_sum[2 * row + column] = (float)y_total[2 * row + column];
-    }
-  }
-  __syncthreads();
-  // copy y.sum to y.sum.tile
-  #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    share64(y_sum_tile + 2 * (thread % 4) + 640 * (thread / 128) + 8 * ((thread / 32) % 4) + 40 * ((thread % 32) / 4) + 320 * row, y_sum + 2 * row);
-  }
-  __syncthreads();
-  // y = cast(where(0 < T, y.sum / sum, 0.0), f16)
-  for (int i1 = thread / 8; i1 < i1_len; i1 += 32) {
+  const int i2_block = (task % i2_tiles) * i2_tile_blocks;
+  const int i2_blocks = minimum32(i2_tile_blocks, 4 - i2_block);
+  const int64_t i1_start = ((task / i2_tiles) % i1_tiles) * i1_tile;
+  const int i1_len = minimum(i1_tile, S - i1_start);
+  const int64_t i0_start = (task / (i2_tiles * i1_tiles)) * i0_tile;
+  const int i0_len = minimum(i0_tile, H - i0_start);
+  // y = cast(where(0 < T, sum[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 264 //
+  //     (maximum(((S + 7) // 8) * H, 1))), 1))](y.sums.parts * where(y.max.parts == max[part < maximum((T +
+  //     1048575) // 1048576, maximum(minimum(T // 128, 264 // (maximum(((S + 7) // 8) * H, 1))),
+  //     1))](y.max.parts), 1.0, exp(y.max.parts - max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T
+  //     // 128, 264 // (maximum(((S + 7) // 8) * H, 1))), 1))](y.max.parts)))) * (1.0 / where(0 < T, sum[part <
+  //     maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 264 // (maximum(((S + 7) // 8) * H, 1))),
+  //     1))](y.sum.parts * where(y.max.parts == max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T //
+  //     128, 264 // (maximum(((S + 7) // 8) * H, 1))), 1))](y.max.parts), 1.0, exp(y.max.parts - max[part <
+  //     maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 264 // (maximum(((S + 7) // 8) * H, 1))),
+  //     1))](y.max.parts)))) * (max[part < maximum((T + 1048575) // 1048576, maximum(minimum(T // 128, 264 //
+  //     (maximum(((S + 7) // 8) * H, 1))), 1))](y.max.parts) - max[part < maximum((T + 1048575) // 1048576,
+  //     maximum(minimum(T // 128, 264 // (maximum(((S + 7) // 8) * H, 1))), 1))](y.max.parts) + 1.0), 0.0)), 0.0),
+  //     f16)
+  const int team = team_size(256, 16 * i2_blocks, i0_len * i1_len, 8);
+  for (int row = thread / team; row < i0_len * i1_len; row += 256 / team) {
+    const int i1 = row % i1_len;
+    const int i0 = row / i1_len;
     const bool t = 0 < T;
-    const float t_3 = sum[i1_start + (int64_t)i0_start * S + (int64_t)i1];
-    #pragma unroll 1
-    for (int i2 = 8 * (thread % 8); i2 < 32; i2 += 64) {
-      __align__(16) __half y_v[8];
-      __align__(16) float y_sum_tile_v[8];
-      load128(y_sum_tile_v, y_sum_tile + 40 * i1 + i2);
-      load128(y_sum_tile_v + 4, y_sum_tile + 40 * i1 + i2 + 4);
-      #pragma unroll
-      for (int lane = 0; lane < 8; ++lane) {
-        y_v[lane] = __float2half_rn(t ? (y_sum_tile_v[lane] / t_3) : 0.0f);
+    float sum = 0.0f;
+    float carry = 0.0f;
+    float max_1 = -INFINITY;
+    for (int64_t part = 0; part < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 7) / 8) * H, 1))), 1)); ++part) {
+      const float t_1 = y_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+      max_1 = max_nan(max_1, t_1);
+    }
+    for (int64_t run = 0; run < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 7) / 8) * H, 1))), 1)); run += 128) {
+      const int64_t terms = minimum(maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 7) / 8) * H, 1))), 1)) - run, 128);
+      for (int64_t part = run; part < run + terms; ++part) {
+        const float t_2 = y_sum_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+        const float t_3 = y_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+        sum = fmaf(t_2, (t_3 == max_1) ? 1.0f : expf(t_3 - max_1), sum);
       }
-      store128(y + (int64_t)i2_start + 64 * i1_start + 64 * (int64_t)i0_start * S + 64 * (int64_t)i1 + (int64_t)i2, y_v);
+      const float t_4 = carry + sum;
+      sum = (fabsf(t_4) < INFINITY) ? (sum - (t_4 - carry)) : 0.0f;
+      carry = t_4;
+    }
+    float max_2 = -INFINITY;
+    for (int64_t part = 0; part < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 7) / 8) * H, 1))), 1)); ++part) {
+      const float t_5 = y_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+      max_2 = max_nan(max_2, t_5);
+    }
+    const float t_6 = 1.0f / (t ? (carry * ((max_2 - max_2) + 1.0f)) : 0.0f);
+    #pragma unroll 1
+    for (int i2 = thread % team; i2 < 16 * i2_blocks; i2 += team) {
+      float sum_1 = 0.0f;
+      float carry_1 = 0.0f;
+      for (int64_t run = 0; run < maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 7) / 8) * H, 1))), 1)); run += 128) {
+        const int64_t terms = minimum(maximum((T + 1048575) / 1048576, maximum(minimum(T / 128, 264 / (maximum(((S + 7) / 8) * H, 1))), 1)) - run, 128);
+        for (int64_t part = run; part < run + terms; ++part) {
+          const float t_7 = y_sums_parts[64 * i1_start * parts + 64 * i0_start * parts * S + 64 * i0 * parts * S + 64 * i1 * parts + 64 * part + (16 * i2_block + i2)];
+          const float t_8 = y_max_parts[i1_start * parts + i0_start * parts * S + i0 * parts * S + i1 * parts + part];
+          sum_1 = fmaf(t_7, (t_8 == max_2) ? 1.0f : expf(t_8 - max_2), sum_1);
+        }
+        const float t_9 = carry_1 + sum_1;
+        sum_1 = (fabsf(t_9) < INFINITY) ? (sum_1 - (t_9 - carry_1)) : 0.0f;
+        carry_1 = t_9;
+      }
+      y[64 * i1_start + 64 * i0_start * S + 64 * i0 * S + (16 * i2_block + 64 * i1 + i2)] = __float2half_rn(t ? (carry_1 * t_6) : 0.0f);
     }
   }
 }
@@ -959,94 +1054,69 @@ extern "C" cudaError_t attention_f16_launch(cudaStream_t queue, const int64_t* d
   __half* v = (__half*)buffers[2];
   __half* y = (__half*)buffers[3];
   uint8_t* arena = (uint8_t*)buffers[4];
+  const int64_t parts = host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1));
   const int64_t i1_tiles = (S + 127) / 128;
-  const int64_t tasks = i1_tiles * H;
-  const int64_t slabs = (T + 63) / 64;
-  const int64_t grain = host_minimum(1024 * host_maximum((T * S * H) / 2112, 1), 4096);
-  const int64_t i1_tile = host_maximum(host_minimum(S, grain / (host_maximum(64 * host_minimum(T, grain / 64), 1))), 1);
-  const int64_t i0_tile = host_maximum(host_minimum(H, grain / (host_maximum(64 * i1_tile * host_minimum(T, grain / 64), 1))), 1);
+  const int64_t tasks = i1_tiles * parts * H;
+  const int64_t parts_1 = host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1));
+  const int64_t grain = host_minimum(1024 * host_maximum((S * H) / 2112, 1), 4096);
+  const int64_t i2_tile_blocks = host_minimum(host_maximum(grain / 16, 2), 4);
+  const int64_t i0_tile = host_maximum(host_minimum(H, grain / (host_maximum(16 * host_minimum(S, grain / (16 * i2_tile_blocks)) * i2_tile_blocks, 1))), 1);
   const int64_t i0_tiles = host_floordiv(H - 1, i0_tile) + 1;
+  const int64_t i2_tiles = (63 / (16 * i2_tile_blocks)) + 1;
+  const int64_t i1_tile = host_maximum(host_minimum(S, grain / (16 * i2_tile_blocks)), 1);
   const int64_t i1_tiles_1 = host_floordiv(S - 1, i1_tile) + 1;
-  const int64_t i2_tile = host_maximum(host_minimum(T, grain / 64), 1);
-  const int64_t i2_tiles = host_floordiv(T - 1, i2_tile) + 1;
   const int64_t tasks_1 = i2_tiles * i1_tiles_1 * i0_tiles;
-  const int64_t work = host_maximum(T, 1);
-  const int64_t grain_1 = host_minimum(1024 * host_maximum((work * S * H) / 135168, 1), 4096);
-  const int64_t i1_tile_1 = host_maximum(host_minimum(S * H, grain_1 / work), 1);
-  const int64_t i1_tiles_2 = host_floordiv(S * H - 1, i1_tile_1) + 1;
-  const int64_t grain_2 = host_minimum(1024 * host_maximum((T * S * H) / 135168, 1), 4096);
-  const int64_t i2_tile_blocks = host_maximum(host_minimum((T + 15) / 16, host_maximum(grain_2 / 16, 2)), 1);
-  const int64_t i2_tiles_1 = host_floordiv(T - 1, 16 * i2_tile_blocks) + 1;
-  const int64_t i1_tile_2 = host_maximum(host_minimum(S * H, grain_2 / (16 * i2_tile_blocks)), 1);
-  const int64_t i1_tiles_3 = host_floordiv(S * H - 1, i1_tile_2) + 1;
-  const int64_t tasks_2 = i2_tiles_1 * i1_tiles_3;
-  const int64_t work_1 = host_maximum(T, 1);
-  const int64_t grain_3 = host_minimum(1024 * host_maximum((work_1 * S * H) / 135168, 1), 4096);
-  const int64_t i1_tile_3 = host_maximum(host_minimum(S * H, grain_3 / work_1), 1);
-  const int64_t i1_tiles_4 = host_floordiv(S * H - 1, i1_tile_3) + 1;
-  const int64_t work_2 = host_maximum(T, 1);
-  const int64_t grain_4 = host_minimum(1024 * host_maximum((work_2 * S * H) / 2112, 1), 4096);
-  const int64_t i2_tile_blocks_1 = host_minimum(host_maximum(grain_4 / (16 * work_2), 2), 4);
-  const int64_t i0_tile_1 = host_maximum(host_minimum(H, grain_4 / (host_maximum(16 * host_minimum(S, grain_4 / (16 * i2_tile_blocks_1 * work_2)) * i2_tile_blocks_1 * work_2, 1))), 1);
+  const int64_t parts_2 = host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1));
+  const int64_t i1_tiles_2 = (S + 7) / 8;
+  const int64_t tasks_2 = i1_tiles_2 * parts_2 * H;
+  const int64_t parts_3 = host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1));
+  const int64_t grain_1 = host_minimum(1024 * host_maximum((S * H) / 2112, 1), 4096);
+  const int64_t i2_tile_blocks_1 = host_minimum(host_maximum(grain_1 / 16, 2), 4);
+  const int64_t i0_tile_1 = host_maximum(host_minimum(H, grain_1 / (host_maximum(16 * host_minimum(S, grain_1 / (16 * i2_tile_blocks_1)) * i2_tile_blocks_1, 1))), 1);
   const int64_t i0_tiles_1 = host_floordiv(H - 1, i0_tile_1) + 1;
-  const int64_t i2_tiles_2 = (63 / (16 * i2_tile_blocks_1)) + 1;
-  const int64_t i1_tile_4 = host_maximum(host_minimum(S, grain_4 / (16 * i2_tile_blocks_1 * work_2)), 1);
-  const int64_t i1_tiles_5 = host_floordiv(S - 1, i1_tile_4) + 1;
-  const int64_t tasks_3 = i2_tiles_2 * i1_tiles_5 * i0_tiles_1;
-  const int64_t i1_tiles_6 = (S + 31) / 32;
-  const int64_t i2_tiles_3 = (T + 31) / 32;
-  const int64_t tasks_4 = i2_tiles_3 * i1_tiles_6 * H;
-  const int64_t i1_tiles_7 = (S + 31) / 32;
-  const int64_t tasks_5 = 2 * i1_tiles_7 * H;
-  const int64_t run_length = 65536 * host_minimum(host_maximum(65537 - T, 0), 1) + 256;
-  const int64_t runs = host_floordiv(T - 1, run_length) + 1;
-  const int64_t chosen = host_minimum(host_maximum(host_maximum(T * S * H - 16777217, host_maximum(host_minimum(256 - S * H, 512 - T), host_minimum(S * H - 257, host_maximum(S - 13, host_minimum(384 - H, 4 - S))))) + 1, 0), 1);
-  const int64_t chosen_1 = host_minimum(host_maximum(host_minimum(8 - T, host_maximum(31 - S, -33)) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_minimum(8 - T, host_maximum(31 - S, -33)) + 1, 0), 1);
-  const int64_t chosen_2 = 1 - chosen - chosen_1;
-  const int64_t offset = 128 * ((chosen_1 * T * S * H + chosen_2 * T * S * H + 31) / 32);
-  const int64_t offset_1 = 128 * ((chosen_1 * S * H + chosen_2 * S * H + 31) / 32) + offset;
-  const int64_t offset_2 = 128 * ((chosen_1 * T * S * H + chosen_2 * T * S * H + 31) / 32) + offset_1;
-  float* scores = (float*)arena;
-  float* top = (float*)(arena + offset);
-  float* weights = (float*)(arena + offset_1);
-  float* sum = (float*)(arena + offset_2);
+  const int64_t i2_tiles_1 = (63 / (16 * i2_tile_blocks_1)) + 1;
+  const int64_t i1_tile_1 = host_maximum(host_minimum(S, grain_1 / (16 * i2_tile_blocks_1)), 1);
+  const int64_t i1_tiles_3 = host_floordiv(S - 1, i1_tile_1) + 1;
+  const int64_t tasks_3 = i2_tiles_1 * i1_tiles_3 * i0_tiles_1;
+  const int64_t chosen = host_maximum(host_minimum(host_maximum(host_minimum(128 - H, host_maximum(S * H - 3073, T - 9)), host_minimum(H - 129, host_maximum(S - 17, host_minimum(S, T) - 9))), 1 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1))) + 1, 0);
+  const int64_t chosen_1 = host_minimum(host_maximum(host_maximum(host_minimum(128 - H, host_maximum(S * H - 3073, T - 9)), host_minimum(H - 129, host_maximum(S - 17, host_minimum(S, T) - 9))) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_maximum(host_minimum(128 - H, host_maximum(S * H - 3073, T - 9)), host_minimum(H - 129, host_maximum(S - 17, host_minimum(S, T) - 9))) + 1, 0), 1);
+  const int64_t chosen_2 = host_maximum(2 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)), 0) - chosen * host_maximum(2 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)), 0) - chosen_1 * host_maximum(2 - host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)), 0);
+  const int64_t chosen_3 = 1 - chosen - chosen_1 - chosen_2;
+  const int64_t offset = 128 * ((chosen * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) * S * H + chosen_1 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) * S * H + 31) / 32);
+  const int64_t offset_1 = 256 * chosen * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) * S * H + 256 * chosen_1 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) * S * H + offset;
+  const int64_t offset_2 = 128 * ((chosen * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) * S * H + chosen_1 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 127) / 128) * H, 1))), 1)) * S * H + 31) / 32) + offset_1;
+  const int64_t offset_3 = 128 * ((chosen_2 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) * S * H + chosen_3 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) * S * H + 31) / 32) + offset_2;
+  const int64_t offset_4 = 256 * chosen_2 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) * S * H + 256 * chosen_3 * host_minimum(host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) - 1, 1) * host_maximum((T + 1048575) / 1048576, host_maximum(host_minimum(T / 128, 264 / (host_maximum(((S + 7) / 8) * H, 1))), 1)) * S * H + offset_3;
+  float* y_max_parts = (float*)arena;
+  float* y_sums_parts = (float*)(arena + offset);
+  float* y_sum_parts = (float*)(arena + offset_1);
+  float* y_max_parts_1 = (float*)(arena + offset_2);
+  float* y_sums_parts_1 = (float*)(arena + offset_3);
+  float* y_sum_parts_1 = (float*)(arena + offset_4);
   if (0 < chosen) {
     if (0 < tasks) {
-      attention_f16_y<<<tasks, 256, 37376, queue>>>(q, k, v, y, S, T, i1_tiles, slabs);
+      attention_f16_y<<<tasks, 256, 37376, queue>>>(q, k, v, y, y_max_parts, y_sums_parts, y_sum_parts, S, T, parts, i1_tiles);
     }
   }
   if (0 < chosen_1) {
+    if (0 < tasks) {
+      attention_f16_y<<<tasks, 256, 37376, queue>>>(q, k, v, y, y_max_parts, y_sums_parts, y_sum_parts, S, T, parts, i1_tiles);
+    }
     if (0 < tasks_1) {
-      attention_f16_scores<<<tasks_1, 256, 0, queue>>>(q, k, scores, H, S, T, i1_tile, i0_tile, i1_tiles_1, i2_tile, i2_tiles);
-    }
-    if (0 < i1_tiles_2) {
-      attention_f16_top<<<i1_tiles_2, 256, 0, queue>>>(scores, top, H, S, T, i1_tile_1);
-    }
-    if (0 < tasks_2) {
-      attention_f16_weights<<<tasks_2, 256, 0, queue>>>(scores, top, weights, H, S, T, i2_tile_blocks, i2_tiles_1, i1_tile_2);
-    }
-    if (0 < i1_tiles_4) {
-      attention_f16_sum<<<i1_tiles_4, 256, 0, queue>>>(weights, sum, H, S, T, i1_tile_3);
-    }
-    if (0 < tasks_3) {
-      attention_f16_y_1<<<tasks_3, 256, 0, queue>>>(weights, v, sum, y, H, S, T, i2_tile_blocks_1, i0_tile_1, i2_tiles_2, i1_tile_4, i1_tiles_5);
+      attention_f16_y_join<<<tasks_1, 256, 0, queue>>>(y_sums_parts, y_max_parts, y_sum_parts, y, H, S, T, parts_1, i2_tile_blocks, i0_tile, i2_tiles, i1_tile, i1_tiles_1);
     }
   }
   if (0 < chosen_2) {
-    if (0 < tasks_4) {
-      attention_f16_scores_1<<<tasks_4, 256, 9216, queue>>>(q, k, scores, S, T, i1_tiles_6, i2_tiles_3);
-    }
-    if (0 < i1_tiles_2) {
-      attention_f16_top<<<i1_tiles_2, 256, 0, queue>>>(scores, top, H, S, T, i1_tile_1);
-    }
     if (0 < tasks_2) {
-      attention_f16_weights<<<tasks_2, 256, 0, queue>>>(scores, top, weights, H, S, T, i2_tile_blocks, i2_tiles_1, i1_tile_2);
+      attention_f16_y_1<<<tasks_2, 256, 8448, queue>>>(q, k, v, y, y_max_parts_1, y_sums_parts_1, y_sum_parts_1, S, T, parts_2, i1_tiles_2);
     }
-    if (0 < i1_tiles_4) {
-      attention_f16_sum<<<i1_tiles_4, 256, 0, queue>>>(weights, sum, H, S, T, i1_tile_3);
+  }
+  if (0 < chosen_3) {
+    if (0 < tasks_2) {
+      attention_f16_y_1<<<tasks_2, 256, 8448, queue>>>(q, k, v, y, y_max_parts_1, y_sums_parts_1, y_sum_parts_1, S, T, parts_2, i1_tiles_2);
     }
-    if (0 < tasks_5) {
-      attention_f16_y_2<<<tasks_5, 256, 29184, queue>>>(weights, v, sum, y, S, T, i1_tiles_7, run_length, runs);
+    if (0 < tasks_3) {
+      attention_f16_y_join_1<<<tasks_3, 256, 0, queue>>>(y_sums_parts_1, y_max_parts_1, y_sum_parts_1, y, H, S, T, parts_3, i2_tile_blocks_1, i0_tile_1, i2_tiles_1, i1_tile_1, i1_tiles_3);
     }
   }
   return cudaGetLastError();

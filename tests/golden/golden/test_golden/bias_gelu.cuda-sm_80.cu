@@ -31,8 +31,10 @@ static __device__ __forceinline__ int team_size(int threads, int64_t items, int6
 // mul_2[i0 < B, i1 < H] = 0.5 * (x[i0, i1] + bias[i1]) * (1.0 + erf((x[i0, i1] + bias[i1]) * 0.70710677))
 // plan: tasks divide i0 < B, i1 < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) bias_gelu_mul_2(const float* __restrict__ x,
-    const float* __restrict__ bias, float* __restrict__ mul_2, int64_t B, int64_t H, int64_t i1_tile_blocks,
-    int64_t i1_tiles, int64_t i0_tile) {
+    const float* __restrict__ bias, float* __restrict__ mul_2, int64_t B, int64_t H, int64_t i1_tile_blocks_given,
+    int64_t i1_tiles, int64_t i0_tile_given) {
+  const int i1_tile_blocks = (int)i1_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;

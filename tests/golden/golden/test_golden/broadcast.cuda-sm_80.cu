@@ -32,7 +32,9 @@ static __device__ __forceinline__ int team_size(int threads, int64_t items, int6
 // plan: tasks divide b < B, h < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) broadcast_out(const float* __restrict__ x,
     const float* __restrict__ rows, const float* __restrict__ columns, float* __restrict__ out, int64_t B,
-    int64_t H, int64_t h_tile_blocks, int64_t h_tiles, int64_t b_tile) {
+    int64_t H, int64_t h_tile_blocks_given, int64_t h_tiles, int64_t b_tile_given) {
+  const int h_tile_blocks = (int)h_tile_blocks_given;
+  const int b_tile = (int)b_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t h_block = (task % h_tiles) * h_tile_blocks;

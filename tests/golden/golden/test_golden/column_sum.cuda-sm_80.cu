@@ -61,10 +61,11 @@ template <typename T> static __device__ __forceinline__ T team_sum(T a, int team
 // sum[i0 < H] = sum[k < B](x[k, i0])
 // plan: tasks divide i0 < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) column_sum_sum(const float* __restrict__ x,
-    float* __restrict__ sum, int64_t B, int64_t H, int64_t i0_tile_blocks) {
+    float* __restrict__ sum, int64_t B, int64_t H, int64_t i0_tile_blocks_given) {
+  const int i0_tile_blocks = (int)i0_tile_blocks_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_block = task * i0_tile_blocks;
+  const int64_t i0_block = (int64_t)task * i0_tile_blocks;
   const int i0_len = minimum(16 * i0_tile_blocks, H - 16 * i0_block);
   // sum = sum[k < B](x)
   if ((H % 4) == 0) {
@@ -152,8 +153,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) column_sum_sum(const float*
 // sum[i0 < H] = sum[k < B](x[k, i0])
 // plan: tasks divide part < (B + 255) // 256, i0 < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) column_sum_sum_parts(const float* __restrict__ x,
-    float* __restrict__ sum_parts, int64_t B, int64_t H, int64_t i0_tile_blocks, int64_t i0_tiles,
-    int64_t part_tile) {
+    float* __restrict__ sum_parts, int64_t B, int64_t H, int64_t i0_tile_blocks_given, int64_t i0_tiles,
+    int64_t part_tile_given) {
+  const int i0_tile_blocks = (int)i0_tile_blocks_given;
+  const int part_tile = (int)part_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i0_block = (task % i0_tiles) * i0_tile_blocks;
@@ -177,7 +180,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) column_sum_sum_parts(const 
           const int part = row;
           const int i0 = column;
           #pragma unroll 4
-          for (int64_t k = (thread / width) % team; k < minimum(B - 256 * part_start - 256 * part, 256); k += team) {
+          for (int k = (thread / width) % team; k < minimum(B - 256 * part_start - 256 * part, 256); k += team) {
             __align__(16) float x_v[4];
             load128(x_v, x + 16 * i0_block + 256 * part_start * H + 256 * part * H + i0 + k * H);
             #pragma unroll
@@ -210,7 +213,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) column_sum_sum_parts(const 
           const int part = row;
           const int i0 = column;
           #pragma unroll 4
-          for (int64_t k = (thread / width) % team; k < minimum(B - 256 * part_start - 256 * part, 256); k += team) {
+          for (int k = (thread / width) % team; k < minimum(B - 256 * part_start - 256 * part, 256); k += team) {
             const float t = sum[0] + x[16 * i0_block + 256 * part_start * H + 256 * part * H + i0 + k * H];
             sum[0] = t;
           }
@@ -229,10 +232,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) column_sum_sum_parts(const 
 // sum[i0 < H] = sum[k < B](x[k, i0])
 // plan: tasks divide i0 < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) column_sum_sum_1(const float* __restrict__ sum_parts,
-    float* __restrict__ sum, int64_t B, int64_t H, int64_t i0_tile) {
+    float* __restrict__ sum, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, H - i0_start);
   // sum = sum[part < (B + 255) // 256](sum.parts)
   const int team = team_size(256, (B + 1023) / 1024, i0_len, 8);

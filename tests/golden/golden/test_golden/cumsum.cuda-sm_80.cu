@@ -61,10 +61,11 @@ template <typename T> static __device__ __forceinline__ T scan_sum(T value, T* c
 // scan = scan(x, 1, "sum")
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) cumsum_scan(const float* __restrict__ x,
-    float* __restrict__ scan, int64_t B, int64_t N, int64_t i0_tile) {
+    float* __restrict__ scan, int64_t B, int64_t N, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   const int team = team_size(256, N, i0_len, 32);
   for (int first_row = 0; first_row < i0_len; first_row += 256 / team) {

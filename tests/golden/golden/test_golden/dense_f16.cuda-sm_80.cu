@@ -16,6 +16,7 @@ typedef signed long long int64_t; typedef unsigned long long uint64_t;
 #include <cuda_fp16.h>
 
 static __device__ __forceinline__ int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+static __device__ __forceinline__ int minimum32(int a, int b) { return a < b ? a : b; }
 
 extern __shared__ __align__(1024) uint8_t shared[];
 
@@ -93,7 +94,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul(const __ha
   for (int step = 0; step < 4; ++step) {
     const int line = (thread / 8) + 32 * step;
     const int within = 8 * (thread % 8);
-    copy_async(x_first + 72 * line + within, x + 96 * i0_start + 96 * line + within, line < i0_len);
+    copy_async(x_first + 72 * line + within, x + 96 * i0_start + (96 * line + within), line < i0_len);
   }
   #pragma unroll
   for (int step = 0; step < 3; ++step) {
@@ -131,14 +132,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul(const __ha
         if ((k_tile + 1) < 2) {
           const int next_k_tile = k_tile + 1;
           const int next_k_start = 64 * next_k_tile;
-          const int next_k_len = minimum(96 - next_k_start, 64);
+          const int next_k_len = minimum32(96 - next_k_start, 64);
           __half* x_next = x_ring + 9216 * ((k_tile + 1) % 2);
           __half* constant_next = constant_ring + 6656 * ((k_tile + 1) % 2);
           #pragma unroll
           for (int step = 0; step < 4; ++step) {
             const int line = (thread / 8) + 32 * step;
             const int within = 8 * (thread % 8);
-            copy_async(x_next + 72 * line + within, x + 96 * i0_start + next_k_start + 96 * line + within, (line < i0_len) && (within < next_k_len));
+            copy_async(x_next + 72 * line + within, x + 96 * i0_start + (next_k_start + 96 * line + within), (line < i0_len) && (within < next_k_len));
           }
           #pragma unroll
           for (int step = 0; step < 3; ++step) {
@@ -173,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul(const __ha
       for (int lane = 0; lane < 8; ++lane) {
         matmul_v[lane] = __float2half_rn(matmul_sum_tile_v[lane]);
       }
-      store128(matmul + 80 * i0_start + 80 * i0 + i1, matmul_v);
+      store128(matmul + 80 * i0_start + (80 * i0 + i1), matmul_v);
     }
   }
 }
@@ -189,7 +190,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul_1(const __
   __align__(16) float matmul_sum[16];
   const int task = blockIdx.x;
   const int i1_start = 64 * (task % 2);
-  const int i1_len = minimum(80 - i1_start, 64);
+  const int i1_len = minimum32(80 - i1_start, 64);
   const int64_t i0_start = 64 * (int64_t)(task / 2);
   const int i0_len = minimum(M - i0_start, 64);
   // matmul.sum = 0.0
@@ -206,7 +207,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul_1(const __
   for (int step = 0; step < 2; ++step) {
     const int line = (thread / 8) + 32 * step;
     const int within = 8 * (thread % 8);
-    copy_async(x_first + 72 * line + within, x + 96 * i0_start + 96 * line + within, line < i0_len);
+    copy_async(x_first + 72 * line + within, x + 96 * i0_start + (96 * line + within), line < i0_len);
   }
   #pragma unroll
   for (int step = 0; step < 2; ++step) {
@@ -241,14 +242,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul_1(const __
         if ((k_tile + 1) < 2) {
           const int next_k_tile = k_tile + 1;
           const int next_k_start = 64 * next_k_tile;
-          const int next_k_len = minimum(96 - next_k_start, 64);
+          const int next_k_len = minimum32(96 - next_k_start, 64);
           __half* x_next = x_ring + 4608 * ((k_tile + 1) % 2);
           __half* constant_next = constant_ring + 4608 * ((k_tile + 1) % 2);
           #pragma unroll
           for (int step = 0; step < 2; ++step) {
             const int line = (thread / 8) + 32 * step;
             const int within = 8 * (thread % 8);
-            copy_async(x_next + 72 * line + within, x + 96 * i0_start + next_k_start + 96 * line + within, (line < i0_len) && (within < next_k_len));
+            copy_async(x_next + 72 * line + within, x + 96 * i0_start + (next_k_start + 96 * line + within), (line < i0_len) && (within < next_k_len));
           }
           #pragma unroll
           for (int step = 0; step < 2; ++step) {
@@ -283,7 +284,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul_1(const __
       for (int lane = 0; lane < 8; ++lane) {
         matmul_v[lane] = __float2half_rn(matmul_sum_tile_v[lane]);
       }
-      store128(matmul + i1_start + 80 * i0_start + 80 * i0 + i1, matmul_v);
+      store128(matmul + 80 * i0_start + (i1_start + 80 * i0 + i1), matmul_v);
     }
   }
 }
@@ -299,7 +300,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul_2(const __
   __align__(16) float matmul_sum[4];
   const int task = blockIdx.x;
   const int i1_start = 32 * (task % 3);
-  const int i1_len = minimum(80 - i1_start, 32);
+  const int i1_len = minimum32(80 - i1_start, 32);
   const int64_t i0_start = 32 * (int64_t)(task / 3);
   const int i0_len = minimum(M - i0_start, 32);
   // matmul.sum = 0.0
@@ -316,7 +317,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul_2(const __
   for (int step = 0; step < 1; ++step) {
     const int line = (thread / 8) + 32 * step;
     const int within = 8 * (thread % 8);
-    copy_async(x_first + 72 * line + within, x + 96 * i0_start + 96 * line + within, line < i0_len);
+    copy_async(x_first + 72 * line + within, x + 96 * i0_start + (96 * line + within), line < i0_len);
   }
   #pragma unroll
   for (int step = 0; step < 1; ++step) {
@@ -342,14 +343,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul_2(const __
         if ((k_tile + 1) < 2) {
           const int next_k_tile = k_tile + 1;
           const int next_k_start = 64 * next_k_tile;
-          const int next_k_len = minimum(96 - next_k_start, 64);
+          const int next_k_len = minimum32(96 - next_k_start, 64);
           __half* x_next = x_ring + 2304 * ((k_tile + 1) % 2);
           __half* constant_next = constant_ring + 2560 * ((k_tile + 1) % 2);
           #pragma unroll
           for (int step = 0; step < 1; ++step) {
             const int line = (thread / 8) + 32 * step;
             const int within = 8 * (thread % 8);
-            copy_async(x_next + 72 * line + within, x + 96 * i0_start + next_k_start + 96 * line + within, (line < i0_len) && (within < next_k_len));
+            copy_async(x_next + 72 * line + within, x + 96 * i0_start + (next_k_start + 96 * line + within), (line < i0_len) && (within < next_k_len));
           }
           #pragma unroll
           for (int step = 0; step < 1; ++step) {
@@ -381,7 +382,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_f16_matmul_2(const __
       for (int lane = 0; lane < 8; ++lane) {
         matmul_v[lane] = __float2half_rn(matmul_sum_tile_v[lane]);
       }
-      store128(matmul + i1_start + 80 * i0_start + 80 * i0 + i1, matmul_v);
+      store128(matmul + 80 * i0_start + (i1_start + 80 * i0 + i1), matmul_v);
     }
   }
 }

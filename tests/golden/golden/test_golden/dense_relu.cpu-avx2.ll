@@ -2569,8 +2569,981 @@ define internal void @"kernel.dense_relu_maximum"(ptr %table, i64 %a10, i64 %a11
   ret void
 }
 
+; maximum[i0 < M, i1 < N] = maximum(sum[k < K](x[i0, k] * w[k, i1]) + bias[i1], 0.0)
+; plan: tasks divide part < (K + 1023) // 1024 by 1, i0 < M by at most 1152, i1 < N by at most 64; blocks of 6 x 16, 1024 terms at a time
+define internal void @"dense_relu_maximum_parts.body"(ptr noalias %x, ptr noalias %w, ptr noalias %maximum_parts, i64 %K, i64 %M, i64 %N, ptr noalias %scratch, i64 %share, i64 %workers, i64 %first, i64 %last, i64 %worker) noinline #0 {
+  %task = alloca i64
+  %i = alloca i64
+  %run = alloca i64
+  %k = alloca i64
+  %panel = alloca i64
+  %i1 = alloca i64
+  %run_1 = alloca i64
+  %k_1 = alloca i64
+  %i1_1 = alloca i64
+  %panel_1 = alloca i64
+  %block = alloca i64
+  %i0 = alloca i64
+  %at = alloca i64
+  %i0_1 = alloca i64
+  %i1_2 = alloca i64
+  %i1_3 = alloca i64
+  %.0 = add i64 %M, 1151
+  %.1 = freeze i64 %.0
+  %.2 = udiv i64 %.1, 1152
+  %.3 = add i64 %M, 23
+  %.4 = freeze i64 %.3
+  %.5 = udiv i64 %.4, 24
+  %.6 = mul i64 6, %workers
+  %.7 = add i64 %.6, -1
+  %.8 = freeze i64 %.7
+  %.9 = add i64 %K, 1023
+  %.10 = freeze i64 %.9
+  %.11 = ashr i64 %.10, 10
+  %.12 = add i64 %N, 15
+  %.13 = freeze i64 %.12
+  %.14 = ashr i64 %.13, 4
+  %.15 = mul i64 %.11, %.14
+  %.16 = call i64 @llvm.smax.i64(i64 %.15, i64 1)
+  %.17 = icmp eq i64 %.16, 0
+  %.18 = select i1 %.17, i64 0, i64 %.8
+  %.19 = select i1 %.17, i64 1, i64 %.16
+  %.20 = sdiv i64 %.18, %.19
+  %.21 = srem i64 %.18, %.19
+  %.22 = xor i64 %.21, %.19
+  %.23 = icmp slt i64 %.22, 0
+  %.24 = icmp ne i64 %.21, 0
+  %.25 = and i1 %.23, %.24
+  %.26 = sub i64 %.20, 1
+  %.27 = select i1 %.25, i64 %.26, i64 %.20
+  %.28 = add i64 %.27, 1
+  %.29 = freeze i64 %.28
+  %.30 = call i64 @llvm.smin.i64(i64 %.5, i64 %.29)
+  %.31 = call i64 @llvm.smax.i64(i64 %.2, i64 %.30)
+  %.32 = call i64 @llvm.smax.i64(i64 %.31, i64 1)
+  %.33 = add i64 %M, 5
+  %.34 = freeze i64 %.33
+  %.35 = udiv i64 %.34, 6
+  %.36 = add i64 %M, -1
+  %.37 = freeze i64 %.36
+  %.38 = mul i64 6, %.32
+  %.39 = icmp eq i64 %.38, 0
+  %.40 = select i1 %.39, i64 0, i64 %.37
+  %.41 = select i1 %.39, i64 1, i64 %.38
+  %.42 = sdiv i64 %.40, %.41
+  %.43 = srem i64 %.40, %.41
+  %.44 = xor i64 %.43, %.41
+  %.45 = icmp slt i64 %.44, 0
+  %.46 = icmp ne i64 %.43, 0
+  %.47 = and i1 %.45, %.46
+  %.48 = sub i64 %.42, 1
+  %.49 = select i1 %.47, i64 %.48, i64 %.42
+  %.50 = add i64 %.49, 1
+  %.51 = freeze i64 %.50
+  %.52 = call i64 @llvm.smin.i64(i64 %.51, i64 192)
+  %.53 = call i64 @llvm.smin.i64(i64 %.35, i64 %.52)
+  %.54 = call i64 @llvm.smax.i64(i64 %.53, i64 1)
+  %.55 = add i64 %N, 63
+  %.56 = freeze i64 %.55
+  %.57 = ashr i64 %.56, 6
+  %.58 = mul i64 %.11, %.32
+  %.59 = call i64 @llvm.smax.i64(i64 %.58, i64 1)
+  %.60 = icmp eq i64 %.59, 0
+  %.61 = select i1 %.60, i64 0, i64 %.8
+  %.62 = select i1 %.60, i64 1, i64 %.59
+  %.63 = sdiv i64 %.61, %.62
+  %.64 = srem i64 %.61, %.62
+  %.65 = xor i64 %.64, %.62
+  %.66 = icmp slt i64 %.65, 0
+  %.67 = icmp ne i64 %.64, 0
+  %.68 = and i1 %.66, %.67
+  %.69 = sub i64 %.63, 1
+  %.70 = select i1 %.68, i64 %.69, i64 %.63
+  %.71 = add i64 %.70, 1
+  %.72 = freeze i64 %.71
+  %.73 = call i64 @llvm.smax.i64(i64 %.57, i64 %.72)
+  %.74 = add i64 %.73, -1
+  %.75 = freeze i64 %.74
+  %.76 = icmp eq i64 %workers, 0
+  %.77 = select i1 %.76, i64 0, i64 %.75
+  %.78 = select i1 %.76, i64 1, i64 %workers
+  %.79 = sdiv i64 %.77, %.78
+  %.80 = srem i64 %.77, %.78
+  %.81 = xor i64 %.80, %.78
+  %.82 = icmp slt i64 %.81, 0
+  %.83 = icmp ne i64 %.80, 0
+  %.84 = and i1 %.82, %.83
+  %.85 = sub i64 %.79, 1
+  %.86 = select i1 %.84, i64 %.85, i64 %.79
+  %.87 = mul i64 %workers, %.86
+  %.88 = add i64 %workers, %.87
+  %.89 = freeze i64 %.88
+  %.90 = call i64 @llvm.smax.i64(i64 %.89, i64 1)
+  %.91 = add i64 %N, -1
+  %.92 = freeze i64 %.91
+  %.93 = mul i64 16, %.90
+  %.94 = icmp eq i64 %.93, 0
+  %.95 = select i1 %.94, i64 0, i64 %.92
+  %.96 = select i1 %.94, i64 1, i64 %.93
+  %.97 = sdiv i64 %.95, %.96
+  %.98 = srem i64 %.95, %.96
+  %.99 = xor i64 %.98, %.96
+  %.100 = icmp slt i64 %.99, 0
+  %.101 = icmp ne i64 %.98, 0
+  %.102 = and i1 %.100, %.101
+  %.103 = sub i64 %.97, 1
+  %.104 = select i1 %.102, i64 %.103, i64 %.97
+  %.105 = add i64 %.104, 1
+  %.106 = freeze i64 %.105
+  %.107 = call i64 @llvm.smin.i64(i64 %.106, i64 4)
+  %.108 = call i64 @llvm.smin.i64(i64 %.14, i64 %.107)
+  %.109 = call i64 @llvm.smax.i64(i64 %.108, i64 1)
+  %.110 = mul i64 6, %.54
+  %.111 = icmp eq i64 %.110, 0
+  %.112 = select i1 %.111, i64 0, i64 %.37
+  %.113 = select i1 %.111, i64 1, i64 %.110
+  %.114 = sdiv i64 %.112, %.113
+  %.115 = srem i64 %.112, %.113
+  %.116 = xor i64 %.115, %.113
+  %.117 = icmp slt i64 %.116, 0
+  %.118 = icmp ne i64 %.115, 0
+  %.119 = and i1 %.117, %.118
+  %.120 = sub i64 %.114, 1
+  %.121 = select i1 %.119, i64 %.120, i64 %.114
+  %.122 = add i64 %.121, 1
+  %.123 = freeze i64 %.122
+  %.124 = mul i64 16, %.109
+  %.125 = icmp eq i64 %.124, 0
+  %.126 = select i1 %.125, i64 0, i64 %.92
+  %.127 = select i1 %.125, i64 1, i64 %.124
+  %.128 = sdiv i64 %.126, %.127
+  %.129 = srem i64 %.126, %.127
+  %.130 = xor i64 %.129, %.127
+  %.131 = icmp slt i64 %.130, 0
+  %.132 = icmp ne i64 %.129, 0
+  %.133 = and i1 %.131, %.132
+  %.134 = sub i64 %.128, 1
+  %.135 = select i1 %.133, i64 %.134, i64 %.128
+  %.136 = add i64 %.135, 1
+  %.137 = freeze i64 %.136
+  %.138 = mul i64 %share, %worker
+  %.139 = getelementptr i8, ptr %scratch, i64 %.138
+  %.140 = call i64 @llvm.smax.i64(i64 %.110, i64 6)
+  %.141 = mul i64 %.140, %.109
+  %.142 = add i64 %.141, 1
+  %.143 = freeze i64 %.142
+  %.144 = ashr i64 %.143, 1
+  %.145 = mul i64 128, %.144
+  %.146 = mul i64 %share, %worker
+  %.147 = add i64 %.145, %.146
+  %.148 = freeze i64 %.147
+  %.149 = getelementptr i8, ptr %scratch, i64 %.148
+  %.172 = mul i64 %.123, %.137
+  %.201 = mul i64 1024, %N
+  %.286 = mul i64 6, %N
+  %.287 = mul i64 %M, %N
+  %.302 = mul i64 6, %K
+  %.310 = mul i64 5, %K
+  %.311 = add i64 %.310, -1
+  %.312 = freeze i64 %.311
+  store i64 %first, ptr %task
+  br label %task_test
+task_test:
+  %.150 = load i64, ptr %task
+  %.151 = icmp slt i64 %.150, %last
+  br i1 %.151, label %task_body, label %task_end
+task_body:
+  %.152 = icmp eq i64 %.137, 0
+  %.153 = select i1 %.152, i64 0, i64 %.150
+  %.154 = select i1 %.152, i64 1, i64 %.137
+  %.155 = urem i64 %.153, %.154
+  %.156 = mul i64 %.109, %.155
+  %.157 = mul i64 -16, %.156
+  %.158 = add i64 %N, %.157
+  %.159 = call i64 @llvm.smin.i64(i64 %.124, i64 %.158)
+  %.160 = icmp eq i64 %.137, 0
+  %.161 = select i1 %.160, i64 0, i64 %.150
+  %.162 = select i1 %.160, i64 1, i64 %.137
+  %.163 = udiv i64 %.161, %.162
+  %.164 = icmp eq i64 %.123, 0
+  %.165 = select i1 %.164, i64 0, i64 %.163
+  %.166 = select i1 %.164, i64 1, i64 %.123
+  %.167 = urem i64 %.165, %.166
+  %.168 = mul i64 %.54, %.167
+  %.169 = mul i64 -6, %.168
+  %.170 = add i64 %M, %.169
+  %.171 = call i64 @llvm.smin.i64(i64 %.110, i64 %.170)
+  %.173 = icmp eq i64 %.172, 0
+  %.174 = select i1 %.173, i64 0, i64 %.150
+  %.175 = select i1 %.173, i64 1, i64 %.172
+  %.176 = udiv i64 %.174, %.175
+  %.177 = mul i64 -1024, %.176
+  %.178 = add i64 %K, %.177
+  %.179 = call i64 @llvm.smin.i64(i64 %.178, i64 1024)
+  %.180 = and i64 %.159, 15
+  %.181 = icmp slt i64 0, %.180
+  %.187 = ashr i64 %.159, 4
+  br i1 %.181, label %then, label %endif
+then:
+  %.182 = mul i64 16, %.179
+  store i64 0, ptr %i
+  br label %i_test
+i_test:
+  %.183 = load i64, ptr %i
+  %.184 = icmp slt i64 %.183, %.182
+  br i1 %.184, label %i_body, label %i_end
+i_body:
+  %.185 = insertelement <16 x float> poison, float 0x0000000000000000, i32 0
+  %.186 = shufflevector <16 x float> %.185, <16 x float> poison, <16 x i32> zeroinitializer
+  %.188 = mul i64 16, %.187
+  %.189 = mul i64 %.188, %.179
+  %.190 = add i64 %.189, %.183
+  %.191 = getelementptr float, ptr %.149, i64 %.190
+  store <16 x float> %.186, ptr %.191, align 4
+  %.192 = add nsw i64 %.183, 16
+  store i64 %.192, ptr %i
+  br label %i_test
+i_end:
+  br label %endif
+endif:
+  store i64 0, ptr %run
+  br label %run_test
+run_test:
+  %.193 = load i64, ptr %run
+  %.194 = icmp slt i64 %.193, 1
+  br i1 %.194, label %run_body, label %run_end
+run_body:
+  store i64 0, ptr %k
+  br label %k_test
+k_test:
+  %.195 = load i64, ptr %k
+  %.196 = icmp slt i64 %.195, %.179
+  br i1 %.196, label %k_body, label %k_end
+k_body:
+  store i64 0, ptr %panel
+  br label %panel_test
+panel_test:
+  %.197 = load i64, ptr %panel
+  %.198 = icmp slt i64 %.197, %.187
+  br i1 %.198, label %panel_body, label %panel_end
+panel_body:
+  store i64 0, ptr %i1
+  br label %i1_test
+i1_test:
+  %.199 = load i64, ptr %i1
+  %.200 = icmp slt i64 %.199, 16
+  br i1 %.200, label %i1_body, label %i1_end
+i1_body:
+  %.202 = mul i64 16, %.156
+  %.203 = mul i64 %.201, %.176
+  %.204 = mul i64 %N, %.195
+  %.205 = mul i64 16, %.197
+  %.206 = add i64 %.202, %.203
+  %.207 = add i64 %.206, %.204
+  %.208 = add i64 %.207, %.205
+  %.209 = add i64 %.208, %.199
+  %.210 = getelementptr float, ptr %w, i64 %.209
+  %.211 = load <16 x float>, ptr %.210, align 4
+  %.212 = mul i64 16, %.179
+  %.213 = mul i64 %.212, %.193
+  %.214 = mul i64 16, %.195
+  %.215 = mul i64 16, %.179
+  %.216 = mul i64 %.215, %.197
+  %.217 = add i64 %.213, %.214
+  %.218 = add i64 %.217, %.216
+  %.219 = add i64 %.218, %.199
+  %.220 = getelementptr float, ptr %.149, i64 %.219
+  store <16 x float> %.211, ptr %.220, align 4
+  %.221 = add nsw i64 %.199, 16
+  store i64 %.221, ptr %i1
+  br label %i1_test
+i1_end:
+  %.222 = add nsw i64 %.197, 1
+  store i64 %.222, ptr %panel
+  br label %panel_test
+panel_end:
+  %.223 = add nsw i64 %.195, 1
+  store i64 %.223, ptr %k
+  br label %k_test
+k_end:
+  %.224 = add nsw i64 %.193, 1
+  store i64 %.224, ptr %run
+  br label %run_test
+run_end:
+  store i64 0, ptr %run_1
+  br label %run_test_1
+run_test_1:
+  %.225 = load i64, ptr %run_1
+  %.226 = icmp slt i64 %.225, 1
+  br i1 %.226, label %run_body_1, label %run_end_1
+run_body_1:
+  store i64 0, ptr %k_1
+  br label %k_test_1
+k_test_1:
+  %.227 = load i64, ptr %k_1
+  %.228 = icmp slt i64 %.227, %.179
+  br i1 %.228, label %k_body_1, label %k_end_1
+k_body_1:
+  %.229 = icmp slt i64 0, %.180
+  br i1 %.229, label %then_1, label %endif_1
+then_1:
+  store i64 0, ptr %i1_1
+  br label %i1_test_1
+i1_test_1:
+  %.230 = load i64, ptr %i1_1
+  %.231 = icmp slt i64 %.230, %.180
+  br i1 %.231, label %i1_body_1, label %i1_end_1
+i1_body_1:
+  %.232 = mul i64 -1, %.230
+  %.233 = add i64 %.180, %.232
+  %.234 = trunc i64 %.233 to i32
+  %.235 = insertelement <8 x i32> poison, i32 %.234, i32 0
+  %.236 = shufflevector <8 x i32> %.235, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.237 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.236
+  %.238 = mul i64 16, %.156
+  %.239 = mul i64 16, %.187
+  %.240 = mul i64 %.201, %.176
+  %.241 = mul i64 %N, %.227
+  %.242 = add i64 %.238, %.239
+  %.243 = add i64 %.242, %.240
+  %.244 = add i64 %.243, %.241
+  %.245 = add i64 %.244, %.230
+  %.246 = getelementptr float, ptr %w, i64 %.245
+  %.247 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.246, <8 x i1> %.237, <8 x float> zeroinitializer)
+  %.248 = mul i64 16, %.187
+  %.249 = mul i64 %.248, %.179
+  %.250 = mul i64 16, %.179
+  %.251 = mul i64 %.250, %.225
+  %.252 = mul i64 16, %.227
+  %.253 = add i64 %.249, %.251
+  %.254 = add i64 %.253, %.252
+  %.255 = add i64 %.254, %.230
+  %.256 = getelementptr float, ptr %.149, i64 %.255
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.247, ptr align 4 %.256, <8 x i1> %.237)
+  %.257 = add nsw i64 %.230, 8
+  store i64 %.257, ptr %i1_1
+  br label %i1_test_1
+i1_end_1:
+  br label %endif_1
+endif_1:
+  %.258 = add nsw i64 %.227, 1
+  store i64 %.258, ptr %k_1
+  br label %k_test_1
+k_end_1:
+  %.259 = add nsw i64 %.225, 1
+  store i64 %.259, ptr %run_1
+  br label %run_test_1
+run_end_1:
+  %.260 = zext i1 false to i64
+  %.261 = add i64 %.171, 5
+  %.262 = udiv i64 %.261, 6
+  %.263 = icmp eq i64 %.262, 0
+  %.264 = select i1 %.263, i64 0, i64 7
+  %.265 = select i1 %.263, i64 1, i64 %.262
+  %.266 = udiv i64 %.264, %.265
+  %.267 = add i64 %.266, 1
+  %.268 = add i64 %.262, -1
+  %.269 = call i64 @llvm.smin.i64(i64 %.268, i64 1)
+  %.270 = mul i64 4, %.269
+  %.271 = call i64 @llvm.smin.i64(i64 %.267, i64 %.270)
+  %.272 = add i64 %.159, 15
+  %.273 = ashr i64 %.272, 4
+  %.340 = ashr i64 %.179, 3
+  store i64 0, ptr %panel_1
+  br label %panel_test_1
+panel_test_1:
+  %.274 = load i64, ptr %panel_1
+  %.275 = icmp slt i64 %.274, %.273
+  br i1 %.275, label %panel_body_1, label %panel_end_1
+panel_body_1:
+  %.276 = mul i64 -16, %.274
+  %.277 = add i64 %.159, %.276
+  %.278 = call i64 @llvm.smin.i64(i64 %.277, i64 16)
+  %.361 = and i64 %.278, 15
+  store i64 0, ptr %block
+  br label %block_test
+block_test:
+  %.279 = load i64, ptr %block
+  %.280 = icmp slt i64 %.279, %.262
+  br i1 %.280, label %block_body, label %block_end
+block_body:
+  %.281 = mul i64 -6, %.279
+  %.282 = add i64 %.171, %.281
+  %.283 = call i64 @llvm.smin.i64(i64 %.282, i64 6)
+  store i64 0, ptr %i0
+  br label %i0_test
+i0_test:
+  %.284 = load i64, ptr %i0
+  %.285 = icmp slt i64 %.284, %.283
+  br i1 %.285, label %i0_body, label %i0_end
+i0_body:
+  %.288 = mul i64 16, %.156
+  %.289 = mul i64 %.286, %.168
+  %.290 = mul i64 %.287, %.176
+  %.291 = mul i64 16, %.274
+  %.292 = mul i64 %.286, %.279
+  %.293 = mul i64 %N, %.284
+  %.294 = add i64 %.288, %.289
+  %.295 = add i64 %.294, %.290
+  %.296 = add i64 %.295, %.291
+  %.297 = add i64 %.296, %.292
+  %.298 = add i64 %.297, %.293
+  %.299 = getelementptr float, ptr %maximum_parts, i64 %.298
+  call void @llvm.prefetch.p0(ptr %.299, i32 0, i32 2, i32 1)
+  %.300 = add nsw i64 %.284, 1
+  store i64 %.300, ptr %i0
+  br label %i0_test
+i0_end:
+  %.301 = icmp eq i64 %.274, 0
+  br i1 %.301, label %then_2, label %endif_2
+then_2:
+  %.303 = mul i64 %.302, %.168
+  %.304 = mul i64 %K, %.171
+  %.305 = mul i64 1024, %.176
+  %.306 = mul i64 %.302, %.279
+  %.307 = add i64 %.303, %.304
+  %.308 = add i64 %.307, %.305
+  %.309 = add i64 %.308, %.306
+  %.313 = mul i64 %.302, %.168
+  %.314 = mul i64 %K, %.171
+  %.315 = mul i64 1024, %.176
+  %.316 = mul i64 %.302, %.279
+  %.317 = add i64 %.312, %.313
+  %.318 = add i64 %.317, %.314
+  %.319 = add i64 %.318, %.315
+  %.320 = add i64 %.319, %.179
+  %.321 = add i64 %.320, %.316
+  %.322 = add i64 %.309, 1024
+  %.323 = add i64 %.321, 1
+  %.324 = call i64 @llvm.smin.i64(i64 %.322, i64 %.323)
+  store i64 %.309, ptr %at
+  br label %at_test
+at_test:
+  %.325 = load i64, ptr %at
+  %.326 = icmp slt i64 %.325, %.324
+  br i1 %.326, label %at_body, label %at_end
+at_body:
+  %.327 = getelementptr float, ptr %x, i64 %.325
+  call void @llvm.prefetch.p0(ptr %.327, i32 0, i32 2, i32 1)
+  %.328 = add nsw i64 %.325, 16
+  store i64 %.328, ptr %at
+  br label %at_test
+at_end:
+  br label %endif_2
+endif_2:
+  %.329 = icmp eq i64 %.283, 6
+  br i1 %.329, label %then_3, label %endif_3
+then_3:
+  %.330 = mul i64 %.302, %.168
+  %.331 = mul i64 1024, %.176
+  %.332 = mul i64 %.302, %.279
+  %.333 = add i64 %.330, %.331
+  %.334 = add i64 %.333, %.332
+  %.335 = getelementptr float, ptr %x, i64 %.334
+  %.336 = mul i64 16, %.179
+  %.337 = mul i64 %.336, %.274
+  %.338 = getelementptr float, ptr %.149, i64 %.337
+  %.339 = getelementptr float, ptr %.139, i64 0
+  %.341 = mul i64 16, %.340
+  %.342 = mul i64 %.341, %.271
+  %.343 = mul i64 %.342, %.279
+  call void @"texpr.block.f32.6x16.body"(ptr %.335, i64 %K, ptr %.338, ptr %.339, i64 16, i64 %.343, i64 0, i64 %.283, i64 %.179, i64 %.260)
+  br label %endif_3
+endif_3:
+  %.344 = icmp slt i64 %.283, 6
+  br i1 %.344, label %then_4, label %endif_4
+then_4:
+  %.345 = mul i64 %.302, %.168
+  %.346 = mul i64 1024, %.176
+  %.347 = mul i64 %.302, %.279
+  %.348 = add i64 %.345, %.346
+  %.349 = add i64 %.348, %.347
+  %.350 = getelementptr float, ptr %x, i64 %.349
+  %.351 = mul i64 16, %.179
+  %.352 = mul i64 %.351, %.274
+  %.353 = getelementptr float, ptr %.149, i64 %.352
+  %.354 = getelementptr float, ptr %.139, i64 0
+  %.355 = mul i64 16, %.340
+  %.356 = mul i64 %.355, %.271
+  %.357 = mul i64 %.356, %.279
+  call void @"texpr.block.f32.1-5x16.ahead.body"(ptr %.350, i64 %K, ptr %.353, ptr %.354, i64 16, i64 %.357, i64 0, i64 %.283, i64 %.179, i64 %.260)
+  br label %endif_4
+endif_4:
+  store i64 0, ptr %i0_1
+  br label %i0_test_1
+i0_test_1:
+  %.358 = load i64, ptr %i0_1
+  %.359 = icmp slt i64 %.358, %.283
+  br i1 %.359, label %i0_body_1, label %i0_end_1
+i0_body_1:
+  %.360 = icmp slt i64 0, %.278
+  br i1 %.360, label %then_5, label %endif_5
+then_5:
+  %.362 = mul i64 -1, %.361
+  %.363 = add i64 %.278, %.362
+  store i64 0, ptr %i1_2
+  br label %i1_test_2
+i1_test_2:
+  %.364 = load i64, ptr %i1_2
+  %.365 = icmp slt i64 %.364, %.363
+  br i1 %.365, label %i1_body_2, label %i1_end_2
+i1_body_2:
+  %.366 = mul i64 16, %.358
+  %.367 = add i64 %.366, %.364
+  %.368 = getelementptr float, ptr %.139, i64 %.367
+  %.369 = load <16 x float>, ptr %.368, align 4
+  %.370 = mul i64 16, %.156
+  %.371 = mul i64 %.286, %.168
+  %.372 = mul i64 %.287, %.176
+  %.373 = mul i64 16, %.274
+  %.374 = mul i64 %.286, %.279
+  %.375 = mul i64 %N, %.358
+  %.376 = add i64 %.370, %.371
+  %.377 = add i64 %.376, %.372
+  %.378 = add i64 %.377, %.373
+  %.379 = add i64 %.378, %.374
+  %.380 = add i64 %.379, %.375
+  %.381 = add i64 %.380, %.364
+  %.382 = getelementptr float, ptr %maximum_parts, i64 %.381
+  store <16 x float> %.369, ptr %.382, align 4
+  %.383 = add nsw i64 %.364, 16
+  store i64 %.383, ptr %i1_2
+  br label %i1_test_2
+i1_end_2:
+  store i64 %.363, ptr %i1_3
+  br label %i1_test_3
+i1_test_3:
+  %.384 = load i64, ptr %i1_3
+  %.385 = icmp slt i64 %.384, %.278
+  br i1 %.385, label %i1_body_3, label %i1_end_3
+i1_body_3:
+  %.386 = mul i64 -1, %.384
+  %.387 = add i64 %.278, %.386
+  %.388 = trunc i64 %.387 to i32
+  %.389 = insertelement <8 x i32> poison, i32 %.388, i32 0
+  %.390 = shufflevector <8 x i32> %.389, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.391 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.390
+  %.392 = mul i64 16, %.358
+  %.393 = add i64 %.392, %.384
+  %.394 = getelementptr float, ptr %.139, i64 %.393
+  %.395 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.394, <8 x i1> %.391, <8 x float> zeroinitializer)
+  %.396 = mul i64 16, %.156
+  %.397 = mul i64 %.286, %.168
+  %.398 = mul i64 %.287, %.176
+  %.399 = mul i64 16, %.274
+  %.400 = mul i64 %.286, %.279
+  %.401 = mul i64 %N, %.358
+  %.402 = add i64 %.396, %.397
+  %.403 = add i64 %.402, %.398
+  %.404 = add i64 %.403, %.399
+  %.405 = add i64 %.404, %.400
+  %.406 = add i64 %.405, %.401
+  %.407 = add i64 %.406, %.384
+  %.408 = getelementptr float, ptr %maximum_parts, i64 %.407
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.395, ptr align 4 %.408, <8 x i1> %.391)
+  %.409 = add nsw i64 %.384, 8
+  store i64 %.409, ptr %i1_3
+  br label %i1_test_3
+i1_end_3:
+  br label %endif_5
+endif_5:
+  %.410 = add nsw i64 %.358, 1
+  store i64 %.410, ptr %i0_1
+  br label %i0_test_1
+i0_end_1:
+  %.411 = add nsw i64 %.279, 1
+  store i64 %.411, ptr %block
+  br label %block_test
+block_end:
+  %.412 = add nsw i64 %.274, 1
+  store i64 %.412, ptr %panel_1
+  br label %panel_test_1
+panel_end_1:
+  %.413 = add nsw i64 %.150, 1
+  store i64 %.413, ptr %task
+  br label %task_test
+task_end:
+  ret void
+}
+
+define internal void @"kernel.dense_relu_maximum_parts"(ptr %table, i64 %a9, i64 %a10, i64 %a11) #0 {
+  %p0 = getelementptr i64, ptr %table, i64 0
+  %a0 = load ptr, ptr %p0
+  %p1 = getelementptr i64, ptr %table, i64 1
+  %a1 = load ptr, ptr %p1
+  %p2 = getelementptr i64, ptr %table, i64 2
+  %a2 = load ptr, ptr %p2
+  %p3 = getelementptr i64, ptr %table, i64 3
+  %a3 = load i64, ptr %p3
+  %p4 = getelementptr i64, ptr %table, i64 4
+  %a4 = load i64, ptr %p4
+  %p5 = getelementptr i64, ptr %table, i64 5
+  %a5 = load i64, ptr %p5
+  %p6 = getelementptr i64, ptr %table, i64 6
+  %a6 = load ptr, ptr %p6
+  %p7 = getelementptr i64, ptr %table, i64 7
+  %a7 = load i64, ptr %p7
+  %p8 = getelementptr i64, ptr %table, i64 8
+  %a8 = load i64, ptr %p8
+  call void @"dense_relu_maximum_parts.body"(ptr %a0, ptr %a1, ptr %a2, i64 %a3, i64 %a4, i64 %a5, ptr %a6, i64 %a7, i64 %a8, i64 %a9, i64 %a10, i64 %a11)
+  ret void
+}
+
+; maximum[i0 < M, i1 < N] = maximum(sum[k < K](x[i0, k] * w[k, i1]) + bias[i1], 0.0)
+; plan: tasks divide i0 < M, i1 < N; about 4096 elements a task
+define internal void @"dense_relu_maximum_join.body"(ptr noalias %maximum_parts, ptr noalias %bias, ptr noalias %maximum, i64 %K, i64 %M, i64 %N, ptr noalias %scratch, i64 %share, i64 %workers, i64 %first, i64 %last, i64 %worker) noinline #0 {
+  %task = alloca i64
+  %i0 = alloca i64
+  %i1 = alloca i64
+  %sum = alloca <32 x float>
+  %carry = alloca <32 x double>
+  %run = alloca i64
+  %part = alloca i64
+  %i1_1 = alloca i64
+  %sum_1 = alloca <8 x float>
+  %carry_1 = alloca <8 x double>
+  %run_1 = alloca i64
+  %part_1 = alloca i64
+  %i0_1 = alloca i64
+  %i1_2 = alloca i64
+  %i1_3 = alloca i64
+  %.0 = add i64 %K, 1023
+  %.1 = freeze i64 %.0
+  %.2 = ashr i64 %.1, 10
+  %.3 = call i64 @llvm.smax.i64(i64 %.2, i64 1)
+  %.4 = add i64 %N, 31
+  %.5 = freeze i64 %.4
+  %.6 = ashr i64 %.5, 5
+  %.7 = mul i64 32, %.3
+  %.8 = icmp eq i64 %.7, 0
+  %.9 = select i1 %.8, i64 0, i64 4096
+  %.10 = select i1 %.8, i64 1, i64 %.7
+  %.11 = udiv i64 %.9, %.10
+  %.12 = call i64 @llvm.smax.i64(i64 %.11, i64 2)
+  %.13 = call i64 @llvm.smin.i64(i64 %.6, i64 %.12)
+  %.14 = call i64 @llvm.smax.i64(i64 %.13, i64 1)
+  %.15 = mul i64 32, %.3
+  %.16 = mul i64 %.15, %.14
+  %.17 = icmp eq i64 %.16, 0
+  %.18 = select i1 %.17, i64 0, i64 4096
+  %.19 = select i1 %.17, i64 1, i64 %.16
+  %.20 = udiv i64 %.18, %.19
+  %.21 = call i64 @llvm.smin.i64(i64 %M, i64 %.20)
+  %.22 = call i64 @llvm.smax.i64(i64 %.21, i64 1)
+  %.23 = add i64 %N, -1
+  %.24 = freeze i64 %.23
+  %.25 = mul i64 32, %.14
+  %.26 = icmp eq i64 %.25, 0
+  %.27 = select i1 %.26, i64 0, i64 %.24
+  %.28 = select i1 %.26, i64 1, i64 %.25
+  %.29 = sdiv i64 %.27, %.28
+  %.30 = srem i64 %.27, %.28
+  %.31 = xor i64 %.30, %.28
+  %.32 = icmp slt i64 %.31, 0
+  %.33 = icmp ne i64 %.30, 0
+  %.34 = and i1 %.32, %.33
+  %.35 = sub i64 %.29, 1
+  %.36 = select i1 %.34, i64 %.35, i64 %.29
+  %.37 = add i64 %.36, 1
+  %.38 = freeze i64 %.37
+  %.39 = mul i64 %share, %worker
+  %.40 = getelementptr i8, ptr %scratch, i64 %.39
+  %.75 = mul i64 %M, %N
+  store i64 %first, ptr %task
+  br label %task_test
+task_test:
+  %.41 = load i64, ptr %task
+  %.42 = icmp slt i64 %.41, %last
+  br i1 %.42, label %task_body, label %task_end
+task_body:
+  %.43 = icmp eq i64 %.38, 0
+  %.44 = select i1 %.43, i64 0, i64 %.41
+  %.45 = select i1 %.43, i64 1, i64 %.38
+  %.46 = urem i64 %.44, %.45
+  %.47 = mul i64 %.14, %.46
+  %.48 = mul i64 -32, %.47
+  %.49 = add i64 %N, %.48
+  %.50 = call i64 @llvm.smin.i64(i64 %.25, i64 %.49)
+  %.51 = icmp eq i64 %.38, 0
+  %.52 = select i1 %.51, i64 0, i64 %.41
+  %.53 = select i1 %.51, i64 1, i64 %.38
+  %.54 = udiv i64 %.52, %.53
+  %.55 = mul i64 %.22, %.54
+  %.56 = mul i64 -1, %.55
+  %.57 = add i64 %M, %.56
+  %.58 = call i64 @llvm.smin.i64(i64 %.22, i64 %.57)
+  %.61 = and i64 %.50, 31
+  store i64 0, ptr %i0
+  br label %i0_test
+i0_test:
+  %.59 = load i64, ptr %i0
+  %.60 = icmp slt i64 %.59, %.58
+  br i1 %.60, label %i0_body, label %i0_end
+i0_body:
+  %.62 = mul i64 -1, %.61
+  %.63 = add i64 %.50, %.62
+  store i64 0, ptr %i1
+  br label %i1_test
+i1_test:
+  %.64 = load i64, ptr %i1
+  %.65 = icmp slt i64 %.64, %.63
+  br i1 %.65, label %i1_body, label %i1_end
+i1_body:
+  store <32 x float> splat (float 0x0000000000000000), ptr %sum
+  store <32 x double> splat (double 0x0000000000000000), ptr %carry
+  %.66 = icmp slt i64 0, %.2
+  br i1 %.66, label %then, label %endif
+then:
+  store i64 0, ptr %run
+  br label %run_test
+run_test:
+  %.67 = load i64, ptr %run
+  %.68 = icmp slt i64 %.67, %.2
+  br i1 %.68, label %run_body, label %run_end
+run_body:
+  %.69 = mul i64 -1, %.67
+  %.70 = add i64 %.2, %.69
+  %.71 = call i64 @llvm.smin.i64(i64 %.70, i64 128)
+  %.72 = add i64 %.67, %.71
+  store i64 %.67, ptr %part
+  br label %part_test
+part_test:
+  %.73 = load i64, ptr %part
+  %.74 = icmp slt i64 %.73, %.72
+  br i1 %.74, label %part_body, label %part_end
+part_body:
+  %.76 = mul i64 32, %.47
+  %.77 = mul i64 %N, %.55
+  %.78 = mul i64 %N, %.59
+  %.79 = mul i64 %.75, %.73
+  %.80 = add i64 %.76, %.77
+  %.81 = add i64 %.80, %.78
+  %.82 = add i64 %.81, %.64
+  %.83 = add i64 %.82, %.79
+  %.84 = getelementptr float, ptr %maximum_parts, i64 %.83
+  %.85 = load <32 x float>, ptr %.84, align 4
+  %.86 = load <32 x float>, ptr %sum
+  %.87 = fadd <32 x float> %.86, %.85
+  store <32 x float> %.87, ptr %sum
+  %.88 = add nsw i64 %.73, 1
+  store i64 %.88, ptr %part
+  br label %part_test
+part_end:
+  %.89 = load <32 x float>, ptr %sum
+  %.90 = fpext <32 x float> %.89 to <32 x double>
+  %.91 = load <32 x double>, ptr %carry
+  %.92 = fadd <32 x double> %.91, %.90
+  store <32 x double> %.92, ptr %carry
+  store <32 x float> splat (float 0x0000000000000000), ptr %sum
+  %.93 = add nsw i64 %.67, 128
+  store i64 %.93, ptr %run
+  br label %run_test
+run_end:
+  br label %endif
+endif:
+  %.94 = load <32 x double>, ptr %carry
+  %.95 = fptrunc <32 x double> %.94 to <32 x float>
+  %.96 = mul i64 %.50, %.59
+  %.97 = add i64 %.96, %.64
+  %.98 = getelementptr float, ptr %.40, i64 %.97
+  store <32 x float> %.95, ptr %.98, align 4
+  %.99 = add nsw i64 %.64, 32
+  store i64 %.99, ptr %i1
+  br label %i1_test
+i1_end:
+  store i64 %.63, ptr %i1_1
+  br label %i1_test_1
+i1_test_1:
+  %.100 = load i64, ptr %i1_1
+  %.101 = icmp slt i64 %.100, %.50
+  br i1 %.101, label %i1_body_1, label %i1_end_1
+i1_body_1:
+  %.102 = mul i64 -1, %.100
+  %.103 = add i64 %.50, %.102
+  %.104 = trunc i64 %.103 to i32
+  %.105 = insertelement <8 x i32> poison, i32 %.104, i32 0
+  %.106 = shufflevector <8 x i32> %.105, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.107 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.106
+  store <8 x float> splat (float 0x0000000000000000), ptr %sum_1
+  store <8 x double> splat (double 0x0000000000000000), ptr %carry_1
+  %.108 = icmp slt i64 0, %.2
+  br i1 %.108, label %then_1, label %endif_1
+then_1:
+  store i64 0, ptr %run_1
+  br label %run_test_1
+run_test_1:
+  %.109 = load i64, ptr %run_1
+  %.110 = icmp slt i64 %.109, %.2
+  br i1 %.110, label %run_body_1, label %run_end_1
+run_body_1:
+  %.111 = mul i64 -1, %.109
+  %.112 = add i64 %.2, %.111
+  %.113 = call i64 @llvm.smin.i64(i64 %.112, i64 128)
+  %.114 = add i64 %.109, %.113
+  store i64 %.109, ptr %part_1
+  br label %part_test_1
+part_test_1:
+  %.115 = load i64, ptr %part_1
+  %.116 = icmp slt i64 %.115, %.114
+  br i1 %.116, label %part_body_1, label %part_end_1
+part_body_1:
+  %.117 = mul i64 32, %.47
+  %.118 = mul i64 %N, %.55
+  %.119 = mul i64 %N, %.59
+  %.120 = mul i64 %.75, %.115
+  %.121 = add i64 %.117, %.118
+  %.122 = add i64 %.121, %.119
+  %.123 = add i64 %.122, %.100
+  %.124 = add i64 %.123, %.120
+  %.125 = getelementptr float, ptr %maximum_parts, i64 %.124
+  %.126 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.125, <8 x i1> %.107, <8 x float> zeroinitializer)
+  %.127 = load <8 x float>, ptr %sum_1
+  %.128 = fadd <8 x float> %.127, %.126
+  store <8 x float> %.128, ptr %sum_1
+  %.129 = add nsw i64 %.115, 1
+  store i64 %.129, ptr %part_1
+  br label %part_test_1
+part_end_1:
+  %.130 = load <8 x float>, ptr %sum_1
+  %.131 = fpext <8 x float> %.130 to <8 x double>
+  %.132 = load <8 x double>, ptr %carry_1
+  %.133 = fadd <8 x double> %.132, %.131
+  store <8 x double> %.133, ptr %carry_1
+  store <8 x float> splat (float 0x0000000000000000), ptr %sum_1
+  %.134 = add nsw i64 %.109, 128
+  store i64 %.134, ptr %run_1
+  br label %run_test_1
+run_end_1:
+  br label %endif_1
+endif_1:
+  %.135 = load <8 x double>, ptr %carry_1
+  %.136 = fptrunc <8 x double> %.135 to <8 x float>
+  %.137 = mul i64 %.50, %.59
+  %.138 = add i64 %.137, %.100
+  %.139 = getelementptr float, ptr %.40, i64 %.138
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.136, ptr align 4 %.139, <8 x i1> %.107)
+  %.140 = add nsw i64 %.100, 8
+  store i64 %.140, ptr %i1_1
+  br label %i1_test_1
+i1_end_1:
+  %.141 = add nsw i64 %.59, 1
+  store i64 %.141, ptr %i0
+  br label %i0_test
+i0_end:
+  %.144 = and i64 %.50, 15
+  store i64 0, ptr %i0_1
+  br label %i0_test_1
+i0_test_1:
+  %.142 = load i64, ptr %i0_1
+  %.143 = icmp slt i64 %.142, %.58
+  br i1 %.143, label %i0_body_1, label %i0_end_1
+i0_body_1:
+  %.145 = mul i64 -1, %.144
+  %.146 = add i64 %.50, %.145
+  store i64 0, ptr %i1_2
+  br label %i1_test_2
+i1_test_2:
+  %.147 = load i64, ptr %i1_2
+  %.148 = icmp slt i64 %.147, %.146
+  br i1 %.148, label %i1_body_2, label %i1_end_2
+i1_body_2:
+  %.149 = mul i64 %.50, %.142
+  %.150 = add i64 %.149, %.147
+  %.151 = getelementptr float, ptr %.40, i64 %.150
+  %.152 = load <16 x float>, ptr %.151, align 4
+  %.153 = mul i64 32, %.47
+  %.154 = add i64 %.153, %.147
+  %.155 = getelementptr float, ptr %bias, i64 %.154
+  %.156 = load <16 x float>, ptr %.155, align 4
+  %.157 = fadd <16 x float> %.152, %.156
+  %.158 = fcmp ogt <16 x float> splat (float 0x0000000000000000), %.157
+  %.159 = select <16 x i1> %.158, <16 x float> splat (float 0x0000000000000000), <16 x float> %.157
+  %.160 = mul i64 32, %.47
+  %.161 = mul i64 %N, %.55
+  %.162 = mul i64 %N, %.142
+  %.163 = add i64 %.160, %.161
+  %.164 = add i64 %.163, %.162
+  %.165 = add i64 %.164, %.147
+  %.166 = getelementptr float, ptr %maximum, i64 %.165
+  store <16 x float> %.159, ptr %.166, align 4
+  %.167 = add nsw i64 %.147, 16
+  store i64 %.167, ptr %i1_2
+  br label %i1_test_2
+i1_end_2:
+  store i64 %.146, ptr %i1_3
+  br label %i1_test_3
+i1_test_3:
+  %.168 = load i64, ptr %i1_3
+  %.169 = icmp slt i64 %.168, %.50
+  br i1 %.169, label %i1_body_3, label %i1_end_3
+i1_body_3:
+  %.170 = mul i64 -1, %.168
+  %.171 = add i64 %.50, %.170
+  %.172 = trunc i64 %.171 to i32
+  %.173 = insertelement <8 x i32> poison, i32 %.172, i32 0
+  %.174 = shufflevector <8 x i32> %.173, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.175 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.174
+  %.176 = mul i64 %.50, %.142
+  %.177 = add i64 %.176, %.168
+  %.178 = getelementptr float, ptr %.40, i64 %.177
+  %.179 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.178, <8 x i1> %.175, <8 x float> zeroinitializer)
+  %.180 = mul i64 32, %.47
+  %.181 = add i64 %.180, %.168
+  %.182 = getelementptr float, ptr %bias, i64 %.181
+  %.183 = call <8 x float> @llvm.masked.load.v8f32.p0(ptr align 4 %.182, <8 x i1> %.175, <8 x float> zeroinitializer)
+  %.184 = fadd <8 x float> %.179, %.183
+  %.185 = fcmp ogt <8 x float> splat (float 0x0000000000000000), %.184
+  %.186 = select <8 x i1> %.185, <8 x float> splat (float 0x0000000000000000), <8 x float> %.184
+  %.187 = mul i64 32, %.47
+  %.188 = mul i64 %N, %.55
+  %.189 = mul i64 %N, %.142
+  %.190 = add i64 %.187, %.188
+  %.191 = add i64 %.190, %.189
+  %.192 = add i64 %.191, %.168
+  %.193 = getelementptr float, ptr %maximum, i64 %.192
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.186, ptr align 4 %.193, <8 x i1> %.175)
+  %.194 = add nsw i64 %.168, 8
+  store i64 %.194, ptr %i1_3
+  br label %i1_test_3
+i1_end_3:
+  %.195 = add nsw i64 %.142, 1
+  store i64 %.195, ptr %i0_1
+  br label %i0_test_1
+i0_end_1:
+  %.196 = add nsw i64 %.41, 1
+  store i64 %.196, ptr %task
+  br label %task_test
+task_end:
+  ret void
+}
+
+define internal void @"kernel.dense_relu_maximum_join"(ptr %table, i64 %a9, i64 %a10, i64 %a11) #0 {
+  %p0 = getelementptr i64, ptr %table, i64 0
+  %a0 = load ptr, ptr %p0
+  %p1 = getelementptr i64, ptr %table, i64 1
+  %a1 = load ptr, ptr %p1
+  %p2 = getelementptr i64, ptr %table, i64 2
+  %a2 = load ptr, ptr %p2
+  %p3 = getelementptr i64, ptr %table, i64 3
+  %a3 = load i64, ptr %p3
+  %p4 = getelementptr i64, ptr %table, i64 4
+  %a4 = load i64, ptr %p4
+  %p5 = getelementptr i64, ptr %table, i64 5
+  %a5 = load i64, ptr %p5
+  %p6 = getelementptr i64, ptr %table, i64 6
+  %a6 = load ptr, ptr %p6
+  %p7 = getelementptr i64, ptr %table, i64 7
+  %a7 = load i64, ptr %p7
+  %p8 = getelementptr i64, ptr %table, i64 8
+  %a8 = load i64, ptr %p8
+  call void @"dense_relu_maximum_join.body"(ptr %a0, ptr %a1, ptr %a2, i64 %a3, i64 %a4, i64 %a5, ptr %a6, i64 %a7, i64 %a8, i64 %a9, i64 %a10, i64 %a11)
+  ret void
+}
+
 define internal void @"dense_relu_launch.body"(i64 %M, i64 %K, i64 %N, i64 %workers, ptr %x, ptr %w, ptr %bias, ptr %maximum, ptr %arena, ptr %fault) noinline #0 {
   %arguments = alloca [10 x i64]
+  %arguments_1 = alloca [9 x i64]
+  %arguments_2 = alloca [9 x i64]
   %.0 = add i64 %K, -1
   %.1 = freeze i64 %.0
   %.2 = mul i64 -1, %K
@@ -2738,40 +3711,289 @@ define internal void @"dense_relu_launch.body"(i64 %M, i64 %K, i64 %N, i64 %work
   %.164 = add i64 %.163, 1
   %.165 = freeze i64 %.164
   %.166 = mul i64 %.151, %.165
-  %.167 = call i64 @llvm.smax.i64(i64 %.138, i64 6)
-  %.168 = mul i64 %.33, %.137
-  %.169 = mul i64 %.167, %.137
-  %.170 = add i64 %.168, %.169
-  %.171 = add i64 %.170, 1
-  %.172 = freeze i64 %.171
-  %.173 = ashr i64 %.172, 1
-  %.174 = mul i64 768, %.84
-  %.175 = mul i64 %.174, %.137
-  %.176 = mul i64 128, %.173
-  %.177 = add i64 %.175, %.176
-  %.178 = add i64 %.177, 128
-  %.179 = freeze i64 %.178
-  %.180 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %x, ptr %.180
-  %.181 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %w, ptr %.181
-  %.182 = getelementptr i64, ptr %arguments, i64 2
-  store ptr %bias, ptr %.182
-  %.183 = getelementptr i64, ptr %arguments, i64 3
-  store ptr %maximum, ptr %.183
-  %.184 = getelementptr i64, ptr %arguments, i64 4
-  store i64 %K, ptr %.184
-  %.185 = getelementptr i64, ptr %arguments, i64 5
-  store i64 %M, ptr %.185
-  %.186 = getelementptr i64, ptr %arguments, i64 6
-  store i64 %N, ptr %.186
-  %.187 = getelementptr i64, ptr %arguments, i64 7
-  store ptr %arena, ptr %.187
-  %.188 = getelementptr i64, ptr %arguments, i64 8
-  store i64 %.179, ptr %.188
-  %.189 = getelementptr i64, ptr %arguments, i64 9
-  store i64 %workers, ptr %.189
+  %.167 = add i64 %K, 1023
+  %.168 = freeze i64 %.167
+  %.169 = ashr i64 %.168, 10
+  %.170 = mul i64 %.169, %.45
+  %.171 = call i64 @llvm.smax.i64(i64 %.170, i64 1)
+  %.172 = icmp eq i64 %.171, 0
+  %.173 = select i1 %.172, i64 0, i64 %.42
+  %.174 = select i1 %.172, i64 1, i64 %.171
+  %.175 = sdiv i64 %.173, %.174
+  %.176 = srem i64 %.173, %.174
+  %.177 = xor i64 %.176, %.174
+  %.178 = icmp slt i64 %.177, 0
+  %.179 = icmp ne i64 %.176, 0
+  %.180 = and i1 %.178, %.179
+  %.181 = sub i64 %.175, 1
+  %.182 = select i1 %.180, i64 %.181, i64 %.175
+  %.183 = add i64 %.182, 1
+  %.184 = freeze i64 %.183
+  %.185 = call i64 @llvm.smin.i64(i64 %.39, i64 %.184)
+  %.186 = call i64 @llvm.smax.i64(i64 %.36, i64 %.185)
+  %.187 = call i64 @llvm.smax.i64(i64 %.186, i64 1)
+  %.188 = mul i64 6, %.187
+  %.189 = icmp eq i64 %.188, 0
+  %.190 = select i1 %.189, i64 0, i64 %.67
+  %.191 = select i1 %.189, i64 1, i64 %.188
+  %.192 = sdiv i64 %.190, %.191
+  %.193 = srem i64 %.190, %.191
+  %.194 = xor i64 %.193, %.191
+  %.195 = icmp slt i64 %.194, 0
+  %.196 = icmp ne i64 %.193, 0
+  %.197 = and i1 %.195, %.196
+  %.198 = sub i64 %.192, 1
+  %.199 = select i1 %.197, i64 %.198, i64 %.192
+  %.200 = add i64 %.199, 1
+  %.201 = freeze i64 %.200
+  %.202 = call i64 @llvm.smin.i64(i64 %.201, i64 192)
+  %.203 = call i64 @llvm.smin.i64(i64 %.65, i64 %.202)
+  %.204 = call i64 @llvm.smax.i64(i64 %.203, i64 1)
+  %.205 = mul i64 %.169, %.187
+  %.206 = call i64 @llvm.smax.i64(i64 %.205, i64 1)
+  %.207 = icmp eq i64 %.206, 0
+  %.208 = select i1 %.207, i64 0, i64 %.42
+  %.209 = select i1 %.207, i64 1, i64 %.206
+  %.210 = sdiv i64 %.208, %.209
+  %.211 = srem i64 %.208, %.209
+  %.212 = xor i64 %.211, %.209
+  %.213 = icmp slt i64 %.212, 0
+  %.214 = icmp ne i64 %.211, 0
+  %.215 = and i1 %.213, %.214
+  %.216 = sub i64 %.210, 1
+  %.217 = select i1 %.215, i64 %.216, i64 %.210
+  %.218 = add i64 %.217, 1
+  %.219 = freeze i64 %.218
+  %.220 = call i64 @llvm.smax.i64(i64 %.87, i64 %.219)
+  %.221 = add i64 %.220, -1
+  %.222 = freeze i64 %.221
+  %.223 = icmp eq i64 %workers, 0
+  %.224 = select i1 %.223, i64 0, i64 %.222
+  %.225 = select i1 %.223, i64 1, i64 %workers
+  %.226 = sdiv i64 %.224, %.225
+  %.227 = srem i64 %.224, %.225
+  %.228 = xor i64 %.227, %.225
+  %.229 = icmp slt i64 %.228, 0
+  %.230 = icmp ne i64 %.227, 0
+  %.231 = and i1 %.229, %.230
+  %.232 = sub i64 %.226, 1
+  %.233 = select i1 %.231, i64 %.232, i64 %.226
+  %.234 = mul i64 %workers, %.233
+  %.235 = add i64 %workers, %.234
+  %.236 = freeze i64 %.235
+  %.237 = call i64 @llvm.smax.i64(i64 %.236, i64 1)
+  %.238 = mul i64 16, %.237
+  %.239 = icmp eq i64 %.238, 0
+  %.240 = select i1 %.239, i64 0, i64 %.120
+  %.241 = select i1 %.239, i64 1, i64 %.238
+  %.242 = sdiv i64 %.240, %.241
+  %.243 = srem i64 %.240, %.241
+  %.244 = xor i64 %.243, %.241
+  %.245 = icmp slt i64 %.244, 0
+  %.246 = icmp ne i64 %.243, 0
+  %.247 = and i1 %.245, %.246
+  %.248 = sub i64 %.242, 1
+  %.249 = select i1 %.247, i64 %.248, i64 %.242
+  %.250 = add i64 %.249, 1
+  %.251 = freeze i64 %.250
+  %.252 = call i64 @llvm.smin.i64(i64 %.251, i64 4)
+  %.253 = call i64 @llvm.smin.i64(i64 %.45, i64 %.252)
+  %.254 = call i64 @llvm.smax.i64(i64 %.253, i64 1)
+  %.255 = mul i64 6, %.204
+  %.256 = icmp eq i64 %.255, 0
+  %.257 = select i1 %.256, i64 0, i64 %.67
+  %.258 = select i1 %.256, i64 1, i64 %.255
+  %.259 = sdiv i64 %.257, %.258
+  %.260 = srem i64 %.257, %.258
+  %.261 = xor i64 %.260, %.258
+  %.262 = icmp slt i64 %.261, 0
+  %.263 = icmp ne i64 %.260, 0
+  %.264 = and i1 %.262, %.263
+  %.265 = sub i64 %.259, 1
+  %.266 = select i1 %.264, i64 %.265, i64 %.259
+  %.267 = add i64 %.266, 1
+  %.268 = freeze i64 %.267
+  %.269 = mul i64 16, %.254
+  %.270 = icmp eq i64 %.269, 0
+  %.271 = select i1 %.270, i64 0, i64 %.120
+  %.272 = select i1 %.270, i64 1, i64 %.269
+  %.273 = sdiv i64 %.271, %.272
+  %.274 = srem i64 %.271, %.272
+  %.275 = xor i64 %.274, %.272
+  %.276 = icmp slt i64 %.275, 0
+  %.277 = icmp ne i64 %.274, 0
+  %.278 = and i1 %.276, %.277
+  %.279 = sub i64 %.273, 1
+  %.280 = select i1 %.278, i64 %.279, i64 %.273
+  %.281 = add i64 %.280, 1
+  %.282 = freeze i64 %.281
+  %.283 = mul i64 %.169, %.268
+  %.284 = mul i64 %.283, %.282
+  %.285 = call i64 @llvm.smax.i64(i64 %.169, i64 1)
+  %.286 = add i64 %N, 31
+  %.287 = freeze i64 %.286
+  %.288 = ashr i64 %.287, 5
+  %.289 = mul i64 32, %.285
+  %.290 = icmp eq i64 %.289, 0
+  %.291 = select i1 %.290, i64 0, i64 4096
+  %.292 = select i1 %.290, i64 1, i64 %.289
+  %.293 = udiv i64 %.291, %.292
+  %.294 = call i64 @llvm.smax.i64(i64 %.293, i64 2)
+  %.295 = call i64 @llvm.smin.i64(i64 %.288, i64 %.294)
+  %.296 = call i64 @llvm.smax.i64(i64 %.295, i64 1)
+  %.297 = mul i64 32, %.285
+  %.298 = mul i64 %.297, %.296
+  %.299 = icmp eq i64 %.298, 0
+  %.300 = select i1 %.299, i64 0, i64 4096
+  %.301 = select i1 %.299, i64 1, i64 %.298
+  %.302 = udiv i64 %.300, %.301
+  %.303 = call i64 @llvm.smin.i64(i64 %M, i64 %.302)
+  %.304 = call i64 @llvm.smax.i64(i64 %.303, i64 1)
+  %.305 = icmp eq i64 %.304, 0
+  %.306 = select i1 %.305, i64 0, i64 %.67
+  %.307 = select i1 %.305, i64 1, i64 %.304
+  %.308 = sdiv i64 %.306, %.307
+  %.309 = srem i64 %.306, %.307
+  %.310 = xor i64 %.309, %.307
+  %.311 = icmp slt i64 %.310, 0
+  %.312 = icmp ne i64 %.309, 0
+  %.313 = and i1 %.311, %.312
+  %.314 = sub i64 %.308, 1
+  %.315 = select i1 %.313, i64 %.314, i64 %.308
+  %.316 = add i64 %.315, 1
+  %.317 = freeze i64 %.316
+  %.318 = mul i64 32, %.296
+  %.319 = icmp eq i64 %.318, 0
+  %.320 = select i1 %.319, i64 0, i64 %.120
+  %.321 = select i1 %.319, i64 1, i64 %.318
+  %.322 = sdiv i64 %.320, %.321
+  %.323 = srem i64 %.320, %.321
+  %.324 = xor i64 %.323, %.321
+  %.325 = icmp slt i64 %.324, 0
+  %.326 = icmp ne i64 %.323, 0
+  %.327 = and i1 %.325, %.326
+  %.328 = sub i64 %.322, 1
+  %.329 = select i1 %.327, i64 %.328, i64 %.322
+  %.330 = add i64 %.329, 1
+  %.331 = freeze i64 %.330
+  %.332 = mul i64 %.317, %.331
+  %.333 = add i64 %K, -8192
+  %.334 = freeze i64 %.333
+  %.335 = mul i64 -1, %.39
+  %.336 = mul i64 %.335, %.45
+  %.337 = add i64 %workers, %.336
+  %.338 = add i64 %.337, -1
+  %.339 = freeze i64 %.338
+  %.340 = call i64 @llvm.smin.i64(i64 %.334, i64 %.339)
+  %.341 = mul i64 -1, %.340
+  %.342 = call i64 @llvm.smax.i64(i64 %.341, i64 0)
+  %.343 = call i64 @llvm.smin.i64(i64 %.342, i64 1)
+  %.344 = mul i64 -1, %.343
+  %.345 = add i64 %.344, 1
+  %.346 = freeze i64 %.345
+  %.347 = call i64 @llvm.smax.i64(i64 %.138, i64 6)
+  %.348 = mul i64 %.33, %.137
+  %.349 = mul i64 %.347, %.137
+  %.350 = add i64 %.348, %.349
+  %.351 = add i64 %.350, 1
+  %.352 = freeze i64 %.351
+  %.353 = ashr i64 %.352, 1
+  %.354 = mul i64 128, %.343
+  %.355 = mul i64 768, %.84
+  %.356 = mul i64 %.355, %.137
+  %.357 = mul i64 %.356, %.343
+  %.358 = mul i64 128, %.353
+  %.359 = mul i64 %.358, %.343
+  %.360 = add i64 %.354, %.357
+  %.361 = add i64 %.360, %.359
+  %.362 = freeze i64 %.361
+  %.363 = call i64 @llvm.smax.i64(i64 %.255, i64 6)
+  %.364 = mul i64 %.363, %.254
+  %.365 = add i64 %.364, 1
+  %.366 = freeze i64 %.365
+  %.367 = ashr i64 %.366, 1
+  %.368 = mul i64 65536, %.254
+  %.369 = mul i64 %.368, %.346
+  %.370 = mul i64 128, %.367
+  %.371 = mul i64 %.370, %.346
+  %.372 = add i64 %.369, %.371
+  %.373 = freeze i64 %.372
+  %.374 = call i64 @llvm.smax.i64(i64 %.373, i64 %.362)
+  %.375 = mul i64 128, %.296
+  %.376 = mul i64 %.375, %.304
+  %.377 = mul i64 %.376, %.346
+  %.378 = call i64 @llvm.smax.i64(i64 %.377, i64 %.374)
+  %.379 = mul i64 %workers, %.378
+  %.380 = getelementptr i8, ptr %arena, i64 %.379
+  %.381 = icmp slt i64 0, %.343
+  br i1 %.381, label %then, label %endif
+then:
+  %.382 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %x, ptr %.382
+  %.383 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %w, ptr %.383
+  %.384 = getelementptr i64, ptr %arguments, i64 2
+  store ptr %bias, ptr %.384
+  %.385 = getelementptr i64, ptr %arguments, i64 3
+  store ptr %maximum, ptr %.385
+  %.386 = getelementptr i64, ptr %arguments, i64 4
+  store i64 %K, ptr %.386
+  %.387 = getelementptr i64, ptr %arguments, i64 5
+  store i64 %M, ptr %.387
+  %.388 = getelementptr i64, ptr %arguments, i64 6
+  store i64 %N, ptr %.388
+  %.389 = getelementptr i64, ptr %arguments, i64 7
+  store ptr %arena, ptr %.389
+  %.390 = getelementptr i64, ptr %arguments, i64 8
+  store i64 %.378, ptr %.390
+  %.391 = getelementptr i64, ptr %arguments, i64 9
+  store i64 %workers, ptr %.391
   call void @texpr.parallel(ptr @"kernel.dense_relu_maximum", ptr %arguments, i64 %.166, i64 %workers)
+  br label %endif
+endif:
+  %.392 = icmp slt i64 0, %.346
+  br i1 %.392, label %then_1, label %endif_1
+then_1:
+  %.393 = getelementptr i64, ptr %arguments_1, i64 0
+  store ptr %x, ptr %.393
+  %.394 = getelementptr i64, ptr %arguments_1, i64 1
+  store ptr %w, ptr %.394
+  %.395 = getelementptr i64, ptr %arguments_1, i64 2
+  store ptr %.380, ptr %.395
+  %.396 = getelementptr i64, ptr %arguments_1, i64 3
+  store i64 %K, ptr %.396
+  %.397 = getelementptr i64, ptr %arguments_1, i64 4
+  store i64 %M, ptr %.397
+  %.398 = getelementptr i64, ptr %arguments_1, i64 5
+  store i64 %N, ptr %.398
+  %.399 = getelementptr i64, ptr %arguments_1, i64 6
+  store ptr %arena, ptr %.399
+  %.400 = getelementptr i64, ptr %arguments_1, i64 7
+  store i64 %.378, ptr %.400
+  %.401 = getelementptr i64, ptr %arguments_1, i64 8
+  store i64 %workers, ptr %.401
+  call void @texpr.parallel(ptr @"kernel.dense_relu_maximum_parts", ptr %arguments_1, i64 %.284, i64 %workers)
+  %.402 = getelementptr i64, ptr %arguments_2, i64 0
+  store ptr %.380, ptr %.402
+  %.403 = getelementptr i64, ptr %arguments_2, i64 1
+  store ptr %bias, ptr %.403
+  %.404 = getelementptr i64, ptr %arguments_2, i64 2
+  store ptr %maximum, ptr %.404
+  %.405 = getelementptr i64, ptr %arguments_2, i64 3
+  store i64 %K, ptr %.405
+  %.406 = getelementptr i64, ptr %arguments_2, i64 4
+  store i64 %M, ptr %.406
+  %.407 = getelementptr i64, ptr %arguments_2, i64 5
+  store i64 %N, ptr %.407
+  %.408 = getelementptr i64, ptr %arguments_2, i64 6
+  store ptr %arena, ptr %.408
+  %.409 = getelementptr i64, ptr %arguments_2, i64 7
+  store i64 %.378, ptr %.409
+  %.410 = getelementptr i64, ptr %arguments_2, i64 8
+  store i64 %workers, ptr %.410
+  call void @texpr.parallel(ptr @"kernel.dense_relu_maximum_join", ptr %arguments_2, i64 %.332, i64 %workers)
+  br label %endif_1
+endif_1:
   ret void
 }
 

@@ -15,6 +15,7 @@ typedef signed long long int64_t; typedef unsigned long long uint64_t;
 #endif
 
 static __device__ __forceinline__ int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+static __device__ __forceinline__ int minimum32(int a, int b) { return a < b ? a : b; }
 
 extern __shared__ __align__(1024) uint8_t shared[];
 
@@ -102,7 +103,8 @@ static __device__ __forceinline__ void commit_copies() {
 // plan: tasks divide i0 < M by at most 128, i1 < N by at most 128; f32 products, 32 terms at a time
 extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum(const float* __restrict__ x,
     const float* __restrict__ w, const float* __restrict__ bias, float* __restrict__ maximum_1, int64_t K,
-    int64_t M, int64_t N, int64_t i1_tiles, int64_t k_tiles) {
+    int64_t M, int64_t N, int64_t i1_tiles, int64_t k_tiles_given) {
+  const int k_tiles = (int)k_tiles_given;
   const int thread = threadIdx.x;
   float* x_ring = (float*)shared;
   float* w_ring = (float*)(shared + 36864);
@@ -184,7 +186,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum(const fl
         for (int step = 0; step < 4; ++step) {
           const int line = (thread / 8) + 32 * step;
           const int within = 4 * (thread % 8);
-          copy_async(x_next + 36 * line + within, x + i0_start * K + next_k_start + line * K + within, (line < i0_len) && (within < next_k_len));
+          copy_async(x_next + 36 * line + within, x + i0_start * K + line * K + (next_k_start + within), (line < i0_len) && (within < next_k_len));
         }
       } else {
         #pragma unroll 2
@@ -194,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum(const fl
           const bool t = (line < i0_len) && (within < next_k_len);
           float element = 0.0f;
           if (t) {
-            element = x[i0_start * K + next_k_start + line * K + within];
+            element = x[i0_start * K + line * K + (next_k_start + within)];
           }
           x_next[36 * line + within] = element;
         }
@@ -289,7 +291,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum(const fl
 // plan: tasks divide i0 < M by at most 64, i1 < N by at most 64; f32 products, 32 terms at a time
 extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_1(const float* __restrict__ x,
     const float* __restrict__ w, const float* __restrict__ bias, float* __restrict__ maximum_1, int64_t K,
-    int64_t M, int64_t N, int64_t i1_tiles, int64_t k_tiles) {
+    int64_t M, int64_t N, int64_t i1_tiles, int64_t k_tiles_given) {
+  const int k_tiles = (int)k_tiles_given;
   const int thread = threadIdx.x;
   float* x_ring = (float*)shared;
   float* w_ring = (float*)(shared + 27648);
@@ -320,7 +323,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_1(const 
         for (int step = 0; step < 2; ++step) {
           const int line = (thread / 8) + 32 * step;
           const int within = 4 * (thread % 8);
-          copy_async(x_first + 36 * line + within, x + i0_start * K + first_k_start + line * K + within, (line < i0_len) && (within < first_k_len));
+          copy_async(x_first + 36 * line + within, x + i0_start * K + line * K + (first_k_start + within), (line < i0_len) && (within < first_k_len));
         }
       } else {
         #pragma unroll 2
@@ -330,7 +333,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_1(const 
           const bool t = (line < i0_len) && (within < first_k_len);
           float element = 0.0f;
           if (t) {
-            element = x[i0_start * K + first_k_start + line * K + within];
+            element = x[i0_start * K + line * K + (first_k_start + within)];
           }
           x_first[36 * line + within] = element;
         }
@@ -375,7 +378,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_1(const 
         for (int step = 0; step < 2; ++step) {
           const int line = (thread / 8) + 32 * step;
           const int within = 4 * (thread % 8);
-          copy_async(x_next + 36 * line + within, x + i0_start * K + next_k_start + line * K + within, (line < i0_len) && (within < next_k_len));
+          copy_async(x_next + 36 * line + within, x + i0_start * K + line * K + (next_k_start + within), (line < i0_len) && (within < next_k_len));
         }
       } else {
         #pragma unroll 2
@@ -385,7 +388,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_1(const 
           const bool t = (line < i0_len) && (within < next_k_len);
           float element = 0.0f;
           if (t) {
-            element = x[i0_start * K + next_k_start + line * K + within];
+            element = x[i0_start * K + line * K + (next_k_start + within)];
           }
           x_next[36 * line + within] = element;
         }
@@ -474,7 +477,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_1(const 
 // plan: tasks divide i0 < M, i1 < N; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_2(const float* __restrict__ x,
     const float* __restrict__ w, const float* __restrict__ bias, float* __restrict__ maximum_1, int64_t K,
-    int64_t M, int64_t N, int64_t i1_tile_blocks, int64_t i1_tiles, int64_t i0_tile) {
+    int64_t M, int64_t N, int64_t i1_tile_blocks_given, int64_t i1_tiles, int64_t i0_tile_given) {
+  const int i1_tile_blocks = (int)i1_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;
@@ -573,7 +578,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_2(const 
 // plan: tasks divide i0 < M, part < (K + 255) // 256, i1 < N; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_parts(const float* __restrict__ x,
     const float* __restrict__ w, float* __restrict__ maximum_parts, int64_t K, int64_t M, int64_t N,
-    int64_t i1_tile_blocks, int64_t i0_tile, int64_t i1_tiles, int64_t part_tile, int64_t part_tiles) {
+    int64_t i1_tile_blocks_given, int64_t i0_tile_given, int64_t i1_tiles, int64_t part_tile_given,
+    int64_t part_tiles) {
+  const int i1_tile_blocks = (int)i1_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
+  const int part_tile = (int)part_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;
@@ -600,8 +609,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_parts(co
           const int i0 = row / part_len;
           const int i1 = column;
           #pragma unroll 4
-          for (int64_t k = (thread / width) % team; k < minimum(K - 256 * part_start - 256 * part, 256); k += team) {
-            const float t = x[256 * part_start + i0_start * K + i0 * K + 256 * part + k];
+          for (int k = (thread / width) % team; k < minimum(K - 256 * part_start - 256 * part, 256); k += team) {
+            const float t = x[256 * part_start + i0_start * K + i0 * K + (256 * part + k)];
             __align__(16) float w_v[4];
             load128(w_v, w + 16 * i1_block + 256 * part_start * N + 256 * part * N + i1 + k * N);
             #pragma unroll
@@ -637,8 +646,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_parts(co
           const int i0 = row / part_len;
           const int i1 = column;
           #pragma unroll 4
-          for (int64_t k = (thread / width) % team; k < minimum(K - 256 * part_start - 256 * part, 256); k += team) {
-            const float t = fmaf(x[256 * part_start + i0_start * K + i0 * K + 256 * part + k], w[16 * i1_block + 256 * part_start * N + 256 * part * N + i1 + k * N], sum[0]);
+          for (int k = (thread / width) % team; k < minimum(K - 256 * part_start - 256 * part, 256); k += team) {
+            const float t = fmaf(x[256 * part_start + i0_start * K + i0 * K + (256 * part + k)], w[16 * i1_block + 256 * part_start * N + 256 * part * N + i1 + k * N], sum[0]);
             sum[0] = t;
           }
         }
@@ -658,8 +667,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_parts(co
 // maximum[i0 < M, i1 < N] = maximum(sum[k < K](x[i0, k] * w[k, i1]) + bias[i1], 0.0)
 // plan: tasks divide i0 < M, i1 < N; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_3(const float* __restrict__ maximum_parts,
-    const float* __restrict__ bias, float* __restrict__ maximum_1, int64_t K, int64_t M, int64_t N, int64_t i0_tile,
-    int64_t i1_tile, int64_t i1_tiles) {
+    const float* __restrict__ bias, float* __restrict__ maximum_1, int64_t K, int64_t M, int64_t N,
+    int64_t i0_tile_given, int64_t i1_tile_given, int64_t i1_tiles) {
+  const int i0_tile = (int)i0_tile_given;
+  const int i1_tile = (int)i1_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i1_start = (task % i1_tiles) * i1_tile;
@@ -718,10 +729,299 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_3(const 
 }
 
 // maximum[i0 < M, i1 < N] = maximum(sum[k < K](x[i0, k] * w[k, i1]) + bias[i1], 0.0)
+// plan: tasks divide part < (K + 1023) // 1024 by 1, i0 < M by at most 32, i1 < N by at most 32; f32 products,
+//     32 terms at a time
+extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_parts_1(const float* __restrict__ x,
+    const float* __restrict__ w, float* __restrict__ maximum_parts, int64_t K, int64_t M, int64_t N,
+    int64_t i0_tiles, int64_t i1_tiles) {
+  const int thread = threadIdx.x;
+  float* x_ring = (float*)shared;
+  float* w_ring = (float*)(shared + 13824);
+  float* maximum_parts_sum_tile = (float*)shared;
+  __align__(16) float maximum_parts_sum[4];
+  const int task = blockIdx.x;
+  const int64_t i1_start = 32 * (task % i1_tiles);
+  const int i1_len = minimum(N - i1_start, 32);
+  const int64_t i0_start = 32 * ((task / i1_tiles) % i0_tiles);
+  const int i0_len = minimum(M - i0_start, 32);
+  const int part_start = task / (i1_tiles * i0_tiles);
+  const int k_terms = minimum(K - 1024 * (int64_t)part_start, 1024);
+  // maximum.parts.sum = 0.0
+  #pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    #pragma unroll
+    for (int column = 0; column < 2; ++column) {
+      maximum_parts_sum[2 * row + column] = 0.0f;
+    }
+  }
+  const int k_tiles = (k_terms + 31) / 32;
+  for (int early = 0; early < 2; ++early) {
+    if (early < k_tiles) {
+      const int first_k_tile = early;
+      const int first_k_start = 32 * first_k_tile;
+      const int first_k_len = minimum32(k_terms - first_k_start, 32);
+      float* x_first = x_ring + 1152 * early;
+      float* w_first = w_ring + 1152 * early;
+      if ((K % 4) == 0) {
+        #pragma unroll
+        for (int step = 0; step < 1; ++step) {
+          const int line = (thread / 8) + 32 * step;
+          const int within = 4 * (thread % 8);
+          copy_async(x_first + 36 * line + within, x + i0_start * K + 1024 * (int64_t)part_start + line * K + (first_k_start + within), (line < i0_len) && (within < first_k_len));
+        }
+      } else {
+        #pragma unroll 2
+        for (int step = 0; step < 4; ++step) {
+          const int line = (thread / 32) + 8 * step;
+          const int within = thread % 32;
+          const bool t = (line < i0_len) && (within < first_k_len);
+          float element = 0.0f;
+          if (t) {
+            const float t_1 = x[i0_start * K + 1024 * (int64_t)part_start + line * K + (first_k_start + within)];
+            element = t_1;
+          }
+          x_first[36 * line + within] = element;
+        }
+      }
+      if ((N % 4) == 0) {
+        #pragma unroll
+        for (int step = 0; step < 1; ++step) {
+          const int line = (thread / 8) + 32 * step;
+          const int within = 4 * (thread % 8);
+          copy_async(w_first + 36 * line + within, w + i1_start + 1024 * (int64_t)part_start * N + first_k_start * N + line * N + within, (line < first_k_len) && (within < i1_len));
+        }
+      } else {
+        #pragma unroll 2
+        for (int step = 0; step < 4; ++step) {
+          const int line = (thread / 32) + 8 * step;
+          const int within = thread % 32;
+          const bool t = (line < first_k_len) && (within < i1_len);
+          float element = 0.0f;
+          if (t) {
+            const float t_2 = w[i1_start + 1024 * (int64_t)part_start * N + first_k_start * N + line * N + within];
+            element = t_2;
+          }
+          w_first[36 * line + within] = element;
+        }
+      }
+    }
+    commit_copies();
+  }
+  for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
+    float* x_tile = x_ring + 1152 * (k_tile % 3);
+    float* w_tile = w_ring + 1152 * (k_tile % 3);
+    await_copies<1>();
+    __syncthreads();
+    // maximum.parts.sum += x @ w
+    if ((k_tile + 2) < k_tiles) {
+      const int next_k_tile = k_tile + 2;
+      const int next_k_start = 32 * next_k_tile;
+      const int next_k_len = minimum32(k_terms - next_k_start, 32);
+      float* x_next = x_ring + 1152 * ((k_tile + 2) % 3);
+      float* w_next = w_ring + 1152 * ((k_tile + 2) % 3);
+      if ((K % 4) == 0) {
+        #pragma unroll
+        for (int step = 0; step < 1; ++step) {
+          const int line = (thread / 8) + 32 * step;
+          const int within = 4 * (thread % 8);
+          copy_async(x_next + 36 * line + within, x + i0_start * K + 1024 * (int64_t)part_start + line * K + (next_k_start + within), (line < i0_len) && (within < next_k_len));
+        }
+      } else {
+        #pragma unroll 2
+        for (int step = 0; step < 4; ++step) {
+          const int line = (thread / 32) + 8 * step;
+          const int within = thread % 32;
+          const bool t = (line < i0_len) && (within < next_k_len);
+          float element = 0.0f;
+          if (t) {
+            const float t_3 = x[i0_start * K + 1024 * (int64_t)part_start + line * K + (next_k_start + within)];
+            element = t_3;
+          }
+          x_next[36 * line + within] = element;
+        }
+      }
+      if ((N % 4) == 0) {
+        #pragma unroll
+        for (int step = 0; step < 1; ++step) {
+          const int line = (thread / 8) + 32 * step;
+          const int within = 4 * (thread % 8);
+          copy_async(w_next + 36 * line + within, w + i1_start + 1024 * (int64_t)part_start * N + next_k_start * N + line * N + within, (line < next_k_len) && (within < i1_len));
+        }
+      } else {
+        #pragma unroll 2
+        for (int step = 0; step < 4; ++step) {
+          const int line = (thread / 32) + 8 * step;
+          const int within = thread % 32;
+          const bool t = (line < next_k_len) && (within < i1_len);
+          float element = 0.0f;
+          if (t) {
+            const float t_4 = w[i1_start + 1024 * (int64_t)part_start * N + next_k_start * N + line * N + within];
+            element = t_4;
+          }
+          w_next[36 * line + within] = element;
+        }
+      }
+    }
+    commit_copies();
+    #pragma unroll
+    for (int k = 0; k < 32; k += 4) {
+      __align__(16) float a[8];
+      __align__(16) float b[8];
+      #pragma unroll
+      for (int slot = 0; slot < 2; ++slot) {
+        load128(a + 4 * slot, x_tile + 144 * (thread / 64) + 36 * ((thread % 32) / 8) + k + 576 * slot);
+      }
+      #pragma unroll
+      for (int term = 0; term < 4; ++term) {
+        load64(b + 2 * term, w_tile + 2 * (thread % 8) + 16 * ((thread / 32) % 2) + 36 * k + 36 * term);
+      }
+      #pragma unroll
+      for (int term = 0; term < 4; ++term) {
+        #pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          #pragma unroll
+          for (int j = 0; j < 2; ++j) {
+            maximum_parts_sum[2 * i + j] = fmaf(a[term + 4 * i], b[2 * term + j], maximum_parts_sum[2 * i + j]);
+          }
+        }
+      }
+    }
+  }
+  __syncthreads();
+  // copy maximum.parts.sum to maximum.parts.sum.tile
+  #pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    share64(maximum_parts_sum_tile + 2 * (thread % 8) + 160 * (thread / 64) + 16 * ((thread / 32) % 2) + 40 * ((thread % 32) / 8) + 640 * row, maximum_parts_sum + 2 * row);
+  }
+  __syncthreads();
+  // copy maximum.parts.sum.tile to maximum.parts
+  if ((N % 4) == 0) {
+    for (int i0 = thread / 8; i0 < i0_len; i0 += 32) {
+      #pragma unroll 1
+      for (int i1 = 4 * (thread % 8); i1 < i1_len; i1 += 32) {
+        __align__(16) float maximum_parts_sum_tile_v[4];
+        load128(maximum_parts_sum_tile_v, maximum_parts_sum_tile + 40 * i0 + i1);
+        store128(maximum_parts + i1_start + i0_start * N + part_start * N * M + i0 * N + i1, maximum_parts_sum_tile_v);
+      }
+    }
+  } else {
+    for (int i0 = thread / 8; i0 < i0_len; i0 += 32) {
+      #pragma unroll 1
+      for (int i1 = thread % 8; i1 < i1_len; i1 += 8) {
+        maximum_parts[i1_start + i0_start * N + part_start * N * M + i0 * N + i1] = maximum_parts_sum_tile[40 * i0 + i1];
+      }
+    }
+  }
+}
+
+// maximum[i0 < M, i1 < N] = maximum(sum[k < K](x[i0, k] * w[k, i1]) + bias[i1], 0.0)
+// plan: tasks divide i0 < M, i1 < N; about 4096 elements a task
+extern "C" __global__ void __launch_bounds__(256, 1)
+    dense_relu_maximum_join(const float* __restrict__ maximum_parts, const float* __restrict__ bias,
+    float* __restrict__ maximum_1, int64_t K, int64_t M, int64_t N, int64_t i1_tile_blocks_given, int64_t i1_tiles,
+    int64_t i0_tile_given) {
+  const int i1_tile_blocks = (int)i1_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
+  const int thread = threadIdx.x;
+  const int task = blockIdx.x;
+  const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;
+  const int i1_len = minimum(16 * i1_tile_blocks, N - 16 * i1_block);
+  const int64_t i0_start = (task / i1_tiles) * i0_tile;
+  const int i0_len = minimum(i0_tile, M - i0_start);
+  // maximum = maximum(sum[part < (K + 1023) // 1024](maximum.parts) + bias, 0.0)
+  if ((N % 4) == 0) {
+    const int width = team_size(256, (i1_len + 3) / 4, 1, 8);
+    const int team = team_size(256 / width, (K + 4095) / 4096, i0_len, 1);
+    for (int first_row = 0; first_row < i0_len; first_row += 256 / (team * width)) {
+      const int row = (thread / (team * width)) + first_row;
+      for (int first_column = 0; first_column < i1_len; first_column += 4 * width) {
+        const int column = 4 * (thread % width) + first_column;
+        __align__(16) double sum[4];
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          sum[lane] = 0.0;
+        }
+        if ((row < i0_len) && (column < i1_len)) {
+          const int i0 = row;
+          const int i1 = column;
+          #pragma unroll 1
+          for (int64_t run_start = 0; run_start < (K + 1023) / 1024; run_start += 256 * team) {
+            __align__(16) float run[4];
+            #pragma unroll
+            for (int lane = 0; lane < 4; ++lane) {
+              run[lane] = 0.0f;
+            }
+            const int64_t run_end = minimum((K + 1023) / 1024, 256 * team + run_start);
+            #pragma unroll 4
+            for (int64_t part = ((thread / width) % team) + run_start; part < run_end; part += team) {
+              __align__(16) float maximum_parts_v[4];
+              load128(maximum_parts_v, maximum_parts + 16 * i1_block + i0_start * N + i0 * N + i1 + part * N * M);
+              #pragma unroll
+              for (int lane = 0; lane < 4; ++lane) {
+                run[lane] = run[lane] + maximum_parts_v[lane];
+              }
+            }
+            #pragma unroll
+            for (int lane = 0; lane < 4; ++lane) {
+              sum[lane] = sum[lane] + (double)run[lane];
+            }
+          }
+        }
+        #pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          const double sum_1 = team_sum(sum[lane], team, width);
+          const float t = (float)sum_1;
+          if (((row < i0_len) && (column < i1_len)) && (((thread / width) % team) == 0)) {
+            const int i0 = row;
+            const int i1 = column + lane;
+            maximum_1[16 * i1_block + i0_start * N + i0 * N + i1] = max_nan(t + bias[16 * i1_block + i1], 0.0f);
+          }
+        }
+      }
+    }
+  } else {
+    const int width = team_size(256, i1_len, 1, 8);
+    const int team = team_size(256 / width, (K + 4095) / 4096, i0_len, 1);
+    for (int first_row = 0; first_row < i0_len; first_row += 256 / (team * width)) {
+      const int row = (thread / (team * width)) + first_row;
+      for (int first_column = 0; first_column < i1_len; first_column += width) {
+        const int column = (thread % width) + first_column;
+        double sum[1];
+        sum[0] = 0.0;
+        if ((row < i0_len) && (column < i1_len)) {
+          const int i0 = row;
+          const int i1 = column;
+          #pragma unroll 1
+          for (int64_t run_start = 0; run_start < (K + 1023) / 1024; run_start += 256 * team) {
+            float run[1];
+            run[0] = 0.0f;
+            const int64_t run_end = minimum((K + 1023) / 1024, 256 * team + run_start);
+            #pragma unroll 4
+            for (int64_t part = ((thread / width) % team) + run_start; part < run_end; part += team) {
+              const float t = run[0] + maximum_parts[16 * i1_block + i0_start * N + i0 * N + i1 + part * N * M];
+              run[0] = t;
+            }
+            sum[0] = sum[0] + (double)run[0];
+          }
+        }
+        const double sum_2 = team_sum(sum[0], team, width);
+        const float t = (float)sum_2;
+        if (((row < i0_len) && (column < i1_len)) && (((thread / width) % team) == 0)) {
+          const int i0 = row;
+          const int i1 = column;
+          maximum_1[16 * i1_block + i0_start * N + i0 * N + i1] = max_nan(t + bias[16 * i1_block + i1], 0.0f);
+        }
+      }
+    }
+  }
+}
+
+// maximum[i0 < M, i1 < N] = maximum(sum[k < K](x[i0, k] * w[k, i1]) + bias[i1], 0.0)
 // plan: tasks divide i0 < M by at most 32, i1 < N by at most 32; f32 products, 32 terms at a time
 extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_4(const float* __restrict__ x,
     const float* __restrict__ w, const float* __restrict__ bias, float* __restrict__ maximum_1, int64_t K,
-    int64_t M, int64_t N, int64_t i1_tiles, int64_t run_length, int64_t runs) {
+    int64_t M, int64_t N, int64_t i1_tiles, int64_t run_length_given, int64_t runs) {
+  const int run_length = (int)run_length_given;
   const int thread = threadIdx.x;
   float* x_ring = (float*)shared;
   float* w_ring = (float*)(shared + 13824);
@@ -758,7 +1058,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_4(const 
       if (early < k_tiles) {
         const int first_k_tile = early;
         const int first_k_start = 32 * first_k_tile;
-        const int first_k_len = minimum(run_len - first_k_start, 32);
+        const int first_k_len = minimum32(run_len - first_k_start, 32);
         float* x_first = x_ring + 1152 * early;
         float* w_first = w_ring + 1152 * early;
         if (((run_length % 4) == 0) && ((K % 4) == 0)) {
@@ -766,7 +1066,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_4(const 
           for (int step = 0; step < 1; ++step) {
             const int line = (thread / 8) + 32 * step;
             const int within = 4 * (thread % 8);
-            copy_async(x_first + 36 * line + within, x + i0_start * K + run_start + first_k_start + line * K + within, (line < i0_len) && (within < first_k_len));
+            copy_async(x_first + 36 * line + within, x + i0_start * K + run_start + line * K + (first_k_start + within), (line < i0_len) && (within < first_k_len));
           }
         } else {
           #pragma unroll 2
@@ -776,7 +1076,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_4(const 
             const bool t = (line < i0_len) && (within < first_k_len);
             float element = 0.0f;
             if (t) {
-              element = x[i0_start * K + run_start + first_k_start + line * K + within];
+              element = x[i0_start * K + run_start + line * K + (first_k_start + within)];
             }
             x_first[36 * line + within] = element;
           }
@@ -813,7 +1113,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_4(const 
       if ((k_tile + 2) < k_tiles) {
         const int next_k_tile = k_tile + 2;
         const int next_k_start = 32 * next_k_tile;
-        const int next_k_len = minimum(run_len - next_k_start, 32);
+        const int next_k_len = minimum32(run_len - next_k_start, 32);
         float* x_next = x_ring + 1152 * ((k_tile + 2) % 3);
         float* w_next = w_ring + 1152 * ((k_tile + 2) % 3);
         if (((run_length % 4) == 0) && ((K % 4) == 0)) {
@@ -821,7 +1121,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_4(const 
           for (int step = 0; step < 1; ++step) {
             const int line = (thread / 8) + 32 * step;
             const int within = 4 * (thread % 8);
-            copy_async(x_next + 36 * line + within, x + i0_start * K + run_start + next_k_start + line * K + within, (line < i0_len) && (within < next_k_len));
+            copy_async(x_next + 36 * line + within, x + i0_start * K + run_start + line * K + (next_k_start + within), (line < i0_len) && (within < next_k_len));
           }
         } else {
           #pragma unroll 2
@@ -831,7 +1131,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) dense_relu_maximum_4(const 
             const bool t = (line < i0_len) && (within < next_k_len);
             float element = 0.0f;
             if (t) {
-              element = x[i0_start * K + run_start + next_k_start + line * K + within];
+              element = x[i0_start * K + run_start + line * K + (next_k_start + within)];
             }
             x_next[36 * line + within] = element;
           }
@@ -980,17 +1280,31 @@ extern "C" cudaError_t dense_relu_launch(cudaStream_t queue, const int64_t* dims
   const int64_t i1_tile = host_maximum(host_minimum(N, grain_2 / work_1), 1);
   const int64_t i1_tiles_4 = host_floordiv(N - 1, i1_tile) + 1;
   const int64_t tasks_4 = i1_tiles_4 * i0_tiles_4;
+  const int64_t part_tiles_1 = (K + 1023) / 1024;
   const int64_t i0_tiles_5 = (M + 31) / 32;
   const int64_t i1_tiles_5 = (N + 31) / 32;
-  const int64_t tasks_5 = i1_tiles_5 * i0_tiles_5;
+  const int64_t tasks_5 = i1_tiles_5 * i0_tiles_5 * part_tiles_1;
+  const int64_t work_2 = host_maximum((K + 1023) / 1024, 1);
+  const int64_t grain_3 = host_minimum(1024 * host_maximum((work_2 * N * M) / 110592, 1), 4096);
+  const int64_t i1_tile_blocks_2 = host_maximum(host_minimum((N + 15) / 16, host_maximum(grain_3 / (16 * work_2), 2)), 1);
+  const int64_t i1_tiles_6 = host_floordiv(N - 1, 16 * i1_tile_blocks_2) + 1;
+  const int64_t i0_tile_3 = host_maximum(host_minimum(M, grain_3 / (16 * i1_tile_blocks_2 * work_2)), 1);
+  const int64_t i0_tiles_6 = host_floordiv(M - 1, i0_tile_3) + 1;
+  const int64_t tasks_6 = i1_tiles_6 * i0_tiles_6;
+  const int64_t i0_tiles_7 = (M + 31) / 32;
+  const int64_t i1_tiles_7 = (N + 31) / 32;
+  const int64_t tasks_7 = i1_tiles_7 * i0_tiles_7;
   const int64_t run_length = 65536 * host_minimum(host_maximum(65537 - K, 0), 1) + 256;
   const int64_t runs = host_floordiv(K - 1, run_length) + 1;
   const int64_t chosen = host_minimum(host_maximum(host_minimum(65536 - K, host_minimum(N * M - 8388609, host_maximum(host_minimum(3072 - K, K - 49), host_minimum(K - 3073, M - 4097)))) + 1, 0), 1);
   const int64_t chosen_1 = host_minimum(host_maximum(host_minimum(65536 - K, host_minimum(N * M - 262145, host_minimum(M, N) - 33)) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_minimum(65536 - K, host_minimum(N * M - 262145, host_minimum(M, N) - 33)) + 1, 0), 1);
-  const int64_t chosen_2 = host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(N * M - 12289, host_maximum(2 - K, 2 - M)), host_minimum(12288 - N * M, host_maximum(host_minimum(6144 - K, 384 - N * M), host_minimum(K - 193, N * M - 385))))) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(N * M - 12289, host_maximum(2 - K, 2 - M)), host_minimum(12288 - N * M, host_maximum(host_minimum(6144 - K, 384 - N * M), host_minimum(K - 193, N * M - 385))))) + 1, 0), 1) - chosen_1 * host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(N * M - 12289, host_maximum(2 - K, 2 - M)), host_minimum(12288 - N * M, host_maximum(host_minimum(6144 - K, 384 - N * M), host_minimum(K - 193, N * M - 385))))) + 1, 0), 1);
-  const int64_t chosen_3 = host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(K - 513, 12 - M), host_minimum(M - 13, 256 - N * M))) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(K - 513, 12 - M), host_minimum(M - 13, 256 - N * M))) + 1, 0), 1) - chosen_1 * host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(K - 513, 12 - M), host_minimum(M - 13, 256 - N * M))) + 1, 0), 1) - chosen_2 * host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(K - 513, 12 - M), host_minimum(M - 13, 256 - N * M))) + 1, 0), 1);
-  const int64_t chosen_4 = 1 - chosen - chosen_1 - chosen_2 - chosen_3;
+  const int64_t chosen_2 = host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(N * M - 12289, host_maximum(2 - K, 2 - M)), host_minimum(12288 - N * M, host_maximum(host_minimum(6144 - K, 384 - M), host_minimum(K - 1025, M - 385))))) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(N * M - 12289, host_maximum(2 - K, 2 - M)), host_minimum(12288 - N * M, host_maximum(host_minimum(6144 - K, 384 - M), host_minimum(K - 1025, M - 385))))) + 1, 0), 1) - chosen_1 * host_minimum(host_maximum(host_minimum(host_maximum(31 - M, 31 - N), host_maximum(host_minimum(N * M - 12289, host_maximum(2 - K, 2 - M)), host_minimum(12288 - N * M, host_maximum(host_minimum(6144 - K, 384 - M), host_minimum(K - 1025, M - 385))))) + 1, 0), 1);
+  const int64_t chosen_3 = host_minimum(host_maximum(host_minimum(K - 513, 12 - M) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_minimum(K - 513, 12 - M) + 1, 0), 1) - chosen_1 * host_minimum(host_maximum(host_minimum(K - 513, 12 - M) + 1, 0), 1) - chosen_2 * host_minimum(host_maximum(host_minimum(K - 513, 12 - M) + 1, 0), 1);
+  const int64_t chosen_4 = host_minimum(host_maximum(host_minimum(K - 2048, 108 - ((N + 31) / 32) * ((M + 31) / 32)) + 1, 0), 1) - chosen * host_minimum(host_maximum(host_minimum(K - 2048, 108 - ((N + 31) / 32) * ((M + 31) / 32)) + 1, 0), 1) - chosen_1 * host_minimum(host_maximum(host_minimum(K - 2048, 108 - ((N + 31) / 32) * ((M + 31) / 32)) + 1, 0), 1) - chosen_2 * host_minimum(host_maximum(host_minimum(K - 2048, 108 - ((N + 31) / 32) * ((M + 31) / 32)) + 1, 0), 1) - chosen_3 * host_minimum(host_maximum(host_minimum(K - 2048, 108 - ((N + 31) / 32) * ((M + 31) / 32)) + 1, 0), 1);
+  const int64_t chosen_5 = 1 - chosen - chosen_1 - chosen_2 - chosen_3 - chosen_4;
+  const int64_t offset = 128 * ((chosen_3 * ((K + 255) / 256) * N * M + 31) / 32);
   float* maximum_parts = (float*)arena;
+  float* maximum_parts_1 = (float*)(arena + offset);
   if (0 < chosen) {
     if (0 < tasks) {
       cudaFuncSetAttribute(dense_relu_maximum, cudaFuncAttributeMaxDynamicSharedMemorySize, 98304);
@@ -1018,7 +1332,15 @@ extern "C" cudaError_t dense_relu_launch(cudaStream_t queue, const int64_t* dims
   }
   if (0 < chosen_4) {
     if (0 < tasks_5) {
-      dense_relu_maximum_4<<<tasks_5, 256, 27648, queue>>>(x, w, bias, maximum_1, K, M, N, i1_tiles_5, run_length, runs);
+      dense_relu_maximum_parts_1<<<tasks_5, 256, 27648, queue>>>(x, w, maximum_parts_1, K, M, N, i0_tiles_5, i1_tiles_5);
+    }
+    if (0 < tasks_6) {
+      dense_relu_maximum_join<<<tasks_6, 256, 0, queue>>>(maximum_parts_1, bias, maximum_1, K, M, N, i1_tile_blocks_2, i1_tiles_6, i0_tile_3);
+    }
+  }
+  if (0 < chosen_5) {
+    if (0 < tasks_7) {
+      dense_relu_maximum_4<<<tasks_7, 256, 27648, queue>>>(x, w, bias, maximum_1, K, M, N, i1_tiles_7, run_length, runs);
     }
   }
   return cudaGetLastError();

@@ -32,7 +32,9 @@ static __device__ __forceinline__ int team_size(int threads, int64_t items, int6
 // plan: tasks divide s < S * B, h < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) embedding_out(const int32_t* __restrict__ ids,
     const float* __restrict__ table, float* __restrict__ out, int32_t* fault, int64_t B, int64_t H, int64_t S,
-    int64_t V, int64_t h_tile_blocks, int64_t h_tiles, int64_t s_tile) {
+    int64_t V, int64_t h_tile_blocks_given, int64_t h_tiles, int64_t s_tile_given) {
+  const int h_tile_blocks = (int)h_tile_blocks_given;
+  const int s_tile = (int)s_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t h_block = (task % h_tiles) * h_tile_blocks;

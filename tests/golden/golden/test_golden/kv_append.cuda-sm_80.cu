@@ -23,7 +23,9 @@ static __device__ __forceinline__ void store128(void* to, const void* from) { __
 // plan: tasks divide b < B, s < S; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) kv_append_scatter_index1(const int32_t* __restrict__ position,
     int64_t* __restrict__ scatter_index1, int32_t* fault, int64_t B, int64_t D, int64_t S, int64_t T,
-    int64_t s_tile_blocks, int64_t s_tiles, int64_t b_tile) {
+    int64_t s_tile_blocks_given, int64_t s_tiles, int64_t b_tile_given) {
+  const int s_tile_blocks = (int)s_tile_blocks_given;
+  const int b_tile = (int)b_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t s_block = (task % s_tiles) * s_tile_blocks;
@@ -42,13 +44,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) kv_append_scatter_index1(co
           int64_t chosen = 0;
           const bool t_1 = !t;
           if (t) {
-            const int64_t t_2 = (int64_t)(int32_t)((uint32_t)position[b_start + b] + (int32_t)(16 * s_block + s + lane));
-            const int64_t t_3 = (t_2 < 0) ? (int64_t)((uint64_t)t_2 + T) : t_2;
-            const bool t_4 = (t_3 < 0) || (T <= t_3);
-            if (t_4) {
+            const int32_t t_2 = (int32_t)((uint32_t)position[b_start + b] + (int32_t)(16 * s_block + (s + lane)));
+            const int64_t t_3 = (int64_t)t_2;
+            const int64_t t_4 = (t_3 < 0) ? (int64_t)((uint64_t)t_3 + T) : t_3;
+            const bool t_5 = (t_4 < 0) || (T <= t_4);
+            if (t_5) {
               fault[0] = 1;
             }
-            chosen = t_4 ? 0 : t_3;
+            chosen = t_5 ? 0 : t_4;
           }
           if (t_1) {
             chosen = 0;
@@ -64,17 +67,17 @@ extern "C" __global__ void __launch_bounds__(256, 1) kv_append_scatter_index1(co
       #pragma unroll 1
       for (int s = thread % 16; s < s_len; s += 16) {
         int64_t chosen = 0;
-        const bool t_5 = !t;
+        const bool t_6 = !t;
         if (t) {
-          const int64_t t_6 = (int64_t)(int32_t)((uint32_t)position[b_start + b] + (int32_t)(16 * s_block + s));
-          const int64_t t_7 = (t_6 < 0) ? (int64_t)((uint64_t)t_6 + T) : t_6;
-          const bool t_8 = (t_7 < 0) || (T <= t_7);
-          if (t_8) {
+          const int64_t t_7 = (int64_t)(int32_t)((uint32_t)position[b_start + b] + (int32_t)(16 * s_block + s));
+          const int64_t t_8 = (t_7 < 0) ? (int64_t)((uint64_t)t_7 + T) : t_7;
+          const bool t_9 = (t_8 < 0) || (T <= t_8);
+          if (t_9) {
             fault[0] = 1;
           }
-          chosen = t_8 ? 0 : t_7;
+          chosen = t_9 ? 0 : t_8;
         }
-        if (t_5) {
+        if (t_6) {
           chosen = 0;
         }
         scatter_index1[16 * s_block + b_start * S + b * S + s] = chosen;
@@ -87,7 +90,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) kv_append_scatter_index1(co
 // plan: tasks divide b < B, d < D; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) kv_append_scatter(const int64_t* __restrict__ scatter_index1,
     const __half* __restrict__ new_1, __half* __restrict__ cache, int32_t* fault, int64_t B, int64_t D, int64_t S,
-    int64_t T, int64_t d_tile_blocks, int64_t d_tiles, int64_t b_tile) {
+    int64_t T, int64_t d_tile_blocks_given, int64_t d_tiles, int64_t b_tile_given) {
+  const int d_tile_blocks = (int)d_tile_blocks_given;
+  const int b_tile = (int)b_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   if (fault[0] == 0) {

@@ -15,7 +15,7 @@ typedef signed long long int64_t; typedef unsigned long long uint64_t;
 #endif
 #include <cuda_fp16.h>
 
-static __device__ __forceinline__ int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+static __device__ __forceinline__ int minimum32(int a, int b) { return a < b ? a : b; }
 
 extern __shared__ __align__(1024) uint8_t shared[];
 
@@ -90,9 +90,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) large_dense_f16_maximum(con
   __align__(16) float maximum_sum[128];
   const int task = blockIdx.x;
   const int i1_start = 256 * (task % 8);
-  const int i1_len = minimum(2040 - i1_start, 256);
+  const int i1_len = minimum32(2040 - i1_start, 256);
   const int i0_start = 128 * (task / 8);
-  const int i0_len = minimum(1400 - i0_start, 128);
+  const int i0_len = minimum32(1400 - i0_start, 128);
   // maximum.sum = 0.0
   #pragma unroll
   for (int row = 0; row < 2; ++row) {
@@ -104,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) large_dense_f16_maximum(con
   for (int early = 0; early < 3; ++early) {
     const int first_k_tile = early;
     const int first_k_start = 64 * first_k_tile;
-    const int first_k_len = minimum(200 - first_k_start, 64);
+    const int first_k_len = minimum32(200 - first_k_start, 64);
     __half* x_first = x_ring + 8192 * early;
     __half* w_first = w_ring + 16384 * early;
     #pragma unroll
@@ -112,14 +112,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) large_dense_f16_maximum(con
       const int line = (thread / 8) + 32 * step;
       const int within = 8 * (thread % 8);
       const int64_t at = (int64_t)(int32_t)((int32_t)((within % 64) / 8) ^ (int32_t)(line % 8));
-      copy_async(x_first + 64 * line + (within % 8) + 8192 * (within / 64) + 8 * at, x + 200 * i0_start + first_k_start + 200 * line + within, (line < i0_len) && (within < first_k_len));
+      copy_async(x_first + 8 * at + (64 * line + (within % 8) + 8192 * (within / 64)), x + 200 * i0_start + first_k_start + 200 * line + within, (line < i0_len) && (within < first_k_len));
     }
     #pragma unroll
     for (int step = 0; step < 8; ++step) {
       const int line = (thread / 32) + 8 * step;
       const int within = 8 * (thread % 32);
       const int64_t at = (int64_t)(int32_t)((int32_t)((within % 64) / 8) ^ (int32_t)(line % 8));
-      copy_async(w_first + 64 * line + (within % 8) + 4096 * (within / 64) + 8 * at, w + i1_start + 2040 * first_k_start + 2040 * line + within, (line < first_k_len) && (within < i1_len));
+      copy_async(w_first + 8 * at + (64 * line + (within % 8) + 4096 * (within / 64)), w + i1_start + 2040 * first_k_start + 2040 * line + within, (line < first_k_len) && (within < i1_len));
     }
     commit_copies();
   }
@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) large_dense_f16_maximum(con
     if ((k_tile + 3) < 4) {
       const int next_k_tile = k_tile + 3;
       const int next_k_start = 64 * next_k_tile;
-      const int next_k_len = minimum(200 - next_k_start, 64);
+      const int next_k_len = minimum32(200 - next_k_start, 64);
       __half* x_next = x_ring + 8192 * ((k_tile + 3) % 4);
       __half* w_next = w_ring + 16384 * ((k_tile + 3) % 4);
       #pragma unroll
@@ -149,14 +149,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) large_dense_f16_maximum(con
         const int line = (thread / 8) + 32 * step;
         const int within = 8 * (thread % 8);
         const int64_t at = (int64_t)(int32_t)((int32_t)((within % 64) / 8) ^ (int32_t)(line % 8));
-        copy_async(x_next + 64 * line + (within % 8) + 8192 * (within / 64) + 8 * at, x + 200 * i0_start + next_k_start + 200 * line + within, (line < i0_len) && (within < next_k_len));
+        copy_async(x_next + 8 * at + (64 * line + (within % 8) + 8192 * (within / 64)), x + 200 * i0_start + next_k_start + 200 * line + within, (line < i0_len) && (within < next_k_len));
       }
       #pragma unroll
       for (int step = 0; step < 8; ++step) {
         const int line = (thread / 32) + 8 * step;
         const int within = 8 * (thread % 32);
         const int64_t at = (int64_t)(int32_t)((int32_t)((within % 64) / 8) ^ (int32_t)(line % 8));
-        copy_async(w_next + 64 * line + (within % 8) + 4096 * (within / 64) + 8 * at, w + i1_start + 2040 * next_k_start + 2040 * line + within, (line < next_k_len) && (within < i1_len));
+        copy_async(w_next + 8 * at + (64 * line + (within % 8) + 4096 * (within / 64)), w + i1_start + 2040 * next_k_start + 2040 * line + within, (line < next_k_len) && (within < i1_len));
       }
     }
     commit_copies();

@@ -86,13 +86,14 @@ static __device__ __forceinline__ void await_all_copies() {
 // plan: tasks divide i0 < B; about 4096 elements a task; x.row, mean, scale in local memory
 extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1(const float* __restrict__ x,
     const float* __restrict__ weight, const float* __restrict__ bias, float* __restrict__ add_1, int64_t B,
-    int64_t H, int64_t x_row_vectors, int64_t i0_tile) {
+    int64_t H, int64_t x_row_vectors, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   float* x_row = (float*)shared;
   float* mean = (float*)(shared + 128 * ((x_row_vectors * i0_tile + 3) / 4));
-  float* scale = (float*)(shared + 128 * ((i0_tile + 8 * x_row_vectors * i0_tile + 31) / 32) + 128);
+  float* scale = (float*)(shared + 128 * ((8 * x_row_vectors * i0_tile + (i0_tile + 31)) / 32) + 128);
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // copy x to x.row
   const int team = team_size(256, (H + 3) / 4, i0_len, 8);
@@ -247,10 +248,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1(const floa
 //     cast(H, f32))
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean(const float* __restrict__ x,
-    float* __restrict__ mean, int64_t B, int64_t H, int64_t i0_tile) {
+    float* __restrict__ mean, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // mean = let(v0 = x - (abs(x - x) + abs(x - x)) * 256.0, v1 = x + (abs(x - x) + abs(x - x)) * 256.0, v2 =
   //     where(0 < H, where(0.0 < v0, v0, 0.0) + where(v1 < 0.0, v1, 0.0), 0.0), v2 + sum[k < H](x - v2) / cast(H,
@@ -336,10 +338,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean(const float
 //     1e-05)
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_scale(const float* __restrict__ x,
-    const float* __restrict__ mean, float* __restrict__ scale, int64_t B, int64_t H, int64_t i0_tile) {
+    const float* __restrict__ mean, float* __restrict__ scale, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // scale = rsqrt(sum[k < H]((x - mean) * (x - mean)) / cast(H, f32) + 1e-05)
   const int team = team_size(256, (H + 3) / 4, i0_len, 8);
@@ -398,8 +401,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_scale(const floa
 // plan: tasks divide i0 < B, i1 < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1_1(const float* __restrict__ x,
     const float* __restrict__ mean, const float* __restrict__ scale, const float* __restrict__ weight,
-    const float* __restrict__ bias, float* __restrict__ add_1, int64_t B, int64_t H, int64_t i1_tile_blocks,
-    int64_t i1_tiles, int64_t i0_tile) {
+    const float* __restrict__ bias, float* __restrict__ add_1, int64_t B, int64_t H, int64_t i1_tile_blocks_given,
+    int64_t i1_tiles, int64_t i0_tile_given) {
+  const int i1_tile_blocks = (int)i1_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;
@@ -447,11 +452,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_add_1_1(const fl
 //     cast(H, f32))
 // plan: tasks divide i0 < B, part < (H + 8191) // 8192; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const float* __restrict__ x,
-    float* __restrict__ mean_parts, int64_t B, int64_t H, int64_t i0_tile, int64_t part_tile, int64_t part_tiles) {
+    float* __restrict__ mean_parts, int64_t B, int64_t H, int64_t i0_tile_given, int64_t part_tile_given,
+    int64_t part_tiles) {
+  const int i0_tile = (int)i0_tile_given;
+  const int part_tile = (int)part_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int part_start = (task % part_tiles) * part_tile;
-  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - (int64_t)part_start);
+  const int part_start = (int)(task % part_tiles) * part_tile;
+  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - part_start);
   const int64_t i0_start = (task / part_tiles) * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // mean.parts = let(v0 = x - (abs(x - x) + abs(x - x)) * 256.0, v1 = x + (abs(x - x) + abs(x - x)) * 256.0, sum[k
@@ -465,7 +473,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const
     if (row < (i0_len * part_len)) {
       const int part = row % part_len;
       const int i0 = row / part_len;
-      if (0 < (minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192))) {
+      if (0 < (minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192))) {
         const bool t = 0 < H;
         float chosen = 0.0f;
         const bool t_1 = !t;
@@ -482,9 +490,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const
         }
         if ((H % 4) == 0) {
           #pragma unroll 1
-          for (int64_t k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += 4 * team) {
+          for (int k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += 4 * team) {
             __align__(16) float x_v[4];
-            load128(x_v, x + 8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k);
+            load128(x_v, x + 8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k));
             #pragma unroll
             for (int lane = 0; lane < 4; ++lane) {
               sum[0] = sum[0] + (x_v[lane] - chosen);
@@ -492,9 +500,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const
           }
         } else {
           #pragma unroll 1
-          for (int64_t k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += team) {
-            const float t_7 = x[8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k];
-            sum[0] = sum[0] + (t_7 - chosen);
+          for (int k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += team) {
+            const float t_7 = x[8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k)] - chosen;
+            sum[0] = sum[0] + t_7;
           }
         }
       }
@@ -503,7 +511,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const
     if ((row < (i0_len * part_len)) && ((thread % team) == 0)) {
       const int part = row % part_len;
       const int i0 = row / part_len;
-      mean_parts[(int64_t)part_start + i0_start * ((H + 8191) / 8192) + (int64_t)i0 * ((H + 8191) / 8192) + (int64_t)part] = sum_1;
+      mean_parts[i0_start * ((H + 8191) / 8192) + i0 * ((H + 8191) / 8192) + (part_start + part)] = sum_1;
     }
   }
 }
@@ -514,10 +522,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_parts(const
 //     cast(H, f32))
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_1(const float* __restrict__ x,
-    const float* __restrict__ mean_parts, float* __restrict__ mean, int64_t B, int64_t H, int64_t i0_tile) {
+    const float* __restrict__ mean_parts, float* __restrict__ mean, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // mean = let(v0 = x - (abs(x - x) + abs(x - x)) * 256.0, v1 = x + (abs(x - x) + abs(x - x)) * 256.0, where(0 <
   //     H, where(0.0 < v0, v0, 0.0) + where(v1 < 0.0, v1, 0.0), 0.0) + sum[part < (H + 8191) // 8192](mean.parts)
@@ -588,12 +597,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_mean_1(const flo
 //     1e-05)
 // plan: tasks divide i0 < B, part < (H + 8191) // 8192; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_scale_parts(const float* __restrict__ x,
-    const float* __restrict__ mean, float* __restrict__ scale_parts, int64_t B, int64_t H, int64_t i0_tile,
-    int64_t part_tile, int64_t part_tiles) {
+    const float* __restrict__ mean, float* __restrict__ scale_parts, int64_t B, int64_t H, int64_t i0_tile_given,
+    int64_t part_tile_given, int64_t part_tiles) {
+  const int i0_tile = (int)i0_tile_given;
+  const int part_tile = (int)part_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int part_start = (task % part_tiles) * part_tile;
-  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - (int64_t)part_start);
+  const int part_start = (int)(task % part_tiles) * part_tile;
+  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - part_start);
   const int64_t i0_start = (task / part_tiles) * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // scale.parts = sum[k < minimum(H - 8192 * part_start - 8192 * part, 8192)]((x - mean) * (x - mean))
@@ -605,13 +616,13 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_scale_parts(cons
     if (row < (i0_len * part_len)) {
       const int part = row % part_len;
       const int i0 = row / part_len;
-      if (0 < (minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192))) {
+      if (0 < (minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192))) {
         const float t = mean[i0_start + i0];
         if ((H % 4) == 0) {
           #pragma unroll 1
-          for (int64_t k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += 4 * team) {
+          for (int k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += 4 * team) {
             __align__(16) float x_v[4];
-            load128(x_v, x + 8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k);
+            load128(x_v, x + 8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k));
             #pragma unroll
             for (int lane = 0; lane < 4; ++lane) {
               const float t_1 = x_v[lane] - t;
@@ -620,10 +631,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_scale_parts(cons
           }
         } else {
           #pragma unroll 1
-          for (int64_t k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += team) {
-            const float t_2 = x[8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k];
-            const float t_3 = t_2 - t;
-            sum[0] = fmaf(t_3, t_3, sum[0]);
+          for (int k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += team) {
+            const float t_2 = x[8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k)] - t;
+            sum[0] = fmaf(t_2, t_2, sum[0]);
           }
         }
       }
@@ -632,7 +642,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_scale_parts(cons
     if ((row < (i0_len * part_len)) && ((thread % team) == 0)) {
       const int part = row % part_len;
       const int i0 = row / part_len;
-      scale_parts[(int64_t)part_start + i0_start * ((H + 8191) / 8192) + (int64_t)i0 * ((H + 8191) / 8192) + (int64_t)part] = sum_1;
+      scale_parts[i0_start * ((H + 8191) / 8192) + i0 * ((H + 8191) / 8192) + (part_start + part)] = sum_1;
     }
   }
 }
@@ -641,10 +651,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_scale_parts(cons
 //     1e-05)
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) layer_norm_scale_1(const float* __restrict__ scale_parts,
-    float* __restrict__ scale, int64_t B, int64_t H, int64_t i0_tile) {
+    float* __restrict__ scale, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // scale = rsqrt(sum[part < (H + 8191) // 8192](scale.parts) / cast(H, f32) + 1e-05)
   const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);

@@ -81,12 +81,13 @@ static __device__ __forceinline__ void await_all_copies() {
 // plan: tasks divide i0 < B; about 4096 elements a task; x.row, scale in local memory
 extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_y(const float* __restrict__ x,
     const float* __restrict__ weight, float* __restrict__ y, int64_t B, int64_t H, int64_t x_row_vectors,
-    int64_t i0_tile) {
+    int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   float* x_row = (float*)shared;
   float* scale = (float*)(shared + 128 * ((x_row_vectors * i0_tile + 3) / 4));
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // copy x to x.row
   const int team = team_size(256, (H + 3) / 4, i0_len, 8);
@@ -172,10 +173,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_y(const float* __r
 // scale[i0 < B, i1 < 1] = rsqrt(sum[k < H](x[i0, k] * x[i0, k]) / cast(H, f32) + 1e-05)
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale(const float* __restrict__ x,
-    float* __restrict__ scale, int64_t B, int64_t H, int64_t i0_tile) {
+    float* __restrict__ scale, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // scale = rsqrt(sum[k < H](x * x) / cast(H, f32) + 1e-05)
   const int team = team_size(256, (H + 3) / 4, i0_len, 8);
@@ -231,7 +233,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale(const float*
 // plan: tasks divide i0 < B, i1 < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_y_1(const float* __restrict__ x,
     const float* __restrict__ scale, const float* __restrict__ weight, float* __restrict__ y, int64_t B, int64_t H,
-    int64_t i1_tile_blocks, int64_t i1_tiles, int64_t i0_tile) {
+    int64_t i1_tile_blocks_given, int64_t i1_tiles, int64_t i0_tile_given) {
+  const int i1_tile_blocks = (int)i1_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;
@@ -272,11 +276,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_y_1(const float* _
 // scale[i0 < B, i1 < 1] = rsqrt(sum[k < H](x[i0, k] * x[i0, k]) / cast(H, f32) + 1e-05)
 // plan: tasks divide i0 < B, part < (H + 8191) // 8192; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale_parts(const float* __restrict__ x,
-    float* __restrict__ scale_parts, int64_t B, int64_t H, int64_t i0_tile, int64_t part_tile, int64_t part_tiles) {
+    float* __restrict__ scale_parts, int64_t B, int64_t H, int64_t i0_tile_given, int64_t part_tile_given,
+    int64_t part_tiles) {
+  const int i0_tile = (int)i0_tile_given;
+  const int part_tile = (int)part_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int part_start = (task % part_tiles) * part_tile;
-  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - (int64_t)part_start);
+  const int part_start = (int)(task % part_tiles) * part_tile;
+  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - part_start);
   const int64_t i0_start = (task / part_tiles) * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // scale.parts = sum[k < minimum(H - 8192 * part_start - 8192 * part, 8192)](x * x)
@@ -290,9 +297,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale_parts(const 
       const int i0 = row / part_len;
       if ((H % 4) == 0) {
         #pragma unroll 1
-        for (int64_t k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += 4 * team) {
+        for (int k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += 4 * team) {
           __align__(16) float x_v[4];
-          load128(x_v, x + 8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k);
+          load128(x_v, x + 8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k));
           #pragma unroll
           for (int lane = 0; lane < 4; ++lane) {
             const float t = x_v[lane];
@@ -301,8 +308,8 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale_parts(const 
         }
       } else {
         #pragma unroll 1
-        for (int64_t k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += team) {
-          const float t = x[8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k];
+        for (int k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += team) {
+          const float t = x[8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k)];
           sum[0] = fmaf(t, t, sum[0]);
         }
       }
@@ -311,7 +318,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale_parts(const 
     if ((row < (i0_len * part_len)) && ((thread % team) == 0)) {
       const int part = row % part_len;
       const int i0 = row / part_len;
-      scale_parts[(int64_t)part_start + i0_start * ((H + 8191) / 8192) + (int64_t)i0 * ((H + 8191) / 8192) + (int64_t)part] = sum_1;
+      scale_parts[i0_start * ((H + 8191) / 8192) + i0 * ((H + 8191) / 8192) + (part_start + part)] = sum_1;
     }
   }
 }
@@ -319,10 +326,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale_parts(const 
 // scale[i0 < B, i1 < 1] = rsqrt(sum[k < H](x[i0, k] * x[i0, k]) / cast(H, f32) + 1e-05)
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) rms_norm_scale_1(const float* __restrict__ scale_parts,
-    float* __restrict__ scale, int64_t B, int64_t H, int64_t i0_tile) {
+    float* __restrict__ scale, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // scale = rsqrt(sum[part < (H + 8191) // 8192](scale.parts) / cast(H, f32) + 1e-05)
   const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);

@@ -111,15 +111,16 @@ static __device__ __forceinline__ void await_all_copies() {
 // div[i0 < B, i1 < H] = weights[i0, i1] / sum[i0, 0]
 // plan: tasks divide i0 < B; about 4096 elements a task; x.row, max, weights, sum in local memory
 extern "C" __global__ void __launch_bounds__(256, 1) softmax_div(const float* __restrict__ x,
-    float* __restrict__ div, int64_t B, int64_t H, int64_t x_row_vectors, int64_t weights_vectors, int64_t i0_tile)
-    {
+    float* __restrict__ div, int64_t B, int64_t H, int64_t x_row_vectors, int64_t weights_vectors,
+    int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   float* x_row = (float*)shared;
   float* max_1 = (float*)(shared + 128 * ((x_row_vectors * i0_tile + 3) / 4));
-  float* weights = (float*)(shared + 128 * ((i0_tile + 8 * x_row_vectors * i0_tile + 31) / 32) + 128);
+  float* weights = (float*)(shared + 128 * ((8 * x_row_vectors * i0_tile + (i0_tile + 31)) / 32) + 128);
   float* sum = (float*)shared;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // copy x to x.row
   const int team = team_size(256, (H + 3) / 4, i0_len, 8);
@@ -258,10 +259,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_div(const float* __
 // max[i0 < B, i1 < 1] = max[k < H](x[i0, k])
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) softmax_max(const float* __restrict__ x,
-    float* __restrict__ max_1, int64_t B, int64_t H, int64_t i0_tile) {
+    float* __restrict__ max_1, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // max = max[k < H](x)
   const int team = team_size(256, (H + 3) / 4, i0_len, 8);
@@ -299,8 +301,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_max(const float* __
 // weights[i0 < B, i1 < H] = exp(x[i0, i1] - max[i0, 0])
 // plan: tasks divide i0 < B, i1 < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) softmax_weights(const float* __restrict__ x,
-    const float* __restrict__ max_1, float* __restrict__ weights, int64_t B, int64_t H, int64_t i1_tile_blocks,
-    int64_t i1_tiles, int64_t i0_tile) {
+    const float* __restrict__ max_1, float* __restrict__ weights, int64_t B, int64_t H,
+    int64_t i1_tile_blocks_given, int64_t i1_tiles, int64_t i0_tile_given) {
+  const int i1_tile_blocks = (int)i1_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;
@@ -338,10 +342,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_weights(const float
 // sum[i0 < B, i1 < 1] = sum[k < H](weights[i0, k])
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) softmax_sum(const float* __restrict__ weights,
-    float* __restrict__ sum, int64_t B, int64_t H, int64_t i0_tile) {
+    float* __restrict__ sum, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // sum = sum[k < H](weights)
   const int team = team_size(256, (H + 3) / 4, i0_len, 8);
@@ -394,8 +399,10 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_sum(const float* __
 // div[i0 < B, i1 < H] = weights[i0, i1] / sum[i0, 0]
 // plan: tasks divide i0 < B, i1 < H; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) softmax_div_1(const float* __restrict__ weights,
-    const float* __restrict__ sum, float* __restrict__ div, int64_t B, int64_t H, int64_t i1_tile_blocks,
-    int64_t i1_tiles, int64_t i0_tile) {
+    const float* __restrict__ sum, float* __restrict__ div, int64_t B, int64_t H, int64_t i1_tile_blocks_given,
+    int64_t i1_tiles, int64_t i0_tile_given) {
+  const int i1_tile_blocks = (int)i1_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;
@@ -433,11 +440,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_div_1(const float* 
 // max[i0 < B, i1 < 1] = max[k < H](x[i0, k])
 // plan: tasks divide i0 < B, part < (H + 8191) // 8192; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) softmax_max_parts(const float* __restrict__ x,
-    float* __restrict__ max_parts, int64_t B, int64_t H, int64_t i0_tile, int64_t part_tile, int64_t part_tiles) {
+    float* __restrict__ max_parts, int64_t B, int64_t H, int64_t i0_tile_given, int64_t part_tile_given,
+    int64_t part_tiles) {
+  const int i0_tile = (int)i0_tile_given;
+  const int part_tile = (int)part_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int part_start = (task % part_tiles) * part_tile;
-  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - (int64_t)part_start);
+  const int part_start = (int)(task % part_tiles) * part_tile;
+  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - part_start);
   const int64_t i0_start = (task / part_tiles) * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // max.parts = max[k < minimum(H - 8192 * part_start - 8192 * part, 8192)](x)
@@ -451,9 +461,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_max_parts(const flo
       const int i0 = row / part_len;
       if ((H % 4) == 0) {
         #pragma unroll 1
-        for (int64_t k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += 4 * team) {
+        for (int k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += 4 * team) {
           __align__(16) float x_v[4];
-          load128(x_v, x + 8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k);
+          load128(x_v, x + 8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k));
           #pragma unroll
           for (int lane = 0; lane < 4; ++lane) {
             max_1[0] = max_nan(max_1[0], x_v[lane]);
@@ -461,9 +471,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_max_parts(const flo
         }
       } else {
         #pragma unroll 1
-        for (int64_t k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += team) {
-          const float t = x[8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k];
-          max_1[0] = max_nan(max_1[0], t);
+        for (int k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += team) {
+          const float t = max_nan(max_1[0], x[8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k)]);
+          max_1[0] = t;
         }
       }
     }
@@ -471,7 +481,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_max_parts(const flo
     if ((row < (i0_len * part_len)) && ((thread % team) == 0)) {
       const int part = row % part_len;
       const int i0 = row / part_len;
-      max_parts[(int64_t)part_start + i0_start * ((H + 8191) / 8192) + (int64_t)i0 * ((H + 8191) / 8192) + (int64_t)part] = max_2;
+      max_parts[i0_start * ((H + 8191) / 8192) + i0 * ((H + 8191) / 8192) + (part_start + part)] = max_2;
     }
   }
 }
@@ -479,10 +489,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_max_parts(const flo
 // max[i0 < B, i1 < 1] = max[k < H](x[i0, k])
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) softmax_max_1(const float* __restrict__ max_parts,
-    float* __restrict__ max_1, int64_t B, int64_t H, int64_t i0_tile) {
+    float* __restrict__ max_1, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // max = max[part < (H + 8191) // 8192](max.parts)
   const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);
@@ -521,11 +532,14 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_max_1(const float* 
 // sum[i0 < B, i1 < 1] = sum[k < H](weights[i0, k])
 // plan: tasks divide i0 < B, part < (H + 8191) // 8192; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) softmax_sum_parts(const float* __restrict__ weights,
-    float* __restrict__ sum_parts, int64_t B, int64_t H, int64_t i0_tile, int64_t part_tile, int64_t part_tiles) {
+    float* __restrict__ sum_parts, int64_t B, int64_t H, int64_t i0_tile_given, int64_t part_tile_given,
+    int64_t part_tiles) {
+  const int i0_tile = (int)i0_tile_given;
+  const int part_tile = (int)part_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int part_start = (task % part_tiles) * part_tile;
-  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - (int64_t)part_start);
+  const int part_start = (int)(task % part_tiles) * part_tile;
+  const int part_len = minimum(part_tile, ((H + 8191) / 8192) - part_start);
   const int64_t i0_start = (task / part_tiles) * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // sum.parts = sum[k < minimum(H - 8192 * part_start - 8192 * part, 8192)](weights)
@@ -539,9 +553,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_sum_parts(const flo
       const int i0 = row / part_len;
       if ((H % 4) == 0) {
         #pragma unroll 1
-        for (int64_t k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += 4 * team) {
+        for (int k = 4 * (thread % team); k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += 4 * team) {
           __align__(16) float weights_v[4];
-          load128(weights_v, weights + 8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k);
+          load128(weights_v, weights + 8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k));
           #pragma unroll
           for (int lane = 0; lane < 4; ++lane) {
             sum[0] = sum[0] + weights_v[lane];
@@ -549,9 +563,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_sum_parts(const flo
         }
       } else {
         #pragma unroll 1
-        for (int64_t k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * (int64_t)part, 8192); k += team) {
-          const float t = weights[8192 * (int64_t)part_start + i0_start * H + (int64_t)i0 * H + 8192 * (int64_t)part + k];
-          sum[0] = sum[0] + t;
+        for (int k = thread % team; k < minimum(H - 8192 * (int64_t)part_start - 8192 * part, 8192); k += team) {
+          const float t = sum[0] + weights[8192 * (int64_t)part_start + i0_start * H + i0 * H + (8192 * part + k)];
+          sum[0] = t;
         }
       }
     }
@@ -559,7 +573,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_sum_parts(const flo
     if ((row < (i0_len * part_len)) && ((thread % team) == 0)) {
       const int part = row % part_len;
       const int i0 = row / part_len;
-      sum_parts[(int64_t)part_start + i0_start * ((H + 8191) / 8192) + (int64_t)i0 * ((H + 8191) / 8192) + (int64_t)part] = sum_1;
+      sum_parts[i0_start * ((H + 8191) / 8192) + i0 * ((H + 8191) / 8192) + (part_start + part)] = sum_1;
     }
   }
 }
@@ -567,10 +581,11 @@ extern "C" __global__ void __launch_bounds__(256, 1) softmax_sum_parts(const flo
 // sum[i0 < B, i1 < 1] = sum[k < H](weights[i0, k])
 // plan: tasks divide i0 < B; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) softmax_sum_1(const float* __restrict__ sum_parts,
-    float* __restrict__ sum, int64_t B, int64_t H, int64_t i0_tile) {
+    float* __restrict__ sum, int64_t B, int64_t H, int64_t i0_tile_given) {
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
-  const int64_t i0_start = task * i0_tile;
+  const int64_t i0_start = (int64_t)task * i0_tile;
   const int i0_len = minimum(i0_tile, B - i0_start);
   // sum = sum[part < (H + 8191) // 8192](sum.parts)
   const int team = team_size(256, (H + 32767) / 32768, i0_len, 8);

@@ -38,21 +38,21 @@ define internal void @"transpose_transpose.body"(ptr noalias %x, ptr noalias %tr
   %.24 = select i1 %.22, i64 %.23, i64 %.17
   %.25 = add i64 %.24, 1
   %.26 = freeze i64 %.25
-  %.55 = mul i64 32, %N
-  %.71 = mul i64 2, %N
-  %.80 = mul i64 3, %N
-  %.89 = mul i64 4, %N
-  %.98 = mul i64 5, %N
-  %.107 = mul i64 6, %N
-  %.116 = mul i64 7, %N
-  %.164 = mul i64 2, %M
-  %.173 = mul i64 3, %M
-  %.182 = mul i64 4, %M
-  %.191 = mul i64 5, %M
-  %.200 = mul i64 6, %M
-  %.209 = mul i64 7, %M
-  %.238 = mul i64 -1, %N
-  %.287 = mul i64 -1, %M
+  %.56 = mul i64 32, %N
+  %.72 = mul i64 2, %N
+  %.81 = mul i64 3, %N
+  %.90 = mul i64 4, %N
+  %.99 = mul i64 5, %N
+  %.108 = mul i64 6, %N
+  %.117 = mul i64 7, %N
+  %.165 = mul i64 2, %M
+  %.174 = mul i64 3, %M
+  %.183 = mul i64 4, %M
+  %.192 = mul i64 5, %M
+  %.201 = mul i64 6, %M
+  %.210 = mul i64 7, %M
+  %.239 = mul i64 -1, %N
+  %.288 = mul i64 -1, %M
   store i64 %first, ptr %task
   br label %task_test
 task_test:
@@ -89,349 +89,354 @@ i1_test:
 i1_body:
   %.51 = mul i64 -1, %.50
   %.52 = add i64 %.44, %.51
+  %.53 = icmp slt i64 0, %.52
+  br i1 %.53, label %then, label %endif
+then:
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.53 = load i64, ptr %i0
-  %.54 = icmp slt i64 %.53, %.52
-  br i1 %.54, label %i0_body, label %i0_end
+  %.54 = load i64, ptr %i0
+  %.55 = icmp slt i64 %.54, %.52
+  br i1 %.55, label %i0_body, label %i0_end
 i0_body:
-  %.56 = mul i64 %.55, %.33
-  %.57 = mul i64 %N, %.48
-  %.58 = add i64 %.56, %.41
-  %.59 = add i64 %.58, %.53
-  %.60 = add i64 %.59, %.57
-  %.61 = getelementptr float, ptr %x, i64 %.60
-  %.62 = load <8 x float>, ptr %.61, align 4
-  %.63 = mul i64 %.55, %.33
-  %.64 = mul i64 %N, %.48
-  %.65 = add i64 %N, %.63
-  %.66 = add i64 %.65, %.41
-  %.67 = add i64 %.66, %.53
-  %.68 = add i64 %.67, %.64
-  %.69 = getelementptr float, ptr %x, i64 %.68
-  %.70 = load <8 x float>, ptr %.69, align 4
-  %.72 = mul i64 %.55, %.33
-  %.73 = mul i64 %N, %.48
-  %.74 = add i64 %.71, %.72
-  %.75 = add i64 %.74, %.41
-  %.76 = add i64 %.75, %.53
-  %.77 = add i64 %.76, %.73
-  %.78 = getelementptr float, ptr %x, i64 %.77
-  %.79 = load <8 x float>, ptr %.78, align 4
-  %.81 = mul i64 %.55, %.33
-  %.82 = mul i64 %N, %.48
-  %.83 = add i64 %.80, %.81
-  %.84 = add i64 %.83, %.41
-  %.85 = add i64 %.84, %.53
-  %.86 = add i64 %.85, %.82
-  %.87 = getelementptr float, ptr %x, i64 %.86
-  %.88 = load <8 x float>, ptr %.87, align 4
-  %.90 = mul i64 %.55, %.33
-  %.91 = mul i64 %N, %.48
-  %.92 = add i64 %.89, %.90
-  %.93 = add i64 %.92, %.41
-  %.94 = add i64 %.93, %.53
-  %.95 = add i64 %.94, %.91
-  %.96 = getelementptr float, ptr %x, i64 %.95
-  %.97 = load <8 x float>, ptr %.96, align 4
-  %.99 = mul i64 %.55, %.33
-  %.100 = mul i64 %N, %.48
-  %.101 = add i64 %.98, %.99
-  %.102 = add i64 %.101, %.41
-  %.103 = add i64 %.102, %.53
-  %.104 = add i64 %.103, %.100
-  %.105 = getelementptr float, ptr %x, i64 %.104
-  %.106 = load <8 x float>, ptr %.105, align 4
-  %.108 = mul i64 %.55, %.33
-  %.109 = mul i64 %N, %.48
-  %.110 = add i64 %.107, %.108
-  %.111 = add i64 %.110, %.41
-  %.112 = add i64 %.111, %.53
-  %.113 = add i64 %.112, %.109
-  %.114 = getelementptr float, ptr %x, i64 %.113
-  %.115 = load <8 x float>, ptr %.114, align 4
-  %.117 = mul i64 %.55, %.33
-  %.118 = mul i64 %N, %.48
-  %.119 = add i64 %.116, %.117
-  %.120 = add i64 %.119, %.41
-  %.121 = add i64 %.120, %.53
-  %.122 = add i64 %.121, %.118
-  %.123 = getelementptr float, ptr %x, i64 %.122
-  %.124 = load <8 x float>, ptr %.123, align 4
-  %.125 = shufflevector <8 x float> %.62, <8 x float> %.70, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.126 = shufflevector <8 x float> %.62, <8 x float> %.70, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.127 = shufflevector <8 x float> %.79, <8 x float> %.88, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.128 = shufflevector <8 x float> %.79, <8 x float> %.88, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.129 = shufflevector <8 x float> %.97, <8 x float> %.106, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.130 = shufflevector <8 x float> %.97, <8 x float> %.106, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.131 = shufflevector <8 x float> %.115, <8 x float> %.124, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.132 = shufflevector <8 x float> %.115, <8 x float> %.124, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.133 = shufflevector <8 x float> %.125, <8 x float> %.127, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.134 = shufflevector <8 x float> %.125, <8 x float> %.127, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.135 = shufflevector <8 x float> %.126, <8 x float> %.128, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.136 = shufflevector <8 x float> %.126, <8 x float> %.128, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.137 = shufflevector <8 x float> %.129, <8 x float> %.131, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.138 = shufflevector <8 x float> %.129, <8 x float> %.131, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.139 = shufflevector <8 x float> %.130, <8 x float> %.132, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.140 = shufflevector <8 x float> %.130, <8 x float> %.132, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.141 = shufflevector <8 x float> %.133, <8 x float> %.137, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.142 = shufflevector <8 x float> %.133, <8 x float> %.137, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.143 = shufflevector <8 x float> %.135, <8 x float> %.139, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.144 = shufflevector <8 x float> %.135, <8 x float> %.139, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.145 = shufflevector <8 x float> %.134, <8 x float> %.138, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.146 = shufflevector <8 x float> %.134, <8 x float> %.138, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.147 = shufflevector <8 x float> %.136, <8 x float> %.140, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.148 = shufflevector <8 x float> %.136, <8 x float> %.140, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.149 = mul i64 32, %.33
-  %.150 = mul i64 %M, %.41
-  %.151 = mul i64 %M, %.53
-  %.152 = add i64 %.149, %.150
-  %.153 = add i64 %.152, %.151
-  %.154 = add i64 %.153, %.48
-  %.155 = getelementptr float, ptr %transpose, i64 %.154
-  store <8 x float> %.141, ptr %.155, align 4
-  %.156 = mul i64 32, %.33
-  %.157 = mul i64 %M, %.41
-  %.158 = mul i64 %M, %.53
-  %.159 = add i64 %M, %.156
-  %.160 = add i64 %.159, %.157
+  %.57 = mul i64 %.56, %.33
+  %.58 = mul i64 %N, %.48
+  %.59 = add i64 %.57, %.41
+  %.60 = add i64 %.59, %.54
+  %.61 = add i64 %.60, %.58
+  %.62 = getelementptr float, ptr %x, i64 %.61
+  %.63 = load <8 x float>, ptr %.62, align 4
+  %.64 = mul i64 %.56, %.33
+  %.65 = mul i64 %N, %.48
+  %.66 = add i64 %N, %.64
+  %.67 = add i64 %.66, %.41
+  %.68 = add i64 %.67, %.54
+  %.69 = add i64 %.68, %.65
+  %.70 = getelementptr float, ptr %x, i64 %.69
+  %.71 = load <8 x float>, ptr %.70, align 4
+  %.73 = mul i64 %.56, %.33
+  %.74 = mul i64 %N, %.48
+  %.75 = add i64 %.72, %.73
+  %.76 = add i64 %.75, %.41
+  %.77 = add i64 %.76, %.54
+  %.78 = add i64 %.77, %.74
+  %.79 = getelementptr float, ptr %x, i64 %.78
+  %.80 = load <8 x float>, ptr %.79, align 4
+  %.82 = mul i64 %.56, %.33
+  %.83 = mul i64 %N, %.48
+  %.84 = add i64 %.81, %.82
+  %.85 = add i64 %.84, %.41
+  %.86 = add i64 %.85, %.54
+  %.87 = add i64 %.86, %.83
+  %.88 = getelementptr float, ptr %x, i64 %.87
+  %.89 = load <8 x float>, ptr %.88, align 4
+  %.91 = mul i64 %.56, %.33
+  %.92 = mul i64 %N, %.48
+  %.93 = add i64 %.90, %.91
+  %.94 = add i64 %.93, %.41
+  %.95 = add i64 %.94, %.54
+  %.96 = add i64 %.95, %.92
+  %.97 = getelementptr float, ptr %x, i64 %.96
+  %.98 = load <8 x float>, ptr %.97, align 4
+  %.100 = mul i64 %.56, %.33
+  %.101 = mul i64 %N, %.48
+  %.102 = add i64 %.99, %.100
+  %.103 = add i64 %.102, %.41
+  %.104 = add i64 %.103, %.54
+  %.105 = add i64 %.104, %.101
+  %.106 = getelementptr float, ptr %x, i64 %.105
+  %.107 = load <8 x float>, ptr %.106, align 4
+  %.109 = mul i64 %.56, %.33
+  %.110 = mul i64 %N, %.48
+  %.111 = add i64 %.108, %.109
+  %.112 = add i64 %.111, %.41
+  %.113 = add i64 %.112, %.54
+  %.114 = add i64 %.113, %.110
+  %.115 = getelementptr float, ptr %x, i64 %.114
+  %.116 = load <8 x float>, ptr %.115, align 4
+  %.118 = mul i64 %.56, %.33
+  %.119 = mul i64 %N, %.48
+  %.120 = add i64 %.117, %.118
+  %.121 = add i64 %.120, %.41
+  %.122 = add i64 %.121, %.54
+  %.123 = add i64 %.122, %.119
+  %.124 = getelementptr float, ptr %x, i64 %.123
+  %.125 = load <8 x float>, ptr %.124, align 4
+  %.126 = shufflevector <8 x float> %.63, <8 x float> %.71, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.127 = shufflevector <8 x float> %.63, <8 x float> %.71, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.128 = shufflevector <8 x float> %.80, <8 x float> %.89, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.129 = shufflevector <8 x float> %.80, <8 x float> %.89, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.130 = shufflevector <8 x float> %.98, <8 x float> %.107, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.131 = shufflevector <8 x float> %.98, <8 x float> %.107, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.132 = shufflevector <8 x float> %.116, <8 x float> %.125, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.133 = shufflevector <8 x float> %.116, <8 x float> %.125, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.134 = shufflevector <8 x float> %.126, <8 x float> %.128, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.135 = shufflevector <8 x float> %.126, <8 x float> %.128, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
+  %.136 = shufflevector <8 x float> %.127, <8 x float> %.129, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.137 = shufflevector <8 x float> %.127, <8 x float> %.129, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
+  %.138 = shufflevector <8 x float> %.130, <8 x float> %.132, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.139 = shufflevector <8 x float> %.130, <8 x float> %.132, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
+  %.140 = shufflevector <8 x float> %.131, <8 x float> %.133, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.141 = shufflevector <8 x float> %.131, <8 x float> %.133, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
+  %.142 = shufflevector <8 x float> %.134, <8 x float> %.138, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.143 = shufflevector <8 x float> %.134, <8 x float> %.138, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.144 = shufflevector <8 x float> %.136, <8 x float> %.140, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.145 = shufflevector <8 x float> %.136, <8 x float> %.140, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.146 = shufflevector <8 x float> %.135, <8 x float> %.139, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.147 = shufflevector <8 x float> %.135, <8 x float> %.139, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.148 = shufflevector <8 x float> %.137, <8 x float> %.141, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.149 = shufflevector <8 x float> %.137, <8 x float> %.141, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.150 = mul i64 32, %.33
+  %.151 = mul i64 %M, %.41
+  %.152 = mul i64 %M, %.54
+  %.153 = add i64 %.150, %.151
+  %.154 = add i64 %.153, %.152
+  %.155 = add i64 %.154, %.48
+  %.156 = getelementptr float, ptr %transpose, i64 %.155
+  store <8 x float> %.142, ptr %.156, align 4
+  %.157 = mul i64 32, %.33
+  %.158 = mul i64 %M, %.41
+  %.159 = mul i64 %M, %.54
+  %.160 = add i64 %M, %.157
   %.161 = add i64 %.160, %.158
-  %.162 = add i64 %.161, %.48
-  %.163 = getelementptr float, ptr %transpose, i64 %.162
-  store <8 x float> %.143, ptr %.163, align 4
-  %.165 = mul i64 32, %.33
-  %.166 = mul i64 %M, %.41
-  %.167 = mul i64 %M, %.53
-  %.168 = add i64 %.164, %.165
-  %.169 = add i64 %.168, %.166
+  %.162 = add i64 %.161, %.159
+  %.163 = add i64 %.162, %.48
+  %.164 = getelementptr float, ptr %transpose, i64 %.163
+  store <8 x float> %.144, ptr %.164, align 4
+  %.166 = mul i64 32, %.33
+  %.167 = mul i64 %M, %.41
+  %.168 = mul i64 %M, %.54
+  %.169 = add i64 %.165, %.166
   %.170 = add i64 %.169, %.167
-  %.171 = add i64 %.170, %.48
-  %.172 = getelementptr float, ptr %transpose, i64 %.171
-  store <8 x float> %.145, ptr %.172, align 4
-  %.174 = mul i64 32, %.33
-  %.175 = mul i64 %M, %.41
-  %.176 = mul i64 %M, %.53
-  %.177 = add i64 %.173, %.174
-  %.178 = add i64 %.177, %.175
+  %.171 = add i64 %.170, %.168
+  %.172 = add i64 %.171, %.48
+  %.173 = getelementptr float, ptr %transpose, i64 %.172
+  store <8 x float> %.146, ptr %.173, align 4
+  %.175 = mul i64 32, %.33
+  %.176 = mul i64 %M, %.41
+  %.177 = mul i64 %M, %.54
+  %.178 = add i64 %.174, %.175
   %.179 = add i64 %.178, %.176
-  %.180 = add i64 %.179, %.48
-  %.181 = getelementptr float, ptr %transpose, i64 %.180
-  store <8 x float> %.147, ptr %.181, align 4
-  %.183 = mul i64 32, %.33
-  %.184 = mul i64 %M, %.41
-  %.185 = mul i64 %M, %.53
-  %.186 = add i64 %.182, %.183
-  %.187 = add i64 %.186, %.184
+  %.180 = add i64 %.179, %.177
+  %.181 = add i64 %.180, %.48
+  %.182 = getelementptr float, ptr %transpose, i64 %.181
+  store <8 x float> %.148, ptr %.182, align 4
+  %.184 = mul i64 32, %.33
+  %.185 = mul i64 %M, %.41
+  %.186 = mul i64 %M, %.54
+  %.187 = add i64 %.183, %.184
   %.188 = add i64 %.187, %.185
-  %.189 = add i64 %.188, %.48
-  %.190 = getelementptr float, ptr %transpose, i64 %.189
-  store <8 x float> %.142, ptr %.190, align 4
-  %.192 = mul i64 32, %.33
-  %.193 = mul i64 %M, %.41
-  %.194 = mul i64 %M, %.53
-  %.195 = add i64 %.191, %.192
-  %.196 = add i64 %.195, %.193
+  %.189 = add i64 %.188, %.186
+  %.190 = add i64 %.189, %.48
+  %.191 = getelementptr float, ptr %transpose, i64 %.190
+  store <8 x float> %.143, ptr %.191, align 4
+  %.193 = mul i64 32, %.33
+  %.194 = mul i64 %M, %.41
+  %.195 = mul i64 %M, %.54
+  %.196 = add i64 %.192, %.193
   %.197 = add i64 %.196, %.194
-  %.198 = add i64 %.197, %.48
-  %.199 = getelementptr float, ptr %transpose, i64 %.198
-  store <8 x float> %.144, ptr %.199, align 4
-  %.201 = mul i64 32, %.33
-  %.202 = mul i64 %M, %.41
-  %.203 = mul i64 %M, %.53
-  %.204 = add i64 %.200, %.201
-  %.205 = add i64 %.204, %.202
+  %.198 = add i64 %.197, %.195
+  %.199 = add i64 %.198, %.48
+  %.200 = getelementptr float, ptr %transpose, i64 %.199
+  store <8 x float> %.145, ptr %.200, align 4
+  %.202 = mul i64 32, %.33
+  %.203 = mul i64 %M, %.41
+  %.204 = mul i64 %M, %.54
+  %.205 = add i64 %.201, %.202
   %.206 = add i64 %.205, %.203
-  %.207 = add i64 %.206, %.48
-  %.208 = getelementptr float, ptr %transpose, i64 %.207
-  store <8 x float> %.146, ptr %.208, align 4
-  %.210 = mul i64 32, %.33
-  %.211 = mul i64 %M, %.41
-  %.212 = mul i64 %M, %.53
-  %.213 = add i64 %.209, %.210
-  %.214 = add i64 %.213, %.211
+  %.207 = add i64 %.206, %.204
+  %.208 = add i64 %.207, %.48
+  %.209 = getelementptr float, ptr %transpose, i64 %.208
+  store <8 x float> %.147, ptr %.209, align 4
+  %.211 = mul i64 32, %.33
+  %.212 = mul i64 %M, %.41
+  %.213 = mul i64 %M, %.54
+  %.214 = add i64 %.210, %.211
   %.215 = add i64 %.214, %.212
-  %.216 = add i64 %.215, %.48
-  %.217 = getelementptr float, ptr %transpose, i64 %.216
-  store <8 x float> %.148, ptr %.217, align 4
-  %.218 = add nsw i64 %.53, 8
-  store i64 %.218, ptr %i0
+  %.216 = add i64 %.215, %.213
+  %.217 = add i64 %.216, %.48
+  %.218 = getelementptr float, ptr %transpose, i64 %.217
+  store <8 x float> %.149, ptr %.218, align 4
+  %.219 = add nsw i64 %.54, 8
+  store i64 %.219, ptr %i0
   br label %i0_test
 i0_end:
-  %.219 = add nsw i64 %.48, 8
-  store i64 %.219, ptr %i1
+  br label %endif
+endif:
+  %.220 = add nsw i64 %.48, 8
+  store i64 %.220, ptr %i1
   br label %i1_test
 i1_end:
   store i64 0, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.220 = load i64, ptr %i0_1
-  %.221 = icmp slt i64 %.220, %.44
-  br i1 %.221, label %i0_body_1, label %i0_end_1
+  %.221 = load i64, ptr %i0_1
+  %.222 = icmp slt i64 %.221, %.44
+  br i1 %.222, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.222 = icmp slt i64 0, %.45
-  br i1 %.222, label %then, label %endif
-then:
+  %.223 = icmp slt i64 0, %.45
+  br i1 %.223, label %then_1, label %endif_1
+then_1:
   store i64 0, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.223 = load i64, ptr %i1_1
-  %.224 = icmp slt i64 %.223, %.45
-  br i1 %.224, label %i1_body_1, label %i1_end_1
+  %.224 = load i64, ptr %i1_1
+  %.225 = icmp slt i64 %.224, %.45
+  br i1 %.225, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.225 = mul i64 -1, %.223
-  %.226 = add i64 %.45, %.225
-  %.227 = trunc i64 %.226 to i32
-  %.228 = insertelement <8 x i32> poison, i32 %.227, i32 0
-  %.229 = shufflevector <8 x i32> %.228, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.230 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.229
-  %.231 = insertelement <8 x i64> poison, i64 %N, i32 0
-  %.232 = shufflevector <8 x i64> %.231, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.233 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.232
-  %.234 = mul i64 %N, %.223
-  %.235 = insertelement <8 x i64> poison, i64 %.234, i32 0
-  %.236 = shufflevector <8 x i64> %.235, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.237 = add <8 x i64> %.233, %.236
-  %.239 = mul i64 %.55, %.33
-  %.240 = mul i64 %N, %.36
-  %.241 = mul i64 %.238, %.45
-  %.242 = add i64 %.239, %.240
-  %.243 = add i64 %.242, %.241
-  %.244 = add i64 %.243, %.41
-  %.245 = add i64 %.244, %.220
-  %.246 = getelementptr float, ptr %x, i64 %.245
-  %.247 = getelementptr float, ptr %.246, <8 x i64> %.237
-  %.248 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.247, <8 x i1> %.230, <8 x float> zeroinitializer)
-  %.249 = mul i64 32, %.33
-  %.250 = mul i64 -1, %.45
-  %.251 = mul i64 %M, %.41
-  %.252 = mul i64 %M, %.220
-  %.253 = add i64 %.249, %.36
-  %.254 = add i64 %.253, %.250
+  %.226 = mul i64 -1, %.224
+  %.227 = add i64 %.45, %.226
+  %.228 = trunc i64 %.227 to i32
+  %.229 = insertelement <8 x i32> poison, i32 %.228, i32 0
+  %.230 = shufflevector <8 x i32> %.229, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.231 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.230
+  %.232 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.233 = shufflevector <8 x i64> %.232, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.234 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.233
+  %.235 = mul i64 %N, %.224
+  %.236 = insertelement <8 x i64> poison, i64 %.235, i32 0
+  %.237 = shufflevector <8 x i64> %.236, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.238 = add <8 x i64> %.234, %.237
+  %.240 = mul i64 %.56, %.33
+  %.241 = mul i64 %N, %.36
+  %.242 = mul i64 %.239, %.45
+  %.243 = add i64 %.240, %.241
+  %.244 = add i64 %.243, %.242
+  %.245 = add i64 %.244, %.41
+  %.246 = add i64 %.245, %.221
+  %.247 = getelementptr float, ptr %x, i64 %.246
+  %.248 = getelementptr float, ptr %.247, <8 x i64> %.238
+  %.249 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.248, <8 x i1> %.231, <8 x float> zeroinitializer)
+  %.250 = mul i64 32, %.33
+  %.251 = mul i64 -1, %.45
+  %.252 = mul i64 %M, %.41
+  %.253 = mul i64 %M, %.221
+  %.254 = add i64 %.250, %.36
   %.255 = add i64 %.254, %.251
   %.256 = add i64 %.255, %.252
-  %.257 = add i64 %.256, %.223
-  %.258 = getelementptr float, ptr %transpose, i64 %.257
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.248, ptr align 4 %.258, <8 x i1> %.230)
-  %.259 = add nsw i64 %.223, 8
-  store i64 %.259, ptr %i1_1
+  %.257 = add i64 %.256, %.253
+  %.258 = add i64 %.257, %.224
+  %.259 = getelementptr float, ptr %transpose, i64 %.258
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.249, ptr align 4 %.259, <8 x i1> %.231)
+  %.260 = add nsw i64 %.224, 8
+  store i64 %.260, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
-  br label %endif
-endif:
-  %.260 = add nsw i64 %.220, 1
-  store i64 %.260, ptr %i0_1
+  br label %endif_1
+endif_1:
+  %.261 = add nsw i64 %.221, 1
+  store i64 %.261, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
-  %.264 = and i64 %.47, 7
+  %.265 = and i64 %.47, 7
   store i64 0, ptr %i0_2
   br label %i0_test_2
 i0_test_2:
-  %.261 = load i64, ptr %i0_2
-  %.262 = icmp slt i64 %.261, %.50
-  br i1 %.262, label %i0_body_2, label %i0_end_2
+  %.262 = load i64, ptr %i0_2
+  %.263 = icmp slt i64 %.262, %.50
+  br i1 %.263, label %i0_body_2, label %i0_end_2
 i0_body_2:
-  %.263 = icmp slt i64 0, %.47
-  br i1 %.263, label %then_1, label %endif_1
-then_1:
-  %.265 = mul i64 -1, %.45
-  %.266 = mul i64 -1, %.264
-  %.267 = add i64 %.36, %.265
-  %.268 = add i64 %.267, %.266
+  %.264 = icmp slt i64 0, %.47
+  br i1 %.264, label %then_2, label %endif_2
+then_2:
+  %.266 = mul i64 -1, %.45
+  %.267 = mul i64 -1, %.265
+  %.268 = add i64 %.36, %.266
+  %.269 = add i64 %.268, %.267
   store i64 0, ptr %i1_2
   br label %i1_test_2
 i1_test_2:
-  %.269 = load i64, ptr %i1_2
-  %.270 = icmp slt i64 %.269, %.268
-  br i1 %.270, label %i1_body_2, label %i1_end_2
+  %.270 = load i64, ptr %i1_2
+  %.271 = icmp slt i64 %.270, %.269
+  br i1 %.271, label %i1_body_2, label %i1_end_2
 i1_body_2:
-  %.271 = insertelement <8 x i64> poison, i64 %N, i32 0
-  %.272 = shufflevector <8 x i64> %.271, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.273 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.272
-  %.274 = mul i64 %N, %.269
-  %.275 = insertelement <8 x i64> poison, i64 %.274, i32 0
-  %.276 = shufflevector <8 x i64> %.275, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.277 = add <8 x i64> %.273, %.276
-  %.278 = mul i64 %.55, %.33
-  %.279 = mul i64 -1, %.50
-  %.280 = add i64 %.278, %.41
-  %.281 = add i64 %.280, %.44
-  %.282 = add i64 %.281, %.279
-  %.283 = add i64 %.282, %.261
-  %.284 = getelementptr float, ptr %x, i64 %.283
-  %.285 = getelementptr float, ptr %.284, <8 x i64> %.277
-  %.286 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.285, <8 x i1> splat (i1 true), <8 x float> zeroinitializer)
-  %.288 = mul i64 32, %.33
-  %.289 = mul i64 %M, %.41
-  %.290 = mul i64 %M, %.44
-  %.291 = mul i64 %.287, %.50
-  %.292 = mul i64 %M, %.261
-  %.293 = add i64 %.288, %.289
-  %.294 = add i64 %.293, %.290
+  %.272 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.273 = shufflevector <8 x i64> %.272, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.274 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.273
+  %.275 = mul i64 %N, %.270
+  %.276 = insertelement <8 x i64> poison, i64 %.275, i32 0
+  %.277 = shufflevector <8 x i64> %.276, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.278 = add <8 x i64> %.274, %.277
+  %.279 = mul i64 %.56, %.33
+  %.280 = mul i64 -1, %.50
+  %.281 = add i64 %.279, %.41
+  %.282 = add i64 %.281, %.44
+  %.283 = add i64 %.282, %.280
+  %.284 = add i64 %.283, %.262
+  %.285 = getelementptr float, ptr %x, i64 %.284
+  %.286 = getelementptr float, ptr %.285, <8 x i64> %.278
+  %.287 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.286, <8 x i1> splat (i1 true), <8 x float> zeroinitializer)
+  %.289 = mul i64 32, %.33
+  %.290 = mul i64 %M, %.41
+  %.291 = mul i64 %M, %.44
+  %.292 = mul i64 %.288, %.50
+  %.293 = mul i64 %M, %.262
+  %.294 = add i64 %.289, %.290
   %.295 = add i64 %.294, %.291
-  %.296 = add i64 %.295, %.269
-  %.297 = add i64 %.296, %.292
-  %.298 = getelementptr float, ptr %transpose, i64 %.297
-  store <8 x float> %.286, ptr %.298, align 4
-  %.299 = add nsw i64 %.269, 8
-  store i64 %.299, ptr %i1_2
+  %.296 = add i64 %.295, %.292
+  %.297 = add i64 %.296, %.270
+  %.298 = add i64 %.297, %.293
+  %.299 = getelementptr float, ptr %transpose, i64 %.298
+  store <8 x float> %.287, ptr %.299, align 4
+  %.300 = add nsw i64 %.270, 8
+  store i64 %.300, ptr %i1_2
   br label %i1_test_2
 i1_end_2:
-  store i64 %.268, ptr %i1_3
+  store i64 %.269, ptr %i1_3
   br label %i1_test_3
 i1_test_3:
-  %.300 = load i64, ptr %i1_3
-  %.301 = icmp slt i64 %.300, %.47
-  br i1 %.301, label %i1_body_3, label %i1_end_3
+  %.301 = load i64, ptr %i1_3
+  %.302 = icmp slt i64 %.301, %.47
+  br i1 %.302, label %i1_body_3, label %i1_end_3
 i1_body_3:
-  %.302 = mul i64 -1, %.45
-  %.303 = mul i64 -1, %.300
-  %.304 = add i64 %.36, %.302
-  %.305 = add i64 %.304, %.303
-  %.306 = trunc i64 %.305 to i32
-  %.307 = insertelement <8 x i32> poison, i32 %.306, i32 0
-  %.308 = shufflevector <8 x i32> %.307, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.309 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.308
-  %.310 = insertelement <8 x i64> poison, i64 %N, i32 0
-  %.311 = shufflevector <8 x i64> %.310, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.312 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.311
-  %.313 = mul i64 %N, %.300
-  %.314 = insertelement <8 x i64> poison, i64 %.313, i32 0
-  %.315 = shufflevector <8 x i64> %.314, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.316 = add <8 x i64> %.312, %.315
-  %.317 = mul i64 %.55, %.33
-  %.318 = mul i64 -1, %.50
-  %.319 = add i64 %.317, %.41
-  %.320 = add i64 %.319, %.44
-  %.321 = add i64 %.320, %.318
-  %.322 = add i64 %.321, %.261
-  %.323 = getelementptr float, ptr %x, i64 %.322
-  %.324 = getelementptr float, ptr %.323, <8 x i64> %.316
-  %.325 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.324, <8 x i1> %.309, <8 x float> zeroinitializer)
-  %.326 = mul i64 32, %.33
-  %.327 = mul i64 %M, %.41
-  %.328 = mul i64 %M, %.44
-  %.329 = mul i64 %.287, %.50
-  %.330 = mul i64 %M, %.261
-  %.331 = add i64 %.326, %.327
-  %.332 = add i64 %.331, %.328
+  %.303 = mul i64 -1, %.45
+  %.304 = mul i64 -1, %.301
+  %.305 = add i64 %.36, %.303
+  %.306 = add i64 %.305, %.304
+  %.307 = trunc i64 %.306 to i32
+  %.308 = insertelement <8 x i32> poison, i32 %.307, i32 0
+  %.309 = shufflevector <8 x i32> %.308, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.310 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.309
+  %.311 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.312 = shufflevector <8 x i64> %.311, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.313 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.312
+  %.314 = mul i64 %N, %.301
+  %.315 = insertelement <8 x i64> poison, i64 %.314, i32 0
+  %.316 = shufflevector <8 x i64> %.315, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.317 = add <8 x i64> %.313, %.316
+  %.318 = mul i64 %.56, %.33
+  %.319 = mul i64 -1, %.50
+  %.320 = add i64 %.318, %.41
+  %.321 = add i64 %.320, %.44
+  %.322 = add i64 %.321, %.319
+  %.323 = add i64 %.322, %.262
+  %.324 = getelementptr float, ptr %x, i64 %.323
+  %.325 = getelementptr float, ptr %.324, <8 x i64> %.317
+  %.326 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.325, <8 x i1> %.310, <8 x float> zeroinitializer)
+  %.327 = mul i64 32, %.33
+  %.328 = mul i64 %M, %.41
+  %.329 = mul i64 %M, %.44
+  %.330 = mul i64 %.288, %.50
+  %.331 = mul i64 %M, %.262
+  %.332 = add i64 %.327, %.328
   %.333 = add i64 %.332, %.329
-  %.334 = add i64 %.333, %.300
-  %.335 = add i64 %.334, %.330
-  %.336 = getelementptr float, ptr %transpose, i64 %.335
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.325, ptr align 4 %.336, <8 x i1> %.309)
-  %.337 = add nsw i64 %.300, 8
-  store i64 %.337, ptr %i1_3
+  %.334 = add i64 %.333, %.330
+  %.335 = add i64 %.334, %.301
+  %.336 = add i64 %.335, %.331
+  %.337 = getelementptr float, ptr %transpose, i64 %.336
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.326, ptr align 4 %.337, <8 x i1> %.310)
+  %.338 = add nsw i64 %.301, 8
+  store i64 %.338, ptr %i1_3
   br label %i1_test_3
 i1_end_3:
-  br label %endif_1
-endif_1:
-  %.338 = add nsw i64 %.261, 1
-  store i64 %.338, ptr %i0_2
+  br label %endif_2
+endif_2:
+  %.339 = add nsw i64 %.262, 1
+  store i64 %.339, ptr %i0_2
   br label %i0_test_2
 i0_end_2:
-  %.339 = add nsw i64 %.27, 1
-  store i64 %.339, ptr %task
+  %.340 = add nsw i64 %.27, 1
+  store i64 %.340, ptr %task
   br label %task_test
 task_end:
   ret void

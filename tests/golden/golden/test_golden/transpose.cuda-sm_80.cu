@@ -21,8 +21,10 @@ static __device__ __forceinline__ void store128(void* to, const void* from) { __
 // transpose[i0 < N, i1 < M] = x[i1, i0]
 // plan: tasks divide i0 < N, i1 < M by at most 64; about 4096 elements a task
 extern "C" __global__ void __launch_bounds__(256, 1) transpose_transpose(const float* __restrict__ x,
-    float* __restrict__ transpose, int64_t M, int64_t N, int64_t i1_tile_blocks, int64_t i1_tiles, int64_t i0_tile)
-    {
+    float* __restrict__ transpose, int64_t M, int64_t N, int64_t i1_tile_blocks_given, int64_t i1_tiles,
+    int64_t i0_tile_given) {
+  const int i1_tile_blocks = (int)i1_tile_blocks_given;
+  const int i0_tile = (int)i0_tile_given;
   const int thread = threadIdx.x;
   const int task = blockIdx.x;
   const int64_t i1_block = (task % i1_tiles) * i1_tile_blocks;
