@@ -22,6 +22,21 @@ def test_runs_of_any_length(target):
         module(normal(3, 40), normal(3, 40, 50), np.array([0, 3, 0], np.int32))
 
 
+@tx.op(x="f32[S, K]", w="f32[E, K, N]", expert="i32[T]", token="i32[T]")
+def gathered(x, w, expert, token):
+    return tx.compute(lambda t, n: tx.sum(lambda k: x[token[t], k] * w[expert[t], k, n]))
+
+
+def test_rows_that_are_gathered(target):
+    expert, token = np.repeat(np.int32([0, 2, 1]), 30), np.arange(90, dtype=np.int32) * 7 % 20 - 10
+    module = assert_matches_reference(
+        gathered, target, *([normal(10, k), normal(3, k, 50), expert, token] for k in (1, 300))
+    )
+    with pytest.raises(IndexError):
+        module(normal(9, 300), normal(3, 300, 50), expert, token)
+    assert "token moves" not in str(module.estimate({"S": 1024, "T": 2048, "K": 1024, "N": 1024, "E": 8}))
+
+
 def test_runs_that_offsets_give(target):
     given = [normal(200, 40), normal(4, 40, 50), np.array([0, 90, 90, 93, 200], np.int32)]
     assert "in runs that the data decides" in assert_matches_reference(formulas.grouped_gemm, target, given).explain()

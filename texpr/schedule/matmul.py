@@ -36,6 +36,8 @@ class MatmulTiler:
     The sums are `rowwise` where their rows are reduced without leaving registers.
     """
 
+    holds_subscripts = False  # whether a scalar read of global memory is so slow that no tile of terms may repeat one
+
     def __init__(self, builder: TileBuilder, node: Node, block: Block, box: Box, rowwise: bool = False) -> None:
         self.builder, self.node, self.box, self.rowwise = builder, node, box, rowwise
         self.form = builder.nest.contractions[node]
@@ -48,6 +50,7 @@ class MatmulTiler:
             block = replace(block, depth=min(block.depth, self.k.size.const or block.depth))
         self.block = block.rounded_to(self.unit.shape)
         self.live: tuple[Index, Expr] | None = None  # `Contract.live`, in terms of the nest's axes
+        self.held: dict[Load, Buffer] = {}  # subscripts from data, for each row or for the whole tile
         self.plane = (self.form.m, self.form.n)
         self.axes = builder.point(box, self.plane, keep=self.plane).axes
         self.prepare()
@@ -113,6 +116,8 @@ class MatmulTiler:
         axes = (*self.plane, self.k)
         with self._each_tile(terms) as (number, span):
             point = self.builder.point({**self.box, self.k: span}, axes, keep=axes)
+            row = point.of[self.plane[0]]
+            point.done |= {read: own.at(row if self.plane[0] in read.free else 0) for read, own in self.held.items()}
             a, b = (ex.cast(point.expr(side), self.unit.operands) for side in (self.form.a, self.form.b))
             i, j, k = point.axes
             left, right = self.operands(a, b, i, j, k)
@@ -177,8 +182,24 @@ class MatmulTiler:
 
     def emit(self, may_be_long: bool) -> None:
         """Writes the whole contraction."""
+        if self.holds_subscripts:
+            self._hold_subscripts()
         self.accumulate(may_be_long)
         self.finish()
+
+    def _hold_subscripts(self) -> None:
+        """Reads ahead of the terms the integers that choose the rows of one operand, or the whole of either."""
+        builder, (m, n) = self.builder, self.plane
+        operands = (node for side in (self.form.a, self.form.b) for node in ex.walk(side, scopes=False))
+        parts = (part for read in operands if isinstance(read, Load) for part in read.operands())
+        for read in dict.fromkeys(node for part in parts for node in ex.walk(part, scopes=False)):
+            is_fixed = read.free.isdisjoint([n, *self.form.total.axes]) and not read.operands()
+            if isinstance(read, Load) and is_fixed and not buffer_of(read).local:
+                point = builder.point(self.box, [m] if m in read.free else [], keep=[m])
+                place = builder.dense(f"{read.stage.name}.held", read.dtype, point.axes)
+                with builder.when(ex.compare("lt", 0, point.index(self.form.depth), tuple(builder.facts))):
+                    builder.map(point.axes, place, point.expr(read))
+                self.held[read] = buffer_of(place)
 
     def accumulate(self, may_be_long: bool) -> None:
         whole, facts = self.box.get(self.k, Span(ix.ZERO, self.k.size)), self.builder.nest.facts

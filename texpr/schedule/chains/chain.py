@@ -171,6 +171,23 @@ def _is_plain_read(e: Expr) -> bool:
     return isinstance(e.args[0] if isinstance(e, Apply) and e.op == "cast" else e, Load)
 
 
+class _Speculating(ex.Rewriter):
+    """Makes a select of a branch that was there only for its reductions, now that those are finished totals."""
+
+    def __init__(self, totals: set[Load]) -> None:
+        super().__init__()
+        self.totals = totals
+
+    def visit(self, node: Expr) -> Expr:
+        result = super().visit(node)
+        if not isinstance(result, Apply) or result.op != "branch":
+            return result
+        known = {*self.totals, *ex.walk(result.args[0], scopes=False)}
+        parts = (part for arm in result.args[1:] for part in ex.walk(arm) if part not in known)
+        is_safe = not any(isinstance(part, Load | Check | Reduce) for part in parts)
+        return ex.op("select", *result.args) if is_safe else result
+
+
 def _run_ends(live: Live, rows: Var, must_touch: bool) -> Expr:
     """Returns whether the next row's live terms are so far from this one's that the two should not share slabs."""
     begin, end, following = live.range.begin, live.range.end, {rows: rows + 1}
@@ -220,6 +237,7 @@ def streamed_nest(group: Group, nester: Nester, contract: bool) -> Nest:
     totals = [replace(total, term=unguarding.expr(total.term)) for total in totals]
     steps = builder.steps([builder.in_pieces(builder.factored(t, live)) if t.column else t for t in totals])
     values = [ex.replace(value, exposed | {x: ex.op("div", x, _HEADROOM) for x in builder.pieces}) for value in values]
+    values = list(map(_Speculating({total.result for total in totals}).expr, values))
     results = tuple(replace(node, value=value) for node, value in zip(nest.nodes, values))
     live = replace(live, searched=tuple(map(unguarding.expr, live.searched)))
     if rows is not None:

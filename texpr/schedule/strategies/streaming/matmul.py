@@ -13,6 +13,8 @@ from texpr.schedule.matmul import MatmulTiler
 class StreamingMatmul(MatmulTiler):
     """Nothing is padded: the edges of a tile compute on junk, which nothing reads."""
 
+    holds_subscripts = True
+
     def prepare(self) -> None:
         """The second operand takes at most a third of local memory, as the sums and the first need the rest."""
         terms = self.builder.machine.local_bytes // 3 // (self.block.columns * self.unit.operands.size)

@@ -21,6 +21,8 @@ class WholeTileMatmul(MatmulTiler):
     Both operands are filled out with zeros, because 0 times a stale NaN is NaN.
     """
 
+    holds_subscripts = True
+
     def prepare(self) -> None:
         unit, room = self.unit, self.builder.machine.memory(Space.WEIGHTS).capacity or 0
         most = max(room // (self.block.columns * unit.operands.size * unit.shape.depth), 1) * unit.shape.depth
