@@ -25,6 +25,7 @@ class Ordering:
     waits: Mapping[enum.Enum, Collection[enum.Enum]]  # for each kind, the earlier kinds that it must wait for
     unfinished: Collection[enum.Enum] = ()  # the kinds that must be complete when the kernel ends
     implied: Callable[[Statement], Iterable[tuple[Buffer, enum.Enum]]] = lambda step: ()  # accesses with no mark
+    stronger: Collection[str] = ()  # other calls that order all of them too
 
 
 class _Use(NamedTuple):
@@ -96,7 +97,7 @@ class _Barriers:
             return None if a is None or b is None else a | b
         if isinstance(step, loop.Loop):
             return self._after_loop(step, pending)
-        if self.is_barrier(step):
+        if self.is_barrier(step) or (isinstance(step, loop.Call) and step.name in self.ordering.stronger):
             return _NOTHING
         marked = step if isinstance(step, Access) else Access(tuple(self.ordering.implied(step)))
         uses = {_Use(*self.slots.get(target, (target, None)), kind, marked.ahead_of) for target, kind in marked.uses}

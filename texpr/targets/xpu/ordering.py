@@ -44,4 +44,5 @@ ORDERING = Ordering(
     },
     unfinished={Use.IN, Use.OUT},
     implied=_loads_and_stores,
+    stronger={"tx_barrier"},
 )
