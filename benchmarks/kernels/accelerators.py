@@ -1,5 +1,6 @@
 """The operators of formulas.py on the accelerators. Nothing here is timed: each figure is counted or predicted."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import texpr as tx
 from benchmarks import method
 from benchmarks.calibration import counts_at
 from benchmarks.kernels.workloads import F16, WORKLOADS, Arrays, check
-from texpr.ir import index as ix
 from texpr.ir.text import input_types
 from texpr.runtime.arguments import Binder
 from texpr.runtime.estimate import duration
@@ -41,17 +41,14 @@ def _dims(module: tx.Module, inputs: Arrays) -> dict[Any, int]:
     return Binder(artifact_of(module).program).bind([inputs[name].shape for name in module.inputs])
 
 
-def scalar_steps(module: tx.Module, inputs: Arrays) -> float:
-    """Returns the scalar unit's operations on data, for each element of the largest input or output."""
-    dims, program = _dims(module, inputs), artifact_of(module).program
-    largest = max(ix.evaluate(ix.product(stage.shape), dims) for stage in (*program.inputs, *program.outputs.values()))
-    steps = (
-        float(counts.total(amounts)[0])
-        for counts in counts_at(module, [inputs[name].shape for name in module.inputs])
-        for item, amounts in counts.items.items()
-        if item.quantity is Quantity.ELEMENTS and item.subject == SCALAR and item.instruction != BOOKKEEPING
-    )
-    return sum(steps) / largest
+def scalar_share(module: tx.Module, inputs: Arrays) -> float:
+    """Returns the share of the operations on data that the scalar unit does, where each lane of a vector counts."""
+    done = collections.Counter[bool]()
+    for counts in counts_at(module, [inputs[name].shape for name in module.inputs]):
+        for item, amounts in counts.items.items():
+            if item.quantity is Quantity.ELEMENTS and item.instruction != BOOKKEEPING:
+                done[item.subject == SCALAR] += round(counts.total(amounts)[0])
+    return done[True] / done.total()
 
 
 def arena_bytes(module: tx.Module, inputs: Arrays) -> int:
@@ -69,7 +66,7 @@ def predictions(names: Sequence[str] = ()) -> None:
             module = tx.compile(WORKLOADS[name].op, target)
             estimate = module.estimate({dim.name: size for dim, size in _dims(module, inputs).items()})
             cell = f"{duration(estimate.seconds)}, {len(estimate.launches)}, {arena_bytes(module, inputs) / 1e6:.1f}"
-            row += [cell] if target == CUDA else [cell, f"{scalar_steps(module, inputs):.2f}"]
+            row += [cell] if target == CUDA else [cell, f"{scalar_share(module, inputs):.1%}"]
         rows.append(row)
     method.report(["Predicted time, launches, MB between them", CUDA, BANG, "Scalar", XPU, "Scalar"], rows)
 

@@ -110,9 +110,9 @@ def test_one_cluster_takes_many_turns_and_needs_each_barrier(in_teams):
     assert_runs_right(with_source(module, source), rms_norm, inputs)
     barriers = list(re.finditer(r"tx_barrier\(\);", source))
     assert len(barriers) == 2
-    for barrier, complaint in zip(barriers, ["no fence", "R8"]):
+    for barrier, complaint in zip(barriers, ["uninitialised|R8", "R8"]):
         with pytest.raises(SimulationError, match=complaint):
-            with_source(in_teams(rms_norm), source[: barrier.start()] + source[barrier.end() :])(*inputs)
+            with_source(in_teams(rms_norm), f"{source[: barrier.start()]}mfence();{source[barrier.end() :]}")(*inputs)
 
 
 @tx.op(x="f32[T, H]")
