@@ -45,6 +45,13 @@ def test_a_damaged_entry_is_built_again(folder):
         assert entry.read_bytes() == good
 
 
+def test_a_second_process_finds_all_that_the_first_stored(folder, tmp_path):
+    script = "import texpr as tx\ntx.compile(sys.argv[1])\nprint(sorted(cache.entries()))"
+    model = save(tmp_path / "model.onnx", normal(8, 8))
+    first, second = (python(script, model).communicate()[0] for _ in range(2))
+    assert ".bin" in first and second == first
+
+
 def test_other_code_never_reads_an_entry(folder, tmp_path):
     sources = [(tmp_path / name,) for name in ("old", "new")]
     for (source,) in sources:

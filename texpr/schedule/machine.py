@@ -1,7 +1,7 @@
 """A chip as plain data: its cores, its levels of memory and its units of arithmetic."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from texpr.codegen.buffers import Space
@@ -100,7 +100,8 @@ class Machine:
     unsupported: tuple[DType, ...] = ()
     atomics: tuple[tuple[str, DType], ...] = ()  # the combiners and types that threads can apply to one place at once
     rates: Rates | None = None  # the cost model needs this and the next
-    instructions: InstructionSet | None = None
+    # The text of a machine is a part of cache keys, and that of a function has its address.
+    instructions: InstructionSet | None = field(default=None, repr=False)
     looks_up: bool = False  # whether one instruction reads a small table at a whole vector of subscripts
 
     def __post_init__(self) -> None:
