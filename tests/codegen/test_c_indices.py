@@ -43,7 +43,7 @@ def test_no_spelling_overflows(tmp_path):
         if x.const is None and stays_in_64_bits(x, values):
             declared = "".join(f"volatile {indices.declare(var)} {var.name} = {values[var]}; " for var in variables)
             kind = indices.declare(Var("x", signed=True), x)
-            blocks.append(f"{{ {declared}{kind} x = {indices.spelled(x).text}; show(x); }}")
+            blocks.append(f"{{ {declared}{kind} x = 1LL + {indices.spelled(x).text} - 1; show(x); }}")
             expected.append(ix.evaluate(x, values))
     lines = ["#include <stdint.h>", "#include <stdio.h>", *(text.replace("$", "") for text in HELPERS.values())]
     lines += ['void show(long long x) { printf("%lld\\n", x); }', "int main() {", *blocks, "}"]
@@ -57,6 +57,11 @@ def test_an_address_is_a_wide_base_and_one_short_offset():
     indices, (task, row, column) = printer(), (Var("task", 1 << 30), Var("row", 128), Var("column", 64))
     assert [indices.declare(var) for var in (task, row, column)] == ["int"] * 3
     assert indices.spelled(8192 * task + 64 * row + column).text == "8192 * (int64_t)task + (64 * row + column)"
+
+
+def test_a_mask_can_be_added_to_a_pointer():
+    indices, at = printer(), Var("at", signed=True)
+    assert [indices.spelled(x).text for x in (at % 16, at // 16)] == ["(at & 15)", "(at >> 4)"]
 
 
 def test_only_the_loop_over_tasks_counts_in_64_bits_on_xpu():

@@ -146,6 +146,13 @@ def test_a_nan_stays_within_the_extents_that_reach_it(target):
     assert np.isfinite(result[:40]).all()
 
 
+def test_parts_agree_on_their_terms_when_one_is_done_again():
+    """The NaN lies in the first part of the keys, and the rows of one tile would cut the keys in different places."""
+    q, k, v, offsets = sequences(700)
+    v[5, 0, 3] = np.nan
+    assert_matches_reference(formulas.varlen_attention, "cpu", [x[:, :1] for x in (q, k, v)] + [offsets], threads=16)
+
+
 def pages(lengths, width):
     table = np.random.default_rng(0).permutation(len(lengths) * width).reshape(-1, width).astype(np.int32)
     caches = [normal(table.size, 16, 1, 32, seed=seed) for seed in (1, 2)]

@@ -83,7 +83,9 @@ class IndexPrinter:
     def spelled(self, x: Index) -> Spelled:
         if x.atom is not None:
             text, is_wide = self._atom(x.atom)
-            return Spelled(text[1:-1] if text.startswith("(") else text, is_wide)
+            # Callers add the text to a pointer or compare it, and a shift or a mask binds more loosely than that.
+            is_bare = text.startswith("(") and not re.search(r" (>>|&) \d+\)$", text)
+            return Spelled(text[1:-1] if is_bare else text, is_wide)
         short, room = [], float(INT_MAX)
         for term in sorted(x.terms, key=self._short_magnitude):
             if (room := room - self._short_magnitude(term)) >= 0:

@@ -30,6 +30,7 @@ from texpr.schedule.matmul import MatmulTiler
 from texpr.schedule.nodes import Node
 from texpr.schedule.plan import Plan
 from texpr.schedule.run_loops import RunLoop
+from texpr.schedule.runs import Runs
 
 _ALIGNMENT = 16  # terms; parts and slabs are multiples of this, which keeps pages and vectors whole
 
@@ -55,6 +56,7 @@ class ChainTiler:
         self.sums: dict[Load, MatmulTiler] = {}
         self.scales: dict[Weight, Load] = {}
         self.interior: Expr = ex.TRUE  # whether no mask cuts the slab at hand
+        self.fixed_share: Span | None = None  # the task's part of the terms, if that is the same for all its runs
         self.live: tuple[Index, Expr] | None = None  # a term, and the end from which products may leave those out
 
     def _are_all_products(self) -> bool:
@@ -163,17 +165,39 @@ class ChainTiler:
         tests = [(inner.begin, terms.start), (terms.start + terms.length, inner.end)]
         return masks.all_of(ex.compare("le", low, high) for low, high in tests)
 
+    def _hull(self, live: masks.Range, extremes: Extremes) -> Span:
+        """Returns the terms that are live for some row."""
+        begin = self.builder.named("key_begin", extremes.of(live.begin, "min"))
+        return Span(begin, self.builder.named("keys", ix.maximum(extremes.of(live.end, "max") - begin, 0)))
+
+    def _share_of(self, terms: Span, box: Box) -> Span:
+        """Returns this task's part of the terms. A slab in registers takes as long whether or not it is full."""
+        assert self.chain.part is not None
+        builder, unit = self.builder, math.lcm(self.slab, _ALIGNMENT) if self.unit else _ALIGNMENT
+        share = builder.named("share", ix.ceildiv(terms.length, self.parts * unit)) * unit
+        skipped = box[self.chain.part].start * share
+        length = builder.let("own_keys", ix.maximum(ix.minimum(terms.length - skipped, share), 0))
+        return Span(terms.start + skipped, length)
+
+    def _fix_share(self, box: Box, runs: Runs) -> None:
+        """One part may be done again row by row while the others are not, so the parts cannot depend on the run."""
+        live = self.chain.live.range
+        begin, end = (ex.substitute_index(x, {runs.first: runs.rows}) for x in (live.begin, live.end))
+        self.fixed_share = self._share_of(
+            self._hull(masks.Range(begin, end), Extremes(self.builder, box, self.rows)), box
+        )
+
     def _live_terms(self, box: Box, extremes: Extremes) -> Span:
-        builder, live, chain = self.builder, self.chain.live.range, self.chain
-        begin = builder.named("key_begin", extremes.of(live.begin, "min"))
-        length = builder.named("keys", ix.maximum(extremes.of(live.end, "max") - begin, 0))
-        if chain.part is not None:
-            # A slab in registers takes as long whether or not it is full.
-            unit = math.lcm(self.slab, _ALIGNMENT) if self.unit else _ALIGNMENT
-            share = builder.named("share", ix.ceildiv(length, self.parts * unit)) * unit
-            skipped = box[chain.part].start * share
-            begin, length = begin + skipped, builder.let("own_keys", ix.maximum(ix.minimum(length - skipped, share), 0))
-        return self._searched(box, Span(begin, length), extremes) if chain.live.searched else Span(begin, length)
+        builder, live = self.builder, self.chain.live.range
+        if (share := self.fixed_share) is None:
+            terms = self._hull(live, extremes)
+            terms = terms if self.chain.part is None else self._share_of(terms, box)
+        else:
+            start, end = share.start, ix.minimum(extremes.of(live.end, "max"), share.start + share.length)
+            if not live.begin.is_size:
+                start = builder.let("run_begin", ix.maximum(extremes.of(live.begin, "min"), start))
+            terms = Span(start, builder.let("run_keys", ix.maximum(end - start, 0)))
+        return self._searched(box, terms, extremes) if self.chain.live.searched else terms
 
     def _find_ends(self, box: Box) -> None:
         """In a ragged run many terms lie beyond the end of most rows, so each warp is told where its own rows end."""
@@ -222,6 +246,8 @@ class ChainTiler:
         if self.nest.runs is None:
             self._run(box, None)
             return
+        if chain.retries and chain.part is not None:
+            self._fix_share(box, self.nest.runs)
         runs = RunLoop(builder, self.nest.runs, box, chain.retries)
         with runs.each() as run:
             self._run(run, runs.redo)
