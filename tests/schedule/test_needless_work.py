@@ -1,12 +1,17 @@
 """Launches, copies and arithmetic that a formula does not need."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 import texpr as tx
 from benchmarks.kernels import formulas
-from tests.support import arena_bytes, assert_close, assert_matches_reference, build, normal
+from tests.support import arena_bytes, assert_close, assert_matches_reference, build, normal, program_of
+from texpr.artifacts.build import compile_whole
+from texpr.schedule.plan import default_plan
+from texpr.targets.registry import Options
 
 
 def assert_updates_match(op, target, inputs, tolerance):
@@ -65,6 +70,18 @@ def test_a_product_with_few_tiles_splits_its_terms(target):
     module = assert_matches_reference(op, target, *([normal(32, k), normal(k, 32)] for k in (0, 100, 9001)))
     if not target.startswith("cpu"):
         assert module.estimate({"K": 65536}).launches[0].tasks >= 32
+
+
+@pytest.mark.parametrize("depth", [1, 300])
+def test_the_last_part_of_a_split_product_is_short(depth):
+    program, a, b = (
+        program_of(tx.op(a="f32[8, K]", b="f32[K, 16]")(lambda a, b: a @ b)),
+        normal(8, 9001),
+        normal(9001, 16),
+    )
+    module = compile_whole(program, "cpu", Options(threads=4), lambda *args: replace(default_plan(*args), depth=depth))
+    assert len(module.estimate({"K": 9001}).launches) == 2
+    assert_close(module(a, b), a @ b)
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_80", "bang"])

@@ -81,11 +81,14 @@ class TileBuilder:
         """Tile `number` of those that cut `within` into pieces of `count * unit` elements."""
         first = self.let(f"{name}_start" if unit == 1 else f"{name}_block", number * count)
         start, size = within.start + first * unit, count * unit
-        if size is within.length or (size.const is not None and within.length % size is ix.ZERO):
+        # Tiles that were counted for the longest that a varying extent can be may lie wholly beyond its end.
+        may_overshoot = may_be_empty and not within.length.is_size
+        if not may_overshoot and (size is within.length or (size.const and within.length % size is ix.ZERO)):
             return Span(start, size)
         # An extent that is made of whole units keeps that plain to see, which spares it a tail.
         scale = unit if within.length % unit is ix.ZERO else 1
         length = ix.minimum(size // scale, (within.length - first * unit) // scale)
+        length = ix.maximum(length, 0) if may_overshoot else length
         valid = self.bounded(f"{name}_len" if scale == 1 else f"{name}_blocks", length, size // scale, may_be_empty)
         return Span(start, valid * scale)
 
