@@ -57,7 +57,7 @@ def from_data(key: Array, bound: Array) -> Unknown:
 def _unknown(value: Value) -> Unknown:
     if isinstance(value, Unknown):
         return value
-    exact = np.nan_to_num(value.astype(float)).clip(-_FAR, _FAR)
+    exact = (value.astype(float) if value.dtype.kind in "biu" else np.nan_to_num(value.astype(float))).clip(-_FAR, _FAR)
     return Unknown(exact, exact, exact.astype(np.int64))
 
 
@@ -77,6 +77,10 @@ _INDEX_OPS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
+def _ends(value: Unknown) -> tuple[Array, ...]:
+    return (value.low,) if value.low is value.high else (value.low, value.high)
+
+
 def _arithmetic(op: str, a: Value, b: Value) -> Value:
     function = _INDEX_OPS[op]
     if not isinstance(a, Unknown) and not isinstance(b, Unknown):
@@ -84,10 +88,14 @@ def _arithmetic(op: str, a: Value, b: Value) -> Value:
     a, b = _unknown(a), _unknown(b)
     if function is _remainder:
         return Unknown(constant(0, float), np.maximum(b.high - 1, 0), function(a.guess, b.guess))
-    corners = [function(x, y) for x in a[:2] for y in b[:2]]
-    low, high = (functools.reduce(extreme, corners).clip(-_FAR, _FAR) for extreme in (np.minimum, np.maximum))
+    if op in ("add", "min", "max"):  # each grows with both operands
+        low, high = function(a.low, b.low), function(a.high, b.high)
+    else:
+        corners = [function(x, y) for x in _ends(a) for y in _ends(b)]
+        low, high = (functools.reduce(extreme, corners) for extreme in (np.minimum, np.maximum))
     # A clamp keeps valid data as it is, so it must not pull different guesses together.
-    return Unknown(low, high, a.guess + b.guess if op in ("min", "max") else function(a.guess, b.guess))
+    guess = a.guess + b.guess if op in ("min", "max") else function(a.guess, b.guess)
+    return Unknown(low.clip(-_FAR, _FAR, out=low), high.clip(-_FAR, _FAR, out=high), guess)
 
 
 def _compared(op: str, a: Unknown, b: Unknown) -> tuple[Array, Array]:
