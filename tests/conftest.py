@@ -49,7 +49,8 @@ def _marked(items, marker):
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
-    for cases in [] if ON_GPU else _marked(items, "sampled"):
+    short = [item for item in items if not item.get_closest_marker("long")]
+    for cases in [] if ON_GPU else _marked(short, "sampled"):
         for case in _beyond_a_sample(cases):
             case.add_marker("long")
     remaining = [item for item in items if not (item.get_closest_marker("long") or item.get_closest_marker("slow"))]

@@ -24,6 +24,11 @@ def some_of(quick, long, name="target"):
     return pytest.mark.parametrize(name, values, indirect=name == "target")  # whose fixture skips what the host lacks
 
 
+one_machine_of_each_target = some_of(
+    ["cpu", "cuda", "bang", "xpu"], long=["cpu:avx2", "cpu:wide", "bang:mlu590", "xpu:xpu2"]
+)
+
+
 def build(program, target, **options):
     return tx.compile(program, target, simulate=is_simulated(target), **options)
 

@@ -24,6 +24,18 @@ CASES = [
     for op, mistakes in MISTAKES.items()
     for number, mistake in enumerate(mistakes)
 ]
+# An export builds a simulator of its own, so all but one mistake of each operator are left to the long run.
+EXPORTED_CASES = [
+    pytest.param(
+        op,
+        mistake,
+        TARGETS[(place + number) % 3],
+        id=f"{op.__name__}-{mistake}",
+        marks=[pytest.mark.long] * (number > 0),
+    )
+    for place, (op, mistakes) in enumerate(MISTAKES.items())
+    for number, mistake in enumerate(mistakes)
+]
 EACH_OP = pytest.mark.parametrize("op", MISTAKES, ids=lambda op: op.__name__)
 
 
@@ -68,7 +80,7 @@ def test_verify_fails_a_broken_kernel(op, mistake, target, texpr, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "mistake", "target"), CASES)
+@pytest.mark.parametrize(("op", "mistake", "target"), EXPORTED_CASES)
 def test_make_sim_fails_a_broken_kernel(op, mistake, target, tmp_path, monkeypatch):
     right, broken = tmp_path / "right", tmp_path / "broken"
     shutil.copytree(exported(op, target).name, right)

@@ -86,6 +86,7 @@ def network(x, image):
 @pytest.mark.parametrize(
     ("precision", "least", "most"), [("f16", 1e-5, 1e-3), ("bf16", 1e-4, 1e-2), ("i8", 1e-3, 3e-2)]
 )
+@pytest.mark.sampled
 def test_precision_costs_what_it_should(target, precision, least, most):
     inputs = normal(9, 40) * np.float32([[100], [0], *[[1]] * 7]), normal(2, 8, 5, 6)
     exact, lowered = tx.compile(network)(*inputs), build(network, target, precision=precision)(*inputs)

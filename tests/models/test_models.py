@@ -23,7 +23,7 @@ def assert_matches(module, path, feeds, tolerance=1e-4):
         assert relative_error(module(**feed), peer.run(None, feed)[0]) < tolerance
 
 
-@pytest.mark.parametrize("dynamo", [False, True])
+@some_of([False], long=[True], name="dynamo")
 def test_bert(dynamo):
     module = tx.compile(path := zoo.bert(dynamo))
     feeds = []
@@ -89,6 +89,7 @@ def test_a_small_network(name, dynamo, tmp_path):
 
 @pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("name", ["wav2vec2", "detr", "cropped"])
+@pytest.mark.sampled
 def test_a_network_that_computes_its_sizes(name, dynamo, tmp_path):
     path, feed = exported(name, tmp_path, dynamo, size=96)
     tx.compile(path).save(saved := tmp_path / "model.txm")  # which holds one program, and cannot compile another

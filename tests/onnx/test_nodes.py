@@ -29,6 +29,7 @@ def test_an_operator_on_cpu(operator):
 @pytest.mark.quick(9)
 @pytest.mark.parametrize("target", support.SIMULATED)
 @pytest.mark.parametrize("operator", DOCUMENTED)
+@pytest.mark.sampled
 def test_an_operator_on_an_accelerator(operator, target):
     passed = verdicts([support.sample(operator)], target)["pass"]
     assert ("yes" if passed else "no") == DOCUMENTED[operator][1 + support.SIMULATED.index(target)]

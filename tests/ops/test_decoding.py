@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import texpr as tx
-from tests.support import assert_close, build, normal, softmax
+from tests.support import assert_close, build, normal, one_machine_of_each_target, softmax
 
 CACHE = "inout f32[B, 2, T, D]"
 
@@ -25,6 +25,7 @@ def arguments(positions, length, size, capacity=40):
 
 
 @pytest.mark.quick(2)
+@one_machine_of_each_target
 def test_each_batch_entry_appends_at_its_own_position(target):
     module = build(step, target)
     for positions, length, size in [([0], 1, 8), ([0, 17, 39], 1, 20), ([3, 21], 19, 64), ([0], 40, 5)]:
@@ -41,6 +42,7 @@ def test_each_batch_entry_appends_at_its_own_position(target):
 
 @pytest.mark.quick(3)
 @pytest.mark.parametrize("positions", [[0, 39], [-1, 0], [2**62, 0]])
+@one_machine_of_each_target
 def test_a_full_cache_is_an_error_and_stays_as_it_was(positions, target):
     given = arguments(positions, 2, 8)
     before = [cache.copy() for cache in given[3:5]]

@@ -6,7 +6,7 @@ import pytest
 
 import texpr as tx
 from tests.ops.cases import AGAINST_NUMPY, AGAINST_TORCH, CASES, FUSED, IDS, IMAGE, K, Q, V, X, layer_norm
-from tests.support import assert_close, assert_matches_reference, build, normal, some_of
+from tests.support import assert_close, assert_matches_reference, build, normal, one_machine_of_each_target
 
 
 def each(cases):
@@ -54,7 +54,7 @@ def test_on_an_accelerator(case, accelerator):
 
 @pytest.mark.quick(6)
 @each(FUSED)
-@some_of(["cpu", "cuda", "bang", "xpu"], long=["cpu:avx2", "cpu:wide", "bang:mlu590", "xpu:xpu2"])
+@one_machine_of_each_target
 def test_a_fused_operator_is_one_kernel(case, target):
     op, arrays = case.op()
     module = build(op, target)

@@ -5,7 +5,7 @@ import pytest
 
 import texpr as tx
 from benchmarks.kernels import formulas
-from tests.support import arena_bytes, assert_close, assert_matches_reference, normal
+from tests.support import arena_bytes, assert_close, assert_matches_reference, normal, one_machine_of_each_target
 
 TYPES = {"q": "f32[H, S, D]", "k": "f32[H, T, D]", "v": "f32[H, T, E]", "mask": "f32[S, T]"}
 
@@ -67,6 +67,7 @@ def with_its_log_sum_exp(q, k, v, mask):
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("formula", [causal, with_a_sink, sharpened, as_torch_exports_it, with_its_log_sum_exp])
+@pytest.mark.sampled
 def test_other_formulas_stream_too(accelerator, formula):
     assert is_streamed(assert_matches_reference(tx.op(**TYPES)(formula), accelerator, inputs(2, 70, 300, 16, 24)))
 
@@ -139,6 +140,7 @@ def test_sequences_take_few_more_products_than_they_need(op, target):
     assert needed <= module.counters.multiply_adds <= 2 * needed
 
 
+@one_machine_of_each_target
 def test_a_nan_stays_within_the_extents_that_reach_it(target):
     q, k, v, offsets = sequences(5, 0, 70, 9)
     v[40, 0, 3], k[77, 1] = np.nan, np.inf
@@ -159,6 +161,7 @@ def pages(lengths, width):
     return [normal(len(lengths), 4, 32), *caches, table, np.array(lengths, np.int32)]
 
 
+@one_machine_of_each_target
 def test_pages_beyond_a_length_are_not_read(target):
     given = pages([1500, 17], 96)
     given[3][1, 2:] = 1 << 30
@@ -192,12 +195,15 @@ def test_heads_that_share_keys_share_the_read(target):
     ],
     ids=["cross entropy", "its gradients", "attention's gradients"],
 )
+@pytest.mark.sampled
 def test_the_middle_of_a_chain_is_never_stored(op, dims, elements, target):
     assert arena_bytes(tx.compile(op, target), dims) < elements  # which is a quarter of its bytes
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tokens", [20, 3], ids=["in the output", "in parts"])
+@pytest.mark.sampled
+@one_machine_of_each_target
 def test_results_that_are_too_wide_to_hold(tokens, target):
     words = 300 if tokens == 20 else 9000
     x, w = normal(tokens, 530) / 20, normal(words, 530)

@@ -62,6 +62,7 @@ def test_counts_at_sizes_that_fill_the_machine(name, target):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CASES)
 def test_counts_of_model_kernels(name, target):
