@@ -12,7 +12,16 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import texpr as tx
-from tests.support import assert_close, backend_of, build, normal, onnx_model, program_of, softmax
+from tests.support import (
+    assert_close,
+    backend_of,
+    build,
+    normal,
+    one_machine_of_each_target,
+    onnx_model,
+    program_of,
+    softmax,
+)
 from texpr import pipeline
 from texpr.artifacts.build import compile_whole
 from texpr.targets.registry import Options
@@ -91,6 +100,7 @@ def test_a_position_table_limits_the_length(target):
 
 
 @pytest.mark.quick(1)
+@one_machine_of_each_target
 def test_empty_tensors(target):
     product = build(tx.op(a="f32[M, K]", b="f32[K, N]")(lambda a, b: a @ b), target)
     np.testing.assert_array_equal(product(normal(4, 0), normal(0, 4)), np.zeros((4, 4)))
@@ -114,6 +124,7 @@ def test_integer_division(target):
 
 @pytest.mark.quick(5)
 @pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint16", "uint64"])
+@pytest.mark.sampled
 def test_integer_traps(target, dtype):
     limits = np.iinfo(dtype)
     values = np.array([limits.min, limits.max, 0, 1, 2, 7, 64, *([-1, -7] if limits.min else [])], dtype)
@@ -200,6 +211,7 @@ def test_masked_rows(target):
     assert_close(result[others], softmax((q @ k.T * 0.3 + mask)[others]) @ v)
 
 
+@one_machine_of_each_target
 def test_padded_rows(target):
     q, k, v, mask = normal(3, 8), normal(40, 8), normal(40, 8, seed=1), np.zeros((3, 40), f32)
     mask[1] = -3.4e38

@@ -43,6 +43,7 @@ def test_each_batch_entry_appends_at_its_own_position(target):
 @pytest.mark.quick(3)
 @pytest.mark.parametrize("positions", [[0, 39], [-1, 0], [2**62, 0]])
 @one_machine_of_each_target
+@pytest.mark.sampled
 def test_a_full_cache_is_an_error_and_stays_as_it_was(positions, target):
     given = arguments(positions, 2, 8)
     before = [cache.copy() for cache in given[3:5]]

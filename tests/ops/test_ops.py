@@ -55,6 +55,7 @@ def test_on_an_accelerator(case, accelerator):
 @pytest.mark.quick(6)
 @each(FUSED)
 @one_machine_of_each_target
+@pytest.mark.sampled
 def test_a_fused_operator_is_one_kernel(case, target):
     op, arrays = case.op()
     module = build(op, target)

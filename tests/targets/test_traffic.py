@@ -11,6 +11,7 @@ LEAST_VECTORISED = {"bang": 0.95, "xpu": 0.8, "cuda": 0}
 @pytest.mark.quick(4)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_memory_bound_operators(name, target):
     found = measure(CASES[name], target)
     assert 1 <= found.moved <= 1.15
