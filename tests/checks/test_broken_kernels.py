@@ -19,23 +19,23 @@ from texpr.testing.verify import check_for
 
 FILE = Path(__file__).with_name("operators.py")
 TARGETS = ["bang", "xpu", "cuda"]
-CASES = [
-    pytest.param(op, mistake, TARGETS[number % 3], id=f"{op.__name__}-{mistake}")
-    for op, mistakes in MISTAKES.items()
-    for number, mistake in enumerate(mistakes)
-]
-# An export builds a simulator of its own, so all but one mistake of each operator are left to the long run.
-EXPORTED_CASES = [
-    pytest.param(
-        op,
-        mistake,
-        TARGETS[(place + number) % 3],
-        id=f"{op.__name__}-{mistake}",
-        marks=[pytest.mark.long] * (number > 0),
-    )
-    for place, (op, mistakes) in enumerate(MISTAKES.items())
-    for number, mistake in enumerate(mistakes)
-]
+
+
+def cases(is_long=lambda place, number: False):
+    """Returns each mistake with a target. `is_long` takes the operator's place and the mistake's number."""
+    return [
+        pytest.param(
+            op,
+            mistake,
+            TARGETS[number % 3],
+            id=f"{op.__name__}-{mistake}",
+            marks=pytest.mark.long if is_long(place, number) else (),
+        )
+        for place, (op, mistakes) in enumerate(MISTAKES.items())
+        for number, mistake in enumerate(mistakes)
+    ]
+
+
 EACH_OP = pytest.mark.parametrize("op", MISTAKES, ids=lambda op: op.__name__)
 
 
@@ -70,7 +70,7 @@ def test_verify_passes_the_right_kernels(op, texpr):
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize(("op", "mistake", "target"), CASES)
+@pytest.mark.parametrize(("op", "mistake", "target"), cases())
 def test_verify_fails_a_broken_kernel(op, mistake, target, texpr, monkeypatch):
     broken = program_of(op, params={"mistake": mistake})
     monkeypatch.setattr(command, "build", lambda _, *where: build(broken, *where))
@@ -79,8 +79,9 @@ def test_verify_fails_a_broken_kernel(op, mistake, target, texpr, monkeypatch):
     assert status == 1 and "FAILED" in text and "differs from the reference" in text
 
 
+# An export builds a simulator of its own, so CI takes one mistake of each operator, each on another target.
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "mistake", "target"), EXPORTED_CASES)
+@pytest.mark.parametrize(("op", "mistake", "target"), cases(is_long=lambda place, number: number != place))
 def test_make_sim_fails_a_broken_kernel(op, mistake, target, tmp_path, monkeypatch):
     right, broken = tmp_path / "right", tmp_path / "broken"
     shutil.copytree(exported(op, target).name, right)

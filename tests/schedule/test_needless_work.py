@@ -74,11 +74,8 @@ def test_a_product_with_few_tiles_splits_its_terms(target):
 
 @pytest.mark.parametrize("depth", [1, 300])
 def test_the_last_part_of_a_split_product_is_short(depth):
-    program, a, b = (
-        program_of(tx.op(a="f32[8, K]", b="f32[K, 16]")(lambda a, b: a @ b)),
-        normal(8, 9001),
-        normal(9001, 16),
-    )
+    program = program_of(tx.op(a="f32[8, K]", b="f32[K, 16]")(lambda a, b: a @ b))
+    a, b = normal(8, 9001), normal(9001, 16)
     module = compile_whole(program, "cpu", Options(threads=4), lambda *args: replace(default_plan(*args), depth=depth))
     assert len(module.estimate({"K": 9001}).launches) == 2
     assert_close(module(a, b), a @ b)

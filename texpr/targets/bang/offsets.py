@@ -30,7 +30,7 @@ class Offset:
 
     @property
     def whole(self) -> "Offset | None":
-        """The same value with a base of 0, if it surely fits an i32."""
+        """Returns this offset with its base added into the lanes, or None unless that surely fits an i32."""
         if (shift := self.base.const) is None:
             return None
         return _checked(Offset(on_words("add", self.lanes, shift), self.low + shift, self.high + shift))

@@ -35,7 +35,7 @@ GIVEN = (CORE, CLUSTER, CORE_COUNT, CLUSTER_COUNT, CORE_ON_CHIP)
 
 
 class _Widening(Expander):
-    """Also takes the reductions of bools and narrow integers in i32, which has vectors."""
+    """This expander also widens reductions of bools and narrow integers to i32, for which the chip has vectors."""
 
     def visit(self, node: Expr) -> Expr:
         result = super().visit(node)
