@@ -3,6 +3,7 @@
 from texpr import ops
 from texpr.api import compile, load, parse
 from texpr.dsl.build import argmax, argmin, compute, equal, max, mean, min, prod, require, scan, scatter, sum
+from texpr.dsl.data_sizes import size_from
 from texpr.dsl.functions import (
     abs,
     arccos,
@@ -51,6 +52,7 @@ from texpr.dsl.functions import (
     trunc,
     where,
 )
+from texpr.dsl.loops import recur
 from texpr.dsl.tensor import Tensor, bitcast, constant
 from texpr.errors import TexprError
 from texpr.operator import Op, op
@@ -110,6 +112,7 @@ __all__ = [
     "power",
     "prod",
     "reciprocal",
+    "recur",
     "require",
     "rint",
     "round",
@@ -121,6 +124,7 @@ __all__ = [
     "simulate",
     "sin",
     "sinh",
+    "size_from",
     "sqrt",
     "square",
     "sum",

@@ -1,6 +1,7 @@
 """The whole compiler: the passes in order, from formulas to a backend."""
 
 from texpr import ranks
+from texpr.flow.hoisting import move_work
 from texpr.graph.activations import keep_wide_outputs_exact
 from texpr.graph.constant_folding import fold_constants
 from texpr.graph.inline import inline
@@ -14,13 +15,14 @@ from texpr.graph.precision import lower_precision
 from texpr.graph.reciprocals import multiply_by_reciprocals
 from texpr.graph.shard import shard
 from texpr.graph.state_views import dissolve_state_views
-from texpr.graph.storage import Graph, assign_storage
+from texpr.graph.steps import add_step, step_program
+from texpr.graph.storage import Graph, assign_storage, with_own_starts
 from texpr.graph.storage_types import lower_storage_types
 from texpr.graph.tables import select_from_tables
 from texpr.graph.winograd import use_winograd
 from texpr.ir.dtypes import I32, TF32
 from texpr.ir.magnitudes import magnitude
-from texpr.ir.program import Program
+from texpr.ir.program import Loop, Program
 from texpr.runtime.backend import Backend, Reference
 from texpr.schedule.kernels import Planner
 from texpr.schedule.machine import Machine
@@ -31,9 +33,10 @@ from texpr.targets import registry
 from texpr.targets.registry import Options
 
 
-def optimise(program: Program, machine: Machine) -> Graph:
+def optimise(program: Program, machine: Machine, is_step: bool = False) -> Graph:
     """Runs the graph passes, which decide what is stored, and in which type and layout."""
     program = dissolve_state_views(program)
+    program = with_own_starts(program)
     program = simplify(program)
     if machine.contracts(I32):
         program = fold_quantisation(program, machine.byte_operands)
@@ -55,7 +58,10 @@ def optimise(program: Program, machine: Machine) -> Graph:
     if machine.threads == 1 and not machine.looks_up:  # threads that share an operation each look up their own
         program = select_from_tables(program)
     program = lower_storage_types(program)
-    return assign_storage(program, fused)
+    graph = assign_storage(program, fused, is_step)
+    for loop in (stage for stage in graph.program.stages if isinstance(stage, Loop)):
+        add_step(graph, loop, optimise(step_program(loop, graph.program), machine, is_step=True))
+    return graph
 
 
 def planner_for(program: Program, target: str, options: Options) -> Planner:
@@ -67,6 +73,8 @@ def backend_for(program: Program, target: str, options: Options, planner: Planne
     """Lowers the precision, optimises and schedules. The target's backend then lowers and prints the kernels."""
     magnitude(program)  # refuses constants that no printer could write
     machine = None if target == "reference" else registry.find(target).machine
+    if machine or options.precision:
+        program = move_work(program)
     if machine and machine.strategy.stores_narrow:
         program = keep_wide_outputs_exact(program)
     if options.precision:

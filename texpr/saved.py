@@ -7,11 +7,13 @@ from typing import Any
 
 from texpr.artifacts import txm
 from texpr.dsl import trace
+from texpr.dsl.data_sizes import define_size
 from texpr.dsl.definition import Definition, Parameter
 from texpr.dsl.tensor import Tensor
 from texpr.ir import expr as ex
+from texpr.ir import index as ix
 from texpr.ir.expr import Stage
-from texpr.ir.program import Collective, Program, StageRewriter, TensorType
+from texpr.ir.program import Collective, DataSize, Program, StageRewriter, TensorType, own_dims, renamed
 from texpr.ir.solve import solution_steps, solve
 from texpr.tracer import Settings, Tracer
 
@@ -20,6 +22,7 @@ def _replay(program: Program, arguments: dict[str, Any]) -> dict[str, Tensor]:
     """Builds the program's stages again, over tensors of its inputs' types."""
     new: dict[Stage, Stage] = {stage: arguments[stage.name].astype(stage.dtype).stage for stage in program.inputs}
     dims = solve(solution_steps([stage.shape for stage in new]), [stage.shape for stage in new.values()])
+    dims |= {dim: ix.index(trace.new_dim(dim.name)) for dim in own_dims(program)}
     for guard in program.guards:
         trace.require(ex.substitute(guard.condition, dims), guard.reason, guard.error)
     state = trace.current()
@@ -28,6 +31,8 @@ def _replay(program: Program, arguments: dict[str, Any]) -> dict[str, Tensor]:
             new[stage] = made = StageRewriter(new, dims).stage(stage)
             if isinstance(made, Collective):
                 new[stage] = state.collective = replace(made, after=state.collective)
+    for size in program.sizes:
+        define_size(DataSize(renamed(size.dim, dims), new[size.source], size.most and ix.substitute(size.most, dims)))
     return {name: Tensor(new[stage]) for name, stage in program.outputs.items()}
 
 

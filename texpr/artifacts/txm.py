@@ -21,7 +21,7 @@ from texpr.store.sections import Damaged, Section, read_section
 from texpr.targets.registry import Options
 
 MAGIC = b"\x89TXM\r\n\x1a\n"  # which a transfer as text would change
-VERSION = 2  # raised with each new kind of node or operation, so that an older texpr knows why it cannot read a file
+VERSION = 3  # raised with each new kind of node or operation, so that an older texpr knows why it cannot read a file
 _PREAMBLE = struct.Struct("<8sI")
 _OF_THE_HOST = ("simulate", "threads")  # options that say how to run here, and are therefore not saved
 

@@ -10,7 +10,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Expr, Reduce
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Compute, Program, Scatter, formulas, uses_dims
+from texpr.ir.program import Compute, Program, Scatter, formulas, dims_used
 
 # The unit is about one scalar operation under a simulator.
 _ELEMENT = 8  # to store and compare one
@@ -63,7 +63,7 @@ def work(program: Program, dims: Mapping[Var, int], longest: int = 1 << 62) -> f
 
     total = 0.0
     for stage in dict.fromkeys((*program.inputs, *program.stages)):
-        if uses_dims(stage) or not program.dims:  # no choice of sizes makes a weight smaller
+        if dims_used(stage) or not program.dims:  # no choice of sizes makes a weight smaller
             total += _ELEMENT * math.prod(map(extent, stage.shape))
         if isinstance(stage, Compute | Scatter):
             points = math.prod(extent(axis.size) for axis in stage.axes)

@@ -17,7 +17,7 @@ from texpr.ir.program import Compute, Program, compute, relinked, transform
 from texpr.ir.text import Printer
 
 
-def _direction(x: Index, var: Var) -> int | None:
+def direction_of(x: Index, var: Var) -> int | None:
     """1 if `x` never falls as `var` grows, -1 if it never rises, otherwise None."""
     signs = set()
     for atom in x.atoms():
@@ -27,7 +27,7 @@ def _direction(x: Index, var: Var) -> int | None:
             if isinstance(atom, Call):
                 moving, fixed = (atom.a, atom.b) if var in atom.a.free else (atom.b, atom.a)
                 rises = atom.op in ("min", "max") or (atom.op == "//" and ix.nonneg(atom.b) and fixed is atom.b)
-                inner = _direction(moving, var) if rises and var not in fixed.free else None
+                inner = direction_of(moving, var) if rises and var not in fixed.free else None
             if inner is None or var in scale.free:
                 return None
             signs.add(inner if trace.proves(scale) else -inner if trace.proves(-scale) else None)
@@ -38,7 +38,7 @@ def _extreme(x: Index, sign: int) -> Index | None:
     """The exact largest (`sign` 1) or smallest value over a box of axes, if it is at a corner."""
     for var in sorted((var for var in x.free if not var.is_dim), key=lambda var: var.key):
         if var in x.free:
-            direction = _direction(x, var)
+            direction = direction_of(x, var)
             if direction is None:
                 return None
             x = ix.substitute(x, {var: var.size - 1 if direction == sign else 0})

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 
 from texpr.dsl import trace
+from texpr.dsl.data_sizes import needed_by
 from texpr.dsl.scalar import Scalar, Value
-from texpr.dsl.tensor import Tensor, tensor
+from texpr.dsl.tensor import Tensor, rounded_stage, tensor
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.collector import collecting_rarely
 from texpr.ir.expr import Stage
 from texpr.ir.index import Var
-from texpr.ir.program import Compute, Input, Program, StageRewriter, TensorType, compute, transform
+from texpr.ir.program import Input, Program, StageRewriter, TensorType, dims_used, transform
 from texpr.ir.solve import solution_steps, solve
-from texpr.ir.text import Printer
+from texpr.ir.text import Names, Printer
 
 REQUIRED = inspect.Parameter.empty
 
@@ -125,14 +126,16 @@ class Definition:
 
         with trace.tracing(self.name, state):
             values = {name: symbolic(name, value) for name, value in arguments.items()}
-            solution_steps([stage.shape for stage in inputs])
+            state.dim_names = Names(step.dim.name for step in solution_steps([stage.shape for stage in inputs]))
             result = self.build(values)
             with trace.at(self.place, None):
-                outputs = self._outputs(result, inputs)
-                program = Program(self.name, tuple(inputs), outputs, tuple(state.guards.values()), (), state.collective)
+                outputs, effects = self._outputs(result, inputs), [state.collective] if state.collective else []
+                guards, sizes = needed_by([*outputs.values(), *effects], state)
+                program = Program(self.name, tuple(inputs), outputs, guards, (), state.collective, sizes)
                 _check_closed(program)
-        # Earlier stages gain from later guards, so a program does not depend on where those were stated.
-        facts = program.facts
+        # Earlier stages gain from later guards, so a program does not depend on where those were stated. But a guard
+        # on a size from data is checked only after some stages have run.
+        facts = tuple(fact for fact in program.facts if fact.free.isdisjoint(state.own_dims))
         if not facts:
             return program
         return transform(
@@ -147,7 +150,7 @@ class Definition:
             result = dict(zip(self.output_names or names, values))
         if not result or any(value is None or _is_nested(value) for value in result.values()):
             raise InvalidValue("an op must return a tensor, a tuple of tensors or a dict of them")
-        outputs = {str(name): _rounded(tensor(value)) for name, value in result.items()}
+        outputs = {str(name): rounded_stage(tensor(value)) for name, value in result.items()}
         for state in inputs:
             if not state.inout:
                 continue
@@ -166,22 +169,12 @@ def _is_nested(value: Any) -> bool:
     return isinstance(value, dict) or (isinstance(value, tuple | list) and any(isinstance(v, Value) for v in value))
 
 
-def _rounded(output: Tensor) -> Stage:
-    """The stage of an output, in the type that the formula gives it."""
-    stage = output.stage
-    if isinstance(stage, Compute) and stage.dtype is not output.dtype:
-        return compute(stage.name, stage.axes, ex.cast(stage.body, output.dtype))
-    return output.astype(output.dtype).stage
-
-
 def _check_closed(program: Program) -> None:
-    dims = set(program.dims)
+    dims = {*program.dims, *(size.dim for size in program.sizes)}
     for stage in program.stages:
         if isinstance(stage, Input) and stage not in program.inputs:
-            raise InvalidValue(f"{stage!r} belongs to another op; pass it as an argument")
-        used = {var for extent in stage.shape for var in extent.free}
-        used |= {var for var in stage.body.free if var.is_dim} if isinstance(stage, Compute) else set()
-        if unknown := sorted(var.name for var in used - dims):
+            raise InvalidValue(f"{stage!r} belongs to another op, or to the step of a loop; pass it or return it")
+        if unknown := sorted(var.name for var in dims_used(stage) - dims):
             raise InvalidValue(f"{stage.name} uses the dim {unknown[0]}, which no input has")
 
 

@@ -12,13 +12,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from texpr.dsl import build, constants, functions, syntax, trace
+from texpr.dsl import build, constants, functions, loops, shapes, syntax, trace
+from texpr.dsl.data_sizes import size_from
 from texpr.dsl.definition import REQUIRED, Definition, Parameter
 from texpr.dsl.scalar import Scalar, Value, scalar
 from texpr.dsl.syntax import Node, name_of, symbol_of
 from texpr.dsl.tensor import FromStart, Tensor, bitcast, tensor
 from texpr.errors import InvalidType, InvalidValue, ParseError
 from texpr.ir import dtypes, limits
+from texpr.ir.index import Index
 from texpr.ir.solve import solution_steps, solve
 
 Library = Mapping[str, Callable[..., Any]]
@@ -28,8 +30,9 @@ _LITERALS |= {"True": True, "False": False}
 _BUILDERS: Library = {
     **functions.BY_NAME,
     **build.REDUCTIONS,
-    **{"scan": build.scan, "equal": build.equal, "from_start": FromStart},
+    **{"scan": build.scan, "equal": build.equal, "from_start": FromStart, "size_from": size_from},
 }
+_LOOP_FORM = "a loop is `last, every = recur[t < N](h = start) -> (next_h, kept) { ... }`"
 _ATTRIBUTES = ("T", "ndim", "dtype", "reshape", "transpose", "astype")
 _UNARY: dict[str, Callable[[Any], Any]] = {"-": operator.neg, "+": operator.pos, "~": operator.invert}
 
@@ -102,7 +105,8 @@ class Source:
 class _Scope:
     def __init__(self, source: Source, names: Any, callers: tuple[str, ...]) -> None:
         self.source, self.names, self.callers = source, names, callers
-        self.replaceable: set[str] = set()  # inputs that are also outputs
+        self.replaceable: set[str] = set()  # inputs that are also outputs, and the states of a loop
+        self.defining: str | None = None  # the tensor whose formula is being read
 
     def execute(self, statement: Node) -> None:
         if statement.data == "require":
@@ -112,14 +116,19 @@ class _Scope:
                     raise InvalidValue(f"`{self.source.line(statement)}` does not hold for the sizes that are fixed")
                 build.require(condition)
             return
-        targets, sources = (side.children for side in statement.children)
+        targets, sources = (side.children for side in statement.children[:2])
         heads = [target.children[0] if target.data == "subscript" else target for target in targets]
         with trace.at(self.source.place(statement), None):
             if any(head.data != "name" for head in heads) or (heads != targets and len(targets + sources) > 2):
                 raise ParseError("the left side must be one name with indices, or a list of names")
             names = [name_of(head) for head in heads]
             trace.current().stage_name = names[0]
-            if heads != targets:
+            if statement.data == "loop":
+                if heads != targets or len(sources) > 1:
+                    raise ParseError(_LOOP_FORM)
+                values = self._loop(names, sources[0], *statement.children[2:])
+            elif heads != targets:
+                self.defining = names[0]
                 indices, sizes, formula = self._binder(targets[0], sources[0])
                 values = [build.compute_named(indices, sizes, formula, names[0], "its range, as in [i < N]")]
             else:
@@ -133,9 +142,40 @@ class _Scope:
                     raise InvalidValue(f"{name} is already defined")
                 self.replaceable.discard(name)
                 self.names[name] = value
+        self.defining = None
 
     def _inner(self, names: Mapping[str, Any]) -> "_Scope":
-        return _Scope(self.source, ChainMap(dict(names), self.names), self.callers)
+        inner = _Scope(self.source, ChainMap(dict(names), self.names), self.callers)
+        inner.defining = self.defining
+        return inner
+
+    def _loop(self, targets: list[str], call: Node, outputs: Node, body: Node) -> list[Any]:
+        """Builds `recur[t < N](h = h0) -> (next, kept) {...}`, or `repeat`, which also gives its number of steps."""
+        head, *arguments = call.children if call.data == "call" else [call]
+        kind = name_of(head.children[0]) if head.data == "subscript" and head.children[0].data == "name" else None
+        counters, extents = self._indices(head) if kind in ("recur", "repeat") else ([], [])
+        states = {name_of(a.children[0]): self.value(a.children[1]) for a in arguments if a.data == "keyword"}
+        stops = kind == "repeat"
+        if len(counters) != 1 or (extents[0] is None) != stops or len(arguments) != len(states) + stops:
+            raise ParseError(_LOOP_FORM)
+        if len(outputs.children) < len(states):
+            raise InvalidValue(f"the loop has {len(states)} states, so `->` must name at least as many next values")
+
+        def step(t: Index, state: list[Tensor]) -> list[Any]:
+            scope = self._inner({counters[0]: scalar(t), **dict(zip(states, state))})
+            scope.replaceable = set(states)
+            for statement in body.children:
+                scope.execute(statement)
+            return list(map(scope.value, outputs.children))
+
+        if stops:
+            results, steps = loops.stopping_loop(step, list(states.values()), self.value(arguments[-1]), counters[0])
+        else:
+            extent = shapes.extent_of(extents[0], "the extent of a recurrence")
+            results = loops.counted_loop(step, list(states.values()), extent, counters[0])
+        for name, result in zip(targets, results):
+            result.stage.name = name
+        return [*results, *([scalar(steps)] if stops else [])]
 
     def _indices(self, head: Node) -> tuple[list[str], list[Any]]:
         """The names and extents in `[i, j < N]`."""
@@ -169,6 +209,11 @@ class _Scope:
             return _LITERALS[name]
         with contextlib.suppress(InvalidType):
             return dtypes.dtype_of(name)
+        if name == self.defining:
+            raise InvalidValue(
+                f"the formula of {name} reads {name} itself; for a value that follows from the one before it, "
+                "write `last, every = recur[t < N](h = start) -> (h, h) { h = ... }`"
+            )
         raise InvalidValue(f"{name} is not defined")
 
     def _number(self, token: str) -> int | float:

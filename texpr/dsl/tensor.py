@@ -278,6 +278,14 @@ def unwidened(e: Expr, dtype: DType) -> Expr:
     return e.operands()[0] if is_widened else e
 
 
+def rounded_stage(x: Tensor) -> Stage:
+    """Returns the stage of an output or a state, in the type that the formula gives it."""
+    stage = x.stage
+    if isinstance(stage, program.Compute) and stage.dtype is not x.dtype:
+        return program.compute(stage.name, stage.axes, ex.cast(stage.body, x.dtype))
+    return x.astype(x.dtype).stage
+
+
 def define(kind: str, shape: Sequence[Index], formula: Callable[[Point], Any]) -> Tensor:
     """Returns a stage of a known shape, whose element at each point `formula` gives."""
     shapes.check_limits(kind, shape)

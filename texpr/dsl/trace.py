@@ -5,9 +5,9 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -16,8 +16,8 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Const, Expr
 from texpr.ir.index import Call, Facts, Index, Var
-from texpr.ir.program import Collective, Guard
-from texpr.ir.text import show
+from texpr.ir.program import Collective, DataSize, Guard
+from texpr.ir.text import Names, show
 
 _DSL = str(Path(__file__).parent)
 _MISTAKES: dict[type, type[TexprError]] = {
@@ -44,6 +44,10 @@ class Trace:
     collective: Collective | None = None  # the last so far
     place: str | None = None  # set by front ends whose source is not Python
     stage_name: str | None = None  # what those front ends call the stages being made
+    dim_names: Names = field(default_factory=Names)  # those that are taken. The steps of its loops share this
+    own_dims: set[Var] = field(default_factory=set)  # the steps and the sizes from data, which no input gives
+    sizes: list[DataSize] = field(default_factory=list)
+    is_step: bool = False  # whether this traces the step of a loop
 
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -82,6 +86,29 @@ def tracing(op: str, state: Trace | None = None) -> Iterator[Trace]:
         raise
     finally:
         _active.reset(token)
+
+
+@contextlib.contextmanager
+def stepping(facts: Facts) -> Iterator[Trace]:
+    """Runs the body as the step of a loop, which has guards and sizes of its own, and in which more facts hold."""
+    outer = current()
+    inner = replace(outer, guards={}, facts=outer.facts + facts, sizes=[], is_step=True)
+    token = _active.set(inner)
+    try:
+        yield inner
+    except Exception:
+        outer.place = inner.place
+        raise
+    finally:
+        _active.reset(token)
+        outer.has_open_signs, outer.doubts = inner.has_open_signs, inner.doubts
+
+
+def new_dim(name: str) -> Var:
+    """Returns a dim that no input gives, with a name that no other dim of the op has."""
+    trace = current()
+    trace.own_dims.add(dim := ix.dim(trace.dim_names.fresh(name)))
+    return dim
 
 
 @contextlib.contextmanager
@@ -142,6 +169,15 @@ def stage_name(fallback: str) -> str:
 
 def require(condition: Expr, reason: str, error: type[TexprError] = InvalidValue) -> None:
     """Refuses the op now if `condition` cannot hold; otherwise checks it at each call, unless it must hold."""
+    _add_guard(condition, reason, error, lambda simple: f"{show(simple)} must hold ({location()}: {reason})")
+
+
+def restate(guard: Guard) -> None:
+    """Requires what a guard of another program does, with that guard's message."""
+    _add_guard(guard.condition, guard.reason, guard.error, lambda _: guard.reason)
+
+
+def _add_guard(condition: Expr, reason: str, error: type[TexprError], message: Callable[[Expr], str]) -> None:
     trace = current()
     simplified = ex.Rewriter(facts=trace.facts).expr
     condition = simplified(condition)
@@ -149,8 +185,7 @@ def require(condition: Expr, reason: str, error: type[TexprError] = InvalidValue
         if not condition.value:
             raise error(reason)
     elif condition not in trace.guards and condition not in map(simplified, trace.guards):
-        message = f"{show(condition)} must hold ({location()}: {reason})"
-        trace.guards[condition] = Guard(condition, message, error)
+        trace.guards[condition] = Guard(condition, message(condition), error)
         trace.facts += ex.facts_of(condition)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from texpr.ir import reference
 from texpr.ir.expr import Stage
-from texpr.ir.program import Collective, Constant, Program, constant, producers, relinked, transform, uses_dims
+from texpr.ir.program import Collective, Constant, Loop, Program, constant, dims_used, producers, relinked, transform
 from texpr.mapped import release
 
 
@@ -17,9 +17,9 @@ def fold_constants(program: Program) -> Program:
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
         result = relinked(stage, new)
         sources = producers(result)
-        if not sources or isinstance(stage, Collective) or not all(isinstance(source, Constant) for source in sources):
+        if not sources or not all(isinstance(source, Constant) for source in sources):
             return result
-        if uses_dims(result):
+        if isinstance(stage, Collective | Loop) or dims_used(result):
             return result
         folded = constant(stage.name, np.require(reference.evaluate_stage(result, {}, {}), requirements=["C", "O"]))
         release(source.array for source in sources if isinstance(source, Constant))

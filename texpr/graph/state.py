@@ -11,7 +11,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Apply, Check, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Var
-from texpr.ir.program import Compute, Input, Program, Scatter, copy_of, formulas, rebound, relinked, transform
+from texpr.ir.program import Compute, Input, Loop, Program, Scatter, copy_of, formulas, rebound, relinked, transform
 
 
 def updates_of(program: Program) -> list[Scatter]:
@@ -27,6 +27,8 @@ def updates_of(program: Program) -> list[Scatter]:
 
 
 def has_checks(stage: Stage) -> bool:
+    if isinstance(stage, Loop):
+        return any(map(has_checks, stage.body.stages))
     return any(ex.contains(formula, Check) for formula in formulas(stage))
 
 

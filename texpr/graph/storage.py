@@ -17,11 +17,14 @@ from texpr.ir.program import (
     Compute,
     Constant,
     Input,
+    Loop,
+    Outcome,
     Program,
     Scatter,
     StageRewriter,
     copy_of,
     formulas,
+    relinked,
     transform,
 )
 
@@ -37,6 +40,11 @@ class Graph:
     can_fault: bool
     fused: dict[str, list[str]]  # by stage name: the stages that were inlined into it
     rounded: dict[Stage, DType] = field(default_factory=dict)  # f32 stages that are kept in 16 bits between kernels
+    steps: dict[Loop, "StepGraph"] = field(default_factory=dict)
+    written_by_loops: set[Stage] = field(default_factory=set)  # transposes that a loop stores as it goes
+    # These two are for the graph of a loop's step.
+    slices: dict[Stage, Compute] = field(default_factory=dict)  # where each kept value lies among those of all steps
+    given_types: dict[Stage, DType] = field(default_factory=dict)  # of the memory that each input stands for
 
     def home(self, stage: Stage) -> Stage:
         return self.homes.get(stage, stage)
@@ -46,6 +54,8 @@ class Graph:
 
     def element_type(self, home: Stage) -> DType:
         """Returns the type of a stage's memory. Bools from a caller or another rank are bytes, true unless 0."""
+        if home in self.given_types:
+            return self.given_types[home]
         return U8 if home in self._foreign_bools else self.rounded.get(home, home.dtype)
 
     @cached_property
@@ -77,6 +87,15 @@ class Graph:
         """The outputs that need memory of their own."""
         states = {stage.name for stage in self.program.inputs if stage.inout}
         return {name: stage for name, stage in self.program.outputs.items() if name not in states}
+
+
+@dataclass(frozen=True)
+class StepGraph:
+    """The step of a loop, as a part of the graph around it."""
+
+    graph: Graph
+    memory: dict[Stage, Stage]  # the stage of the outer graph that holds each input and each stack of kept values
+    outcomes: dict[int, Outcome]  # those that are used, by their numbers
 
 
 def _base(stage: Stage) -> Stage:
@@ -123,9 +142,39 @@ def _owned_targets(program: Program) -> Program:
     return transform(program, rebuild)
 
 
-def assign_storage(program: Program, fused: dict[str, list[str]]) -> Graph:
+def with_own_starts(program: Program) -> Program:
+    """Adds copies, so that each loop may overwrite its initial state."""
+    if not any(isinstance(stage, Loop) for stage in program.stages):
+        return program
+    readers, outputs = program.consumers(), set(program.outputs.values())
+
+    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+        result = relinked(stage, new)
+        if not isinstance(stage, Loop) or not isinstance(result, Loop):
+            return result
+        starts = [
+            new[start]
+            if isinstance(start, Compute) and readers[start] == [stage] and [*outputs, *stage.sources].count(start) == 1
+            else copy_of(new[start], f"{stage.name}.start")
+            for start in stage.sources[: stage.states]
+        ]
+        return replace(result, sources=(*starts, *result.sources[stage.states :]))
+
+    return transform(program, rebuild)
+
+
+def _with_copied_results(program: Program) -> Program:
+    """Makes each value that a loop keeps a plain copy, which any kernel can write into a part of a larger tensor."""
+    states = {stage.name for stage in program.inputs if stage.inout}
+    outputs = {name: x if name in states else copy_of(x, f"{x.name}.kept") for name, x in program.outputs.items()}
+    return replace(program, outputs=outputs)
+
+
+def assign_storage(program: Program, fused: dict[str, list[str]], is_step: bool = False) -> Graph:
+    """The state of a loop's step is nobody else's, so a bad index need not leave it as it was."""
+    program = with_own_starts(_with_copied_results(program) if is_step else program)
     program, waits = order_updates(share_duplicates(_owned_targets(_distinct_outputs(program))))
-    graph = Graph(program, {}, [], waits, any(map(has_checks, program.stages)), fused)
+    graph = Graph(program, {}, [], waits, not is_step and any(map(has_checks, program.stages)), fused)
     for state in program.inputs:
         if not state.inout or (new := program.outputs[state.name]) is state:
             continue
@@ -137,6 +186,8 @@ def assign_storage(program: Program, fused: dict[str, list[str]]) -> Graph:
     for stage in reversed(program.stages):
         if isinstance(stage, Scatter) and not isinstance(stage.target, Input):
             graph.homes[stage.target] = graph.home(stage)
+        elif isinstance(stage, Outcome) and stage.number < stage.loop.states:
+            graph.homes[stage.loop.sources[stage.number]] = graph.home(stage)
     return graph
 
 

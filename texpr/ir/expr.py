@@ -1,6 +1,7 @@
 """Scalar expressions. Nodes are interned, so equal expressions are one object and form a DAG."""
 
 import functools
+import itertools
 import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -15,6 +16,8 @@ from texpr.ir.index import Data, Facts, Index, IndexLike, Var
 from texpr.ir.interning import interned
 from texpr.ir.limits import COEFFICIENT, nested
 
+next_serial = itertools.count().__next__
+
 
 @dataclass(eq=False, repr=False)
 class Stage:
@@ -23,6 +26,7 @@ class Stage:
     name: str
     dtype: DType
     shape: tuple[Index, ...]
+    serial: int = field(init=False, default_factory=next_serial)  # it tells which stages a loop's step has made
 
     @property
     def subscript_count(self) -> int:

@@ -15,7 +15,7 @@ from texpr.ir import limits, primitives
 from texpr.ir.dtypes import I64
 from texpr.ir.expr import Apply, Const, Expr, IndexValue, Load, Reduce, Stage
 from texpr.ir.index import Atom, Call, Data, Index, Monomial, Var
-from texpr.ir.program import Program, Scatter, formulas
+from texpr.ir.program import Loop, Program, Scatter, all_stages, formulas
 
 TOO_LARGE = "which is too large for 64-bit indices"
 _LONG_STRIDE = 1 << 16
@@ -28,6 +28,7 @@ class _Bound:
         self.indices: dict[Index, Index] = {}
         self.atoms: dict[Atom, Index] = {}
         self.boxes: set[tuple[Index, ...]] = set()
+        self.steps: dict[Var, Index] = {}  # the bound of each loop's step
 
     def cover(self, bound: Index) -> Index:
         for monomial, coefficient in bound.terms:
@@ -49,13 +50,13 @@ class _Bound:
         assert isinstance(atom, Var | Data)
         if atom.extent is not None:
             return self.index(atom.extent)
-        return ix.index(atom) if isinstance(atom, Var) else ix.ZERO
+        return self.steps.get(atom, ix.index(atom)) if isinstance(atom, Var) else ix.ZERO
 
     def _call(self, call: Call) -> Index:
         # A clamp only compares its constant, which may therefore be the largest integer.
         is_clamp = call.op in ("min", "max") and call.b.const is not None and abs(call.b.const) <= I64.highest
         a, b = self.index(call.a), ix.index(abs(call.b.const or 0)) if is_clamp else self.index(call.b)
-        if call.alone.is_size:
+        if call.alone.is_size and call.free.isdisjoint(self.steps):
             return call.alone if call.nonnegative else ix.maximum(call, -call)
         if call.op == "//":
             return a // b + 1 if call.b.const is not None else a
@@ -118,8 +119,10 @@ def _magnitude(program: Program) -> Index:
     bound = _Bound()
     for guard in program.guards:
         bound.formula(guard.condition)
-    for stage in (*program.inputs, *program.stages):
+    for stage in (*program.inputs, *all_stages(program)):
         bound.box(stage.shape)
+        if isinstance(stage, Loop):
+            bound.steps[stage.step] = bound.index(stage.extent)
         if isinstance(stage, Scatter):
             bound.box(axis.size for axis in stage.axes)
             bound.access(stage, stage.subscripts)

@@ -1,7 +1,7 @@
 """Programs: a DAG of pure stages, with named inputs and outputs and guards on the dims."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from texpr.errors import InvalidValue, TexprError
@@ -75,6 +75,42 @@ class Collective(Stage):
     after: "Collective | None"
 
 
+@dataclass(eq=False, repr=False)
+class Loop(Stage):
+    """Runs `body` for each value of `step` below `extent`. It has no value of its own: `Outcome`s read its results.
+
+    The body's inputs stand for `sources`. The first `states` of those are the initial state, and as many of the body's
+    outputs are the next state. Its other outputs are kept for every step.
+
+    A loop that `stops` runs while its first state, a bool, is true. Its extent is then a size from data.
+    """
+
+    step: Var  # a dim of the body
+    extent: Index
+    body: "Program"
+    sources: tuple[Stage, ...]
+    states: int
+    stops: bool = False
+    varying: tuple[Var, ...] = ()  # the body's dims for the sizes of the state that change, in a loop that stops
+
+
+@dataclass(eq=False, repr=False)
+class Outcome(Stage):
+    """The last value of a loop's state, or all the values of an output that it keeps, along a new first axis."""
+
+    loop: Loop
+    number: int  # among the outputs of the body
+
+
+@dataclass(frozen=True)
+class DataSize:
+    """A dim that only the run can know: the value of an i64, or the extent or a size of a loop that stops."""
+
+    dim: Var
+    source: Stage  # that integer, that loop, or the outcome that has the size
+    most: Index | None = None  # its capacity. A value above this or below 0 is an error
+
+
 def constant(name: str, array: Array, source: tuple[str, str] | None = None) -> Constant:
     return Constant(name, dtype_of(array.dtype), tuple(map(ix.index, array.shape)), array, source)
 
@@ -107,15 +143,23 @@ def formulas(stage: Stage) -> list[Expr]:
     return [stage.body] if isinstance(stage, Compute) else []
 
 
-def uses_dims(stage: Stage) -> bool:
+def dims_used(stage: Stage) -> set[Var]:
     parts: list[Expr | Index] = [*stage.shape, *formulas(stage)]
     if isinstance(stage, Scatter):
         parts += [*stage.subscripts, *(axis.size for axis in stage.axes)]
-    return any(var.is_dim for part in parts for var in part.free)
+    found = {var for part in parts for var in part.free if var.is_dim}
+    return found | stage.extent.free | outer_dims(stage) if isinstance(stage, Loop) else found
+
+
+def outer_dims(loop: Loop) -> set[Var]:
+    """Returns the dims that a loop's body takes from the program around it."""
+    return set(loop.body.dims) - {loop.step, *loop.varying}
 
 
 def taken_whole(stage: Stage) -> list[Stage]:
     """What it reads other than through a formula. Those must be stored as they are."""
+    if isinstance(stage, Loop | Outcome):
+        return list(stage.sources) if isinstance(stage, Loop) else [stage.loop]
     source = (
         stage.source if isinstance(stage, Scan | Collective) else stage.target if isinstance(stage, Scatter) else None
     )
@@ -168,10 +212,12 @@ class Program:
     guards: tuple[Guard, ...] = ()
     dims: tuple[Var, ...] = ()  # those of the inputs as they were declared, which passes keep
     collective: Collective | None = None  # the last; it runs even if no output needs it
+    sizes: tuple[DataSize, ...] = ()  # each comes after those that its source depends on
     stages: list[Stage] = field(init=False)  # all that the outputs need, producers first
 
     def __post_init__(self) -> None:
-        self.stages = toposort([*([self.collective] if self.collective else []), *self.outputs.values()])
+        effects = [*(size.source for size in self.sizes), *([self.collective] if self.collective else [])]
+        self.stages = toposort([*effects, *self.outputs.values()])
         sizes = (sorted(x.free, key=lambda var: var.name) for stage in self.inputs for x in stage.shape)
         self.dims = self.dims or tuple(dict.fromkeys(var for free in sizes for var in free))
 
@@ -199,9 +245,36 @@ def weights_of(program: Program) -> set[Stage]:
     """The stages that follow from constants and dims alone."""
     found: set[Stage] = set()
     for stage in program.stages:
-        if not isinstance(stage, Input | Collective) and all(source in found for source in producers(stage)):
+        if not isinstance(stage, Input | Collective | Loop) and all(source in found for source in producers(stage)):
             found.add(stage)
     return found
+
+
+def all_stages(program: Program) -> Iterator[Stage]:
+    """Yields the stages of a program and of the bodies of its loops."""
+    for stage in program.stages:
+        yield stage
+        yield from all_stages(stage.body) if isinstance(stage, Loop) else ()
+
+
+def own_dims(program: Program) -> list[Var]:
+    """Returns the dims that a program defines for itself, in its loops too: steps, and sizes from data."""
+    loops = [stage for stage in program.stages if isinstance(stage, Loop)]
+    inner = (dim for loop in loops for dim in (loop.step, *loop.varying, *own_dims(loop.body)))
+    return [*(size.dim for size in program.sizes), *inner]
+
+
+def dims_in(stages: Iterable[Stage], guards: Iterable[Guard], sizes: Sequence[DataSize]) -> tuple[Var, ...]:
+    """Returns the dims that some stages and guards need to be given, in a fixed order."""
+    parts = [*(guard.condition for guard in guards), *(size.most for size in sizes if size.most is not None)]
+    used = set[Var]().union(*map(dims_used, stages), *(part.free for part in parts))
+    return tuple(sorted(used - {size.dim for size in sizes}, key=lambda var: var.name))
+
+
+def with_own_dims(body: Program) -> Program:
+    """Returns the body of a loop with just the dims that it uses, since its inputs alone do not give them all."""
+    body.dims = dims_in((*body.inputs, *body.stages), body.guards, body.sizes)
+    return body
 
 
 class StageRewriter(Rewriter):
@@ -232,11 +305,43 @@ class StageRewriter(Rewriter):
             target, axes = self.new.get(old.target, old.target), self.bind(old.axes)
             where, at, value = self.expr(old.where), tuple(map(self.index, old.subscripts)), self.expr(old.value)
             return replace(old, shape=target.shape, target=target, axes=axes, subscripts=at, value=value, where=where)
+        if isinstance(old, Loop):
+            return self._loop(old)
         shape = tuple(map(self.index, old.shape))
+        if isinstance(old, Outcome):
+            loop = self.new.get(old.loop, old.loop)
+            assert isinstance(loop, Loop)
+            return replace(old, shape=shape, loop=loop)
         if isinstance(old, Collective):
             moved, after = (part and self.new.get(part, part) for part in (old.source, old.after))
             return replace(old, shape=shape, source=moved, after=after if isinstance(after, Collective) else None)
         return old if shape == old.shape else replace(old, shape=shape)
+
+    def _loop(self, old: Loop) -> Loop:
+        """Only dims and facts reach into the body. Whatever else a pass does, it must do there itself."""
+        sources, body = tuple(self.new.get(source, source) for source in old.sources), old.body
+        values = {var: value for var, value in self.values.items() if var.is_dim}
+        step, *varying = (renamed(var, values) for var in (old.step, *old.varying))
+        body = with_own_dims(substituted(body, values, self.facts)) if values or self.facts else body
+        return replace(old, step=step, extent=self.index(old.extent), body=body, sources=sources, varying=(*varying,))
+
+
+def renamed(dim: Var, values: Mapping[Var, IndexLike]) -> Var:
+    """Returns the dim that replaces one which a program defines for itself."""
+    found = ix.index(values.get(dim, dim)).var
+    assert found is not None
+    return found
+
+
+def substituted(program: Program, values: Mapping[Var, IndexLike], facts: Facts = ()) -> Program:
+    """Returns a program with values for some dims, and simplified by some facts. Its own dims may only be renamed."""
+    result = transform(program, lambda stage, new: StageRewriter(new, values, facts).stage(stage))
+    guards = tuple(replace(guard, condition=ex.substitute(guard.condition, values)) for guard in program.guards)
+    sizes = tuple(
+        DataSize(renamed(size.dim, values), size.source, size.most and ex.substitute_index(size.most, values))
+        for size in result.sizes
+    )
+    return replace(result, guards=guards, sizes=sizes)
 
 
 class _Relinker(StageRewriter):
@@ -263,4 +368,6 @@ def transform(program: Program, rebuild: Callable[[Stage, dict[Stage, Stage]], S
     inputs = tuple(stage for stage in map(new.get, program.inputs) if isinstance(stage, Input))
     outputs = {name: new[stage] for name, stage in program.outputs.items()}
     last = new[program.collective] if program.collective else None
-    return replace(program, inputs=inputs, outputs=outputs, collective=last if isinstance(last, Collective) else None)
+    last = last if isinstance(last, Collective) else None
+    sizes = tuple(replace(size, source=new[size.source]) for size in program.sizes)
+    return replace(program, inputs=inputs, outputs=outputs, collective=last, sizes=sizes)

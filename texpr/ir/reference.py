@@ -18,7 +18,7 @@ from texpr.ir import primitives
 from texpr.ir.dtypes import I64, Array, DType
 from texpr.ir.expr import Apply, Check, Const, Expr, IndexValue, Load, Reduce, Stage
 from texpr.ir.index import Call, Data, Index, Var
-from texpr.ir.program import Collective, Compute, Constant, Program, Scan, Scatter, producers
+from texpr.ir.program import Collective, Compute, Constant, Loop, Outcome, Program, Scan, Scatter, producers
 
 _CHUNK = 1 << 22  # elements of a reduction's body that are held at once
 _PART = 1 << 16
@@ -55,6 +55,11 @@ def _evaluate(stage: Stage, arrays: Mapping[Stage, Array], dims: Mapping[Var, in
         with np.errstate(all="ignore"):
             running = _ufunc(stage.combine).accumulate(source, stage.axis, _accumulator(stage.dtype))
             return np.asarray(running).astype(stage.dtype.numpy)
+    if isinstance(stage, Loop):
+        return _outcomes(stage, [_array_of(source, arrays) for source in stage.sources], dims)
+    if isinstance(stage, Outcome):
+        outcome: Array = arrays[stage.loop][stage.number]
+        return outcome
     if isinstance(stage, Collective):
         result = np.zeros([ix.evaluate(extent, dims) for extent in stage.shape], stage.dtype.numpy)
         given = np.array(_array_of(stage.source, arrays), order="C") if stage.source else result
@@ -89,6 +94,19 @@ def _scatter(stage: Scatter, scope: "_Scope", shape: tuple[int, ...], result: Ar
     else:
         with np.errstate(all="ignore"):
             _ufunc(stage.combine).at(result.reshape(-1), at, values)
+
+
+def _outcomes(loop: Loop, sources: list[Array], dims: Mapping[Var, int]) -> Array:
+    """Returns an array of arrays: the last state of a loop, and then all that it keeps."""
+    steps, states, outputs = ix.evaluate(loop.extent, dims), loop.states, list(loop.body.outputs.values())
+    shapes = ([steps, *(max(ix.evaluate(size, dims), 0) for size in stage.shape)] for stage in outputs[states:])
+    kept = [np.empty(shape, stage.dtype.numpy) for shape, stage in zip(shapes, outputs[states:])]
+    for step in range(steps):
+        values = list(run(loop.body, sources, {**dims, loop.step: step}).values())
+        sources[:states] = values[:states]
+        for array, value in zip(kept, values[states:]):
+            array[step] = value
+    return np.fromiter([*sources[:states], *kept], object)
 
 
 def _in_parts(stage: Compute, scope: "_Scope", ranges: list[range]) -> Array:

@@ -6,7 +6,7 @@ import math
 import re
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,8 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F32, I64
 from texpr.ir.expr import Apply, Check, Const, Expr, IndexValue, Load, Reduce, Stage
-from texpr.ir.index import Atom, Data, Index, Var
-from texpr.ir.program import Collective, Compute, Constant, Input, Program, Scan, Scatter, TensorType
+from texpr.ir.index import Atom, Data, Facts, Index, Var
+from texpr.ir.program import Collective, Compute, Constant, DataSize, Input, Loop, Outcome, Program, Scan, Scatter, TensorType, all_stages, own_dims
 
 # Python's precedence; a higher number binds tighter.
 INFIX = {
@@ -150,8 +150,20 @@ class Printer:
             return self._scatter(stage)
         if isinstance(stage, Collective):
             return f"{self.name(stage)} = ops.{self._exchange(stage)}"
+        if isinstance(stage, Loop):
+            return f"{self.name(stage)} = {self.loop_head(stage)}"
+        if isinstance(stage, Outcome):
+            return f"{self.name(stage)} = {self.name(stage.loop)}[{stage.number}]"
         assert isinstance(stage, Constant)
         return f"{self.name(stage)} = constant({self._contents(stage)}, {self.type(stage)})"
+
+    def loop_head(self, loop: Loop) -> str:
+        states = loop.body.inputs[: loop.states]
+        arguments = [f"{self.name(state)} = {self.name(start)}" for state, start in zip(states, loop.sources)]
+        if not loop.stops:
+            return f"recur[{self.name(loop.step)} < {self.index(loop.extent)}]({', '.join(arguments)})"
+        axes = [[axis for axis, size in enumerate(state.shape) if size.var in loop.varying] for state in states]
+        return f"repeat[{self.name(loop.step)}]({', '.join(arguments)}, {axes})"
 
     def _scatter(self, stage: Scatter) -> str:
         def when_written(e: Expr) -> Expr:
@@ -224,14 +236,73 @@ class _ProgramPrinter(Printer):
                 self.names.setdefault(stage, name)
         self.given |= program.outputs.keys()
         self.tensors = Names(self.given | {"inf", "nan", "true", "false"})
-        things: list[Var | Stage] = [*program.dims, *program.stages]
+        self._name([*program.dims, *own_dims(program)])
+        self._name_stages(program)
+        self.local: set[str] = set()
+        self.facts: Facts = ()
+
+    def _name(self, things: Iterable[Var | Stage]) -> None:
         for thing in things:
             if thing not in self.names:
                 self.names[thing] = self.tensors.fresh(thing.name)
-        self.local: set[str] = set()
+
+    def _name_stages(self, program: Program) -> None:
+        """What a loop's body reads from outside goes by the name that it has there."""
+        self._name(stage for stage in program.stages if not isinstance(stage, Loop))
+        for loop in (stage for stage in program.stages if isinstance(stage, Loop)):
+            self._name(loop.body.inputs[: loop.states])
+            for inner, outer in zip(loop.body.inputs, loop.sources):
+                self.names.setdefault(inner, self.names[outer])
+            self._name_stages(loop.body)
+
+    def statements(self, program: Program) -> list[str]:
+        """Each requirement and each size from data comes as soon as all that it names is defined."""
         # The guards that keep subscripts in range follow from the formulas, so a parser finds them again.
-        self.required = [guard.condition for guard in program.guards if guard.error is not OutOfRange]
-        self.facts = tuple(fact for condition in self.required for fact in ex.facts_of(condition))
+        required = [guard.condition for guard in program.guards if guard.error is not OutOfRange]
+        undefined, lines, outer = {size.dim for size in program.sizes}, [], self.facts
+        defined: set[Stage] = set(program.inputs)
+        sizes = list(program.sizes)
+        for stage in (None, *(stage for stage in program.stages if not isinstance(stage, Input | Outcome))):
+            if isinstance(stage, Loop):
+                outcomes = {x.number: x for x in program.stages if isinstance(x, Outcome) and x.loop is stage}
+                lines += self._loop(stage, outcomes)
+                defined.update([stage, *outcomes.values()])
+            elif stage is not None:
+                lines.append(self.definition(stage))
+                defined.add(stage)
+            while sizes and sizes[0].source in defined:
+                undefined.remove((size := sizes.pop(0)).dim)
+                lines += self._size(size)
+            for condition in [condition for condition in required if undefined.isdisjoint(condition.free)]:
+                required.remove(condition)
+                lines.append(f"require {self.expr(condition)}")
+                self.facts += ex.facts_of(condition)
+        self.facts = outer
+        return lines
+
+    def _size(self, size: DataSize) -> list[str]:
+        name, source = self.name(size.dim), size.source
+        if isinstance(source, Loop):
+            return []  # the statement of the loop names it
+        if source.shape:
+            return [f"{name} = {self.name(source)}.shape[{source.shape.index(ix.index(size.dim))}]"]
+        capacity = "" if size.most is None else f", {self.index(size.most)}"
+        return [f"{name} = size_from({self.name(source)}{capacity})"]
+
+    def _loop(self, loop: Loop, outcomes: Mapping[int, Stage]) -> list[str]:
+        body = loop.body
+        numbers = range(len(body.outputs))
+        targets = [self.name(outcomes[n]) if n in outcomes else self.tensors.fresh("unused") for n in numbers]
+        targets += [self.index(loop.extent)] if loop.stops else []
+        outputs = ", ".join(map(self.name, body.outputs.values()))
+        lines = [
+            f"{self.index(size)} = {self.name(state)}.shape[{axis}]"
+            for state in body.inputs[: loop.states]
+            for axis, size in enumerate(state.shape)
+            if size.var in loop.varying
+        ]
+        head = f"{', '.join(targets)} = {self.loop_head(loop)} -> ({outputs}) {{"
+        return [head, *(f"  {line}" for line in (*lines, *self.statements(body))), "}"]
 
     def subscripts(self, stage: Stage, xs: Sequence[Index]) -> str:
         """A parser counts a negative size from the end, which must not happen to these a second time."""
@@ -292,14 +363,13 @@ def program_text(program: Program) -> str:
     printer = _ProgramPrinter(program)
     inputs = ", ".join(f"{printer.name(stage)}: {printer.type(stage)}" for stage in program.inputs)
     outputs = ", ".join(map(quote, program.outputs))
-    lines = [f"require {printer.expr(condition)}" for condition in printer.required]
-    lines += [printer.definition(stage) for stage in program.stages if not isinstance(stage, Input)]
+    lines = printer.statements(program)
     aliases = {name: stage for name, stage in program.outputs.items() if printer.names[stage] != name}
     if aliases:
         lines.append(f"{', '.join(map(quote, aliases))} = {', '.join(map(printer.name, aliases.values()))}")
     outputs = outputs if len(program.outputs) == 1 else f"({outputs})"
     text = _Text("\n  ".join([f"op {quote(program.name)}({inputs}) -> {outputs} {{", *lines]) + "\n}\n")
-    text.constants = [stage for stage in program.stages if isinstance(stage, Constant)]
+    text.constants = [stage for stage in all_stages(program) if isinstance(stage, Constant)]
     return text
 
 

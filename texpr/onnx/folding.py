@@ -28,7 +28,7 @@ from texpr.ir.program import (
     formulas,
     producers,
     toposort,
-    uses_dims,
+    dims_used,
 )
 from texpr.onnx.values import Known, known
 
@@ -134,7 +134,7 @@ def evaluated(x: Tensor, inputs: Mapping[str, Array], dims: Mapping[Var, int] | 
                 raise _Unknown
             if isinstance(stage, Input | Constant):
                 arrays[stage] = stage.array if isinstance(stage, Constant) else inputs[stage.name]
-            elif dims is None and (uses_dims(stage) or any(arrays[read].dtype == object for read in producers(stage))):
+            elif dims is None and (dims_used(stage) or any(arrays[read].dtype == object for read in producers(stage))):
                 arrays[stage] = known(_symbolically(stage, arrays), stage.dtype).array
             else:
                 arrays[stage] = np.array(reference.evaluate_stage(stage, arrays, dims or {}))

@@ -6,7 +6,7 @@ from texpr import ranks
 from texpr.dsl import shapes, trace
 from texpr.dsl.scalar import scalar
 from texpr.dsl.tensor import Tensor, define, tensor
-from texpr.errors import InvalidType, InvalidValue
+from texpr.errors import InvalidType, InvalidValue, Unsupported
 from texpr.ir import index as ix
 from texpr.ir.dtypes import I32, I64, U32, U64, DType, dtype_of
 from texpr.ir.expr import Stage
@@ -17,6 +17,8 @@ from texpr.operator import op
 
 def _collective(kind: str, source: Stage | None, dtype: DType, shape: tuple[Index, ...], peer: int = 0) -> Tensor:
     state = trace.current()
+    if state.is_step:
+        raise Unsupported("the step of a loop cannot exchange data between ranks")
     state.collective = Collective(trace.stage_name(kind), dtype, shape, kind, source, peer, state.collective)
     return Tensor(state.collective)
 

@@ -2,7 +2,7 @@
 
 import collections
 import graphlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from texpr.graph.storage import Graph
@@ -10,7 +10,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Load, Reduce, Stage
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Collective, Compute, Constant, Input, producers
+from texpr.ir.program import Collective, Compute, Constant, Input, Loop, Outcome, formulas, producers
 from texpr.schedule.distinct_places import parallel_node
 from texpr.schedule.machine import Machine
 from texpr.schedule.nodes import MatrixForm, Node, contraction_of, node_of
@@ -49,6 +49,25 @@ class Region(Group):
     passes: list[Group]
     is_dense: bool  # whether those are stages of their own, so that the nodes could also run one by one
     skips: bool  # whether some terms are known not to matter
+
+
+@dataclass(kw_only=True)
+class LoopGroup(Group):
+    """A loop. Its nodes write its initial state, which a kernel for the whole loop need not store."""
+
+    loop: Loop
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return *super().stages, self.loop
+
+
+def loop_groups(graph: Graph, taken: Container[Stage]) -> Iterator[LoopGroup]:
+    """Yields each loop with those of its initial states that are plain maps, and that no other group has taken."""
+    for loop in graph.steps:
+        starts = (x for x in loop.sources[: loop.states] if x not in taken and x not in graph.written_by_loops)
+        nodes = [node_of(x) for x in starts if not ex.contains(formulas(x)[0], Reduce) and ix.ZERO not in x.shape]
+        yield LoopGroup({node: list(node.axes) for node in nodes}, closed=True, loop=loop)
 
 
 def alone(node: Node, closed: bool = False) -> Group:
@@ -212,13 +231,18 @@ def fuse(graph: Graph, machine: Machine, formed: Iterable[Group] = ()) -> list[G
     fuser = _Fuser(graph, machine)
     # In order of depth, siblings are neighbours and all of a node's operands are ready early.
     for stage in sorted(graph.program.stages, key=depth.__getitem__):
+        if isinstance(stage, Collective | Loop):
+            fuser.made_by[stage] = len(fuser.groups), Node((), ex.load(stage, [0] * len(stage.shape)), ex.TRUE)
         if stage in group_of:
             if (group := group_of[stage]).stages[-1] is stage:
                 fuser.made_by |= {node.stage: (len(fuser.groups), node) for node in group.parallel}
                 fuser.groups.append(group)
         elif isinstance(stage, Collective):
-            fuser.made_by[stage] = len(fuser.groups), Node((), ex.load(stage, [0] * len(stage.shape)), ex.TRUE)
             fuser.groups.append(Group({}, closed=True, collective=stage))
+        elif isinstance(stage, Loop):
+            fuser.groups.append(LoopGroup({}, closed=True, loop=stage))
+        elif isinstance(stage, Outcome) or stage in graph.written_by_loops:
+            fuser.made_by[stage] = fuser.made_by[sources[stage][0]]
         elif not isinstance(stage, Input | Constant) and ix.ZERO not in stage.shape:
             node = parallel_node(stage, graph) if machine.strategy.joins_products else node_of(stage)
             fuser.add(node, sources[stage], closed=bool(node.ordered) or not isinstance(stage, Compute))

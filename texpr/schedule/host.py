@@ -1,7 +1,9 @@
 """The host program: dim arithmetic, the arena's layout, the choice of variants, and the launches."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from texpr import ranks
 from texpr.codegen import loop
@@ -15,15 +17,16 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, U8, DType
 from texpr.ir.expr import Stage
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Collective, Constant
+from texpr.ir.program import Collective, Constant, Input
 from texpr.ir.reference import out_of_range
 from texpr.ir.text import identifier
 from texpr.schedule.library import Product
 from texpr.schedule.machine import Dispatch
 from texpr.schedule.packing import Packed
-from texpr.schedule.steps import Schedule, Variant
+from texpr.schedule.steps import KernelCall, Schedule, Step, Variant
 
 COMMUNICATOR = buffer("communicator", U8, 0, Space.GLOBAL)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -78,14 +81,19 @@ def _choices(schedule: Schedule, sizes: _Sizes) -> list[list[tuple[Variant, Inde
     flags: dict[tuple[Index, ...], list[Index]] = {}
     choices = []
     for step in schedule.steps:
-        margins = tuple(variant.margin for variant in step.variants)
-        if margins not in flags:
-            flags[margins], undecided = [], ix.ONE
-            for margin in margins:
-                flags[margins].append(sizes.named("chosen", undecided * ix.minimum(ix.maximum(margin + 1, 0), 1)))
-                undecided = undecided - flags[margins][-1]
-        choices.append(list(zip(step.variants, flags[margins])))
+        runs = ix.product(_flag(margin) for each in step.within for margin in (each.margin, each.extent - 1))
+        key = (runs, *(variant.margin for variant in step.variants))
+        if key not in flags:
+            flags[key], undecided = [], sizes.named("loops", runs)
+            for variant in step.variants:
+                flags[key].append(sizes.named("chosen", undecided * _flag(variant.margin)))
+                undecided = undecided - flags[key][-1]
+        choices.append(list(zip(step.variants, flags[key])))
     return choices
+
+
+def _flag(margin: Index) -> Index:
+    return ix.minimum(ix.maximum(margin + 1, 0), 1)
 
 
 def _exchanged(graph: Graph, stage: Collective) -> list[Stage | None]:
@@ -110,10 +118,20 @@ def _call_library(builder: Builder, product: Product, tensors: Sequence[Buffer])
         builder.emit(loop.LibraryCall(routine.name, (*starts, *sizes, *transposes, *rest)))
 
 
+def _stacks(graph: Graph, depth: int) -> Iterator[tuple[Stage, int]]:
+    """Yields the tensors that loops write their kept values into, each with the number of loops around its loop."""
+    for step in graph.steps.values():
+        yield from ((home, depth) for inner, home in step.memory.items() if not isinstance(inner, Input))
+        yield from _stacks(step.graph, depth + 1)
+
+
 def _lives(schedule: Schedule, choices: list[list[tuple[Variant, Index]]], outside: set[Stage]) -> dict[Stage, Life]:
     """The tensors that pass between kernels. One that only some variants use takes room only if they run."""
     lives: dict[Stage, Life] = {}
     graph = schedule.graph
+    stacks = dict(_stacks(graph, 0))
+    ends = {each: number for number, step in enumerate(schedule.steps) for each in step.within}
+    starts = {each: number for number, step in reversed([*enumerate(schedule.steps)]) for each in step.within}
     for number, (step, choice) in enumerate(zip(schedule.steps, choices)):
         users = {stage: [ix.ONE] for stage in (_exchanged(graph, step.collective) if step.collective else ()) if stage}
         for variant, flag in choice:
@@ -121,18 +139,36 @@ def _lives(schedule: Schedule, choices: list[list[tuple[Variant, Index]]], outsi
                 users.setdefault(stage, []).append(flag)
         for stage, flags in users.items():
             if stage not in outside:
-                size = stored_bytes(stage, graph.can_fault, graph.element_type(stage))
-                size *= 1 if len(flags) == len(choice) else ix.total(flags)
-                first = lives.get(stage, Life(size, number, number))
+                size = stored_bytes(stage, graph.can_fault, schedule.types[stage])
+                size *= 1 if len(flags) == len(choice) and not step.within else ix.total(flags)
+                # Each step of a loop writes a part of what the loop keeps, so that lives from before the loop.
+                loops = [each for each in step.within if each.counter][stacks.get(stage, len(step.within)) :]
+                born = starts[loops[0]] - 1 if loops else number
+                first = lives.get(stage, Life(size, born, number))
                 # A step may leave a tensor that its other variants write to the next step, which then needs the room.
                 is_written = any(stage in launch.stages for variant in step.variants for launch in variant.launches)
-                lives[stage] = Life(ix.maximum(first.size, size) if is_written else first.size, first.first, number)
+                # What a loop takes from before it is needed until its last step.
+                last = max([number, first.last, *(ends[each] for each in step.within if first.first < starts[each])])
+                is_needed = is_written or bool(step.within)
+                lives[stage] = Life(ix.maximum(first.size, size) if is_needed else first.size, first.first, last)
     return lives
 
 
 def _scratch_bytes(kernel: Kernel, alignment: int) -> Index:
     """Returns a worker's share of the arena. The next worker's share must start aligned too."""
     return kernel.local_bytes // alignment * alignment
+
+
+def _in_loops(builder: Builder, steps: Sequence[tuple[Step, _T]], depth: int = 0) -> Iterator[tuple[Step, _T]]:
+    """Yields each step while the loops around it are open."""
+    for around, run in itertools.groupby(steps, lambda pair: pair[0].within[depth : depth + 1]):
+        if not around:
+            yield from run
+        elif (counter := around[0].counter) is None:
+            yield from _in_loops(builder, list(run), depth + 1)
+        else:
+            with builder.loop(counter, 0, around[0].extent * _flag(around[0].margin)):
+                yield from _in_loops(builder, list(run), depth + 1)
 
 
 def host_program(schedule: Schedule, reuse: bool = True) -> Host:
@@ -162,7 +198,7 @@ def host_program(schedule: Schedule, reuse: bool = True) -> Host:
 
     arena = buffer("arena", U8, offsets[-1], Space.GLOBAL)
     buffers = {
-        stage: buffer(stage.name, graph.element_type(stage), ix.product(stage.shape), Space.GLOBAL)
+        stage: buffer(stage.name, schedule.types.get(stage, stage.dtype), ix.product(stage.shape), Space.GLOBAL)
         for stage in (*given, *weights, *slots)
     }
     outside = (buffers[stage] for stage in dict.fromkeys((*given, *weights)))
@@ -173,29 +209,34 @@ def host_program(schedule: Schedule, reuse: bool = True) -> Host:
     for stage, slot in slots.items():
         builder.emit(loop.Place(buffers[stage], arena, offsets[slot]))
     buffers[FAULT] = FAULT
-    for step, (variant, flag) in ((step, pair) for step, choice in zip(schedule.steps, choices) for pair in choice):
+
+    def launch(call: KernelCall) -> None:
+        kernel, tensors = call.kernel, [buffers[stage] for stage in call.arguments]
+        if isinstance(kernel, Product):
+            _call_library(builder, kernel, tensors)
+            return
+        tasks, dims = kernel.task.size, [ix.index(dim) for dim in kernel.dims]
+        if pooled:
+            builder.emit(loop.Launch(kernel.name, tasks, (*tensors, *dims, arena, local_bytes)))
+        elif dispatch is Dispatch.STRIDED:
+            builder.emit(loop.Launch(kernel.name, ix.index(WORKERS), (*tensors, *dims)))
+        else:
+            with builder.when(builder.compare("lt", 0, tasks)):
+                values: tuple[Buffer | Index, ...] = (*tensors, *map(ix.index, kernel.numbers()))
+                given_for = dict(zip(kernel.parameters, tensors))
+                maps = tuple(replace(view, tensor=given_for[view.tensor]) for view in kernel.maps)
+                threads = kernel.threads + kernel.producers
+                builder.emit(loop.Launch(kernel.name, tasks, values, kernel.local_bytes, threads, maps))
+
+    for step, choice in _in_loops(builder, list(zip(schedule.steps, choices))):
         if step.collective is not None:
             exchange = _exchange(graph, step.collective, buffers)
             with builder.when(builder.compare("lt", 0, exchange.count)):
                 builder.emit(exchange)
-        with builder.when(builder.compare("lt", 0, flag)):
-            for launch in variant.launches:
-                kernel, tensors = launch.kernel, [buffers[stage] for stage in launch.arguments]
-                if isinstance(kernel, Product):
-                    _call_library(builder, kernel, tensors)
-                    continue
-                tasks, dims = kernel.task.size, [ix.index(dim) for dim in kernel.dims]
-                if pooled:
-                    builder.emit(loop.Launch(kernel.name, tasks, (*tensors, *dims, arena, local_bytes)))
-                elif dispatch is Dispatch.STRIDED:
-                    builder.emit(loop.Launch(kernel.name, ix.index(WORKERS), (*tensors, *dims)))
-                else:
-                    with builder.when(builder.compare("lt", 0, tasks)):
-                        values: tuple[Buffer | Index, ...] = (*tensors, *map(ix.index, kernel.numbers()))
-                        given_for = dict(zip(kernel.parameters, tensors))
-                        maps = tuple(replace(view, tensor=given_for[view.tensor]) for view in kernel.maps)
-                        threads = kernel.threads + kernel.producers
-                        builder.emit(loop.Launch(kernel.name, tasks, values, kernel.local_bytes, threads, maps))
+        for variant, flag in choice:
+            with builder.when(builder.compare("lt", 0, flag)):
+                for call in variant.launches:
+                    launch(call)
     function = Function(f"{identifier(program.name)}_launch", parameters, loop.prune(builder.body), "host")
     interface = Interface(
         program.dims, tuple(sizes), offsets[-1], tuple(schedule.faults), WORKERS, len(given), bool(program.collective)

@@ -28,7 +28,7 @@ from texpr.ir.contraction import Contraction
 from texpr.ir.dtypes import F32, DType
 from texpr.ir.expr import Apply, Check, Expr, Load, Reduce, Stage
 from texpr.ir.index import Facts, Index, Var
-from texpr.ir.program import Compute, Constant, producers, rebound, uses_dims
+from texpr.ir.program import Compute, Constant, producers, rebound, dims_used
 from texpr.mapped import release
 from texpr.schedule.candidates import Candidate, candidates
 from texpr.schedule.column_totals import RowsAndColumns
@@ -178,7 +178,7 @@ def _stored_elements(match: _Match) -> int:
 def _is_even(largest: Compute) -> bool:
     """Returns whether some largest magnitudes are those of finite weights, and so alike that one scale serves all."""
     sources = producers(largest)
-    if not sources or uses_dims(largest) or not all(isinstance(source, Constant) for source in sources):
+    if not sources or dims_used(largest) or not all(isinstance(source, Constant) for source in sources):
         return False
     found = reference.evaluate_stage(largest, {}, {})
     release(source.array for source in sources if isinstance(source, Constant))

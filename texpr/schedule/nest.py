@@ -1,6 +1,6 @@
 """A group as flat loop nests over buffers: the form that is planned and tiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Check, Expr, Load, Reduce, Stage
 from texpr.ir.index import Facts, Index, IndexLike, Var
-from texpr.ir.program import Constant
+from texpr.ir.program import Compute, Constant
 from texpr.ir.text import Names
 from texpr.schedule.fusion import Group
 from texpr.schedule.machine import Machine
@@ -50,6 +50,15 @@ class ColumnTotal:
     stored: Buffer | None = None  # where each part of the rows leaves its totals
 
 
+@dataclass(frozen=True)
+class Recurrence:
+    """The loop that a task runs over some of a nest's nodes. Those before it write the initial state."""
+
+    step: Var
+    first: int  # the position of the first node that is repeated
+    count: int
+
+
 @dataclass
 class Nest:
     parallel: tuple[Var, ...]  # the axes that tasks divide; every node has them
@@ -61,6 +70,7 @@ class Nest:
     facts: Facts = ()  # what the guards say about the dims
     chain: "Chain | None" = None  # how it streams along one axis; then the contractions are those of its steps
     runs: Runs | None = None
+    recurrence: Recurrence | None = None
     shared: Var | None = None  # the axis along its rows, if a team of cores divides that among themselves
     shares_panels: bool = False  # whether the cores of a cluster read its contractions' operands from shared panels
     spread: Spread | None = None  # how threads share its nodes, if those run straight from global memory
@@ -128,7 +138,13 @@ class Nest:
     @property
     def intermediates(self) -> list[Buffer]:
         """Results that stay in local memory. Each is sized, and read, for one point of `parallel`."""
-        return [buffer_of(node.out) for node in self.nodes if buffer_of(node.out).local]
+        return list(dict.fromkeys(buffer_of(node.out) for node in self.nodes if buffer_of(node.out).local))
+
+    @property
+    def repeated_nodes(self) -> list[Node]:
+        """The nodes that run at each step of its recurrence."""
+        loop = self.recurrence
+        return [] if loop is None else self.nodes[loop.first : loop.first + loop.count]
 
     def inner(self, node: Node) -> list[Var]:
         return [axis for axis in node.axes if axis not in self.parallel]
@@ -161,6 +177,7 @@ class Nest:
         parts += [*map(str, (*self.spread.every_share, *self.facts)), f"{self.spread.is_held}"] if self.spread else []
         parts += [total.combine for total in self.column_totals.values()]
         parts += [text.bind(self.runs.first), text.formula(self.runs.ends)] if self.runs else []
+        parts += [text.bind(loop.step), f"{loop.first} {loop.count}"] if (loop := self.recurrence) else []
         if (chain := self.chain) is not None:
             parts += [f"{chain.width} {chain.spills} {chain.deepest}"]
             parts += [f"{form.total.narrow}" for form in self.contractions.values()]
@@ -176,12 +193,21 @@ class Nest:
         return "\n".join(parts)
 
 
-class _Flattener(ex.Rewriter):
-    def __init__(self, values: dict[Var, IndexLike], place: Callable[[Stage], tuple[Buffer, list[int]]]) -> None:
+class Flattener(ex.Rewriter):
+    """Rewrites reads of stages as reads of buffers. `place` gives a stage's buffer, and the axes that are in it."""
+
+    def __init__(
+        self,
+        values: dict[Var, IndexLike],
+        place: Callable[[Stage], tuple[Buffer, list[int]]],
+        slices: Mapping[Stage, Compute] | None = None,
+    ) -> None:
         super().__init__(values)
-        self.place = place
+        self.place, self.slices = place, slices or {}
 
     def visit(self, node: Expr) -> Expr:
+        if isinstance(node, Load) and node.stage in self.slices:
+            return self.expr(self.slices[node.stage].at(node.subscripts))
         if isinstance(node, Load):
             target, positions = self.place(node.stage)
             offset = ix.flat(
@@ -206,7 +232,10 @@ class Nester:
 
     def nest(self, group: Group, contract: bool = True, joins_rows: bool = False) -> Nest:
         """With `joins_rows`, a contraction gets one axis of rows even if the strategy would usually keep them apart."""
-        nest = self._flatten(group)
+        return self.completed(self._flatten(group), contract, joins_rows)
+
+    def completed(self, nest: Nest, contract: bool, joins_rows: bool = False) -> Nest:
+        """Merges the contiguous axes of a nest that has just been flattened, and finds its contractions."""
         merged = merges(nest.parallel, [e for node in nest.nodes for e in (node.out, node.value)])
         nest.parallel = remaining(nest.parallel, merged)
         for position, node in enumerate(nest.nodes):
@@ -215,7 +244,8 @@ class Nester:
         if contract:
             if joins_rows or self.machine.strategy.joins_row_axes:
                 self._join_rows(nest)
-            if keyed := in_runs_of_rows(nest.nodes, nest.parallel, self.machine, self._constants(nest), self.facts):
+            keyed = in_runs_of_rows(nest.nodes, nest.parallel, self.machine, self._constants(nest), self.facts)
+            if keyed and not nest.recurrence:
                 nest.nodes, nest.runs = keyed
             self._find_contractions(nest)
         used = dict.fromkeys(read.stage for node in nest.nodes for read in node.reads)
@@ -250,7 +280,8 @@ class Nester:
 
         for node, axes in group.parallel.items():
             values: dict[Var, IndexLike] = dict(zip(axes, parallel))
-            nest.nodes.append(rewritten(node, _Flattener(values, place).expr, axes=remaining(node.axes, values)))
+            flattener = Flattener(values, place, self.graph.slices)
+            nest.nodes.append(rewritten(node, flattener.expr, axes=remaining(node.axes, values)))
         return nest
 
     def _find_contractions(self, nest: Nest) -> None:
@@ -267,7 +298,8 @@ class Nester:
                 continue
             tiling = (found.m, found.n if found.n in nest.parallel else None, found.total.dtype, unit is None)
             reads_group = any(read.stage is other.stage for read in ex.loads(found.b) for other in nest.nodes)
-            if (tilings and tiling not in tilings) or reads_group:
+            changes = nest.recurrence is not None and nest.recurrence.step in found.b.free
+            if (tilings and tiling not in tilings) or reads_group or changes:
                 continue
             tilings.add(tiling)
             form = _in_runs(replace(found, unit=unit), strategy.gathers_operands)

@@ -20,16 +20,16 @@ from texpr.graph.storage import Graph
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.collector import collecting_rarely
-from texpr.ir.dtypes import Array
+from texpr.ir.dtypes import Array, DType
 from texpr.ir.expr import Stage
 from texpr.ir.index import Index, Var
-from texpr.ir.program import formulas
+from texpr.ir.program import all_stages, formulas
 from texpr.schedule.bulk_forms import bulk_conditions, families, with_bulk_forms
 from texpr.schedule.candidates import Candidate, candidates, features, requirements, scatter_candidates, stored_elements
 from texpr.schedule.chains.regions import streamed_regions
 from texpr.schedule.column_totals import with_column_totals
 from texpr.schedule.conditions import Condition, always_holds, margin_of, never_holds, still_open
-from texpr.schedule.fusion import Group, fuse, passing_between
+from texpr.schedule.fusion import Group, LoopGroup, alone, fuse, loop_groups, passing_between
 from texpr.schedule.handovers import save_launches
 from texpr.schedule.joined import Joined
 from texpr.schedule.joined_layers import joined_layers
@@ -40,9 +40,10 @@ from texpr.schedule.machine import Dispatch, Machine
 from texpr.schedule.nest import Nester
 from texpr.schedule.plan import default_plan
 from texpr.schedule.rates import Basis
+from texpr.schedule.recurrences import in_one_kernel
 from texpr.schedule.selection import decision_list_of_families
 from texpr.schedule.sizes import sampled_sizes
-from texpr.schedule.steps import Schedule, Step, Variant
+from texpr.schedule.steps import HostLoop, Schedule, Step, Variant
 from texpr.schedule.tiler import Tiled
 
 _SAMPLES = 32  # of a kernel's work at each size; enough to rank kernels
@@ -51,6 +52,7 @@ _SAMPLES = 32  # of a kernel's work at each size; enough to rank kernels
 # Where no measurement has checked the rates, it must gain a quarter.
 _TRAFFIC_POWER, _TRAFFIC_POWER_UNCHECKED = 0.15, 0.33
 _MOST_STORED = 1 << 24  # elements
+_NOTHING = Variant((), ())
 _Choices = Iterable[tuple[Way, list[Condition]]]  # candidates in order, each with where it is preferred
 
 
@@ -79,7 +81,7 @@ class _Scheduler:
         """Nothing is tiled or predicted after a way that runs at every size, since nobody asks for more."""
         taken: list[set[Condition]] = []  # where each preferred way runs
         for tier in self.machine.strategy.preferred_ways(group, self.nester):
-            ways = list(filter(self._is_possible, tier))
+            ways = list(filter(self.is_possible, tier))
             for way, preferences in self._by_cost([], ways) if ways else ():
                 needs = [*preferences, *(need for part in way for need in self._requirements(part))]
                 own = {need for need in needs if not always_holds(need.margin, self.facts)}
@@ -89,8 +91,8 @@ class _Scheduler:
         if isinstance(group, Joined):
             yield tuple(part for member in group.members for part in [*candidates(member, self.nester)][-1]), []
             return
-        called = list(filter(self._is_possible, library_candidates(group, self.nester)))
-        generated = list(filter(self._is_possible, candidates(group, self.nester)))
+        called = list(filter(self.is_possible, library_candidates(group, self.nester)))
+        generated = list(filter(self.is_possible, candidates(group, self.nester)))
         # Nearly all the sampled sizes are aligned, so those must also speak for the sizes that are not.
         margins = (margin_of(sorted(own, key=str)) for own in taken)
         served = tuple(margin for margin in margins if all(call.op != "%" for call in margin.calls()))
@@ -108,7 +110,7 @@ class _Scheduler:
             other.decisions, other.sizes = {}, [*itertools.compress(self.sizes, is_left)]
         return self.narrowed.get(margins, self)
 
-    def _is_possible(self, candidate: Way) -> bool:
+    def is_possible(self, candidate: Way) -> bool:
         needs = (need for part in candidate for need in self._requirements(part))
         return not any(never_holds(need.margin, self.facts) for need in needs)
 
@@ -116,7 +118,7 @@ class _Scheduler:
         return list(part.conditions) if isinstance(part, LibraryPart) else requirements(part, self.machine)
 
     def _by_rule(self, ways: Iterable[Candidate]) -> Iterator[tuple[Candidate, list[Condition]]]:
-        for way in filter(self._is_possible, ways):
+        for way in filter(self.is_possible, ways):
             nest = way[0].nest
             yield way, self.machine.strategy.fusion_conditions(nest, self.machine) if nest.is_fused else []
 
@@ -236,35 +238,72 @@ class _Scheduler:
 
 
 def _refuse_dtypes(graph: Graph, machine: Machine) -> None:
-    for stage in graph.program.stages:
+    for stage in all_stages(graph.program):
         used = {stage.dtype, *(node.dtype for e in formulas(stage) for node in ex.walk(e))}
         if refused := [dtype for dtype in machine.unsupported if dtype in used]:
             raise Unsupported(f"{machine.name} has no {refused[0]}, which {stage.name} of {graph.program.name} uses")
 
 
-@collecting_rarely()
-def schedule(graph: Graph, machine: Machine, planner: Planner = default_plan, lower: Lower | None = None) -> Schedule:
-    """With `lower`, which gives the loop IR that the cost model counts, that model chooses the variants."""
-    if machine.unsupported:
-        _refuse_dtypes(graph, machine)
-    maker = KernelMaker(graph.program.name, machine, planner, lower)
+def _groups(graph: Graph, machine: Machine) -> list[Group]:
     formed: list[Group] = list(streamed_regions(Nester(graph, machine)))
     if machine.strategy.joins_products:
         formed[:0] = joined_layers(graph, {stage for region in formed for stage in region.stages})
-    groups = machine.strategy.regrouped(fuse(graph, machine, formed), graph)
+    formed += loop_groups(graph, {stage for group in formed for stage in group.stages})
+    return machine.strategy.regrouped(fuse(graph, machine, formed), graph)
+
+
+def _steps(graph: Graph, maker: KernelMaker, types: dict[Stage, DType]) -> tuple[Graph, list[Step]]:
+    """Returns a graph with the types in which it stores its tensors, and its steps. It adds those types to `types`."""
+    machine = maker.machine
+    if machine.unsupported:
+        _refuse_dtypes(graph, machine)
+    groups = _groups(graph, machine)
     passing = passing_between(groups) if machine.strategy.stores_narrow else set()
     graph = replace(graph, rounded=stored_types(graph.program, passing)) if passing else graph
     scheduler = _Scheduler(graph, machine, maker, passing)
     if machine.dispatch is Dispatch.STRIDED:  # where a few tasks take all the rows in any case
         groups = with_column_totals(groups, graph)
-    choices = {number: scheduler.choices(group) for number, group in enumerate(groups) if group.collective is None}
+    plain = {n: group for n, group in enumerate(groups) if group.collective is None and not isinstance(group, LoopGroup)}
+    choices = {number: scheduler.choices(group) for number, group in plain.items()}
     variants = {number: scheduler.variants(own) for number, own in choices.items()}
     if machine.strategy.joins_products:
         save_launches(groups, variants, scheduler.nester, scheduler.variants)
-    steps = [Step(tuple(variants.get(n, [Variant((), ())])), group.collective) for n, group in enumerate(groups)]
+    steps: list[Step] = []
+    for number, group in enumerate(groups):
+        if isinstance(group, LoopGroup):
+            steps += _loop_steps(group, scheduler, types)
+        else:
+            steps.append(Step(tuple(variants.get(number, [_NOTHING])), group.collective))
+    for stage in (*graph.program.inputs, *graph.program.stages, *(x for step in steps for x in step.arguments)):
+        types.setdefault(stage, graph.element_type(stage))
+    return graph, steps
+
+
+def _loop_steps(group: LoopGroup, scheduler: _Scheduler, types: dict[Stage, DType]) -> list[Step]:
+    """Returns one launch for the whole loop where that is possible and worthwhile, and a loop of the host elsewhere."""
+    graph, loop = scheduler.nester.graph, group.loop
+    part = in_one_kernel(group, scheduler.nester)
+    whole = list(scheduler.variants([((part,), [])] if part and scheduler.is_possible((part,)) else []))
+    if whole and not whole[0].conditions:
+        return [Step(tuple(whole))]
+    margin, body = -whole[0].margin - 1 if whole else ix.ZERO, graph.steps[loop]
+    once, repeated = HostLoop(margin), HostLoop(margin, loop.step, loop.extent)
+    steps = [Step((*whole, _NOTHING))] if whole else []
+    for node in group.parallel:
+        steps.append(Step(tuple(scheduler.variants(scheduler.choices(alone(node, closed=True)))), within=(once,)))
+    given = {inner: graph.element_type(home) for inner, home in body.memory.items()}
+    _, inner_steps = _steps(replace(body.graph, given_types=given), scheduler.maker, types)
+    return steps + [replace(step.using(body.memory), within=(repeated, *step.within)) for step in inner_steps]
+
+
+@collecting_rarely()
+def schedule(graph: Graph, machine: Machine, planner: Planner = default_plan, lower: Lower | None = None) -> Schedule:
+    """With `lower`, which gives the loop IR that the cost model counts, that model chooses the variants."""
+    maker, types = KernelMaker(graph.program.name, machine, planner, lower), dict[Stage, DType]()
+    graph, steps = _steps(graph, maker, types)
     assert not any(step.variants[-1].conditions for step in steps), "the last variant must run at every size"
     kernels = [tiled.kernel for tiled in maker.finals.values()]
     for check in (check for kernel in kernels for check in kernel.checks()):
         maker.faults.number(check)
-    result = Schedule(graph, machine, steps, maker.faults, {})
+    result = Schedule(graph, machine, steps, maker.faults, {}, types)
     return replace(result, lowered={kernel: maker.function(kernel) for kernel in result.kernels}) if lower else result

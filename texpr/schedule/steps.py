@@ -1,13 +1,15 @@
 """What the scheduler gives: steps in order, each with variants of which one runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from texpr.codegen.loop import Function
 from texpr.codegen.tile import Kernel
 from texpr.graph.storage import Graph
+from texpr.ir import index as ix
+from texpr.ir.dtypes import DType
 from texpr.ir.expr import Check, Stage
-from texpr.ir.index import Index
+from texpr.ir.index import Index, Var
 from texpr.ir.program import Collective
 from texpr.schedule.conditions import Condition, margin_of
 from texpr.schedule.library import Product
@@ -33,12 +35,34 @@ class Variant:
         return margin_of(self.conditions)
 
 
+@dataclass(frozen=True, eq=False)
+class HostLoop:
+    """Some steps that the host repeats. With an extent of 1 and no counter, it is only a condition."""
+
+    margin: Index  # they run where this is at least 0, because no one kernel takes the whole loop
+    counter: Var | None = None  # a dim of their kernels
+    extent: Index = ix.ONE
+
+
 @dataclass(frozen=True)
 class Step:
     """One fused group. The first variant that applies runs, and the last applies to every size."""
 
     variants: tuple[Variant, ...]
     collective: Collective | None = None  # then its one variant launches nothing
+    within: tuple[HostLoop, ...] = ()  # the outermost first
+
+    @property
+    def arguments(self) -> list[Stage]:
+        return [stage for variant in self.variants for launch in variant.launches for stage in launch.arguments]
+
+    def using(self, memory: Mapping[Stage, Stage]) -> "Step":
+        """Returns the step with other tensors in the place of some arguments."""
+
+        def moved(launch: KernelCall) -> KernelCall:
+            return replace(launch, arguments=tuple(memory.get(stage, stage) for stage in launch.arguments))
+
+        return replace(self, variants=tuple(replace(v, launches=tuple(map(moved, v.launches))) for v in self.variants))
 
 
 class Faults(dict[tuple[str, Index], int]):
@@ -56,6 +80,7 @@ class Schedule:
     steps: list[Step]
     faults: Faults
     lowered: Mapping[Kernel, Function]  # the loop IR of each kernel, where the cost model has needed that
+    types: Mapping[Stage, DType]  # of the memory of each tensor that a launch or a collective takes
 
     @property
     def kernels(self) -> list[Kernel]:

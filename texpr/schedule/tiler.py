@@ -106,6 +106,7 @@ class Tiler:
             *(axis.size for axis in self.nest.parallel),
         ]
         used += [local.bytes for local in self.builder.locals]
+        used += [self.nest.recurrence.step.size] if self.nest.recurrence else []
         for node in self.nest.nodes:
             used += [node.out, node.value, *(axis.size for axis in (*node.axes, *node.ordered))]
         dims = sorted({var for part in used for var in part.free if var.is_dim}, key=lambda var: var.name)
@@ -128,6 +129,7 @@ class Tiler:
             parts.append(f"rows stream past {plan.step} elements at a time{rescaled}")
             parts += ["dead terms are skipped"] * chain.live.skips
             parts += [f"up to {chain.width} results of each row"] * bool(chain.columns)
+        parts += [f"each task loops over {loop.step} < {loop.step.size}"] if (loop := nest.recurrence) else []
         parts += ["each task keeps totals for the columns"] * bool(nest.column_totals)
         parts += ["bulk copies" + f", shared by clusters of {nest.bulk}" * (nest.bulk > 1)] * bool(nest.bulk)
         return parts + self.describe_memory()
@@ -163,7 +165,7 @@ class Tiler:
             work = work * self.set_count(axis, wanted) * self.units[axis]
 
     def _grain(self, work: Index) -> Index:
-        least = self.machine.strategy.least_grain
+        least = 1 if self.nest.recurrence else self.machine.strategy.least_grain  # its work is done at every step
         if least is None or least >= self.plan.grain:
             return ix.index(self.plan.grain)
         share = points(self.nest.parallel) * work // (self.machine.workers * least)
@@ -292,10 +294,20 @@ class Tiler:
 
     def task(self, box: Box) -> None:
         self.builder.by_column = self.roles.columns is not None and not self.nest.contractions
-        for node in self.nest.nodes:
+        nodes, loop = self.nest.nodes, self.nest.recurrence
+        for node in {node.stage: node for node in nodes}.values():
             if buffer_of(node.out).local and node.stage not in self.nest.column_totals:
                 self.hold(node, box)
-        for node in self.nest.nodes:
+        if loop is None:
+            self.nodes(nodes, box)
+            return
+        self.nodes(nodes[: loop.first], box)
+        with self.builder.over(loop.step):
+            self.nodes(self.nest.repeated_nodes, box)
+        self.nodes(nodes[loop.first + loop.count :], box)
+
+    def nodes(self, nodes: Sequence[Node], box: Box) -> None:
+        for node in nodes:
             if node.stage in self.nest.column_totals:
                 (column,) = self.nest.inner(node)
                 self.totals.add(node, self.builder.point(box, node.axes, keep=[column]), column)

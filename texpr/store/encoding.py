@@ -26,14 +26,19 @@ from texpr.ir.program import (
     Collective,
     Compute,
     Constant,
+    DataSize,
     Guard,
     Input,
+    Loop,
+    Outcome,
     Program,
     Scan,
     Scatter,
     compute,
     constant,
+    dims_used,
     formulas,
+    with_own_dims,
 )
 from texpr.ir.solve import solution_steps
 from texpr.runtime.buffers import address
@@ -118,14 +123,50 @@ def _program(
     guards: tuple[Guard, ...],
     dims: tuple[Var, ...],
     last: Collective | None,
+    sizes: tuple[DataSize, ...] = (),
 ) -> Program:
-    program = Program(name, inputs, dict(outputs), guards, dims, last)
+    program = Program(name, inputs, dict(outputs), guards, dims, last, sizes)
     known = {step.dim for step in solution_steps([stage.shape for stage in inputs])}
     _require(known == set(program.dims) and all(var.is_dim for var in known), "its dims are not those of its inputs")
     _require(outputs and len({stage.name for stage in inputs}) == len(inputs), "its inputs or outputs are wrong")
     _require(all(stage.name in program.outputs for stage in inputs if stage.inout), "a state has no new value")
-    _require(all(guard.condition.free <= known for guard in guards), "a guard uses an unknown variable")
+    return _closed(program)
+
+
+def _loop(
+    name: str,
+    step: Var,
+    extent: Index,
+    inputs: tuple[Input, ...],
+    outputs: tuple[Stage, ...],
+    guards: tuple[Guard, ...],
+    sizes: tuple[DataSize, ...],
+    sources: tuple[Stage, ...],
+    states: int,
+    stops: bool,
+    varying: tuple[Var, ...],
+) -> Loop:
+    pairs = [*zip(inputs, sources, strict=True), *zip(inputs[:states], outputs[:states], strict=True)]
+    _require(all(a.dtype is b.dtype and len(a.shape) == len(b.shape) for a, b in pairs), "a loop's types differ")
+    _require(step.is_dim and extent.is_size and stops <= states <= len(inputs), "there is no such loop")
+    body = Program(name, inputs, {str(number): stage for number, stage in enumerate(outputs)}, guards, sizes=sizes)
+    return Loop(name, BOOL, (), step, extent, _closed(with_own_dims(body)), sources, states, stops, varying)
+
+
+def _loop_fields(loop: Loop) -> tuple[Any, ...]:
+    body = loop.body.inputs, tuple(loop.body.outputs.values()), loop.body.guards, loop.body.sizes
+    return loop.name, loop.step, loop.extent, *body, loop.sources, loop.states, loop.stops, loop.varying
+
+
+def _outcome(name: str, shape: tuple[Index, ...], loop: Loop, number: int) -> Outcome:
+    return Outcome(name, list(loop.body.outputs.values())[number].dtype, shape, loop, number)
+
+
+def _closed(program: Program) -> Program:
+    inputs, known = program.inputs, {*program.dims, *(size.dim for size in program.sizes)}
+    _require(all(guard.condition.free <= known for guard in program.guards), "a guard uses an unknown variable")
     for stage in (*inputs, *program.stages):
+        _require(not isinstance(stage, Loop) or dims_used(stage) <= known, "a loop uses an unknown dim")
         parts: list[Index | Expr] = [*formulas(stage), *getattr(stage, "subscripts", ())]
         _require(all(part.free <= known.union(getattr(stage, "axes", ())) for part in parts), "a variable is unbound")
         _require(all(extent.is_size and extent.free <= known for extent in stage.shape), "a size is not of the dims")
@@ -207,6 +248,17 @@ _KINDS = {
         Program,
         lambda x: (x.name, x.inputs, tuple(x.outputs.items()), x.guards, x.dims, x.collective),
         (str, [Input], [(str, Stage)], [Guard], [Var], Collective | None),
+        _program,
+    ),
+    "loop": _Kind(
+        Loop, _loop_fields, (str, Var, Index, [Input], [Stage], [Guard], [DataSize], [Stage], int, bool, [Var]), _loop
+    ),
+    "outcome": _Kind(Outcome, _of("name", "shape", "loop", "number"), (str, [Index], Loop, int), _outcome),
+    "data_size": _Kind(DataSize, _of("dim", "source", "most"), (Var, Stage, Index | None), DataSize),
+    "program_sizes": _Kind(
+        Program,
+        lambda x: (x.name, x.inputs, tuple(x.outputs.items()), x.guards, x.dims, x.collective, x.sizes),
+        (str, [Input], [(str, Stage)], [Guard], [Var], Collective | None, [DataSize]),
         _program,
     ),
 }

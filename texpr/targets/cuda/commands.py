@@ -101,6 +101,12 @@ def if_different(a: Value, b: Value, body: Script, otherwise: Script | None = No
     return _command(0, [a, b, len(body)]) + body + (otherwise or [])
 
 
+def until_equal(body: Script, a: Value, b: Value) -> Script:
+    """Returns a script that runs `body`, and then again until two values are equal."""
+    jump = len(_command(0, [0, 0, 0]))
+    return body + if_different(a, b, _command(0, [0, 0, -len(body) - 2 * jump]))
+
+
 def if_set(word: int, body: Script, otherwise: Script | None = None) -> Script:
     """Returns a script that runs `body` unless a word is 0."""
     return if_different(Operand(word), 0, body, otherwise)

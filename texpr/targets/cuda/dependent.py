@@ -76,7 +76,7 @@ def dependent_kernels(schedule: Schedule) -> list[Function]:
 def _weights(schedule: Schedule, kernel: Kernel, calls: Sequence[KernelCall]) -> dict[Buffer, int]:
     """Returns the parameters that are weights in every launch of a kernel, with the least bytes of each."""
     return {
-        parameter: min((ix.product(x.shape).const or 0) * schedule.graph.element_type(x).size for x in stages)
+        parameter: min((ix.product(x.shape).const or 0) * schedule.types[x].size for x in stages)
         for parameter, *stages in zip(kernel.parameters, *(call.arguments for call in calls))
         if stages and all(isinstance(stage, Constant | Packed) for stage in stages)
     }

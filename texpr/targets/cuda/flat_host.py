@@ -4,7 +4,7 @@ The steps are the same at every size. They name each number by its position in t
 a new size costs one call of that function.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -60,6 +60,26 @@ class CollectiveCall:
     arguments: tuple[Address, ...]  # the source, the target, or both
 
 
+@dataclass(frozen=True)
+class Repetition:
+    """Launches that run `extent` times. The launcher counts the rounds in the number `counter`, which starts at 0."""
+
+    runs: Number
+    counter: Number
+    extent: Number
+    steps: tuple["GridLaunch | Repetition", ...]
+
+
+FlatStep: TypeAlias = GridLaunch | CollectiveCall | Repetition
+
+
+def taken(steps: Sequence[FlatStep], numbers: Sequence[int]) -> Iterator[GridLaunch | CollectiveCall]:
+    """Yields the launches and the collectives that run, given the numbers. Those in a loop come once."""
+    for step in steps:
+        if numbers[step.runs]:
+            yield from taken(step.steps, numbers) if isinstance(step, Repetition) else [step]
+
+
 class _Arithmetic:
     """Writes Python with one assignment for each distinct expression. No name in it comes from the program."""
 
@@ -73,6 +93,10 @@ class _Arithmetic:
         if text.isalnum():
             return text
         return self._assigned.setdefault(text, f"v{len(self._assigned)}")
+
+    def cell(self) -> str:
+        """Returns a name for 0 that nothing else has, so that the launcher may change its number."""
+        return self.named(f"0 * {len(self._assigned)}")
 
     def value(self, operand: loop.Operand) -> str:
         if isinstance(operand, Index):
@@ -116,7 +140,7 @@ class FlatHost:
         self._arithmetic = arithmetic = _Arithmetic([each for each in parameters if isinstance(each, Var)])
         buffers = [each for each in parameters if isinstance(each, Buffer)]
         self._places = {buffer: (number, "0") for number, buffer in enumerate(buffers)}  # and the offset in that one
-        self.steps: list[GridLaunch | CollectiveCall] = []
+        self.steps: list[FlatStep] = []
         for let in host.interface.sizes:
             arithmetic.names[let.var] = arithmetic.value(let.value)
         self.arena_bytes = arithmetic.number(host.interface.arena_bytes)
@@ -139,6 +163,13 @@ class FlatHost:
                     self._flatten(inner, arithmetic.named(f"{runs} and {value(condition)}"))
                     if otherwise:
                         self._flatten(otherwise, arithmetic.named(f"{runs} and not {value(condition)}"))
+                case loop.Loop(counter, _, extent, _, inner):
+                    arithmetic.names[counter] = arithmetic.cell()
+                    outer, self.steps = self.steps, []
+                    self._flatten(inner, repeats := arithmetic.named(f"{runs} and {value(extent)} > 0"))
+                    launches = tuple(step for step in self.steps if not isinstance(step, CollectiveCall))
+                    numbers = arithmetic.returned(repeats), number(ix.index(counter)), number(extent)
+                    self.steps = [*outer, Repetition(*numbers, launches)]
                 case loop.Launch(kernel, tasks, passed, local_bytes, threads, maps):
                     arguments = tuple(self._address(x) if isinstance(x, Buffer) else number(x) for x in passed)
                     grid = number(tasks), threads, number(local_bytes)

@@ -27,7 +27,7 @@ from texpr.runtime import backend
 from texpr.runtime.arguments import ArrayType, DeviceArray
 from texpr.schedule.host import Host, stored_bytes
 from texpr.schedule.steps import Schedule
-from texpr.targets.cuda import arrays, driver, loaded, nccl
+from texpr.targets.cuda import arrays, driver, flat_host, loaded, nccl
 from texpr.targets.cuda.flat_host import CollectiveCall, FlatHost, GridLaunch
 from texpr.targets.cuda.machine import VECTOR_BYTES, Gpu
 from texpr.targets.cuda.queue import Queue
@@ -225,7 +225,7 @@ class CupyLauncher(backend.Launcher):
         flat, count = self._flat, len(self._stages)
         numbers = flat.numbers(*dims, card.multiprocessors)
         runs = [numbers[step.runs] for step in flat.steps]
-        taken = list(itertools.compress(flat.steps, runs))
+        taken = list(flat_host.taken(flat.steps, numbers))
         for step in taken:
             if type(step) is GridLaunch and (blocks := numbers[step.blocks]) > _MOST_BLOCKS:
                 raise Unsupported(f"{step.kernel} would need {blocks:,} blocks, and a GPU starts {_MOST_BLOCKS:,}")

@@ -19,8 +19,9 @@ from texpr.targets.cuda.commands import (
     if_different,
     if_set,
     pair,
+    until_equal,
 )
-from texpr.targets.cuda.flat_host import Address, FlatHost, GridLaunch, MapArgument, Number
+from texpr.targets.cuda.flat_host import Address, FlatHost, FlatStep, GridLaunch, MapArgument, Number, Repetition
 from texpr.targets.cuda.machine import VECTOR_BYTES
 
 DECLINED = -1  # the status of a steady call that must go the general way. Nothing has been queued then
@@ -85,7 +86,7 @@ class Scripts:
         self._encoded = self.numbers + host.count
         self._maps: dict[MapArgument, int] = {}
 
-        steps = [self._launch(step) if isinstance(step, GridLaunch) else [] for step in host.steps]
+        steps = list(map(self._step, host.steps))
         kernels = list(itertools.chain.from_iterable(steps))
         before, after = self._before(can_fault), self._after(can_fault)
         replay = self._call("cuGraphLaunch", Operand(GRAPH), Operand(STREAM))
@@ -140,6 +141,15 @@ class Scripts:
         script, stream = self._copies(self._arrays.is_written, inward=False), Operand(STREAM)
         fetch = self._call("cuMemcpyDtoHAsync_v2", address_of(FAULT), Operand(MEMORY), 4, stream)
         return script + if_set(CHECKS, fetch + self._call("cuStreamSynchronize", stream)) if can_fault else script
+
+    def _step(self, step: FlatStep) -> Script:
+        """The launcher queues a collective itself."""
+        if not isinstance(step, Repetition):
+            return self._launch(step) if isinstance(step, GridLaunch) else []
+        counter, body = self.numbers + step.counter, [word for inner in step.steps for word in self._step(inner)]
+        start, advance = (self._call("texpr.store", address_of(counter), x) for x in (0, Operand(counter, constant=1)))
+        rounds = until_equal(body + advance, Operand(counter), self.operand(step.extent))
+        return if_set(self.numbers + step.runs, start + rounds)
 
     def _launch(self, step: GridLaunch) -> Script:
         script, parameters = list[int](), [[self.operand(argument)] for argument in step.arguments]

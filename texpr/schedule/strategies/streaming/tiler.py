@@ -77,7 +77,7 @@ class StreamingTiler(ScratchpadTiler):
     def _spent_row(self, node: Node) -> Load | None:
         """Returns an element of a held row that the node is the last to read, and can replace with its own."""
         inner, later = self.nest.inner(node), self.nest.nodes[self.nest.nodes.index(node) + 1 :]
-        if len(inner) != 1 or ex.contains(node.value, Reduce):
+        if self.nest.recurrence or len(inner) != 1 or ex.contains(node.value, Reduce):
             return None
         for row in self.nest.intermediates:
             reads = {read for other in (node, *later) for read in other.reads if read.stage is row}

@@ -95,9 +95,8 @@ class Legalizer:
         self.nonempty: list[Index] = []
         self.multiples: dict[Var, Index] = {}  # the named indices that have a constant factor, with their values
         self.name, self.note = "", ""  # of the formula at hand
-        self.formulas: dict[ex.Stage, Expr] = {
-            node.stage: node.value for node in builder.nest.nodes if node.stage in builder.held
-        }
+        nodes = () if builder.nest.recurrence else builder.nest.nodes  # a state has more than one formula
+        self.formulas: dict[ex.Stage, Expr] = {node.stage: node.value for node in nodes if node.stage in builder.held}
         self.formulas |= {builder.held[row][0]: self.formulas[row] for row in builder.held if row in self.formulas}
 
     def formula_of(self, e: Expr) -> Expr:
