@@ -1,6 +1,7 @@
 """The whole compiler: the passes in order, from formulas to a backend."""
 
 from texpr import ranks
+from texpr.flow.capacity import with_even_steps
 from texpr.flow.hoisting import move_work
 from texpr.graph.activations import keep_wide_outputs_exact
 from texpr.graph.constant_folding import fold_constants
@@ -74,7 +75,7 @@ def backend_for(program: Program, target: str, options: Options, planner: Planne
     magnitude(program)  # refuses constants that no printer could write
     machine = None if target == "reference" else registry.find(target).machine
     if machine or options.precision:
-        program = move_work(program)
+        program = move_work(with_even_steps(program))
     if machine and machine.strategy.stores_narrow:
         program = keep_wide_outputs_exact(program)
     if options.precision:

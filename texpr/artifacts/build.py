@@ -5,12 +5,15 @@ from collections.abc import Iterable
 from texpr.artifacts import snapshot, txm
 from texpr.artifacts.compiled import Compiled, Recipe
 from texpr.artifacts.origin import Origin, Traced
+from texpr.artifacts.routed import Routed
+from texpr.flow.parts import needs_host
 from texpr.ir.dtypes import Array
 from texpr.ir.expr import Stage
 from texpr.ir.program import Constant, Program
+from texpr.runtime.artifact import Artifact
 from texpr.runtime.backend import Generated
 from texpr.runtime.buffers import address
-from texpr.runtime.module import Module
+from texpr.runtime.module import Module, artifact_of
 from texpr.schedule.kernels import Planner
 from texpr.store import cache
 from texpr.targets.registry import Options
@@ -21,7 +24,16 @@ _SPARE_BYTES = 16 << 20
 def compile_whole(program: Program, target: str, options: Options, planner: Planner | None = None) -> Module:
     """Always runs the compiler. The module keeps all that it made."""
     program, options = txm.without_file(program, options)
-    return Module(Compiled.whole(Recipe(Traced(program), target, options, planner)))
+    recipe = Recipe(Traced(program), target, options, planner)
+    return Module(Routed(recipe, program, _whole_part) if needs_host(program) else Compiled.whole(recipe))
+
+
+def _whole_part(program: Program, target: str, options: Options) -> Artifact:
+    return artifact_of(compile_whole(program, target, options))
+
+
+def _part(program: Program, target: str, options: Options) -> Artifact:
+    return artifact_of(build(program, target, options))
 
 
 def build(program: Program, target: str, options: Options) -> Module:
@@ -37,13 +49,14 @@ def build(program: Program, target: str, options: Options) -> Module:
 def build_from(origin: Origin, target: str, options: Options) -> Module:
     """Starts from the cache, without asking for the program. Failing that, compiles it and caches a snapshot."""
     recipe, machine_key = Recipe(origin, target, options), snapshot.key(target, options)
-    if machine_key is None or (identity := origin.identity()) is None:
-        return Module(_lightened(Compiled.whole(recipe)))
-    key = f"snapshot {identity.key} {machine_key}"
-    if (found := cache.load(key)) is not None:
+    identity = None if machine_key is None else origin.identity()
+    key = f"snapshot {identity and identity.key} {machine_key}"
+    if identity and (found := cache.load(key)) is not None:
         return Module(Compiled(recipe, *snapshot.restore(found, target, options, identity.lent)))
-    whole = Compiled.whole(recipe)
-    if origin.is_self_contained() and (taken := snapshot.take(whole.program, whole.backend, identity.lent)) is not None:
+    if needs_host(program := origin.program()):
+        return Module(Routed(recipe, program, _part))
+    whole = Compiled.whole(recipe, program)
+    if identity and origin.is_self_contained() and (taken := snapshot.take(whole.program, whole.backend, identity.lent)):
         cache.store(key, taken)
     return Module(_lightened(whole))
 

@@ -37,8 +37,9 @@ class Recipe:
     options: Options
     planner: Planner | None = None
 
-    def compile(self) -> Compilation:
-        traced = self.origin.program()
+    def compile(self, traced: Program | None = None) -> Compilation:
+        """`traced` is the origin's program, if the caller has it already."""
+        traced = traced or self.origin.program()
         program, backend = pipeline.compile_program(traced, self.target, self.options, self.planner)
         ix.forget_proofs()  # they are about this program's variables, and would only hold memory
         return Compilation(traced, program, backend)
@@ -55,9 +56,9 @@ class Compiled(Artifact):
         self.weight_bytes = sum(array.nbytes for array in loaded.weights) if isinstance(loaded, Loaded) else 0
 
     @staticmethod
-    def whole(recipe: Recipe) -> "Compiled":
+    def whole(recipe: Recipe, traced: Program | None = None) -> "Compiled":
         """Runs the compiler, and keeps all that it makes."""
-        made = recipe.compile()
+        made = recipe.compile(traced)
         return Compiled(recipe, made.program, made.backend, made)
 
     @forks.cached_property
@@ -96,7 +97,8 @@ class Compiled(Artifact):
 
     def save(self, path: Path, native: bool) -> None:
         self.recipe.origin.check()
-        txm.write(self._compilation.traced, self.recipe.target, self.recipe.options, self.backend, path, native)
+        backend = self.backend if native else None
+        txm.write(self._compilation.traced, self.recipe.target, self.recipe.options, backend, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled.whole, (self.recipe,)

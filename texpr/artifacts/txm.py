@@ -62,12 +62,13 @@ def _chosen(options: Options) -> dict[str, Any]:
     return {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
 
 
-def write(program: Program, target: str, options: Options, backend: Backend, path: Path, native: bool) -> None:
+def write(program: Program, target: str, options: Options, backend: Backend | None, path: Path) -> None:
+    """The file also holds a snapshot of `backend`, if there is one."""
     if path.suffix.lower() != ".txm":
         raise InvalidValue(f"cannot save to {path}: the name must end in .txm")
     kept = {name: value for name, value in _chosen(options).items() if name not in _OF_THE_HOST}
-    portable, key = encode((program, kept)), snapshot.key(target, options) if native else None
-    taken = snapshot.take(program, backend, portable.arrays) if key else None
+    portable, key = encode((program, kept)), snapshot.key(target, options) if backend else None
+    taken = snapshot.take(program, backend, portable.arrays) if backend and key else None
     head = {"ranks": ranks.count() if program.collective else None, "native": key if taken else None, "checked": True}
     sections = [Section(head), portable, *([taken] if taken else [])]
     pieces = itertools.chain([_PREAMBLE.pack(MAGIC, VERSION)], *(section.pieces() for section in sections))

@@ -10,7 +10,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Expr, Reduce
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Compute, Program, Scatter, formulas, dims_used
+from texpr.ir.program import Compute, Program, Scatter, dims_used, formulas
 
 # The unit is about one scalar operation under a simulator.
 _ELEMENT = 8  # to store and compare one

@@ -53,6 +53,15 @@ def _may_wrap(x: Index) -> bool:
     return any(part.atom is None and not _is_bounded(part, 1) for part in parts)
 
 
+def _clamp_of(atom: Atom) -> tuple[Atom, Index] | None:
+    """Returns an atom that keeps data between 0 and a size, with that size. Not even wrapping can break such a clamp."""
+    if isinstance(atom, Call) and atom.op == "min":
+        for inner, most in ((atom.a.atom, atom.b), (atom.b.atom, atom.a)):
+            if most.is_size and isinstance(inner, Call) and inner.op == "max" and inner.b is ix.ZERO and inner.data:
+                return atom, most
+    return None
+
+
 def _sure_limit(extent: Index) -> Index | None:
     """Returns an upper bound of an extent that holds even if its arithmetic wraps."""
     if not _may_wrap(extent):
@@ -233,6 +242,11 @@ class Scope:
             return self.proves(extent - x.atom.value.extent)
         for loop in (var for var in x.free if var.extent is not None and _may_wrap(var.extent)):
             x = ex.substitute_index(x, {loop: Var(loop.name, _sure_limit(loop.size))})
+        for clamp, most in filter(None, map(_clamp_of, x.atoms() if x.data else ())):
+            if self.proves(most):  # then it is like a loop's variable, here and in the branches around it
+                inside = ix.index(Var("clamped", most + 1))
+                known = tuple(ix.with_atom(fact, clamp, inside) for fact in self.known)
+                return replace(self, known=known).in_range(ix.with_atom(x, clamp, inside), extent)
         # Each divisor is positive: `doubtful_divisors` has proved that, or has made a guard of it.
         scope = replace(self, known=self.known + tuple(divisor - 1 for divisor in _divisors(x)))
         return not x.data and scope.proves(x) and scope.is_below(x, extent)

@@ -11,11 +11,23 @@ from typing import Any
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir import contraction
 from texpr.ir import expr as ex
+from texpr.ir.bodies import with_bodies
 from texpr.ir.contraction import Contraction
 from texpr.ir.dtypes import BF16, F16, F32, I8, TF32, DType, precision_of
 from texpr.ir.expr import Apply, Expr, Load, Reduce, Stage
 from texpr.ir.index import Var
-from texpr.ir.program import Compute, Input, Program, StageRewriter, axes_for, compute, producers, rebound, transform
+from texpr.ir.program import (
+    Compute,
+    Input,
+    Program,
+    StageRewriter,
+    all_stages,
+    axes_for,
+    compute,
+    producers,
+    rebound,
+    transform,
+)
 
 Rules = tuple[tuple[str, DType], ...]  # patterns of stage names; the last that matches wins
 
@@ -103,15 +115,30 @@ class _Rewriter(StageRewriter):
         return self.lowering.lowered(result, self.dtype, own, self.old.name)
 
 
-def lower_precision(program: Program, rules: Rules, has_tf32: bool = True) -> Program:
-    """On a machine with no unit for tf32, that is plain f32."""
-    names = [stage.name for stage in program.stages if isinstance(stage, Compute)]
+def _stage_names(program: Program) -> list[str]:
+    return [stage.name for stage in all_stages(program) if isinstance(stage, Compute)]
+
+
+def rules_for(program: Program, rules: Rules) -> Rules:
+    """Returns the rules that match some stage of a program."""
+    names = _stage_names(program) if rules else []
+    return tuple(rule for rule in rules if any(_matches(name, rule[0]) for name in names))
+
+
+def check_patterns(program: Program, rules: Rules) -> None:
+    names = _stage_names(program) if rules else []
     for pattern, _ in rules:
         if names and not any(_matches(name, pattern) for name in names):
             near = difflib.get_close_matches(pattern, list(dict.fromkeys(names)), 3, 0)
             raise InvalidValue(
                 f"the precision pattern {pattern!r} matches no stage of {program.name}, such as {', '.join(near)}"
             )
+
+
+def lower_precision(program: Program, rules: Rules, has_tf32: bool = True) -> Program:
+    """On a machine with no unit for tf32, that is plain f32."""
+    check_patterns(program, rules)
+    program = with_bodies(program, lambda loop: lower_precision(loop.body, rules_for(loop.body, rules), has_tf32))
     lowering = _Lowering()
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:

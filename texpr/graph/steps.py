@@ -18,7 +18,6 @@ from texpr.ir.program import (
     axes_for,
     compute,
     transform,
-    with_own_dims,
 )
 from texpr.ir.text import Names
 
@@ -46,7 +45,7 @@ def step_program(loop: Loop, outer: Program) -> Program:
     keys = [*(state.name for state in program.inputs[: loop.states]), *(names.fresh("kept") for _ in body.outputs)]
     guards = (*outer.guards, *(guard for guard in body.guards if loop.step not in guard.condition.free))
     outputs = dict(zip(keys, program.outputs.values()))
-    return with_own_dims(replace(program, name=outer.name, outputs=outputs, guards=guards))
+    return replace(program, name=outer.name, outputs=outputs, guards=guards, dims=(*outer.dims, loop.step))
 
 
 def _only_turned_by(outcome: Outcome, graph: Graph, readers: list[Stage]) -> Compute | None:

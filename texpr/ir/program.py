@@ -203,6 +203,10 @@ class Guard:
     reason: str
     error: type[TexprError] = InvalidValue
 
+    def failure(self, program: str, dims: Mapping[Var, int]) -> TexprError:
+        values = ", ".join(f"{var} = {dims[var]}" for var in dims if var in self.condition.free)
+        return self.error(f"{program}: {values}, but {self.reason}")
+
 
 @dataclass(eq=False)
 class Program:

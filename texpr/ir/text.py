@@ -17,7 +17,21 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, F32, I64
 from texpr.ir.expr import Apply, Check, Const, Expr, IndexValue, Load, Reduce, Stage
 from texpr.ir.index import Atom, Data, Facts, Index, Var
-from texpr.ir.program import Collective, Compute, Constant, DataSize, Input, Loop, Outcome, Program, Scan, Scatter, TensorType, all_stages, own_dims
+from texpr.ir.program import (
+    Collective,
+    Compute,
+    Constant,
+    DataSize,
+    Input,
+    Loop,
+    Outcome,
+    Program,
+    Scan,
+    Scatter,
+    TensorType,
+    all_stages,
+    own_dims,
+)
 
 # Python's precedence; a higher number binds tighter.
 INFIX = {

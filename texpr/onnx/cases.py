@@ -18,7 +18,7 @@ from texpr.ir import reference
 from texpr.ir.dtypes import Array
 from texpr.ir.expr import Expr
 from texpr.ir.program import Program, compute
-from texpr.runtime.arguments import Binder, Shape, is_array
+from texpr.runtime.arguments import Binder, Shape, shapes_of
 from texpr.runtime.artifact import Artifact, Call
 from texpr.runtime.backend import Backend
 from texpr.runtime.calls import host_input
@@ -35,10 +35,6 @@ _LONGEST = 4096  # elements of an input that shapes depend on
 
 class Undecided(Unsupported):
     """The importer has a question that only a call can answer."""
-
-
-def _shapes(program: Program, values: Sequence[Any]) -> tuple[Shape, ...]:
-    return tuple([tuple((x if is_array(x) else host_input(program, n, x)).shape) for n, x in enumerate(values)])
 
 
 def _key(answer: Array) -> Hashable:
@@ -85,10 +81,10 @@ class Cases(Artifact):
 
     def knows(self, values: Sequence[Any]) -> bool:
         """Returns whether it has a case for inputs of these shapes, whatever their values."""
-        return _shapes(self.program, values) in self._by_shapes
+        return shapes_of(self.program, values) in self._by_shapes
 
     def _run(self, values: Sequence[Any], out: Mapping[str, Any], check: bool) -> Sequence[Any]:
-        shapes = _shapes(self.program, values)
+        shapes = shapes_of(self.program, values)
         self._last = case = self._by_shapes.get(shapes) or self._case(values, shapes)
         return case.call(values, out, check)
 
@@ -153,6 +149,10 @@ class UsualCase(Artifact):
     @property
     def backend(self) -> Backend:
         return self._usual.backend
+
+    @property
+    def parts(self) -> list[Artifact]:
+        return self._usual.parts
 
     @property
     def counters(self) -> RunCounters | None:

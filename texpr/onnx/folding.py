@@ -25,10 +25,10 @@ from texpr.ir.program import (
     Input,
     Scan,
     Scatter,
+    dims_used,
     formulas,
     producers,
     toposort,
-    dims_used,
 )
 from texpr.onnx.values import Known, known
 

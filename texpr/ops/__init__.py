@@ -20,6 +20,7 @@ from texpr.ops.activations import (
 )
 from texpr.ops.collectives import all_gather, all_reduce, broadcast, recv, send
 from texpr.ops.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from texpr.ops.creation import arange, full, ones, zeros
 from texpr.ops.elementwise import (
     abs,
     add,
@@ -86,8 +87,11 @@ from texpr.ops.pooling import (
     max_pool3d,
 )
 from texpr.ops.quantization import dequantize_linear, dynamic_quantize_linear, quantize_linear
+from texpr.ops.random import normal, uniform
 from texpr.ops.reductions import argmax, argmin, cumprod, cumsum, logsumexp, max, mean, min, prod, sampling_id, sum, var
 from texpr.ops.resize import interpolate
+from texpr.ops.selection import compress, nms, nonzero, unique
+from texpr.ops.sorting import argsort, sort, topk
 from texpr.ops.transformer import attention, cached_attention, rope
 
 __all__ = [
@@ -102,8 +106,10 @@ __all__ = [
     "add",
     "all_gather",
     "all_reduce",
+    "arange",
     "argmax",
     "argmin",
+    "argsort",
     "attention",
     "avg_pool1d",
     "avg_pool2d",
@@ -114,6 +120,7 @@ __all__ = [
     "cached_attention",
     "ceil",
     "clip",
+    "compress",
     "concatenate",
     "conv1d",
     "conv2d",
@@ -137,6 +144,7 @@ __all__ = [
     "ffn",
     "flip",
     "floor",
+    "full",
     "gather",
     "gelu",
     "group_norm",
@@ -162,6 +170,10 @@ __all__ = [
     "mish",
     "multiply",
     "negative",
+    "nms",
+    "nonzero",
+    "normal",
+    "ones",
     "pad",
     "power",
     "prelu",
@@ -183,6 +195,7 @@ __all__ = [
     "skip_layer_norm",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "squeeze",
@@ -193,8 +206,12 @@ __all__ = [
     "take_along_axis",
     "tanh",
     "tile",
+    "topk",
     "tril",
     "triu",
+    "uniform",
+    "unique",
     "var",
     "where",
+    "zeros",
 ]

@@ -172,6 +172,12 @@ def plain(array: Array, dtype: DType | None = None) -> Array:
     return np.array(array, dtype.numpy if dtype else array.dtype.newbyteorder("="), order="C")
 
 
+def shapes_of(program: Program, values: Sequence[Any]) -> tuple[Shape, ...]:
+    """Returns the shapes of a call's arguments, wherever they lie."""
+    pairs = zip(values, program.inputs)
+    return tuple([tuple((x if is_array(x) else checked(x, s.name, s.dtype, program.name)).shape) for x, s in pairs])
+
+
 class Binder:
     """Finds the dims of a call, and checks the shapes and the guards."""
 
@@ -202,8 +208,7 @@ class Binder:
             raise OutOfMemory(f"{name}: with {values}, its size arithmetic reaches about {reach}, {TOO_LARGE}")
         for guard in self.program.guards:
             if not reference.holds(guard.condition, dims):
-                values = ", ".join(f"{var} = {dims[var]}" for var in dims if var in guard.condition.free)
-                raise guard.error(f"{name}: {values}, but {guard.reason}")
+                raise guard.failure(name, dims)
         return dims
 
     def _why(self, stage: Input, axis: int, size: int, dims: dict[Var, int]) -> str:

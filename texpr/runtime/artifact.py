@@ -39,6 +39,11 @@ class Artifact(abc.ABC):
         """All that the compiler made: the schedule, the host program and the source. Asking may compile again."""
 
     @property
+    def parts(self) -> list["Artifact"]:
+        """The programs that were compiled for it. There are several if the host reads a size from data on the way."""
+        return [self]
+
+    @property
     def counters(self) -> RunCounters | None:
         """What a simulator counted in the last run, if there was one."""
         return None

@@ -28,7 +28,7 @@ from texpr.ir.contraction import Contraction
 from texpr.ir.dtypes import F32, DType
 from texpr.ir.expr import Apply, Check, Expr, Load, Reduce, Stage
 from texpr.ir.index import Facts, Index, Var
-from texpr.ir.program import Compute, Constant, producers, rebound, dims_used
+from texpr.ir.program import Compute, Constant, dims_used, producers, rebound
 from texpr.mapped import release
 from texpr.schedule.candidates import Candidate, candidates
 from texpr.schedule.column_totals import RowsAndColumns
