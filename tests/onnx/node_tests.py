@@ -2,7 +2,8 @@
 
     python -m tests.onnx.node_tests [OPERATOR or part of a test's name ...] [--target bang] [-v]
 
-A case passes, is refused (`Unsupported`), is wrong, or crashes (any other error).
+A case passes, is refused (`Unsupported`), is wrong, or crashes (any other error). One that expects the draws of NumPy's
+own generator cannot be judged by its values, and counts as random if its types and shapes are right.
 """
 
 import argparse
@@ -99,12 +100,13 @@ def judge(case, target="cpu"):
         return "refused", str(error)
     except Exception:
         return "crash", traceback.format_exc(limit=-4)
+    is_random = any(node.op_type.startswith(("Bernoulli", "Random")) for node in case.model.graph.node)
     try:
         for actual, (_, expected) in zip(results, case.data):
-            compare(case, actual, expected)
+            compare(case, *([*map(np.zeros_like, side)] if is_random else side for side in (actual, expected)))
     except AssertionError as error:
         return "wrong", str(error)
-    return "pass", ""
+    return "random" if is_random else "pass", ""
 
 
 def main():
@@ -121,7 +123,7 @@ def main():
             if verdict != "pass":
                 short = " ".join((message.splitlines()[-1] if verdict == "crash" else message).split())[:240]
                 print(verdict, case.name, message if arguments.verbose else short, flush=True)
-    print(", ".join(f"{counts[verdict]} {verdict}" for verdict in ("pass", "refused", "wrong", "crash")))
+    print(", ".join(f"{counts[verdict]} {verdict}" for verdict in ("pass", "random", "refused", "wrong", "crash")))
     return bool(counts["wrong"] or counts["crash"])
 
 

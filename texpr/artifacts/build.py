@@ -56,7 +56,11 @@ def build_from(origin: Origin, target: str, options: Options) -> Module:
     if needs_host(program := origin.program()):
         return Module(Routed(recipe, program, _part))
     whole = Compiled.whole(recipe, program)
-    if identity and origin.is_self_contained() and (taken := snapshot.take(whole.program, whole.backend, identity.lent)):
+    if (
+        identity
+        and origin.is_self_contained()
+        and (taken := snapshot.take(whole.program, whole.backend, identity.lent))
+    ):
         cache.store(key, taken)
     return Module(_lightened(whole))
 

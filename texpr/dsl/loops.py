@@ -101,7 +101,9 @@ def stopping_loop(
     own = tuple(dim for _, dim in changing)
     body, sources = _body(step, t, [Input("state", x.dtype, shape) for x, shape in zip(starts, inner)], (), own)
     steps, (final, defined) = trace.new_dim("steps"), with_new_dims("length")
-    loop = Loop(trace.stage_name("repeat"), BOOL, (), t, ix.index(steps), body, (*starts, *sources), len(starts), True, own)
+    loop = Loop(
+        trace.stage_name("repeat"), BOOL, (), t, ix.index(steps), body, (*starts, *sources), len(starts), True, own
+    )
     results = _outcomes(loop, final)
     trace.current().sizes += [DataSize(steps, loop), *(DataSize(dim, results[n].stage) for n, dim in defined)]
     return results, loop.extent
@@ -111,10 +113,14 @@ def _outcomes(loop: Loop, final: Sequence[tuple[Index, ...]]) -> list[Tensor]:
     outputs, inner = list(loop.body.outputs.values()), {loop.step, *loop.varying, *(s.dim for s in loop.body.sizes)}
     for stage in outputs[loop.states :]:
         if any(not size.free.isdisjoint(inner) for size in stage.shape):
-            raise InvalidValue(f"the kept values are stacked, so the shape of {stage!r} cannot change from step to step")
+            raise InvalidValue(
+                f"the kept values are stacked, so the shape of {stage!r} cannot change from step to step"
+            )
     sizes = [*final, *((loop.extent, *stage.shape) for stage in outputs[loop.states :])]
     names = (f"{loop.name}.{'last' if number < loop.states else 'kept'}" for number in range(len(outputs)))
-    return [Tensor(Outcome(name, x.dtype, shape, loop, n)) for n, (name, x, shape) in enumerate(zip(names, outputs, sizes))]
+    return [
+        Tensor(Outcome(name, x.dtype, shape, loop, n)) for n, (name, x, shape) in enumerate(zip(names, outputs, sizes))
+    ]
 
 
 def _body(
@@ -122,7 +128,7 @@ def _body(
 ) -> tuple[Program, list[Stage]]:
     """Traces a step. Returns its program, and the stages of the op around it that its further inputs stand for."""
     first = ex.next_serial()
-    with trace.stepping(facts) as state:
+    with trace.stepping(facts, (t,)) as state:
         outputs = [rounded_stage(tensor(x)) for x in step(ix.index(t), list(map(Tensor, states)))]
         if not outputs:
             raise InvalidValue("a loop needs a state, or a value to keep")

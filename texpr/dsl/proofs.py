@@ -55,6 +55,10 @@ def _may_wrap(x: Index) -> bool:
 
 def _clamp_of(atom: Atom) -> tuple[Atom, Index] | None:
     """Returns an atom that keeps data between 0 and a size, with that size. Not even wrapping can break such a clamp."""
+    if isinstance(atom, Data) and isinstance(atom.value, Apply) and atom.value.op == "min":
+        above, limit = atom.value.args[0], ex.plain_index(atom.value.args[1])
+        if isinstance(above, Apply) and above.op == "max" and ex.plain_index(above.args[1]) is ix.ZERO:
+            return (atom, limit) if limit is not None and limit.is_size else None
     if isinstance(atom, Call) and atom.op == "min":
         for inner, most in ((atom.a.atom, atom.b), (atom.b.atom, atom.a)):
             if most.is_size and isinstance(inner, Call) and inner.op == "max" and inner.b is ix.ZERO and inner.data:

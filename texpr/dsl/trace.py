@@ -5,11 +5,12 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 from texpr.errors import InvalidType, InvalidValue, NoSuchAttribute, OutOfRange, TexprError
 from texpr.ir import expr as ex
@@ -48,6 +49,8 @@ class Trace:
     own_dims: set[Var] = field(default_factory=set)  # the steps and the sizes from data, which no input gives
     sizes: list[DataSize] = field(default_factory=list)
     is_step: bool = False  # whether this traces the step of a loop
+    steps: tuple[Var, ...] = ()  # those of the loops around it
+    made: dict[Hashable, Any] = field(default_factory=dict)  # see `remembered`
 
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -89,10 +92,11 @@ def tracing(op: str, state: Trace | None = None) -> Iterator[Trace]:
 
 
 @contextlib.contextmanager
-def stepping(facts: Facts) -> Iterator[Trace]:
+def stepping(facts: Facts = (), steps: tuple[Var, ...] = ()) -> Iterator[Trace]:
     """Runs the body as the step of a loop, which has guards and sizes of its own, and in which more facts hold."""
     outer = current()
     inner = replace(outer, guards={}, facts=outer.facts + facts, sizes=[], is_step=True)
+    inner.steps, inner.made = outer.steps + steps, dict(outer.made)
     token = _active.set(inner)
     try:
         yield inner
@@ -102,6 +106,14 @@ def stepping(facts: Facts) -> Iterator[Trace]:
     finally:
         _active.reset(token)
         outer.has_open_signs, outer.doubts = inner.has_open_signs, inner.doubts
+
+
+def remembered(key: Hashable, make: Callable[[], Any]) -> Any:
+    """Returns what `make` gave for this key earlier in the op, or in the steps around this one, or else calls it."""
+    made = current().made
+    if key not in made:
+        made[key] = make()
+    return made[key]
 
 
 def new_dim(name: str) -> Var:

@@ -40,7 +40,11 @@ def _range_of_atom(atom: Atom, bounds: Bounds) -> _Range | None:
     if isinstance(atom, Var):
         most = capacity(bounds[atom], bounds)
         return None if most is None else (ix.ZERO, most)
-    if not isinstance(atom, Call) or (a := _range_of(atom.a, bounds)) is None or (b := _range_of(atom.b, bounds)) is None:
+    if (
+        not isinstance(atom, Call)
+        or (a := _range_of(atom.a, bounds)) is None
+        or (b := _range_of(atom.b, bounds)) is None
+    ):
         return None
     if atom.op in ("min", "max"):
         return ix.call(atom.op, a[0], b[0]), ix.call(atom.op, a[1], b[1])
@@ -74,7 +78,9 @@ class _Widener(StageRewriter):
     def widened(self, axes: Sequence[Var]) -> tuple[tuple[Var, ...], Expr]:
         """Returns the new axes, and the condition under which they are within the true sizes."""
         wide = tuple(Var(axis.name, capacity(axis.size, self.bounds)) for axis in axes)
-        tests = [ex.compare("lt", new, self.index(old.size)) for new, old in zip(wide, axes) if new.size is not old.size]
+        tests = [
+            ex.compare("lt", new, self.index(old.size)) for new, old in zip(wide, axes) if new.size is not old.size
+        ]
         self.values.update(zip(axes, wide))
         return wide, ex.fold("and", [ex.TRUE, *tests])
 

@@ -157,7 +157,9 @@ class _Router:
             if stage not in pinned and not self._is_hosted_outcome(stage):
                 self.number[stage] = min((self.number[reader] for reader in readers[stage]), default=self.last)
         # The results of a loop that compiles whole are made with it.
-        self.number |= {x: self.number[x.loop] for x in self.program.stages if isinstance(x, Outcome) and x.loop not in self.hosted}
+        self.number |= {
+            x: self.number[x.loop] for x in self.program.stages if isinstance(x, Outcome) and x.loop not in self.hosted
+        }
 
     def _is_hosted_outcome(self, stage: Stage) -> bool:
         return isinstance(stage, Outcome) and stage.loop in self.hosted
@@ -225,7 +227,10 @@ class _Router:
         keys += [names.fresh(labels.get(stage, stage.name)) for stage in writes[len(keys) :]]
         bare = {size.var for inner in body.inputs for size in inner.shape}
         given = tuple(dim for dim in body.dims if dim not in bare)
-        inputs = (*body.inputs, *(Input(names.fresh(f"{dim.name}.size"), U8, (ix.ZERO, ix.index(dim))) for dim in given))
+        inputs = (
+            *body.inputs,
+            *(Input(names.fresh(f"{dim.name}.size"), U8, (ix.ZERO, ix.index(dim))) for dim in given),
+        )
         guards = tuple(guard for guard in self.guards if guard.condition.free <= set(body.dims))
         last = next((x for x in reversed(body.stages) if isinstance(x, Collective)), None)
         name = self.names.fresh(program.name)

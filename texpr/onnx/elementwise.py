@@ -14,6 +14,7 @@ from texpr.errors import InvalidType, Unsupported
 from texpr.ir.dtypes import BOOL
 from texpr.onnx.node import ANY_DOMAIN, Node, converts
 from texpr.onnx.values import element_type
+from texpr.ops.quantization import LARGEST_FLOATS
 from texpr.ops.reductions import precise_log
 
 
@@ -127,13 +128,19 @@ def _where(node: Node) -> Any:
 @converts("Cast", "CastLike")
 def _cast(node: Node) -> Any:
     dtype = element_type(node.attribute("to")) if node.op_type == "Cast" else node.value(1).dtype
-    return node.tensor(0).astype(dtype)
+    x = node.tensor(0)
+    if dtype in LARGEST_FLOATS and node.attribute("saturate", 1):
+        wide = x if x.dtype.is_float and not x.dtype.is_emulated else x.astype("f32")
+        return fn.clip(wide, -LARGEST_FLOATS[dtype], LARGEST_FLOATS[dtype]).astype(dtype)
+    if dtype.bits < 8 and x.dtype.is_float:  # ONNX leaves a float that is out of range open, and its tests expect 0
+        return fn.where((x > dtype.lowest - 1) & (x < dtype.highest + 1), x, 0).astype(dtype)
+    return x.astype(dtype)
 
 
 @converts("BitCast")
 def _bit_cast(node: Node) -> Any:
     x, dtype = node.tensor(0), element_type(node.attribute("to"))
-    if dtype.size != x.dtype.size:
+    if dtype.bits != x.dtype.bits:
         raise InvalidType(f"{x.dtype} and {dtype} differ in width")
     if not x.dtype.is_float and not dtype.is_float:
         return x.astype(dtype)

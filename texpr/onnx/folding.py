@@ -3,6 +3,7 @@
 So converters only build formulas, and shape arithmetic may use any of them.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -13,6 +14,7 @@ import numpy as np
 from texpr.dsl import trace
 from texpr.dsl.tensor import Tensor
 from texpr.errors import OutOfRange
+from texpr.flow.parts import compiles_whole
 from texpr.ir import expr as ex
 from texpr.ir import primitives, reference
 from texpr.ir.dtypes import I64, Array
@@ -23,11 +25,14 @@ from texpr.ir.program import (
     Compute,
     Constant,
     Input,
+    Loop,
+    Outcome,
     Scan,
     Scatter,
     dims_used,
     formulas,
     producers,
+    taken_whole,
     toposort,
 )
 from texpr.onnx.values import Known, known
@@ -50,12 +55,14 @@ def is_small(shape: tuple[Index, ...]) -> bool:
 
 
 class _Elements(ex.Rewriter):
+    """A stage that has no array is read, as in a formula."""
+
     def __init__(self, arrays: Mapping[Stage, Array], values: Mapping[Var, int]) -> None:
         super().__init__(values, trace.current().facts)
         self.arrays = arrays
 
     def visit(self, node: Expr) -> Expr:
-        if isinstance(node, Load):
+        if isinstance(node, Load) and node.stage in self.arrays:
             item = self.arrays[node.stage][tuple(_fixed(self.index(x)) for x in node.subscripts)]
             return item if isinstance(item, Expr) else ex.const(item, node.dtype)
         if isinstance(node, Check):
@@ -83,7 +90,11 @@ def _expressions(array: Array, stage: Stage) -> Array:
 
 
 def _symbolically(stage: Stage, arrays: Mapping[Stage, Array]) -> Array:
-    if not is_small(stage.shape):
+    if (
+        not is_small(stage.shape)
+        or isinstance(stage, Loop | Outcome)
+        or not all(x in arrays for x in taken_whole(stage))
+    ):
         raise _Unknown
     if isinstance(stage, Scan):
         combine = functools.partial(ex.op, primitives.COMBINERS[stage.combine])
@@ -107,17 +118,31 @@ def _symbolically(stage: Stage, arrays: Mapping[Stage, Array]) -> Array:
     return result
 
 
+def _is_symbolic(stage: Stage, arrays: Mapping[Stage, Array]) -> bool:
+    return bool(dims_used(stage)) or any(arrays[read].dtype == object for read in producers(stage))
+
+
+def elements(x: Tensor) -> list[Expr]:
+    """Returns the elements of a small tensor as expressions, which read the stages that cannot be evaluated now."""
+    root, arrays = x.astype(x.dtype).stage, dict[Stage, Array]()
+    for stage in toposort([root]):
+        if isinstance(stage, Constant):
+            arrays[stage] = stage.array
+        elif isinstance(stage, Compute | Scan | Scatter):
+            with contextlib.suppress(_Unknown):
+                arrays[stage] = _symbolically(stage, arrays)
+    if root in arrays:
+        return list(_expressions(arrays[root], root).flat)
+    return [ex.load(root, point) for point in np.ndindex(*map(_fixed, root.shape))]
+
+
 def inputs_of(x: Tensor) -> list[Input]:
     return [stage for stage in toposort([x.stage]) if isinstance(stage, Input)]
 
 
 def dims_of(x: Tensor) -> list[Var]:
     """Returns the dims that the value of a tensor depends on."""
-    found: set[Var] = set()
-    for stage in toposort([x.stage]):
-        parts: list[Expr | Index] = [*stage.shape, *formulas(stage)]
-        parts += [*stage.subscripts, *(axis.size for axis in stage.axes)] if isinstance(stage, Scatter) else []
-        found.update(var for part in parts for var in part.free if var.is_dim)
+    found = set[Var]().union(*map(dims_used, toposort([x.stage])))
     return sorted(found, key=lambda var: var.name)
 
 
@@ -130,14 +155,14 @@ def evaluated(x: Tensor, inputs: Mapping[str, Array], dims: Mapping[Var, int] | 
     arrays: dict[Stage, Array] = {}
     try:
         for stage in toposort([rounded]):
-            if isinstance(stage, Collective):
+            if isinstance(stage, Collective) or (isinstance(stage, Loop) and not compiles_whole(stage)):
                 raise _Unknown
             if isinstance(stage, Input | Constant):
                 arrays[stage] = stage.array if isinstance(stage, Constant) else inputs[stage.name]
-            elif dims is None and (dims_used(stage) or any(arrays[read].dtype == object for read in producers(stage))):
+            elif dims is None and not isinstance(stage, Outcome) and _is_symbolic(stage, arrays):
                 arrays[stage] = known(_symbolically(stage, arrays), stage.dtype).array
             else:
-                arrays[stage] = np.array(reference.evaluate_stage(stage, arrays, dims or {}))
+                arrays[stage] = reference.evaluate_stage(stage, arrays, dims or {}).copy()
     except _Unknown:
         return None
     return known(arrays[rounded], x.dtype, x.stage.name)

@@ -65,8 +65,8 @@ def body_of(
         types = list(map(_type_of, inputs))
         try:
             for name, value in attributes.items():
-                if name in schema.attributes and not isinstance(value, Graph | Known):
-                    kind = schema.attributes[name].type
+                if name in schema.attributes and not isinstance(value, Known):
+                    kind, value = schema.attributes[name].type, value.proto if isinstance(value, Graph) else value
                     node.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
             text = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
         except Exception as error:  # onnx's own, whose classes vary

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from texpr.errors import MissingFile, ParseError, Unsupported
-from texpr.ir.dtypes import Array
+from texpr.ir.dtypes import Array, dtype_of
 from texpr.onnx import wire
 from texpr.onnx.values import Known, element_type, known
 
 Opsets = dict[str, int]
+REFUSED = known(False, name="refused")  # stands for a value that texpr cannot have, so that an import finds all such
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Graph:
     opsets: Opsets
     weights: dict[str, Known] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)  # of a function's attributes
+    proto: onnx.GraphProto | None = None  # of a graph that is an attribute, for a function that is built around it
 
     def all_calls(self) -> Iterator[Call]:
         for call in self.calls:
@@ -104,12 +106,20 @@ def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> Opsets:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
+def _elements(data: Array, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+    """Returns the array that some bytes hold. A file has two 4-bit integers in each, and an array has one."""
+    if dtype_of(dtype).bits < 8:
+        data = np.stack([data & 15, data >> 4], 1).reshape(-1)[: math.prod(shape)]
+    return data.view(dtype).reshape(tuple(shape))
+
+
 class Reader:
     """`path` is the model's file, beside which its external data lies."""
 
     def __init__(self, origin: str, path: Path | None = None) -> None:
         self.origin, self.path = origin, path
         self.self_contained = True
+        self.obstacles: list[tuple[str, str]] = []  # why texpr cannot take a weight, and its name
 
     def graph(self, proto: onnx.GraphProto, opsets: Opsets, raw: wire.Raw | None = None) -> Graph:
         weights = {w.name: self.tensor(w, w.name, (raw or {}).get(n)) for n, w in enumerate(proto.initializer)}
@@ -140,7 +150,7 @@ class Reader:
             raise ParseError(f"the attribute {proto.name} of {owner} in {self.origin} is damaged") from None
         match proto.type:
             case proto.GRAPH:
-                return self.graph(value, opsets)
+                return replace(self.graph(value, opsets), proto=value)
             case proto.TENSOR:
                 return self.tensor(value, owner)
             case proto.SPARSE_TENSOR:
@@ -153,12 +163,13 @@ class Reader:
         try:
             dtype = element_type(proto.data_type).numpy
         except Unsupported as error:
-            raise Unsupported(f"{name} in {self.origin}: {error}") from None
+            self.obstacles.append((str(error), name))
+            return REFUSED
         if onnx.external_data_helper.uses_external_data(proto):
             return known(self._external(proto, name, dtype), name=name)
         try:
             if raw is not None:
-                return known(np.frombuffer(raw.toreadonly(), dtype).reshape(tuple(proto.dims)), name=name)
+                return known(_elements(np.frombuffer(raw.toreadonly(), np.uint8), dtype, proto.dims), name=name)
             return known(onnx.numpy_helper.to_array(proto), name=name)
         except (ValueError, TypeError) as error:
             raise ParseError(f"{self.origin} has a damaged weight, {name}: {error}") from None
@@ -190,7 +201,7 @@ class Reader:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location, count = entries.get("location", ""), math.prod(proto.dims)
         about = f"{self.origin} keeps {name} as external data in {location!r}"
-        file, size = self._file(location, about), count * dtype.itemsize
+        file, size = self._file(location, about), (count * dtype_of(dtype).bits + 7) // 8
         offset = entries.get("offset", "0")
         if not offset.isdecimal() or entries.get("length", str(size)) != str(size) or min(proto.dims, default=0) < 0:
             raise ParseError(f"{about}, with an offset or a length that does not fit its shape")
@@ -201,6 +212,6 @@ class Reader:
                 if file.stat().st_size < int(offset) + size:
                     raise ParseError(f"{about}, which is truncated")
                 data.seek(int(offset))
-                return np.fromfile(data, np.uint8, size).view(dtype).reshape(tuple(proto.dims))
+                return _elements(np.fromfile(data, np.uint8, size), dtype, proto.dims)
         except OSError as error:
             raise ParseError(f"{about}, which cannot be read: {error.strerror}") from None

@@ -35,7 +35,7 @@ def _matmul(node: Node) -> Any:
 
 
 @converts("Gemm")
-def _gemm(node: Node) -> Any:
+def gemm(node: Node) -> Any:
     a, b = node.tensor(0), node.tensor(1)
     if b.ndim != 2:
         raise InvalidValue(f"{b!r} must be a matrix")

@@ -6,15 +6,15 @@ import numpy as np
 
 from texpr import ops
 from texpr.dsl import shapes, trace
-from texpr.dsl.scalar import apply, scalar
+from texpr.dsl.scalar import Scalar, apply, scalar
 from texpr.dsl.shapes import Point
 from texpr.dsl.tensor import Tensor, define
-from texpr.errors import InvalidValue, Unsupported
+from texpr.errors import InvalidValue, OutOfRange, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import limits
 from texpr.ir.dtypes import F64, I64
-from texpr.ir.expr import Apply, Const, Expr
+from texpr.ir.expr import Apply, Const, Expr, Load
 from texpr.ir.index import Call, Index
 from texpr.onnx.decisions import holds_when_large
 from texpr.onnx.node import Node, converts
@@ -55,6 +55,8 @@ def _eye(node: Node) -> Any:
 def _range(node: Node) -> Any:
     start, _, step = (x.reshape(()) for x in node.tensors())
     first, limit, delta = (node.expressions(n, what)[0] for n, what in enumerate(("start", "limit", "delta")))
+    if any(ex.contains(e, Load) for e in (first, limit, delta)):
+        return _range_from_data(node, first, limit, delta)
     if node.decisions.holds(ex.op("eq", *_widened(delta, ex.const(0, delta.dtype))), "delta", usual=False):
         raise InvalidValue("its delta is 0")
     if start.dtype.is_float:
@@ -70,13 +72,25 @@ def _range(node: Node) -> Any:
     return define("range", [count], lambda p: (scalar(begin) + scalar(p[0]) * scalar(stride)).astype(start.dtype))
 
 
+def _range_from_data(node: Node, *numbers: Expr) -> Tensor:
+    first, limit, delta = (ex.cast(x, x.dtype.computed if x.dtype.is_float else I64) for x in numbers)
+    distance = ex.op("sub", limit, first)
+    if distance.dtype.is_float:
+        steps = ex.op("ceil", ex.op("div", distance, delta))
+    else:
+        is_unit = delta is ex.const(1, I64)
+        steps = distance if is_unit else ex.op("neg", ex.op("floordiv", ex.op("neg", distance), delta))
+    count, dtype = node.size_of(steps, "length"), node.value(0).dtype
+    return define("range", [count], lambda p: (Scalar(first) + scalar(p[0]) * Scalar(delta)).astype(dtype))
+
+
 def _widened(*numbers: Expr) -> list[Expr]:
     return [ex.cast(number, F64 if number.dtype.is_float else I64) for number in numbers]
 
 
 @converts("Identity")
 def _identity(node: Node) -> Any:
-    return node.value(0)
+    return [node.inputs[0]] if node.has(0) else node.value(0)
 
 
 @converts("Shape")
@@ -96,7 +110,7 @@ def _chosen(node: Node, size: Expr) -> Expr:
             return ex.cast(_chosen(node, size.args[0]), size.dtype)
         condition, yes, no = size.args
         is_special = [isinstance(arm, Const) and arm.value <= 0 for arm in (yes, no)]
-        if not any(is_special):
+        if not any(is_special) or ex.contains(condition, Load):
             break
         holds = node.decisions.holds(condition_of(condition, node.decisions, "shape"), "shape", not is_special[0])
         size = yes if holds else no
@@ -145,7 +159,7 @@ def _transpose(node: Node) -> Any:
 def _expand(node: Node) -> Any:
     x = node.tensor(0)
     full = shapes.broadcast([x.dims, tuple(_shape_in(node, 1))])
-    return define("expand", full, lambda point: x.broadcast_at(point, full))
+    return x if full == x.dims else define("expand", full, lambda point: x.broadcast_at(point, full))
 
 
 @converts("Tile")
@@ -182,19 +196,27 @@ def _slice(start: Index, end: Index, step: int, extent: Index) -> slice:
     return slice(bound(start, True), bound(end, False), step)
 
 
+def _bounds(node: Node, position: int, what: str) -> list[Index]:
+    """A negative bound is unusual where it follows from the dims, but nothing is known of one from data."""
+    return [node.size_of(item, what, signed=ex.contains(item, Load)) for item in node.expressions(position, what)]
+
+
 @converts("Slice")
 def _slices(node: Node) -> Any:
     x = node.tensor(0)
     if node.opset < 10:
         starts, ends = ([ix.index(n) for n in node.attribute(name)] for name in ("starts", "ends"))
     else:
-        starts, ends = node.sizes(1, "starts"), node.sizes(2, "ends")
+        starts, ends = _bounds(node, 1, "starts"), _bounds(node, 2, "ends")
     axes = shapes.axis_numbers(node.axes(3) or list(range(len(starts))), x.ndim)
     steps = node.integers(4, "steps") if node.has(4) else [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise InvalidValue("its starts, ends, axes and steps must have one length, and no step may be 0")
-    key = [slice(None)] * x.ndim
+    key, loops = [slice(None)] * x.ndim, trace.current().steps
     for start, end, axis, step in zip(starts, ends, axes, steps):
+        if step == 1 and end - start is ix.ONE and trace.proves(start) and not start.free.isdisjoint(loops):
+            # Otherwise the one row that a step takes could be empty, and every later size would change with the step.
+            trace.require(ex.compare("lt", start, x.dims[axis]), f"a step of the loop slices beyond {x!r}", OutOfRange)
         key[axis] = _slice(start, end, step, x.dims[axis])
     return x[(*key, ...)]
 

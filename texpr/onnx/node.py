@@ -6,17 +6,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from texpr.dsl import shapes
+from texpr.dsl import shapes, trace
 from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidType, ParseError, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import Array
-from texpr.ir.expr import Const, Expr
+from texpr.ir.expr import Const, Expr, Reduce
 from texpr.ir.index import Index
-from texpr.ir.program import Collective, toposort
+from texpr.ir.program import Collective, Input, Loop, dims_used, formulas, toposort
 from texpr.onnx import folding
 from texpr.onnx.decisions import Decisions
+from texpr.onnx.graphs import Graph
 from texpr.onnx.sizes import sizes_of
 from texpr.onnx.values import Known, Value, as_tensor
 
@@ -28,10 +29,11 @@ _Choice = TypeVar("_Choice")
 class Node:
     op_type: str
     opset: int  # of its own domain
-    inputs: list[Value | None]
+    inputs: list[Any]  # each is a value, a sequence, or None
     attributes: dict[str, Any]  # text is str, and a tensor is Known
     outputs: tuple[str, ...]  # "" for one that is left out
     decisions: Decisions
+    run: Callable[[Graph, Sequence[Any]], list[Any]]  # imports one of its graphs, for some values of that one's inputs
     read: set[str] = field(default_factory=set)  # the attributes that the converter has looked at
 
     def wants(self, position: int) -> bool:
@@ -44,7 +46,13 @@ class Node:
     def value(self, position: int) -> Value:
         if position >= len(self.inputs) or (found := self.inputs[position]) is None:
             raise ParseError(f"its input {position} is missing")
+        if not isinstance(found, Tensor | Known):
+            raise InvalidType(f"its input {position} must be a tensor, not a sequence")
         return found
+
+    def refuse_inputs_from(self, first: int) -> None:
+        if given := [position for position in range(first, len(self.inputs)) if self.has(position)]:
+            raise Unsupported(f"its input {given[0]} is not supported")
 
     def tensor(self, position: int) -> Tensor:
         return as_tensor(self.value(position))
@@ -63,29 +71,48 @@ class Node:
             raise InvalidType(f"its inputs are {' and '.join(str(x.dtype) for x in found)}, but must have one type")
         return found
 
-    # Operands that shapes depend on. If one comes from an input of the model, each value gets a compilation.
+    # Operands that shapes depend on. If one comes straight from an input of the model, each value gets a compilation.
+    # One that is computed from data gives sizes from data.
+
+    def can_ask(self, position: int) -> bool:
+        """Returns whether an operand follows from short inputs of the model, which a call can be asked for."""
+        value = self.value(position)
+        if isinstance(value, Known):
+            return not any(self.decisions.needs_the_run(item) for item in value.array.flat if isinstance(item, Expr))
+        stages, given = toposort([value.stage]), self.decisions.inputs
+        if any(isinstance(x, Collective) or not dims_used(x).isdisjoint(trace.current().own_dims) for x in stages):
+            return False
+        inputs = (stage for stage in stages if isinstance(stage, Input))
+        return all(x in given and len(x.shape) <= 1 and (folding.is_small(x.shape) or x.shape[0].free) for x in inputs)
+
+    def _is_computed(self, position: int) -> bool:
+        """Returns whether an operand takes a reduction of many values, or a loop, and so is not a mere argument."""
+        stages = toposort([self.tensor(position).stage])
+        totals = (node for x in stages for e in formulas(x) for node in ex.walk(e) if isinstance(node, Reduce))
+        is_long = any(not folding.is_small(total.indices()) for total in totals)
+        return is_long or any(isinstance(stage, Loop) for stage in stages)
 
     def known(self, position: int, what: str) -> Known:
         """Returns an operand's elements as numbers, or as expressions in the dims."""
         if isinstance(value := self.value(position), Known):
             return value
-        inputs = folding.inputs_of(value)
-        for stage in inputs:
-            if len(stage.shape) > 1 or not (folding.is_small(stage.shape) or stage.shape[0].const is None):
-                raise Unsupported(
-                    f"its {what} must follow from constants and shapes, but it depends on an input's data"
-                )
-        if any(isinstance(stage, Collective) for stage in toposort([value.stage])):
-            raise Unsupported(f"its {what} must follow from constants and shapes, but it comes from another rank")
-        arrays = {stage.name: self.decisions.ask(stage.name, what) for stage in inputs}
+        if not self.can_ask(position):
+            raise Unsupported(f"its {what} must follow from constants and shapes, but it depends on data")
+        arrays = {stage.name: self.decisions.ask(stage.name, what) for stage in folding.inputs_of(value)}
         found = folding.evaluated(value, arrays)
         if found is None:
             dims = {var: self.decisions.value(ex.value_of(var), what) for var in folding.dims_of(value)}
             found = folding.evaluated(value, arrays, dims)
-        assert found is not None
+        if found is None:
+            raise Unsupported(f"its {what} must follow from constants and shapes, but it comes from a loop")
         return found
 
-    def expressions(self, position: int, what: str) -> list[Expr]:
+    def expressions(self, position: int, what: str, asks: bool | None = None) -> list[Expr]:
+        """Returns an operand's elements. They read data, unless the operand is known or `asks` a call for it."""
+        value = self.value(position)
+        if isinstance(value, Tensor) and folding.is_small(value.dims):
+            if not (self.can_ask(position) and not self._is_computed(position) if asks is None else asks):
+                return folding.elements(value)
         found = self.known(position, what)
         return [item if isinstance(item, Expr) else ex.const(item, found.dtype) for item in found.array.flat]
 
@@ -109,12 +136,16 @@ class Node:
             raise ParseError(f"its {what} must be one number")
         return array.astype(float).item() if array.dtype.kind not in "iub" else array.item()
 
-    def sizes(self, position: int, what: str, signed: bool = False) -> list[Index]:
+    def sizes(self, position: int, what: str, signed: bool = False, asks: bool | None = None) -> list[Index]:
         """Returns an operand's elements as indices. `signed` says that negative ones are nothing unusual."""
-        found = self.known(position, what)
-        if not found.is_symbolic:
-            return [ix.index(int(item)) for item in found.array.flat]
-        return sizes_of(list(found.array.flat), self.decisions, what, signed)
+        if isinstance(value := self.value(position), Known) and not value.is_symbolic:
+            return [ix.index(int(item)) for item in value.array.flat]
+        return [self.size_of(item, what, signed) for item in self.expressions(position, what, asks)]
+
+    def size_of(self, item: Expr, what: str, signed: bool = False) -> Index:
+        return (
+            ix.index(int(item.value)) if isinstance(item, Const) else sizes_of([item], self.decisions, what, signed)[0]
+        )
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         if name not in self.attributes and default is _REQUIRED:

@@ -27,7 +27,11 @@ def _quantize(node: Node) -> Any:
     x, scale = x.astype(precision), scale.astype(precision)
     if precision.size == 2:  # the quotient itself is rounded to that type
         x, scale = tensor(x / spread(scale, x, *_blocks(node))).astype(precision), tensor(1.0)
-    return ops.quantize_linear(x, scale, node.optional(2), *_blocks(node), element_type(code) if code else None)
+    y = ops.quantize_linear(x, scale, node.optional(2), *_blocks(node), element_type(code) if code else None)
+    if y.dtype.is_float and not node.attribute("saturate", 1):
+        zero_point = spread(node.tensor(2), x, *_blocks(node)) if node.has(2) else 0
+        return (x / spread(scale, x, *_blocks(node)) + zero_point).astype(y.dtype)
+    return y
 
 
 @converts("DequantizeLinear")

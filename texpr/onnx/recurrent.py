@@ -1,4 +1,4 @@
-"""Converters for recurrent layers. Their steps are unrolled, so the length of the sequence must be fixed."""
+"""Converters for recurrent layers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from typing import Any
 
 from texpr import ops
 from texpr.dsl import functions as fn
+from texpr.dsl.loops import counted_loop
 from texpr.dsl.scalar import scalar
 from texpr.dsl.tensor import Tensor, define
-from texpr.errors import InvalidValue, Unsupported
+from texpr.errors import InvalidValue
 from texpr.ir import index as ix
 from texpr.onnx.node import Node, converts
 
-_LONGEST = 1024
 # Each with the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "relu": (ops.relu, ()),
@@ -77,13 +77,12 @@ class _Cell:
 
 
 @converts("RNN", "GRU", "LSTM")
-def _recurrent(node: Node) -> Any:
+def recurrent(node: Node) -> Any:
     def time_first(t: Tensor) -> Tensor:
         return t.transpose(1, 0, 2) if node.attribute("layout", 0) else t
 
     x, lengths = time_first(node.tensor(0)), node.optional(4)
-    if (steps := x.dims[0].const) is None or not 0 < steps <= _LONGEST:
-        raise Unsupported(f"it loops, so its length {x.dims[0]} must be fixed with dims=, at {_LONGEST} or less")
+    steps = x.dims[0]
     orders = node.choice("direction", "forward", {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]})
     functions, each = list(_activations(node, len(orders))), len(_USUAL[node.op_type])
     zeros = define("zeros", [x.dims[1], node.tensor(2).dims[-1]], lambda _: scalar(0).astype(x.dtype))
@@ -93,16 +92,18 @@ def _recurrent(node: Node) -> Any:
         biases = [None, None] if bias is None else ops.split(bias, 2)
         cell = _Cell(node, recurrence, biases[1], peepholes, functions[side * each :])
         state = [time_first(node.tensor(n))[side] if node.has(n) else zeros for n in (5, 6)[: 1 + (each == 3)]]
-        projected, outputs = ops.linear(x, weights, biases[0]), []
-        for step in range(steps)[::order]:
-            new = getattr(cell, node.op_type.lower())(projected[step], *state)
-            if lengths is not None:
-                is_live = (lengths > ix.index(step))[:, None]
-                new = [fn.where(is_live, a, b) for a, b in zip(new, state)]
-            outputs.append(new[0] if lengths is None else fn.where(is_live, new[0], 0))
-            state = new
-        sequences.append(ops.stack(outputs[::order]))
-        finals.append(state)
+        projected = ops.flip(ops.linear(x, weights, biases[0]), [0] if order < 0 else [])
+
+        def step(t: ix.Index, old: list[Tensor]) -> list[Any]:
+            new = getattr(cell, node.op_type.lower())(projected[t], *old)
+            if lengths is None:
+                return [*new, new[0]]
+            is_live = (lengths > (t if order > 0 else steps - 1 - t))[:, None]
+            return [*(fn.where(is_live, a, b) for a, b in zip(new, old)), fn.where(is_live, new[0], 0)]
+
+        *last, outputs = counted_loop(step, state, steps)
+        sequences.append(ops.flip(outputs, [0] if order < 0 else []))
+        finals.append(last)
     y = ops.stack(sequences, 1)
     y = y.transpose(2, 0, 1, 3) if node.attribute("layout", 0) else y
     return y, *(time_first(ops.stack(list(parts))) for parts in zip(*finals))

@@ -1,21 +1,20 @@
 """Converters for reductions, scans, and what is made of them along one axis."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from texpr import ops
-from texpr.dsl import build, shapes, trace
+from texpr.dsl import build, shapes
 from texpr.dsl import functions as fn
-from texpr.dsl.scalar import Scalar, apply, scalar
-from texpr.dsl.shapes import Point
+from texpr.dsl.loops import counted_loop
+from texpr.dsl.scalar import scalar
 from texpr.dsl.tensor import Tensor, define, elementwise
-from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.dtypes import I32, I64
 from texpr.onnx.elementwise import divide
 from texpr.onnx.node import Node, converts
-from texpr.ops.movement import padded, window
-from texpr.ops.windows import over
+from texpr.ops.movement import padded
+from texpr.ops.reductions import precise_log
 
 
 def _mean(x: Tensor, axes: Any, keepdims: bool) -> Any:
@@ -68,16 +67,19 @@ def _cumulative(node: Node) -> Any:
 
 @converts("LogCumSumExp")
 def _log_cumulative(node: Node) -> Any:
-    """Each prefix is shifted by its own maximum, so the work is quadratic."""
     x, axis = node.tensor(0), node.axis(0)
-    top = build.scan(x, axis, "max")
+    lines = x.transpose([axis, *(other for other in range(x.ndim) if other != axis)]).astype(x.dtype.computed)
 
-    def element(p: Point) -> Any:
-        shift = apply("select", fn.isinf(top.at(p)), 0, top.at(p))
-        total = over("sum", [p[axis] + 1], lambda k: fn.exp(x.at([*p[:axis], k[0], *p[axis + 1 :]]) - shift))
-        return fn.log(total) + shift
+    def step(t: ix.Index, state: list[Tensor]) -> list[Any]:
+        """The state is the largest term so far, and the sum of the exponentials relative to it."""
+        term, (top, total) = define("term", lines.dims[1:], lambda p: lines.at([t, *p])), state
+        new = fn.maximum(top, term)
+        total = total * fn.where(top == new, 1, fn.exp(top - new)) + fn.where(term == new, 1, fn.exp(term - new))
+        return [new, total, new + precise_log(total)]
 
-    return define("logcumsumexp", x.dims, element)
+    starts = [ops.full(list(lines.dims[1:]), value, lines.dtype) for value in (-math.inf, 0)]
+    y = counted_loop(step, starts, lines.dims[0])[2]
+    return y.transpose([*range(1, axis + 1), 0, *range(axis + 1, x.ndim)]).astype(x.dtype)
 
 
 def _hardmax(x: Tensor, axes: Any) -> Any:
@@ -94,24 +96,3 @@ def _softmax(node: Node) -> Any:
     function: Any = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardmax": _hardmax}[node.op_type]
     # Before opset 13 the axis cut the tensor into a matrix.
     return function(x, (axis,) if node.opset >= 13 else tuple(range(axis, x.ndim)))
-
-
-@converts("TopK")
-def _top(node: Node) -> Any:
-    """Each element counts those that beat it, so the work is quadratic."""
-    x, axis, largest = node.tensor(0), node.axis(-1), node.attribute("largest", 1)
-    count, length = ix.index(node.attribute("k")) if node.opset < 10 else node.sizes(1, "k")[0], x.dims[axis]
-    trace.require(ex.compare("le", shapes.extent_of(count, "k"), length), f"{x!r} has fewer than {count} to take")
-
-    def beats(other: Point, p: Point) -> Scalar:
-        a, b = (x.at(other), x.at(p)) if largest else (x.at(p), x.at(other))
-        greater, equal = (a > b) | ((a != a) & (b == b)), (a == b) | ((a != a) & (b != b))
-        found: Scalar = (greater | (equal & apply("lt", other[axis], p[axis]))).astype(I32)
-        return found
-
-    ranks = define(
-        "ranks", x.dims, lambda p: over("sum", [length], lambda k: beats([*p[:axis], *k, *p[axis + 1 :]], p))
-    )
-    places = define("places", x.dims, lambda p: scalar(p[axis]).astype(I64))
-    indices = window(ops.scatter(places, ranks, places, axis), axis, ix.ZERO, count)
-    return ops.gather(x, indices, axis), indices

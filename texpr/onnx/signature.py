@@ -34,7 +34,13 @@ class Signature:
         self._uses = Counter(dim.dim_param for value in required for dim in value.type.tensor_type.shape.dim)
         self._names = Names(self._uses)
         self._placeholders: dict[str, list[str]] = {}  # the dims that stand where the model repeats a placeholder
-        self._types = {value.name: self._type(value, value.name in states) for value in required}
+        self._types: dict[str, TensorType | None] = {}
+        self.obstacles: list[tuple[str, str]] = []  # why texpr cannot take an input, and its name
+        for value in required:
+            try:
+                self._types[value.name] = self._type(value, value.name in states)
+            except Unsupported as error:
+                self.obstacles.append((str(error), value.name))
         # The sizes that another value for an initializer must have, with None for any.
         self._declared = {
             value.name: [dim.dim_value if _is_fixed(dim) else None for dim in value.type.tensor_type.shape.dim]
@@ -44,7 +50,7 @@ class Signature:
 
     def _type(self, value: onnx.ValueInfoProto, inout: bool) -> TensorType | None:
         if not value.type.HasField("tensor_type"):
-            raise Unsupported(f"the input {value.name} is not a tensor")
+            raise Unsupported("an input must be a tensor")
         declared = value.type.tensor_type
         shape = tuple(self._size(dim, f"{value.name}_{axis}") for axis, dim in enumerate(declared.shape.dim))
         return TensorType(element_type(declared.elem_type), shape, inout) if declared.HasField("shape") else None

@@ -6,6 +6,7 @@ Folding keeps that arithmetic as the model wrote it, so it is exact where it is 
 - A float becomes a ratio of two indices, as if nothing were rounded. Wherever it turns into an integer or a bool, the
   result is checked against the model's own arithmetic, as is an i32, which may wrap.
 - What has no such formula, such as a square root, is evaluated for the call, and each value gets a compilation.
+- What reads data becomes a size from data.
 """
 
 import math
@@ -20,7 +21,7 @@ from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import limits, primitives
 from texpr.ir.dtypes import BOOL, I32, I64, U64, DType
-from texpr.ir.expr import Apply, Const, Expr, IndexValue
+from texpr.ir.expr import Apply, Const, Expr, IndexValue, Load
 from texpr.ir.index import Facts, Index
 from texpr.onnx.decisions import Decisions, holds_when_large
 
@@ -44,10 +45,13 @@ def sizes_of(items: Sequence[Expr], decisions: Decisions, what: str, signed: boo
     """
     sizes = []
     for item in items:
+        if ex.contains(item := ex.cast(item, I64), Load):
+            sizes.append(decisions.data_size(item) - (decisions.data_size(ex.op("neg", item)) if signed else 0))
+            continue
         converter = _Converter(decisions, what)
-        sizes.append(converter.size(ex.cast(item, I64)))
+        sizes.append(converter.size(item))
         for x in converter.sign_tests if not signed and not trace.proves(sizes[-1]) else ():
-            if holds_when_large(x):
+            if holds_when_large(x) and not decisions.needs_the_run(ex.value_of(x)):
                 decisions.holds(ex.compare("le", 0, x), what, usual=True)
     return [ix.substitute(size, {}, _facts()) for size in sizes]
 
@@ -156,7 +160,13 @@ class _Converter:
 
     def size(self, root: Expr) -> Index:
         found = self.ratio(root)
-        return ix.index(self.decisions.value(root, self.what)) if found is None else found.top
+        return self._valued(root) if found is None else found.top
+
+    def _valued(self, e: Expr) -> Index:
+        """Returns an integer that has no formula: as a number for this call, or else as a size that the run finds."""
+        if not self.decisions.needs_the_run(e):
+            return ix.index(self.decisions.value(e, self.what))
+        return self.decisions.data_size(e := ex.cast(e, I64)) - self.decisions.data_size(ex.op("neg", e))
 
     def ratio(self, root: Expr) -> Ratio | None:
         for node in ex.walk(root, done=self.ratios):
@@ -190,7 +200,7 @@ class _Converter:
         if node.args[0].dtype.is_float:
             exact = ex.replace(node, self.plain)
             if size is None or abs(size.const or 0) >= limits.COEFFICIENT:
-                size = ix.index(self.decisions.value(exact, self.what))
+                size = self._valued(exact)
             else:
                 size = self.decisions.corrected(size, exact, self.what)
         elif size is None:

@@ -14,13 +14,14 @@ import onnx
 
 from texpr.dsl import trace
 from texpr.dsl.scalar import Scalar, apply
-from texpr.dsl.tensor import Tensor, define
+from texpr.dsl.tensor import Tensor, define, joined, stacked
 from texpr.errors import InvalidType, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import program
 from texpr.ir.dtypes import I64, Array, DType, dtype_of
 from texpr.ir.index import Index
+from texpr.ir.nibbles import is_worth_packing, packed_constant
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,28 @@ class Known:
 Value: TypeAlias = Tensor | Known
 
 
+@dataclass(frozen=True)
+class TensorList:
+    """A sequence: some items, and then perhaps a symbolic number of others, which lie along a tensor's first axis."""
+
+    items: tuple[Value, ...]
+    stack: Tensor | None = None
+    is_open: bool = False  # whether these are just what one step of a loop appends to a sequence that it carries
+
+    def with_stack(self, more: Tensor) -> "TensorList":
+        if self.is_open:
+            raise Unsupported("a loop cannot append a symbolic number of items at each step")
+        return TensorList(self.items, more if self.stack is None else joined([self.stack, more], 0))
+
+    def stacked(self) -> Tensor:
+        """Returns all its items along a new first axis."""
+        parts = [stacked(list(map(as_tensor, self.items)), 0)] if self.items else []
+        return joined([*parts, *([] if self.stack is None else [self.stack])], 0)
+
+
 def element_type(code: int) -> DType:
     with contextlib.suppress(InvalidType, KeyError):
-        # ONNX saturates its 8-bit floats and packs its 4-bit integers, which the converters do not know.
-        if not (dtype := dtype_of(onnx.helper.tensor_dtype_to_np_dtype(code))).is_emulated:
-            return dtype
+        return dtype_of(onnx.helper.tensor_dtype_to_np_dtype(code))
     name = onnx.TensorProto.DataType.Name(code) if code in onnx.TensorProto.DataType.values() else code
     raise Unsupported(f"the ONNX element type {name} is not supported")
 
@@ -67,9 +85,13 @@ def known_sizes(sizes: Sequence[Index] | Index) -> Known:
     )
 
 
-def as_tensor(value: Value) -> Tensor:
+def as_tensor(value: Value | TensorList) -> Tensor:
     if isinstance(value, Tensor):
         return value
+    if isinstance(value, TensorList):
+        raise Unsupported("a sequence cannot stand where a tensor must: in an operand, a branch's or a model's outputs")
+    if not value.is_symbolic and is_worth_packing(value.array):
+        return Tensor(packed_constant(value.name, value.array))
     if not value.is_symbolic:
         return Tensor(program.constant(value.name, value.array))
     flat = list(value.array.flat)

@@ -14,7 +14,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import F8E4M3, F8E5M2, I32, U8, dtype_of
 from texpr.operator import op
 
-_FLOATS = {F8E4M3: 448.0, F8E5M2: 57344.0}  # with their largest numbers
+LARGEST_FLOATS = {F8E4M3: 448.0, F8E5M2: 57344.0}  # with their largest numbers
 
 
 def spread(given: Any, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
@@ -32,7 +32,7 @@ def spread(given: Any, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
 
 def centred(q: Tensor, zero_point: Tensor | None) -> Tensor:
     """`q - zero_point`, which cannot wrap."""
-    if q.dtype in _FLOATS:
+    if q.dtype in LARGEST_FLOATS:
         return q if zero_point is None else tensor(q - zero_point)
     if not q.dtype.is_int:
         raise InvalidType(f"{q!r} must hold integers or 8-bit floats")
@@ -47,13 +47,13 @@ def quantize_linear(
     x = tensor(x)
     is_typed = getattr(zero_point, "dtype", None) is not None
     result = dtype_of(dtype) if dtype is not None else tensor(zero_point).dtype if is_typed else U8
-    if not result.is_int and result not in _FLOATS:
+    if not result.is_int and result not in LARGEST_FLOATS:
         raise InvalidType(f"quantize_linear gives integers or 8-bit floats, not {result}")
 
     def element(value: Scalar, step: Scalar, zero: Scalar) -> Any:
-        if result in _FLOATS:
+        if result in LARGEST_FLOATS:
             shifted = value / step if zero_point is None else value / step + zero
-            return fn.clip(shifted, -_FLOATS[result], _FLOATS[result]).astype(result)
+            return fn.clip(shifted, -LARGEST_FLOATS[result], LARGEST_FLOATS[result]).astype(result)
         return (fn.round(value / step) + zero).astype(result)
 
     operands = (spread(t, x, axis, block_size) for t in (scale, 0 if zero_point is None else zero_point))

@@ -45,7 +45,11 @@ def coordinates(flat: Tensor, sizes: Point) -> list[Tensor]:
 
     def along(axis: int) -> Tensor:
         def element(p: Point) -> Any:
-            return (flat.at(p) // ix.product(sizes[axis + 1 :]) % sizes[axis]) if axis else flat.at(p) // ix.product(sizes[1:])
+            return (
+                (flat.at(p) // ix.product(sizes[axis + 1 :]) % sizes[axis])
+                if axis
+                else flat.at(p) // ix.product(sizes[1:])
+            )
 
         return define("coordinate", flat.dims, element)
 
@@ -198,4 +202,6 @@ def suppressed(corners: Tensor, scores: Tensor, overlap: Any, most: Any = None, 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: Any, max_outputs: Any = None, score_threshold: Any = None) -> Any:
     """The positions of the boxes that non-maximum suppression keeps, best first. A box is two opposite corners."""
     most = None if max_outputs is None else shapes.extent_of(max_outputs, "max_outputs")
-    return suppressed(tensor(boxes)[None], tensor(scores)[None, None], scalar(iou_threshold), most, score_threshold)[:, 2]
+    return suppressed(tensor(boxes)[None], tensor(scores)[None, None], scalar(iou_threshold), most, score_threshold)[
+        :, 2
+    ]

@@ -46,7 +46,7 @@ def sort_key(value: Scalar, descending: bool = False) -> Scalar:
 
 def clamped(position: Scalar, extent: Index) -> Index:
     """Returns a subscript that is sure to be in range, so that a position which always is needs no check."""
-    return ix.minimum(ix.maximum(size(position, "a position"), 0), extent - 1)
+    return size(fn.minimum(fn.maximum(position.astype(I64), 0), extent - 1), "a position")
 
 
 def _in_rows(x: Tensor, axis: int, arrange: Callable[[Tensor], Tensor], descending: bool) -> Tensor:
@@ -58,7 +58,9 @@ def _in_rows(x: Tensor, axis: int, arrange: Callable[[Tensor], Tensor], descendi
     keys = elementwise("keys", lambda value: sort_key(value, descending), [x])
     order = arrange(keys.transpose([*others, axis]).reshape(ix.product(outer), length))
     shape = [*outer[:axis], order.dims[1], *outer[axis:]]
-    return define("order", shape, lambda p: order.at([ix.flat([*p[:axis], *p[axis + 1 :]], outer), p[axis]]).astype(I64))
+    return define(
+        "order", shape, lambda p: order.at([ix.flat([*p[:axis], *p[axis + 1 :]], outer), p[axis]]).astype(I64)
+    )
 
 
 def taken(x: Tensor, positions: Tensor, axis: int) -> Tensor:
@@ -205,7 +207,10 @@ def _one_by_one(keys: Tensor, positions: Tensor, count: Index) -> Tensor:
 
         return [best, place := define("place", [rows], first), place]
 
-    starts = [define("last", [rows], lambda _: scalar(x).astype(kind)) for x, kind in ((keys.dtype.lowest, keys.dtype), (-1, I32))]
+    starts = [
+        define("last", [rows], lambda _: scalar(x).astype(kind))
+        for x, kind in ((keys.dtype.lowest, keys.dtype), (-1, I32))
+    ]
     return counted_loop(find, starts, count, "round")[2].T
 
 
@@ -227,7 +232,9 @@ def _best(keys: Tensor, count: Index) -> Tensor:
         return apply("branch", apply("lt", at, length), keys.at([row, at]), _highest(keys.dtype))
 
     blocks = ix.ceildiv(length, width)
-    minima = define("minima", [rows, blocks], lambda p: over("min", [ix.index(width)], lambda k: key(p[0], p[1] * width + k[0])))
+    minima = define(
+        "minima", [rows, blocks], lambda p: over("min", [ix.index(width)], lambda k: key(p[0], p[1] * width + k[0]))
+    )
     chosen = _least(minima, ix.minimum(count, blocks, trace.current().facts), in_rounds)
     if not in_rounds:  # a sort breaks ties by the order of the candidates
         chosen = taken(chosen, _order(chosen), 1)

@@ -77,7 +77,9 @@ def _independent_axes(nodes: Sequence[Node], held: set[Stage]) -> list[dict[Node
 def _step_nodes(step: StepGraph, nester: Nester) -> list[Node] | None:
     """Returns the nodes of a step in an order in which they may run, or None if some need a kernel of their own."""
     stages = [stage for stage in step.graph.program.stages if not isinstance(stage, Input | Constant)]
-    if len(stages) > _MOST_NODES or not all(isinstance(stage, Compute) and ix.ZERO not in stage.shape for stage in stages):
+    if len(stages) > _MOST_NODES or not all(
+        isinstance(stage, Compute) and ix.ZERO not in stage.shape for stage in stages
+    ):
         return None
     return [node for group in fuse(step.graph, nester.machine) for node in group.parallel]
 

@@ -263,7 +263,9 @@ def _steps(graph: Graph, maker: KernelMaker, types: dict[Stage, DType]) -> tuple
     scheduler = _Scheduler(graph, machine, maker, passing)
     if machine.dispatch is Dispatch.STRIDED:  # where a few tasks take all the rows in any case
         groups = with_column_totals(groups, graph)
-    plain = {n: group for n, group in enumerate(groups) if group.collective is None and not isinstance(group, LoopGroup)}
+    plain = {
+        n: group for n, group in enumerate(groups) if group.collective is None and not isinstance(group, LoopGroup)
+    }
     choices = {number: scheduler.choices(group) for number, group in plain.items()}
     variants = {number: scheduler.variants(own) for number, own in choices.items()}
     if machine.strategy.joins_products:

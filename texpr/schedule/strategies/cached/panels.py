@@ -217,6 +217,7 @@ class PanelTiler:
             m is None
             or len(reads) != 1
             or buffer_of(reads[0]).local
+            or reads[0].operands()
             or reads[0].subscripts[0].stride(self.k) is not ix.ONE
         ):
             return None

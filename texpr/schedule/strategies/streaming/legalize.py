@@ -129,7 +129,14 @@ def _can_share_chunks(steps: Sequence[Statement]) -> bool:
         return False
     if len({_lanes_of(maps[0].axes, out) for out in outs.values()}) > 1:
         return False
-    return all(outs.get(read.stage, read) is read for _, value in pairs for read in ex.loads(value))
+    reads = [read for _, value in pairs for read in ex.loads(value)]
+    # A chunk's operands are all fetched before any of its results is computed, so no result can say where they lie.
+    if any(inner.stage in outs for read in reads for place in read.operands() for inner in ex.loads(place)):
+        return False
+    tests = (node.operands()[0] for _, value in pairs for node in ex.walk(value) if node.scoped())
+    if any(read.stage in outs for test in tests for read in ex.loads(test)):
+        return False
+    return all(outs.get(read.stage, read) is read for read in reads)
 
 
 def _in_runs(body: Sequence[Statement]) -> list[list[Statement]]:
