@@ -12,9 +12,21 @@ from texpr.dsl.bounds import ScatterChecker, checked
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.bodies import with_bodies
-from texpr.ir.expr import Expr, Stage
+from texpr.ir.dtypes import I64
+from texpr.ir.expr import Check, Expr, Stage
 from texpr.ir.index import Atom, Call, Index, Var
-from texpr.ir.program import Compute, Loop, Program, Scatter, StageRewriter, compute, dims_used, relinked, transform
+from texpr.ir.program import (
+    Compute,
+    Loop,
+    Program,
+    Scatter,
+    StageRewriter,
+    compute,
+    dims_used,
+    producers,
+    relinked,
+    transform,
+)
 
 Bounds = Mapping[Var, Index]  # the most that each of some dims can be. The least is 0
 _Range = tuple[Index, Index]
@@ -84,6 +96,17 @@ class _Widener(StageRewriter):
         self.values.update(zip(axes, wide))
         return wide, ex.fold("and", [ex.TRUE, *tests])
 
+    def visit(self, node: Expr) -> Expr:
+        """A fault's message can only give a size that the host knows."""
+        if not isinstance(node, Check) or node.extent.free.isdisjoint(self.bounds):
+            return super().visit(node)
+        at, extent = self.expr(node.value), ex.value_of(self.index(node.extent))
+        if node.wrap:
+            at = ex.op("select", ex.op("lt", at, ex.const(0, I64)), ex.op("add", at, extent), at)
+        at = ex.op("select", ex.op("lt", at, extent), at, ex.const(-1, I64))
+        site = f"{node.site}. The run decides its length, within a capacity"
+        return ex.check(at, capacity(node.extent, self.bounds) or ix.ZERO, False, site)
+
     def stage(self, old: Stage) -> Stage:
         if isinstance(old, Compute):
             axes, is_inside = self.widened(old.axes)
@@ -144,7 +167,7 @@ def with_even_steps(program: Program) -> Program:
 
     def evened(loop: Loop) -> Program:
         def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
-            changes = any(loop.step in size.free for size in extents_of(stage))
+            changes = any(loop.step in size.free for x in (stage, *producers(stage)) for size in extents_of(x))
             return _Widener(new, step_bounds(loop), {}).stage(stage) if changes else relinked(stage, new)
 
         return with_even_steps(transform(loop.body, rebuild))

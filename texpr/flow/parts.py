@@ -101,7 +101,7 @@ def _is_light(stage: Stage, bounds: Bounds) -> bool:
         return False
     totals = [node for formula in formulas(stage) for node in ex.walk(formula) if isinstance(node, Reduce)]
     own = [axis.size for axis in stage.axes] if isinstance(stage, Scatter) else list(stage.shape)
-    if any(capacity(size, bounds) is None for size in extents_of(stage)):
+    if any(capacity(size, bounds) is None for x in (stage, *producers(stage)) for size in extents_of(x)):
         return False
     for loops in (own, *([*own, *(axis.size for axis in total.axes)] for total in totals)):
         counted = [size for size in loops if not size.free.isdisjoint(bounds)]

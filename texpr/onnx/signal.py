@@ -1,7 +1,10 @@
 """Converters for Fourier transforms, as products with a table of waves."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from texpr.dsl import functions as fn
 from texpr.dsl import shapes
@@ -10,12 +13,30 @@ from texpr.dsl.shapes import Point
 from texpr.dsl.tensor import Tensor, define
 from texpr.errors import InvalidValue, Unsupported
 from texpr.ir import index as ix
-from texpr.ir.dtypes import F32
+from texpr.ir.dtypes import F32, DType
 from texpr.ir.index import Index
+from texpr.ir.program import constant
 from texpr.onnx.layers import typed
 from texpr.onnx.node import Node, converts
 from texpr.onnx.values import element_type
 from texpr.ops.windows import over
+
+_LARGEST_TABLE = 1 << 24
+
+
+def _table(shape: Sequence[Index], length: Index, inverse: bool, dtype: DType) -> Tensor:
+    """Returns the waves of a fixed length, computed in f64.
+
+    A wave's zeros are then only very small, as in an FFT. Models that take a phase as `atan(imaginary / real)` count on
+    that, since a silent band would otherwise be 0 / 0.
+    """
+    size = ix.evaluate(length, {})
+    n, source, k, part = np.ix_(*(np.arange(ix.evaluate(extent, {})) for extent in shape))
+    angles = (n * k % max(size, 1)) * ((2 if inverse else -2) * np.pi / max(size, 1))
+    waves = np.where(source == part, np.cos(angles), (part - source) * np.sin(angles))
+    if inverse:
+        waves = waves * np.where(2 * n % max(size, 1) == 0, 1, 2) / max(size, 1)
+    return Tensor(constant("waves", waves.astype(dtype.numpy)))
 
 
 def _transform(x: Tensor, axis: int, length: Index, inverse: bool, one_sided: bool) -> Tensor:
@@ -34,7 +55,9 @@ def _transform(x: Tensor, axis: int, length: Index, inverse: bool, one_sided: bo
         value = apply("select", apply("eq", turns % (2 * length), length), 0, value)
         return value * apply("select", apply("eq", 2 * n % length, 0), 1, 2) / length if inverse else value
 
-    waves = define("waves", [terms, x.dims[-1], count, parts], wave)
+    shape = [terms, x.dims[-1], count, parts]
+    is_fixed = length.const is not None and terms.const is not None and terms.const * length.const <= _LARGEST_TABLE
+    waves = _table(shape, length, inverse, x.dtype.computed) if is_fixed else define("waves", shape, wave)
 
     def element(p: Point) -> Any:
         def term(k: Point) -> Any:
