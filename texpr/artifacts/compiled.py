@@ -1,5 +1,6 @@
 """The artifact of one program on one target."""
 
+import abc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,7 +46,20 @@ class Recipe:
         return Compilation(traced, program, backend)
 
 
-class Compiled(Artifact):
+class Built(Artifact):
+    """An artifact that was made from one recipe."""
+
+    recipe: Recipe
+
+    @abc.abstractmethod
+    def exported(self, machines: Sequence[str], glue: Sequence[str]) -> Files:
+        """Returns the files that `export` writes."""
+
+    def export(self, folder: Path, machines: Sequence[str], glue: Sequence[str]) -> None:
+        write_folders({folder: self.exported(machines, glue)})
+
+
+class Compiled(Built):
     """Holds a whole compilation, or only what runs. In that case it compiles again to describe or save itself."""
 
     def __init__(self, recipe: Recipe, program: Program, runner: Runner, whole: Compilation | None = None) -> None:
@@ -79,9 +93,6 @@ class Compiled(Artifact):
     @property
     def counters(self) -> RunCounters | None:
         return self._runner.run_counters()
-
-    def export(self, folder: Path, machines: Sequence[str], glue: Sequence[str]) -> None:
-        write_folders({folder: self.exported(machines, glue)})
 
     def exported(self, machines: Sequence[str], glue: Sequence[str]) -> Files:
         self.recipe.origin.check()

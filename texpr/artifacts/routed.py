@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 
 from texpr.artifacts import txm
-from texpr.artifacts.compiled import Recipe
+from texpr.artifacts.compiled import Built, Recipe
 from texpr.errors import InvalidValue
 from texpr.flow.parts import HostRounds, Part, Route, route_of
+from texpr.flow.routes import parts_at, route_text
 from texpr.graph.precision import check_patterns, rules_for
 from texpr.ir import index as ix
 from texpr.ir import reference
 from texpr.ir.expr import Stage
 from texpr.ir.index import Var
 from texpr.ir.program import Guard, Program
+from texpr.ir.text import identifier
 from texpr.runtime.arguments import Binder, shapes_of
 from texpr.runtime.artifact import Artifact, Call
 from texpr.runtime.backend import Backend, Files
 from texpr.runtime.counters import RunCounters
-from texpr.store.export_folders import write_folders
 from texpr.targets.registry import Options
 
 Build = Callable[[Program, str, Options], Artifact]
@@ -35,6 +36,7 @@ class _Run:
     def __init__(self, routed: "Routed", dims: dict[Var, int], check: bool) -> None:
         self.routed, self.dims, self.check = routed, dims, check
         self.counted: list[RunCounters] = []
+        self.calls: list[tuple[Artifact, Sequence[Any]]] | None = None  # the parts that ran, if someone asks
 
     def route(self, route: Route, inputs: Sequence[Any], out: Mapping[str, Any]) -> Sequence[Any]:
         values: dict[Stage, Any] = dict(zip(route.program.inputs, inputs))
@@ -54,15 +56,12 @@ class _Run:
         arrays += [np.empty((0, dims[dim]), np.uint8) for dim in part.given]
         shapes = dict(zip(part.program.outputs, (stage.shape for stage in part.writes)))
         trimmed = {name for name, shape in shapes.items() if any(not counted.isdisjoint(size.free) for size in shape)}
+        if self.calls is not None:
+            self.calls.append((artifact, [np.array(array) for array in arrays]))
         found = artifact.call(arrays, {name: array for name, array in out.items() if name not in trimmed}, self.check)
         self.counted += filter(None, [artifact.counters])
         for size, count in zip(part.sizes, found[len(found) - len(part.sizes) :]):
-            dims[size.dim] = int(count)
-            most = None if size.most is None else ix.evaluate(size.most, dims)
-            if dims[size.dim] < 0 or (most is not None and dims[size.dim] > most):
-                limits = "at least 0" if most is None else f"from 0 to {most}"
-                name = self.routed.program.name
-                raise InvalidValue(f"{name}: the data makes the size {size.dim} {int(count)}, but it must be {limits}")
+            dims[size.dim] = size.checked(int(count), self.routed.program.name, dims)
         self.routed.check_guards(part.guards, dims)
         return [
             self._trimmed(name, array, [ix.evaluate(size, dims) for size in shapes[name]], out)
@@ -108,7 +107,7 @@ class _Run:
         return values
 
 
-class Routed(Artifact):
+class Routed(Built):
     def __init__(self, recipe: Recipe, program: Program, build: Build) -> None:
         self.recipe, self.program, self._build, options = recipe, program, build, recipe.options
         check_patterns(program, options.precision)
@@ -119,8 +118,7 @@ class Routed(Artifact):
         }
         self.weight_bytes = sum(artifact.weight_bytes for artifact in self.artifacts.values())
         self.launcher = next(iter(self.artifacts.values())).launcher
-        signature = replace(program, outputs={}, guards=self.route.guards, collective=None, sizes=())
-        self._binder, self._bound = Binder(signature), dict[Any, dict[Var, int]]()
+        self._binder, self._bound = Binder(program), dict[Any, dict[Var, int]]()
         self._passed: set[tuple[Guard, tuple[int, ...]]] = set()
         self._counted: list[RunCounters] = []
 
@@ -129,13 +127,25 @@ class Routed(Artifact):
         return self._run
 
     def _run(self, values: Sequence[Any], out: Mapping[str, Any], check: bool) -> Sequence[Any]:
+        run = self._started(values, check)
+        self._counted = run.counted
+        return run.route(self.route, values, out)
+
+    def _started(self, values: Sequence[Any], check: bool) -> _Run:
         if (dims := self._bound.get(shapes := shapes_of(self.program, values))) is None:
             if len(self._bound) >= _MOST_REMEMBERED:
                 self._bound.clear()
             dims = self._bound[shapes] = self._binder.bind(shapes)
-        run = _Run(self, dict(dims), check)
-        self._counted = run.counted
-        return run.route(self.route, values, out)
+        return _Run(self, dict(dims), check)
+
+    def parts_called(self, values: Sequence[Any]) -> list[tuple[Artifact, Sequence[Any]]]:
+        run = self._started(values, True)
+        run.calls = []
+        run.route(self.route, values, {})
+        return run.calls
+
+    def parts_at(self, dims: Mapping[Var, int]) -> list[tuple[Artifact, Mapping[Var, int]]]:
+        return [(self.artifacts[part], sizes) for part, sizes in parts_at(self.route, dict(dims))]
 
     def check_guards(self, guards: Iterable[Guard], dims: Mapping[Var, int]) -> None:
         for guard in guards:
@@ -155,15 +165,22 @@ class Routed(Artifact):
         return list(self.artifacts.values())
 
     @property
+    def outline(self) -> str:
+        return route_text(self.route)
+
+    @property
     def counters(self) -> RunCounters | None:
         return RunCounters(*map(sum, zip(*map(astuple, self._counted)))) if self._counted else None
 
-    def export(self, folder: Path, machines: Sequence[str], glue: Sequence[str]) -> None:
-        write_folders({folder: self.exported(machines, glue)})
-
     def exported(self, machines: Sequence[str], glue: Sequence[str]) -> Files:
+        """Each part has a folder of its own, and a text says how a caller strings them together."""
         self.recipe.origin.check()
-        return self.parts[-1].exported(machines, glue)
+        files: dict[str, Sequence[bytes | memoryview]] = {"README.txt": [f"{self.outline}\n".encode()]}
+        for program, part in self.artifacts.items():
+            assert isinstance(part, Built)
+            own = part.exported(machines, glue)
+            files |= {f"{identifier(program.name)}/{name}": pieces for name, pieces in own.items()}
+        return files
 
     def save(self, path: Path, native: bool) -> None:
         """The file has no machine code: each part is found in the cache, or compiled again."""

@@ -17,7 +17,7 @@ from texpr import ranks
 from texpr.checks.distributions import Distribution, Integers, candidates
 from texpr.checks.intervals import Interval
 from texpr.checks.uses import Column, Use, Uses, uses_of_inputs
-from texpr.errors import OutOfRange
+from texpr.errors import InvalidValue, OutOfRange
 from texpr.ir import index as ix
 from texpr.ir.dtypes import Array, dtype_of
 from texpr.ir.expr import Stage
@@ -179,12 +179,12 @@ def random_inputs(
 
 
 def unless_faulty(flaw: Flaw) -> Flaw:
-    """Makes a subscript that is out of range an infinite flaw."""
+    """Makes a subscript or a size from data that is out of range an infinite flaw."""
 
     def measure(choice: Choice) -> float:
         try:
             return flaw(choice)
-        except OutOfRange:
+        except (OutOfRange, InvalidValue):
             return math.inf
 
     return measure

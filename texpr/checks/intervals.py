@@ -10,7 +10,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL
 from texpr.ir.expr import Apply, Check, Const, Expr, IndexValue, Load, Reduce, Stage
 from texpr.ir.index import Atom, Call, Data, Index, Var
-from texpr.ir.program import Compute, Constant, Program, Scan, Scatter
+from texpr.ir.program import Compute, Constant, Loop, Program, Scan, Scatter
 
 _LARGEST_TABLE = 1 << 12  # elements of a constant that are worth reading; a larger one is a weight
 
@@ -76,11 +76,21 @@ def _apply(op: str, a: Interval, b: Interval) -> Interval:
     return UNKNOWN
 
 
+def with_own_sizes(program: Program, dims: Mapping[Var, int]) -> dict[Var, int]:
+    """Adds the dims that a program defines for itself: each at its most, or else as large as the largest given."""
+    found, guess = dict(dims), max([1, *dims.values()])
+    for size in program.sizes:
+        found[size.dim] = guess if size.most is None else max(ix.evaluate(size.most, found), 0)
+    for loop in (stage for stage in program.stages if isinstance(stage, Loop)):
+        found |= {loop.step: max(ix.evaluate(loop.extent, found) - 1, 0), **dict.fromkeys(loop.varying, guess)}
+    return found
+
+
 class Intervals:
     """The intervals of one program. An input is unbounded unless `inputs` gives its interval."""
 
     def __init__(self, program: Program, dims: Mapping[Var, int], inputs: Mapping[Stage, Interval]) -> None:
-        self._dims, self._stages = dims, dict(inputs)
+        self._dims, self._stages = with_own_sizes(program, dims), dict(inputs)
         self._nodes: dict[Expr, Interval] = {}
         for stage in program.stages:
             if stage not in self._stages:

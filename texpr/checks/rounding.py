@@ -18,7 +18,7 @@ from texpr.ir import expr as ex
 from texpr.ir.dtypes import BF16, BOOL, F16, F32, F64, TF32, DType
 from texpr.ir.expr import Apply, Expr, Load, Reduce, Stage
 from texpr.ir.primitives import COMPARISONS, MATH
-from texpr.ir.program import Collective, Compute, Program, Scan, Scatter, axes_for, compute, copy_of
+from texpr.ir.program import Collective, Compute, Loop, Outcome, Program, Scan, Scatter, axes_for, compute, copy_of
 
 Bound = Expr | None  # an f64, or None for a value that is exact
 Term = Callable[[Expr, Expr], Expr]  # of a value and its bound
@@ -206,8 +206,16 @@ class _Analysis:
             bound = self._of_scatter(stage, whole)
         elif isinstance(stage, Collective):
             bound = _INFINITY  # the other ranks' bounds are not known
+        elif isinstance(stage, Outcome) and not self._is_exact(stage.loop):
+            bound = _INFINITY  # a worst case would grow with every step, and soon say nothing
         if bound is not None:
             self.stages[stage] = compute(f"{stage.name}.error", whole.axes, bound)
+
+    def _is_exact(self, loop: Loop) -> bool:
+        inner = _Analysis({})
+        for stage in loop.body.stages:
+            inner.add(stage)
+        return (self.stages | inner.stages).keys().isdisjoint([*loop.sources, *loop.body.outputs.values()])
 
     def _of_scan(self, scan: Scan, whole: Compute) -> Bound:
         def fold(combine: str, term: Term) -> Expr:

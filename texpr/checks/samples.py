@@ -14,7 +14,7 @@ from texpr.checks.draws import Arrays, Choice, Sampler, attempts_for, flaw_of, u
 from texpr.checks.rounding import with_error_bounds
 from texpr.checks.sizes import Dims
 from texpr.checks.work import work
-from texpr.errors import OutOfRange
+from texpr.errors import InvalidValue, OutOfRange
 from texpr.graph.activations import keep_wide_outputs_exact
 from texpr.graph.precision import Rules, lower_precision
 from texpr.ir import expr as ex
@@ -138,7 +138,7 @@ def _ordinary(oracle: Oracle, dims: Dims, given: Mapping[str, Any], seed: int, m
 def _wide(oracle: Oracle, ordinary: Sample, seed: int) -> Iterator[Sample]:
     """A sample like an ordinary one but over many magnitudes, which shows an epsilon, if rounding lets it be judged."""
     for width in (1, 0.5) if ordinary.runs and oracle.has_bounds else ():
-        with contextlib.suppress(OutOfRange):
+        with contextlib.suppress(OutOfRange, InvalidValue):
             wide = _Drawing(oracle, ordinary.dims, ordinary.sampler, seed, ordinary.runs, width).stabilised(
                 ordinary.choice
             )
@@ -156,7 +156,7 @@ def samples(oracle: Oracle, sizes: Iterable[Dims], given: Mapping[str, Any], mos
     for seed, dims in enumerate(sizes):
         try:
             found[seed] = _ordinary(oracle, dims, given, seed, most_work)
-        except OutOfRange:
+        except (OutOfRange, InvalidValue):
             if given or not program.dims:  # otherwise, at these sizes no subscript is in range
                 raise
     cheap = [

@@ -23,14 +23,14 @@ _MOST_LAYERS = 32
 
 def _is_valid(program: Program, dims: Dims) -> bool:
     sizes_exist = all(ix.evaluate(n, dims) >= 0 for stage in program.inputs for n in stage.shape)
-    return sizes_exist and all(reference.holds(guard.condition, dims) for guard in program.guards)
+    return sizes_exist and all(reference.holds(guard.condition, dims) for guard in program.call_guards)
 
 
 def complete_dims(program: Program, known: Mapping[Var, int], wanted: Mapping[Var, int], rng: random.Random) -> Dims:
     """`wanted` for the dims that are not known, with as few changes as the guards allow."""
     dims = {**wanted, **known}
     for attempt in range(5000):
-        failing = [guard.condition for guard in program.guards if not reference.holds(guard.condition, dims)]
+        failing = [guard.condition for guard in program.call_guards if not reference.holds(guard.condition, dims)]
         if not failing and _is_valid(program, dims):
             return dims
         suspects = failing[0].free if failing else program.dims

@@ -24,6 +24,8 @@ def ceiling(expected: Array, precision: Rules) -> float:
 
 def errors(actual: Array, expected: Array) -> Array:
     """The distance of each element. It is infinite where integers differ, or a NaN or an infinity does."""
+    if actual.shape != expected.shape:  # a size from data is wrong
+        return np.array(np.inf)
     if not dtype_of(expected.dtype).is_float:
         return np.where(actual == expected, 0, np.inf)
     got, wanted = actual.astype(np.float64), expected.astype(np.float64)
@@ -38,10 +40,12 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def exceeds(actual: Array, expected: Array, allowed: Array | float) -> bool:
-    return bool(np.any(errors(actual, expected) > allowed))
+    return actual.shape != expected.shape or bool(np.any(errors(actual, expected) > allowed))
 
 
 def describe(name: str, is_wrong: Array, actual: Array, expected: Array) -> str:
+    if actual.shape != expected.shape:
+        return f"{name} has the shape {actual.shape}, but the reference gives it {expected.shape}"
     first = tuple(map(int, np.argwhere(is_wrong)[0]))
     return (
         f"{name} differs from the reference in {is_wrong.sum()} of {is_wrong.size} elements, "

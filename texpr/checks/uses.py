@@ -17,13 +17,13 @@ import functools
 import math
 from collections.abc import Mapping
 
-from texpr.checks.intervals import UNKNOWN, Interval, Intervals, point
+from texpr.checks.intervals import UNKNOWN, Interval, Intervals, point, with_own_sizes
 from texpr.ir import expr as ex
 from texpr.ir.dtypes import BOOL
 from texpr.ir.expr import Apply, Check, Const, Expr, IndexValue, Load, Reduce, Stage
 from texpr.ir.index import Atom, Call, Data, Index, Var
 from texpr.ir.primitives import COMPARISONS
-from texpr.ir.program import Collective, Compute, Input, Program, Scan, Scatter, formulas
+from texpr.ir.program import Collective, Compute, Input, Loop, Program, Scan, Scatter, formulas
 
 
 class Use(enum.Enum):
@@ -252,9 +252,15 @@ def _is_integer(e: Expr) -> bool:
 
 def uses_of_inputs(program: Program, dims: Mapping[Var, int]) -> dict[Input, dict[Column, Uses]]:
     """For each input: the uses of all of it, and then those of each column that has more."""
-    backward = _Backward(Intervals(program, dims, {}))
+    backward, dims = _Backward(Intervals(program, dims, {})), with_own_sizes(program, dims)
+    for size in (size for size in program.sizes if not size.source.shape and not isinstance(size.source, Loop)):
+        backward.to_stage(size.source, {Use.EXTENT: UNKNOWN, Use.SUBSCRIPT: Interval(0, dims[size.dim])})
     for stage in reversed(program.stages):
         backward.visit_stage(stage)
+        if isinstance(stage, Loop):
+            for source, columns in zip(stage.sources, uses_of_inputs(stage.body, dims).values()):
+                for column, uses in columns.items():
+                    backward.to_stage(source, uses, column if isinstance(source, Input) else None)
     found = {}
     for stage in program.inputs:
         whole = backward.stages[stage].pop(None, {})

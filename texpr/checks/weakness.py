@@ -7,7 +7,7 @@ import numpy as np
 from texpr.checks.distributions import Integers
 from texpr.checks.draws import is_constant
 from texpr.checks.samples import Oracle, Sample
-from texpr.errors import OutOfRange
+from texpr.errors import InvalidValue, OutOfRange
 from texpr.ir.program import Input, toposort
 
 _REDRAWS = 4
@@ -49,7 +49,7 @@ def _has_effect(oracle: Oracle, sample: Sample, name: str, seed: int) -> bool:
     inputs = sample.inputs | {name: sample.sampler.draw(sample.choice, seed)[name]}
     try:
         return bool(sample.wrong(oracle.outputs(sample.dims, inputs)))
-    except OutOfRange:
+    except (OutOfRange, InvalidValue):
         return False
 
 

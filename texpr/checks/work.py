@@ -4,18 +4,19 @@ import math
 from collections.abc import Callable, Mapping
 
 from texpr.checks.draws import Sampler
-from texpr.checks.intervals import Intervals
+from texpr.checks.intervals import Intervals, with_own_sizes
 from texpr.ir import contraction
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Expr, Reduce
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Compute, Program, Scatter, dims_used, formulas
+from texpr.ir.program import Compute, Loop, Program, Scatter, dims_used, formulas
 
 # The unit is about one scalar operation under a simulator.
 _ELEMENT = 8  # to store and compare one
 _MULTIPLY_ADD = 1 / 2  # in a product of matrices
 _TILE = 32  # a simulator computes whole tiles of a product, however little of them is used
+_STEP = 1 << 14  # for the reference to take one step of a loop, however small
 _START = 1 << 17  # to start the threads of one product in a batch, which outweighs a tiny one
 
 Extent = Callable[[Index], float]
@@ -51,7 +52,7 @@ def _of_formula(root: Expr, extent: Extent) -> float:
 
 def work(program: Program, dims: Mapping[Var, int], longest: int = 1 << 62) -> float:
     """An extent from data counts at the most that a draw can make it, of which `longest` is the limit."""
-    intervals = None
+    intervals, dims = None, with_own_sizes(program, dims)
 
     def extent(size: Index) -> float:
         nonlocal intervals
@@ -68,4 +69,6 @@ def work(program: Program, dims: Mapping[Var, int], longest: int = 1 << 62) -> f
         if isinstance(stage, Compute | Scatter):
             points = math.prod(extent(axis.size) for axis in stage.axes)
             total += points * sum(_of_formula(root, extent) for root in formulas(stage))
+        if isinstance(stage, Loop):
+            total += extent(stage.extent) * (_STEP + work(stage.body, dims, longest))
     return total

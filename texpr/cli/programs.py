@@ -16,10 +16,11 @@ from texpr.errors import InvalidValue, UnusualSize
 from texpr.ir import index as ix
 from texpr.ir import reference
 from texpr.ir.dtypes import Array
-from texpr.ir.program import Program
+from texpr.ir.program import Program, data_sizes
 from texpr.ir.solve import known_dims
 from texpr.operator import Op, tracer_of
 from texpr.runtime.arguments import Binder
+from texpr.runtime.estimate import checked_dims
 from texpr.runtime.module import Module
 
 
@@ -124,9 +125,13 @@ def at_sizes(sized: Program, file: str, *settings: list[str] | None) -> tuple[Pr
 def workload(file: str, inputs: list[str] | None, *settings: list[str] | None) -> Workload:
     types, dims, params = settings
     (program,) = programs(file, types, None, params)
+    counted = {size.dim.name for size in data_sizes(program)}
+    counts = {name: opt.literal(value) for name, value in opt.pairs("--dim", dims).items() if name in counted}
+    dims = [pair for pair in dims or () if pair.partition("=")[0].strip() not in counted]
     ((sized, given, known),) = with_inputs(file, inputs, types, dims, params)
     sizes = complete_dims(sized, known, typical_dims(sized, known), random.Random(0))
     shapes = [tuple(ix.evaluate(size, sizes) for size in stage.shape) for stage in sized.inputs]
     if _is_unusual(program, known_dims([x.shape for x in program.inputs], [list(map(ix.index, x)) for x in shapes])):
         program = sized
-    return Workload(program, Binder(program).bind(shapes), given)
+    bound = {dim.name: size for dim, size in Binder(program).bind(shapes).items()}
+    return Workload(program, checked_dims(program, bound | counts), given)

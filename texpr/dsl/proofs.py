@@ -54,7 +54,7 @@ def _may_wrap(x: Index) -> bool:
 
 
 def _clamp_of(atom: Atom) -> tuple[Atom, Index] | None:
-    """Returns an atom that keeps data between 0 and a size, with that size. Not even wrapping can break such a clamp."""
+    """Returns an atom that keeps data between 0 and a size, with that size. Wrapping cannot break such a clamp."""
     if isinstance(atom, Data) and isinstance(atom.value, Apply) and atom.value.op == "min":
         above, limit = atom.value.args[0], ex.plain_index(atom.value.args[1])
         if isinstance(above, Apply) and above.op == "max" and ex.plain_index(above.args[1]) is ix.ZERO:

@@ -106,7 +106,7 @@ class _Mover:
         self.loop, self.outside, self.weights, self.facts = loop, outside, weights, facts
         body, self.states = loop.body, loop.body.inputs[: loop.states]
         readers = body.consumers()
-        captured = dict(zip(body.inputs[loop.states :], loop.sources[loop.states :]))
+        captured = dict[Stage, Stage](zip(body.inputs[loop.states :], loop.sources[loop.states :]))
         shared = {source for inner, source in captured.items() if len(readers[inner]) > 1}
         opened: dict[Stage, Stage] = {**{state: state for state in self.states}, **captured}
         for stage in body.stages:

@@ -116,7 +116,7 @@ def _degree(size: Index, bounds: Bounds) -> int:
 
 
 class _Router:
-    """Gives each stage the number of the part that computes it. A loop of the host runs after the part of its number."""
+    """Gives each stage the number of the part that computes it. A loop of the host runs after that part."""
 
     def __init__(self, program: Program, names: Names, outer: Sequence[Guard], keeps_counts: bool) -> None:
         self.program, self.names, self.keeps_counts = program, names, keeps_counts
@@ -178,7 +178,7 @@ class _Router:
             if (part := self._part(number, own)) is not None:
                 legs.append(part)
                 wanted |= dict.fromkeys(part.reads)
-        known, checked = set(program.dims), []
+        known, checked = set(program.dims), list[tuple[Guard, ...]]()
         for leg in (None, *reversed(legs)):
             sources = () if leg is None else leg.writes if isinstance(leg, Part) else (leg.loop, *leg.outcomes)
             known.update(size.dim for size in program.sizes if size.source in sources)

@@ -15,21 +15,28 @@ from collections.abc import Iterator
 
 from texpr.graph.jumps import feeding_jumps
 from texpr.ir import expr as ex
+from texpr.ir.bodies import with_bodies
 from texpr.ir.contraction import is_float_contraction
 from texpr.ir.dtypes import DType
 from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
-from texpr.ir.program import Compute, Program, compute, formulas, relinked, taken_whole, toposort, transform
+from texpr.ir.program import Compute, Loop, Program, compute, formulas, relinked, taken_whole, toposort, transform
 
 _EXPONENTIALS = {"exp", "exp2"}
 _LARGEST_F16 = 65504
 
 
-def keep_wide_outputs_exact(program: Program) -> Program:
+def keep_wide_outputs_exact(program: Program, is_all_wide: bool = False) -> Program:
     """Takes the `narrow` type from each stage that an output wider than 16 bits is computed from.
 
     This comes before the precision is lowered, which gives such a type to the stages that it names.
     """
-    wide = toposort(stage for stage in program.outputs.values() if stage.dtype.is_float and stage.dtype.size > 2)
+
+    def wide_stages() -> list[Stage]:
+        return toposort(x for x in program.outputs.values() if is_all_wide or (x.dtype.is_float and x.dtype.size > 2))
+
+    loops = {stage for stage in wide_stages() if isinstance(stage, Loop)}
+    program = with_bodies(program, lambda loop: keep_wide_outputs_exact(loop.body, loop in loops))
+    wide = wide_stages()
     exact = {stage for stage in wide if isinstance(stage, Compute) and stage.narrow}
 
     def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:

@@ -15,7 +15,7 @@ from texpr.ir.contraction import is_float_contraction
 from texpr.ir.dtypes import F32
 from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
 from texpr.ir.primitives import COMPARISONS, MATH
-from texpr.ir.program import Constant, Program, formulas, taken_whole, weights_of
+from texpr.ir.program import Constant, Loop, Program, formulas, taken_whole, weights_of
 
 _STEPS = {"floor", "ceil", "round", "trunc", "floordiv", "mod", "fmod"}
 _WEIGHTS_SAMPLED = 4096
@@ -32,7 +32,13 @@ def feeding_jumps(program: Program, stops: Callable[[Reduce], bool] | None = Non
 
     The search does not look behind a reduction that `stops` it.
     """
-    reaches: dict[Stage | Expr, _Reaches] = {}
+    reaches: dict[Stage | Expr, _Reaches] = {x: _Reaches.JUMP for x in program.outputs.values() if program.feeds_jump}
+    for loop in (stage for stage in program.stages if isinstance(stage, Loop)):
+        inner = feeding_jumps(loop.body, stops)
+        # Whatever a step reads may reach the state, and so a jump in a later step.
+        is_carried = not inner.isdisjoint(loop.body.inputs[: loop.states])
+        pairs = zip(loop.body.inputs, loop.sources)
+        reaches |= {source: _Reaches.JUMP for own, source in pairs if is_carried or own in inner}
     states = [state for state in program.inputs if state.inout]
     while True:
         for stage in reversed(program.stages):

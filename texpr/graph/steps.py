@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from texpr.graph.jumps import feeding_jumps
 from texpr.graph.storage import Graph, StepGraph
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -45,7 +46,8 @@ def step_program(loop: Loop, outer: Program) -> Program:
     keys = [*(state.name for state in program.inputs[: loop.states]), *(names.fresh("kept") for _ in body.outputs)]
     guards = (*outer.guards, *(guard for guard in body.guards if loop.step not in guard.condition.free))
     outputs = dict(zip(keys, program.outputs.values()))
-    return replace(program, name=outer.name, outputs=outputs, guards=guards, dims=(*outer.dims, loop.step))
+    dims, feeds_jump = (*outer.dims, loop.step), loop in feeding_jumps(outer)
+    return replace(program, name=outer.name, outputs=outputs, guards=guards, dims=dims, feeds_jump=feeds_jump)
 
 
 def _only_turned_by(outcome: Outcome, graph: Graph, readers: list[Stage]) -> Compute | None:
@@ -63,7 +65,7 @@ def add_step(graph: Graph, loop: Loop, step: Graph) -> None:
     """Notes in a graph the graph of one of its loops' steps, and where that reads and writes."""
     readers = graph.program.consumers()
     outcomes = {stage.number: stage for stage in readers[loop] if isinstance(stage, Outcome)}
-    memory = {inner: graph.home(source) for inner, source in zip(step.program.inputs, loop.sources)}
+    memory: dict[Stage, Stage] = {inner: graph.home(source) for inner, source in zip(step.program.inputs, loop.sources)}
     for number, kept in enumerate(step.results.values(), loop.states):
         outcome, axes = outcomes[number], axes_for(kept.shape)
         target: Stage = outcome

@@ -110,6 +110,13 @@ class DataSize:
     source: Stage  # that integer, that loop, or the outcome that has the size
     most: Index | None = None  # its capacity. A value above this or below 0 is an error
 
+    def checked(self, value: int, program: str, dims: Mapping[Var, int]) -> int:
+        most = None if self.most is None else ix.evaluate(self.most, dims)
+        if value < 0 or (most is not None and value > most):
+            limits = "at least 0" if most is None else f"from 0 to {most}"
+            raise InvalidValue(f"{program}: the data makes the size {self.dim} {value}, but it must be {limits}")
+        return value
+
 
 def constant(name: str, array: Array, source: tuple[str, str] | None = None) -> Constant:
     return Constant(name, dtype_of(array.dtype), tuple(map(ix.index, array.shape)), array, source)
@@ -217,6 +224,7 @@ class Program:
     dims: tuple[Var, ...] = ()  # those of the inputs as they were declared, which passes keep
     collective: Collective | None = None  # the last; it runs even if no output needs it
     sizes: tuple[DataSize, ...] = ()  # each comes after those that its source depends on
+    feeds_jump: bool = False  # whether it is a loop's step, whose results reach a jump outside the loop
     stages: list[Stage] = field(init=False)  # all that the outputs need, producers first
 
     def __post_init__(self) -> None:
@@ -236,6 +244,12 @@ class Program:
     @property
     def facts(self) -> Facts:
         return tuple(fact for guard in self.guards for fact in ex.facts_of(guard.condition))
+
+    @property
+    def call_guards(self) -> list[Guard]:
+        """The guards that the shapes of a call settle. The others wait for a size from data."""
+        counted = {size.dim for size in self.sizes}
+        return [guard for guard in self.guards if counted.isdisjoint(guard.condition.free)]
 
     def consumers(self) -> dict[Stage, list[Stage]]:
         found: dict[Stage, list[Stage]] = {stage: [] for stage in (*self.inputs, *self.stages)}
@@ -268,9 +282,17 @@ def own_dims(program: Program) -> list[Var]:
     return [*(size.dim for size in program.sizes), *inner]
 
 
+def data_sizes(program: Program) -> Iterator[DataSize]:
+    """Yields the sizes from data of a program and of the bodies of its loops."""
+    yield from program.sizes
+    for loop in (stage for stage in program.stages if isinstance(stage, Loop)):
+        yield from data_sizes(loop.body)
+
+
 def dims_in(stages: Iterable[Stage], guards: Iterable[Guard], sizes: Sequence[DataSize]) -> tuple[Var, ...]:
     """Returns the dims that some stages and guards need to be given, in a fixed order."""
-    parts = [*(guard.condition for guard in guards), *(size.most for size in sizes if size.most is not None)]
+    parts: list[Expr | Index] = [guard.condition for guard in guards]
+    parts += [size.most for size in sizes if size.most is not None]
     used = set[Var]().union(*map(dims_used, stages), *(part.free for part in parts))
     return tuple(sorted(used - {size.dim for size in sizes}, key=lambda var: var.name))
 

@@ -18,7 +18,19 @@ from texpr.ir import primitives
 from texpr.ir.dtypes import I64, Array, DType
 from texpr.ir.expr import Apply, Check, Const, Expr, IndexValue, Load, Reduce, Stage
 from texpr.ir.index import Call, Data, Index, Var
-from texpr.ir.program import Collective, Compute, Constant, Loop, Outcome, Program, Scan, Scatter, producers
+from texpr.ir.program import (
+    Collective,
+    Compute,
+    Constant,
+    DataSize,
+    Guard,
+    Loop,
+    Outcome,
+    Program,
+    Scan,
+    Scatter,
+    producers,
+)
 
 _CHUNK = 1 << 22  # elements of a reduction's body that are held at once
 _PART = 1 << 16
@@ -28,15 +40,31 @@ _CALLS = {"//": "floordiv", "%": "mod", "min": "min", "max": "max"}
 def run(program: Program, inputs: Sequence[Array], dims: Mapping[Var, int]) -> dict[str, Array]:
     arrays: dict[Stage, Array] = dict(zip(program.inputs, inputs))
     readers = {stage: len(users) for stage, users in program.consumers().items()}
-    outputs = set(program.outputs.values())
+    outputs, dims = set(program.outputs.values()), dict(dims)
     for stage in program.stages:
         if stage not in arrays:
             arrays[stage] = evaluate_stage(stage, arrays, dims)
+        for size in (size for size in program.sizes if size.source is stage):
+            dims[size.dim] = size.checked(_size_given_by(size, arrays[stage]), program.name, dims)
+            _check([guard for guard in program.guards if size.dim in guard.condition.free], program.name, dims)
         for source in producers(stage):
             readers[source] -= 1
             if not readers[source] and source not in outputs:
                 del arrays[source]
     return {name: arrays[stage] for name, stage in program.outputs.items()}
+
+
+def _size_given_by(size: DataSize, value: Array) -> int:
+    if isinstance(size.source, Loop):
+        return int(value[-1])
+    return value.shape[size.source.shape.index(ix.index(size.dim))] if value.ndim else int(value)
+
+
+def _check(guards: Sequence[Guard], name: str, dims: Mapping[Var, int]) -> None:
+    """Raises the error of the first guard that fails, among those whose dims are known."""
+    for guard in guards:
+        if guard.condition.free <= dims.keys() and not holds(guard.condition, dims):
+            raise guard.failure(name, dims)
 
 
 def evaluate_stage(stage: Stage, arrays: Mapping[Stage, Array], dims: Mapping[Var, int]) -> Array:
@@ -97,16 +125,24 @@ def _scatter(stage: Scatter, scope: "_Scope", shape: tuple[int, ...], result: Ar
 
 
 def _outcomes(loop: Loop, sources: list[Array], dims: Mapping[Var, int]) -> Array:
-    """Returns an array of arrays: the last state of a loop, and then all that it keeps."""
-    steps, states, outputs = ix.evaluate(loop.extent, dims), loop.states, list(loop.body.outputs.values())
-    shapes = ([steps, *(max(ix.evaluate(size, dims), 0) for size in stage.shape)] for stage in outputs[states:])
-    kept = [np.empty(shape, stage.dtype.numpy) for shape, stage in zip(shapes, outputs[states:])]
-    for step in range(steps):
-        values = list(run(loop.body, sources, {**dims, loop.step: step}).values())
-        sources[:states] = values[:states]
-        for array, value in zip(kept, values[states:]):
-            array[step] = value
-    return np.fromiter([*sources[:states], *kept], object)
+    """Returns an array of objects: the last state of a loop, then all that it keeps, and then its number of steps."""
+    body, states, step, dims = loop.body, loop.states, 0, dict(dims)
+    kept: list[list[Array]] = [[] for _ in range(states, len(body.outputs))]
+    guards = [guard for guard in body.guards if not guard.condition.free.isdisjoint((loop.step, *loop.varying))]
+    while bool(sources[0]) if loop.stops else step < ix.evaluate(loop.extent, dims):
+        dims[loop.step] = step
+        for state, array in zip(body.inputs[:states], sources):
+            dims.update((x.var, size) for x, size in zip(state.shape, array.shape) if x.var in loop.varying)
+        _check(guards if step else body.guards, body.name, dims)
+        values = list(run(body, sources, dims).values())
+        sources[:states], step = values[:states], step + 1
+        for each, value in zip(kept, values[states:]):
+            each.append(value)
+    stacks = (
+        np.array(each, stage.dtype.numpy).reshape(step, *(max(ix.evaluate(size, dims), 0) for size in stage.shape))
+        for each, stage in zip(kept, list(body.outputs.values())[states:])
+    )
+    return np.fromiter([*sources[:states], *stacks, step], object)
 
 
 def _in_parts(stage: Compute, scope: "_Scope", ranges: list[range]) -> Array:

@@ -17,6 +17,7 @@ from texpr.errors import Unsupported, UnusualSize
 from texpr.ir import reference
 from texpr.ir.dtypes import Array
 from texpr.ir.expr import Expr
+from texpr.ir.index import Var
 from texpr.ir.program import Program, compute
 from texpr.runtime.arguments import Binder, Shape, shapes_of
 from texpr.runtime.artifact import Artifact, Call
@@ -153,6 +154,16 @@ class UsualCase(Artifact):
     @property
     def parts(self) -> list[Artifact]:
         return self._usual.parts
+
+    @property
+    def outline(self) -> str:
+        return self._usual.outline
+
+    def parts_at(self, dims: Mapping[Var, int]) -> list[tuple[Artifact, Mapping[Var, int]]]:
+        return self._usual.parts_at(dims)
+
+    def parts_called(self, values: Sequence[Any]) -> list[tuple[Artifact, Sequence[Any]]]:
+        return self._usual.parts_called(values)
 
     @property
     def counters(self) -> RunCounters | None:

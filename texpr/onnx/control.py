@@ -1,7 +1,8 @@
 """Converters for If, Loop and Scan.
 
 A loop whose number of steps is known ahead, and whose state keeps its shape, is a recurrence. Any other loop stops on a
-condition that the host reads. A branch on data is such a loop of one step or none, unless both sides are cheap and safe.
+condition that the host reads. A branch on data is such a loop of one step or none, unless both sides are cheap and
+safe.
 """
 
 from collections.abc import Sequence
@@ -132,7 +133,7 @@ class _Loop:
         count = ex.op(
             "select", ex.cast(starts, BOOL), ex.op("max", ex.cast(most, I64), ex.const(0, I64)), ex.const(0, I64)
         )
-        if isinstance(count, ex.Const) and count.value >= I64.highest >> 1:  # which exporters write for "no limit"
+        if isinstance(count, ex.Const) and count.value >= I64.highest // 2:  # which exporters write for "no limit"
             raise _Uncounted
 
         def step(t: Index, state: list[Tensor]) -> list[Any]:
@@ -187,7 +188,7 @@ def _unrolled(node: Node) -> list[Any] | None:
         or not 0 < (count := int(fixed[0].array.flat[0])) <= _MOST_UNROLLED
     ):
         return None
-    go_on, carried, kept = node.inputs[1] or known(True), node.inputs[2:], []
+    go_on, carried, kept = node.inputs[1] or known(True), node.inputs[2:], list[Any]()
     for number in range(count):
         if node.has(1) and not (isinstance(go_on, Known) and not go_on.is_symbolic and go_on.array.all()):
             return None

@@ -20,7 +20,7 @@ def extents(shape: Any) -> list[ix.Index]:
 @op
 def full(shape: Any, value: Any, dtype: Any = None) -> Any:
     """A tensor of one value, which may be a tensor that broadcasts. A Python float gives f32, and an int i64."""
-    if isinstance(value, Tensor | list | tuple) or getattr(value, "ndim", 0):
+    if isinstance(value, Tensor | list | tuple) or getattr(value, "ndim", 0) > 0:
         return broadcast_to(tensor(value) if dtype is None else tensor(value).astype(dtype), extents(shape))
     number = scalar(value)
     return define("full", extents(shape), lambda _: number.settled() if dtype is None else number.astype(dtype))

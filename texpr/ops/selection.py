@@ -31,7 +31,7 @@ def _packed(marks: Tensor, count: Index) -> Tensor:
         lambda *i: i[-1],
         lambda *i: (*i[:-1], clamped(ranks[i] - 1, count)),
         None,
-        lambda *i: marks[i] & (0 < scalar(count)) & (ranks[i] <= count),
+        lambda *i: marks[i] & (scalar(count) > 0) & (ranks[i] <= count),
     )
 
 

@@ -16,7 +16,7 @@ from texpr.ir.dtypes import ALL, Array, DType, dtype_of
 from texpr.ir.index import Var
 from texpr.ir.magnitudes import TOO_LARGE, magnitude
 from texpr.ir.masked import refuse_masked
-from texpr.ir.program import Input, Program
+from texpr.ir.program import Input, Program, data_sizes
 from texpr.ir.solve import solution_steps
 from texpr.ir.text import Printer
 from texpr.runtime import torch_interop
@@ -184,7 +184,8 @@ class Binder:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.steps = solution_steps([stage.shape for stage in program.inputs])
-        self.magnitude = magnitude(program)
+        self.guards = program.call_guards
+        self.magnitude = ix.ZERO if any(data_sizes(program)) else magnitude(program)  # each part then checks its own
 
     def bind(self, shapes: Sequence[Shape]) -> dict[Var, int]:
         name, inputs = self.program.name, self.program.inputs
@@ -206,7 +207,7 @@ class Binder:
         if (reach := ix.evaluate(self.magnitude, dims)) > limits.MAGNITUDE:
             values = ", ".join(f"{var} = {size}" for var, size in dims.items())
             raise OutOfMemory(f"{name}: with {values}, its size arithmetic reaches about {reach}, {TOO_LARGE}")
-        for guard in self.program.guards:
+        for guard in self.guards:
             if not reference.holds(guard.condition, dims):
                 raise guard.failure(name, dims)
         return dims

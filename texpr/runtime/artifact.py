@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from texpr.ir.index import Var
 from texpr.ir.program import Program
 from texpr.ir.text import output_types
 from texpr.runtime.backend import Backend, Launcher
@@ -42,6 +43,19 @@ class Artifact(abc.ABC):
     def parts(self) -> list["Artifact"]:
         """The programs that were compiled for it. There are several if the host reads a size from data on the way."""
         return [self]
+
+    @property
+    def outline(self) -> str:
+        """How the host strings the parts together, in words. It is empty if the program is compiled whole."""
+        return ""
+
+    def parts_at(self, dims: Mapping[Var, int]) -> list[tuple["Artifact", Mapping[Var, int]]]:
+        """Returns the parts that a call at some sizes runs, in order, each with its dims."""
+        return [(self, dims)]
+
+    def parts_called(self, values: Sequence[Any]) -> list[tuple["Artifact", Sequence[Any]]]:
+        """Returns the parts that a call on some host arrays runs, in order, each with its inputs. It may make it."""
+        return [(self, values)]
 
     @property
     def counters(self) -> RunCounters | None:

@@ -1,7 +1,8 @@
 """Predicts what a compiled program costs at given sizes, without running it."""
 
+import itertools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,18 +10,19 @@ from texpr.codegen.tile import WORKERS, Kernel
 from texpr.errors import InvalidType, InvalidValue, Unsupported
 from texpr.ir import index as ix
 from texpr.ir.index import Var
-from texpr.ir.program import Program
+from texpr.ir.program import Program, data_sizes
 from texpr.runtime.arguments import Binder
+from texpr.runtime.artifact import Artifact
 from texpr.runtime.backend import Backend, Generated
 from texpr.runtime.report import stage_names
 from texpr.schedule.cost.counting import description_of
 from texpr.schedule.cost.notes import notes_on
 from texpr.schedule.cost.timing import THOROUGH, predict
-from texpr.schedule.cost.work import least_seconds, works_of
+from texpr.schedule.cost.work import Work, least_seconds, works_of
 from texpr.schedule.library import Product
 from texpr.schedule.library_calls import advice
 from texpr.schedule.machine import Dispatch
-from texpr.schedule.steps import KernelCall
+from texpr.schedule.steps import KernelCall, Step
 
 _NAMES_WIDTH = 72
 
@@ -40,6 +42,10 @@ class LaunchEstimate:
     notes: tuple[str, ...]  # what fell off the fast path, and why
 
 
+def _seconds(launches: Sequence[LaunchEstimate]) -> float:
+    return sum((launch.seconds for launch in launches), 0.0)
+
+
 @dataclass(frozen=True)
 class Estimate:
     """The prediction for one call. It leaves out the host's time, and copies to and from the card."""
@@ -55,7 +61,7 @@ class Estimate:
 
     @property
     def seconds(self) -> float:
-        return sum((launch.seconds for launch in self.launches), 0.0)
+        return _seconds(self.launches)
 
     @property
     def global_bytes(self) -> int:
@@ -72,9 +78,9 @@ class Estimate:
     @property
     def notes(self) -> list[str]:
         """The notes on the kernels that take at least a hundredth of the time, the slowest first."""
-        groups = sorted(self._by_kernel(), key=lambda group: -len(group) * group[0].seconds)
+        groups = sorted(self._by_kernel(), key=lambda group: -_seconds(group))
         least = self.seconds / 100
-        slow = (group[0] for group in groups if len(group) * group[0].seconds >= least)
+        slow = (group[0] for group in groups if _seconds(group) >= least)
         found = [f"{launch.kernel}: {note}" for launch in slow for note in launch.notes]
         return [*self.advice, *found, *["the time of collectives is left out"] * bool(self.collectives)]
 
@@ -92,10 +98,9 @@ class Estimate:
     def __str__(self) -> str:
         """Each line with a figure says that it is predicted, so that none can be quoted as a measurement."""
         rows = [["", "time", "calls", "tasks", "global bytes", "bound by", "kernel", "computes"]]
-        for first, *others in self._by_kernel():
-            count = 1 + len(others)
-            figures = (f"{number:,}" for number in (count, first.tasks, count * first.global_bytes))
-            time = duration(count * first.seconds)
+        for group in self._by_kernel():
+            first, time = group[0], duration(_seconds(group))
+            figures = (f"{n:,}" for n in (len(group), first.tasks, sum(launch.global_bytes for launch in group)))
             rows.append(["predicted", time, *figures, first.bound, first.kernel, stage_list(first.stages)])
         widths = [max(map(len, column)) for column in zip(*rows)]
         table = ["  ".join(map("{:{}{}}".format, row, "<>>>><<<", widths)).rstrip() for row in rows]
@@ -126,11 +131,12 @@ def duration(seconds: float) -> str:
 
 
 def checked_dims(program: Program, given: Any) -> dict[Var, int]:
-    """Returns a user's sizes by dim, or raises what a call with such sizes would."""
+    """Returns a user's sizes by dim, or raises what a call with such sizes would. They may name sizes from data."""
     if not isinstance(given, Mapping):
         raise InvalidType(f"{program.name} takes its dims as a dict by name, not {type(given).__name__}")
     sizes, names = {str(name): size for name, size in given.items()}, [dim.name for dim in program.dims]
-    problems = [f"has no dim {name!r}" for name in sizes if name not in names]
+    counted = {size.dim.name: size.dim for size in data_sizes(program)}
+    problems = [f"has no dim {name!r}" for name in sizes if name not in names and name not in counted]
     problems += [f"needs a size for {name}" for name in names if name not in sizes]
     if problems:
         known = f"its symbolic dims are {', '.join(names)}" if names else "all its sizes are fixed"
@@ -145,7 +151,7 @@ def checked_dims(program: Program, given: Any) -> dict[Var, int]:
     for stage, shape in zip(program.inputs, shapes):
         if min(shape, default=0) < 0:
             raise InvalidValue(f"{program.name}: with these dims, {stage.name} would have the shape {shape}")
-    return Binder(program).bind(shapes)
+    return Binder(program).bind(shapes) | {dim: int(sizes[n]) for n, dim in counted.items() if n in sizes}
 
 
 def launches_at(backend: Generated, dims: Mapping[Var, int]) -> list[KernelCall]:
@@ -153,10 +159,6 @@ def launches_at(backend: Generated, dims: Mapping[Var, int]) -> list[KernelCall]
     values = {**dims, WORKERS: backend.workers}
     for let in backend.host.interface.sizes:
         values[let.var] = ix.evaluate(let.value, values)
-    chosen = (
-        next(variant for variant in step.variants if ix.evaluate(variant.margin, values) >= 0)
-        for step in backend.schedule.steps
-    )
     skips_empty = backend.schedule.machine.dispatch is Dispatch.GRID
 
     def runs(kernel: Kernel | Product) -> bool:
@@ -164,26 +166,70 @@ def launches_at(backend: Generated, dims: Mapping[Var, int]) -> list[KernelCall]
             return ix.evaluate(kernel.results, values) > 0
         return not skips_empty or ix.evaluate(kernel.task.size, values) > 0
 
-    return [launch for variant in chosen for launch in variant.launches if runs(launch.kernel)]
+    def launches_of(steps: Iterable[Step], depth: int) -> list[KernelCall]:
+        found = []
+        for around, run in itertools.groupby(steps, lambda step: step.within[depth : depth + 1]):
+            if not around:
+                chosen = (next(v for v in step.variants if ix.evaluate(v.margin, values) >= 0) for step in run)
+                found += [launch for variant in chosen for launch in variant.launches if runs(launch.kernel)]
+            elif ix.evaluate(around[0].margin, values) >= 0:
+                found += launches_of(run, depth + 1) * ix.evaluate(around[0].extent, values)
+        return found
+
+    return launches_of(backend.schedule.steps, 0)
 
 
-def estimate(program: Program, backend: Backend, given: Any) -> Estimate:
-    dims = checked_dims(program, given)
+def with_steps(backend: Generated, dims: Mapping[Var, int]) -> dict[Var, int]:
+    """Returns the dims, and the middle step of each loop of the host, which stands for all of its steps."""
+    loops = (loop for step in backend.schedule.steps for loop in step.within)
+    return {**dims, **{loop.counter: ix.evaluate(loop.extent, dims) // 2 for loop in loops if loop.counter}}
+
+
+def works_at(backend: Generated, dims: Mapping[Var, int]) -> list[Work]:
+    """Returns the work of each launch that a call makes."""
+    return works_of(launches_at(backend, dims), backend.schedule.graph, with_steps(backend, dims))
+
+
+def estimate(artifact: Artifact, given: Any) -> Estimate:
+    dims = checked_dims(artifact.program, given)
+    known: dict[tuple[Artifact, tuple[int, ...]], Estimate] = {}
+    parts = []
+    for part, own in artifact.parts_at(dims):
+        if (key := (part, tuple(own[dim] for dim in part.program.dims))) not in known:
+            known[key] = _of_part(part.program, part.backend, dict(zip(part.program.dims, key[1])))
+        parts.append(known[key])
+    return joined(artifact.program.name, dims, parts)
+
+
+def joined(program: str, dims: Mapping[Var, int], parts: Sequence[Estimate]) -> Estimate:
+    """Returns the estimate of some parts that run in turn."""
+    return replace(
+        parts[0],
+        program=program,
+        dims={dim.name: size for dim, size in dims.items()},
+        launches=tuple(launch for part in parts for launch in part.launches),
+        least_seconds=sum(part.least_seconds for part in parts),
+        collectives=sum(part.collectives for part in parts),
+        advice=tuple(dict.fromkeys(text for part in parts for text in part.advice)),
+    )
+
+
+def _of_part(program: Program, backend: Backend, dims: Mapping[Var, int]) -> Estimate:
     if not isinstance(backend, Generated):
         raise Unsupported("the reference has no machine to estimate for; choose cpu, cuda, bang or xpu")
     graph, machine = backend.schedule.graph, backend.schedule.machine
     rates, _ = description_of(machine)
     functions = {function.name: function for function in backend.functions if function.kind == "kernel"}
     known: dict[Kernel | Product, LaunchEstimate] = {}
-    launches, works = [], works_of(calls := launches_at(backend, dims), graph.homes, dims)
-    for launch, work in zip(calls, works):
+    launches, works, values = [], works_at(backend, dims), {**with_steps(backend, dims), WORKERS: backend.workers}
+    for launch, work in zip(launches_at(backend, dims), works):
         if isinstance(kernel := launch.kernel, Product):
             cost = kernel.cost(rates, dims)
             known[kernel] = LaunchEstimate(
                 kernel.name, (), cost.seconds, cost.bound, 1, cost.global_bytes, 0, cost.multiply_adds, ()
             )
         elif kernel not in known:
-            found = predict(kernel, functions[kernel.name], machine, {**dims, WORKERS: backend.workers}, THOROUGH)
+            found = predict(kernel, functions[kernel.name], machine, values, THOROUGH)
             known[kernel] = LaunchEstimate(
                 kernel.name,
                 (),

@@ -53,22 +53,22 @@ class Module:
 
     @property
     def source(self) -> str:
-        return self._artifact.backend.source
+        return "\n".join(part.backend.source for part in self._artifact.parts)
 
     @property
     def kernels(self) -> list[KernelInfo]:
         """The kernels in launch order. Where variants differ, those for the usual sizes."""
-        return report.kernels(self._artifact.backend)
+        return report.kernels(self._artifact)
 
     def explain(self) -> str:
         """What was fused, how it was tiled, and why."""
-        return report.explain(self._program, self._artifact.backend)
+        return report.explain(self._artifact)
 
     def estimate(self, dims: Mapping[str, int] | None = None) -> "Estimate":
         """Predicts the launches of a call with these dims, with their times and what bounds them. It runs nothing."""
         from texpr.runtime.estimate import estimate  # every start would otherwise pay for importing the cost model
 
-        return estimate(self._program, self._artifact.backend, {} if dims is None else dims)
+        return estimate(self._artifact, {} if dims is None else dims)
 
     @property
     def counters(self) -> RunCounters:

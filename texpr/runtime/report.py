@@ -10,6 +10,7 @@ from texpr.ir import index as ix
 from texpr.ir.index import IndexLike, Var
 from texpr.ir.program import Program
 from texpr.ir.text import Printer, program_text
+from texpr.runtime.artifact import Artifact
 from texpr.runtime.backend import Backend, Generated
 from texpr.schedule.conditions import Condition, in_words, never_holds, still_open
 from texpr.schedule.library import Product
@@ -37,12 +38,23 @@ def _info(backend: Generated, launch: KernelCall) -> KernelInfo:
     return KernelInfo(kernel.name, stage_names(backend, launch), plan)
 
 
-def kernels(backend: Backend, dims: Mapping[Var, int] | None = None) -> list[KernelInfo]:
-    """Returns the launches of the first variant of each step that can run at these sizes."""
-    if not isinstance(backend, Generated):
-        return []
-    firsts = (_possible(step, _known(backend, dims))[0] for step in backend.schedule.steps)
-    return [_info(backend, launch) for variant in firsts for launch in variant.launches]
+def kernels(artifact: Artifact, dims: Mapping[Var, int] | None = None) -> list[KernelInfo]:
+    """Returns the launches of the first variant of each step that can run at these sizes. A loop's stand once."""
+    found = []
+    for backend in (part.backend for part in artifact.parts):
+        if isinstance(backend, Generated):
+            found += [_info(backend, call) for _, ways in _open_steps(backend, dims) for call in ways[0].launches]
+    return found
+
+
+def _open_steps(backend: Generated, dims: Mapping[Var, int] | None) -> list[tuple[Step, list[Variant]]]:
+    """Returns the steps that can run where some dims are known, each with such variants."""
+    known = _known(backend, dims)
+    return [
+        (step, _possible(step, known))
+        for step in backend.schedule.steps
+        if not any(never_holds(ix.substitute(loop.margin, known), ()) for loop in step.within)
+    ]
 
 
 def _possible(step: Step, known: Mapping[Var, int]) -> list[Variant]:
@@ -74,6 +86,10 @@ def _step(backend: Generated, number: int, step: Step, variants: Sequence[Varian
     text, label = Printer(), f"{number}. "
     indent = " " * len(label)
     inner = indent + "  " * (len(variants) > 1)
+    if repeats := [f"{loop.counter} < {loop.extent}" for loop in step.within if loop.counter]:
+        unless = "" if all(loop.margin is ix.ZERO for loop in step.within) else ", unless one kernel runs the loop"
+        yield f"{label}for each {' and '.join(repeats)}{unless}:"
+        label = indent
     if step.collective:
         yield label + text.definition(step.collective)
     for variant in variants:
@@ -81,6 +97,8 @@ def _step(backend: Generated, number: int, step: Step, variants: Sequence[Varian
             first, *others = _heading(variant)
             start = label if variant is variants[0] else indent + "else " * bool(variant.conditions)
             yield f"\n{indent}".join([start + first, *others]) + ":"
+        if len(variants) > 1 and not variant.launches and not step.collective:
+            yield f"{inner}the host repeats the steps that follow"
         for position, launch in enumerate(variant.launches):
             info = _info(backend, launch)
             yield (inner if len(variants) > 1 or position else label) + info.name
@@ -108,30 +126,43 @@ def _known(backend: Generated, dims: Mapping[Var, int] | None) -> dict[Var, int]
     return {} if dims is None else {**dims, WORKERS: backend.workers}
 
 
-def explain(program: Program, backend: Backend, dims: Mapping[Var, int] | None = None) -> str:
+def explain(artifact: Artifact, dims: Mapping[Var, int] | None = None) -> str:
     """With some or all of the `dims`, it shows just what can run at those sizes."""
+    parts = (_explained(part.program, part.backend, dims) for part in artifact.parts)
+    return "\n\n".join(filter(None, [artifact.outline, *parts]))
+
+
+def _explained(program: Program, backend: Backend, dims: Mapping[Var, int] | None) -> str:
     if not isinstance(backend, Generated):
         return f"{program.name} is interpreted by NumPy, stage by stage:\n{program_text(program)}"
     schedule, known = backend.schedule, _known(backend, dims)
-    steps = [_possible(step, known) for step in schedule.steps]
-    fewest, most = (sum(end(len(variant.launches) for variant in step) for step in steps) for end in (min, max))
-    distinct = {launch.kernel for step in steps for variant in step for launch in variant.launches}
+    steps = _open_steps(backend, dims)
+    counts = [[len(variant.launches) for variant in variants] for _, variants in steps]
+    fewest, most = (sum(map(end, counts)) for end in (min, max))
+    distinct = {launch.kernel for _, variants in steps for variant in variants for launch in variant.launches}
     launches = _counted(most if fewest == most else f"{fewest} to {most}", "launch")
+    launches += ", some of them repeated," * any(step.within for step, _ in steps)
     sizes = f" with {', '.join(f'{dim} = {size}' for dim, size in dims.items())}" if dims else ""
     lines = [f"{program.name} on {schedule.machine.name}{sizes}: {launches} of {_counted(len(distinct), 'kernel')}"]
     lines += [f"requires {guard.reason}" for guard in program.guards]
-    for number, (step, variants) in enumerate(zip(schedule.steps, steps), 1):
+    for number, (step, variants) in enumerate(steps, 1):
         lines += ["", *_step(backend, number, step, variants)]
     hints = [f"\nhint: {text}" for text in advice(schedule, dims or {})]
     return "\n".join([*lines, "", *_memory(backend, known), *hints])
 
 
-def level(program: Program, backend: Backend, name: str) -> str:
-    """The program at one level of the compiler."""
+def level(program: Program, artifact: Artifact, name: str) -> str:
+    """Returns the program at one level of the compiler."""
     if name not in LEVELS:
         raise InvalidValue(f"there is no level {name!r}; the levels are {', '.join(LEVELS)}")
-    if name in ("formulas", "source"):
-        return backend.source if name == "source" else program_text(program)
+    if name == "formulas":
+        return program_text(program)
+    return "\n\n".join(_level(part.backend, name) for part in artifact.parts)
+
+
+def _level(backend: Backend, name: str) -> str:
+    if name == "source":
+        return backend.source
     if not isinstance(backend, Generated):
         raise InvalidValue(f"the reference target has no {name} level")
     if name == "fused":

@@ -15,7 +15,7 @@ from texpr.graph.precision import Rules
 from texpr.ir import index as ix
 from texpr.ir.dtypes import Array
 from texpr.ir.index import Var
-from texpr.ir.program import Input, Program, StageRewriter, transform
+from texpr.ir.program import Input, Outcome, Program, StageRewriter, all_stages, transform
 from texpr.pipeline import backend_for
 from texpr.runtime.arguments import plain
 from texpr.runtime.backend import Generated, readable
@@ -57,16 +57,22 @@ def check_for(
 
 def _first_wrong_kernel(module: Module, target: str, options: Options, sample: Sample) -> str:
     """Compiles the program again with every tensor that passes between kernels as an output."""
+    if artifact_of(module).outline:
+        return "the program runs in parts, so no kernel is singled out"
     compiled = artifact_of(module).backend
     assert isinstance(compiled, Generated)
     schedule = compiled.schedule
+    inner = {stage for step in schedule.graph.steps.values() for stage in all_stages(step.graph.program)}
     makers = {
         stage: launch.kernel.name
         for step in schedule.steps
         for launch in step.variants[0].launches
         for stage in launch.stages
-        if stage in launch.arguments or stage in schedule.graph.homes
+        if (stage in launch.arguments or stage in schedule.graph.homes) and stage not in inner
     }
+    # The results of a loop stand for all of its kernels.
+    makers |= {x: f"one of the loop {x.loop.name}" for x in schedule.graph.program.stages if isinstance(x, Outcome)}
+    makers = {stage: makers[stage] for stage in schedule.graph.program.stages if stage in makers} if inner else makers
     exposed = replace(schedule.graph.program, outputs={str(n): stage for n, stage in enumerate(makers)})
     exposed = transform(
         exposed, lambda s, new: replace(s, inout=False) if isinstance(s, Input) else StageRewriter(new).stage(s)

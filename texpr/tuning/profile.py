@@ -11,14 +11,15 @@ from typing import Any
 from texpr.checks.draws import random_inputs
 from texpr.errors import InvalidType
 from texpr.ir.index import Var
+from texpr.ir.program import data_sizes
 from texpr.runtime.arguments import Binder
 from texpr.runtime.backend import Generated
-from texpr.runtime.estimate import Estimate, LaunchEstimate, checked_dims, launches_at
+from texpr.runtime.estimate import Estimate, LaunchEstimate, checked_dims, joined, works_at
 from texpr.runtime.module import Module, artifact_of
-from texpr.schedule.cost.work import Work, works_of
+from texpr.schedule.cost.work import Work
 from texpr.tuning import roofline
 from texpr.tuning.roofline import Roofline
-from texpr.tuning.stopwatch import CpuStopwatch, GpuStopwatch, Stopwatch, host_copies, stopwatch_for, why_untimed
+from texpr.tuning.stopwatch import CpuStopwatch, GpuStopwatch, Stopwatch, host_copies, stopwatches_for, why_untimed
 
 _FEWEST_CALLS, _MOST_CALLS = 5, 2000
 _TICK = 1e-9  # stands for a time that is too short for the clock
@@ -100,37 +101,44 @@ def profile(
 
 
 def estimate_at(module: Module, dims: Mapping[Var, int]) -> Estimate:
-    return module.estimate({dim.name: dims[dim] for dim in artifact_of(module).program.dims})
+    program = artifact_of(module).program
+    own = {*program.dims, *(size.dim for size in data_sizes(program))}
+    return module.estimate({dim.name: size for dim, size in dims.items() if dim in own})
 
 
 def predicted(module: Module, dims: Mapping[Var, int], reason: str) -> Profile:
     """Runs and allocates nothing, so the sizes may be far more than this host can hold."""
     estimate, backend = estimate_at(module, dims), artifact_of(module).backend
     assert isinstance(backend, Generated)
-    works = _works(backend, dims)
-    limits, times = roofline.of_the_machine(backend, works), [launch.seconds for launch in estimate.launches]
+    works, rooflines = list[Work](), list[Roofline]()
+    for part, own in artifact_of(module).parts_at(dims):
+        assert isinstance(part.backend, Generated)
+        works += (found := works_at(part.backend, own))
+        rooflines.append(roofline.of_the_machine(part.backend, found))
+    limits, times = roofline.joined(rooflines), [launch.seconds for launch in estimate.launches]
     kernels = _by_kernel(estimate.launches, works, limits, times, is_measured=False)
     timeline = _timeline(estimate.launches, times)
     return Profile(estimate, reason, estimate.machine, backend.workers, estimate.seconds, limits, kernels, timeline)
 
 
 def measured(module: Module, inputs: Mapping[str, Any], budget: float = 1.0) -> Profile:
-    """Each time is a median over the calls that fit in `budget` seconds."""
-    watch, watched, whole = stopwatch_for(module, inputs), [], list[float]()
+    """Each time is a median over the calls that fit in `budget` seconds. A program's parts are timed one by one."""
+    watches, watched, whole = stopwatches_for(module, inputs), [], list[float]()
     end = time.perf_counter() + budget
     while len(whole) < _FEWEST_CALLS or (time.perf_counter() < end and len(whole) < _MOST_CALLS):
-        watched.append(watch.launch_seconds())
-        whole.append(watch.call_seconds())
+        watched.append([seconds for watch in watches for seconds in watch.launch_seconds()])
+        whole.append(sum(watch.call_seconds() for watch in watches))
     times = [max(statistics.median(each), _TICK) for each in zip(*watched)]
-    estimate, works = estimate_at(module, watch.dims), _works(watch.backend, watch.dims)
-    device, limits = _device(watch, works)
-    kernels = _by_kernel(estimate.launches, works, limits, times, is_measured=True)
-    timeline = _timeline(estimate.launches, times)
-    return Profile(estimate, None, device, watch.backend.workers, statistics.median(whole), limits, kernels, timeline)
-
-
-def _works(backend: Generated, dims: Mapping[Var, int]) -> list[Work]:
-    return works_of(launches_at(backend, dims), backend.schedule.graph.homes, dims)
+    dims = {dim: size for watch in watches for dim, size in watch.dims.items()}
+    parts = {watch: estimate_at(watch.module, watch.dims) for watch in watches}
+    estimate = joined(artifact_of(module).program.name, dims, [parts[watch] for watch in watches])
+    works = {watch: works_at(watch.backend, watch.dims) for watch in parts}
+    devices = {watch: _device(watch, own) for watch, own in works.items()}
+    limits = roofline.joined([devices[watch][1] for watch in watches])
+    every = [work for watch in watches for work in works[watch]]
+    kernels = _by_kernel(estimate.launches, every, limits, times, is_measured=True)
+    device, workers, timeline = devices[watches[0]][0], watches[0].backend.workers, _timeline(estimate.launches, times)
+    return Profile(estimate, None, device, workers, statistics.median(whole), limits, kernels, timeline)
 
 
 def _device(watch: Stopwatch, works: Sequence[Work]) -> tuple[str, Roofline]:

@@ -63,3 +63,9 @@ def of_the_machine(backend: Generated, works: Sequence[Work], bandwidth: float |
     peak = 2 * cores * max([rates.main_unit.rate, *matrix_rates])
     summary = f"{bandwidth / 1e9:,.0f} GB/s, beside a nominal {peak / 1e9:,.0f} GFLOP/s for {rates.card}"
     return Roofline(peak, bandwidth, seconds, summary)
+
+
+def joined(parts: Sequence[Roofline]) -> Roofline:
+    """Returns the roofline of some programs that run in turn, with the rates of the one that takes longest."""
+    longest = max(parts, key=lambda part: sum(part.seconds))
+    return replace(longest, seconds=[seconds for part in parts for seconds in part.seconds])

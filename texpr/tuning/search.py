@@ -17,19 +17,21 @@ from texpr.artifacts import txm
 from texpr.artifacts.build import compile_whole
 from texpr.checks.tolerance import differs
 from texpr.errors import InvalidValue
-from texpr.graph.precision import Rules
+from texpr.flow.parts import needs_host
+from texpr.graph.precision import Rules, rules_for
 from texpr.ir.dtypes import Array
 from texpr.ir.index import Var
 from texpr.ir.program import Program
 from texpr.pipeline import planner_for
-from texpr.runtime.module import Module
+from texpr.runtime.artifact import Artifact
+from texpr.runtime.module import Module, artifact_of
 from texpr.schedule.machine import Machine
 from texpr.schedule.nest import Nest
-from texpr.schedule.plan import UNLIMITED, Plan, check_plan
+from texpr.schedule.plan import UNLIMITED, Plan, check_plan, default_plan
 from texpr.targets import registry
 from texpr.targets.registry import Options
 from texpr.tuning.profile import estimate_at
-from texpr.tuning.stopwatch import Stopwatch, stopwatch_for
+from texpr.tuning.stopwatch import Stopwatch, parts_called, stopwatch_for
 
 _COMPARISON_SECONDS = 0.25
 
@@ -41,6 +43,11 @@ class Tuned:
     speedups: dict[str, float] = field(default_factory=dict)  # for each whose plan changed
     tried: int = 0
     wrong: int = 0  # candidates that were dropped because a result differed
+
+    def add(self, other: "Tuned") -> None:
+        self.plans |= other.plans
+        self.speedups |= other.speedups
+        self.tried, self.wrong = self.tried + other.tried, self.wrong + other.wrong
 
 
 def _neighbours(plan: Plan, nest: Nest, machine: Machine) -> Iterator[Plan]:
@@ -133,9 +140,12 @@ class Search:
 
     def __init__(self, program: Program, target: str, options: Options) -> None:
         began = time.perf_counter()
-        self._program, self._target, self._options = program, target, options
-        self._machine = registry.find(target).machine
-        self._given = planner_for(program, target, txm.without_file(program, options)[1])
+        self.program, self._target, self._options = program, target, options
+        self.machine = registry.find(target).machine
+        # A program that runs in parts has no plans of its own.
+        self._given = (
+            default_plan if needs_host(program) else planner_for(program, target, txm.without_file(program, options)[1])
+        )
         self._nests: dict[str, Nest] = {}
         self._first: dict[str, Plan] = {}
         self.start = self._compiled({})
@@ -146,18 +156,37 @@ class Search:
             self._nests[nest.name] = nest
             return plans.get(nest.name) or self._first.setdefault(nest.name, self._given(nest, machine))
 
-        return compile_whole(self._program, self._target, self._options, planner)
+        return compile_whole(self.program, self._target, self._options, planner)
+
+    def _of_part(self, part: Artifact) -> "Search":
+        if part is artifact_of(self.start):
+            return self
+        options = txm.without_file(self.program, self._options)[1]
+        return Search(
+            part.program, self._target, replace(options, precision=rules_for(part.program, options.precision))
+        )
+
+    def by_predicting(self, dims: Mapping[Var, int]) -> list[tuple["Search", Judge]]:
+        """Returns a search for each part of the program, with its judge."""
+        searches = ((self._of_part(part), own) for part, own in dict(artifact_of(self.start).parts_at(dims)).items())
+        return [(search, ByPredicting(search.start, own)) for search, own in searches]
+
+    def by_measuring(self, inputs: Mapping[str, Any]) -> list[tuple["Search", Judge]]:
+        """Returns a search for each part of the program, with its judge."""
+        parts = {artifact_of(part): own for part, own in parts_called(self.start, inputs)}
+        searches = ((self._of_part(part), own) for part, own in parts.items())
+        return [(search, ByMeasuring(search.start, own, self._options.precision)) for search, own in searches]
 
     def run(self, judge: Judge, budget: float, progress: Callable[[Tuned], None] = lambda _: None) -> Tuned:
         """Starts no round that it does not expect to finish within `budget` seconds, but for the first."""
         end = time.perf_counter() + budget
         planned = (name for name in judge.kernels if name in self._first)  # a call of a library has no plan
-        tuned = Tuned(self._machine.name, {name: self._first[name] for name in planned})
+        tuned = Tuned(self.machine.name, {name: self._first[name] for name in planned})
         seen = {name: {plan} for name, plan in tuned.plans.items()}
         while not tuned.tried or time.perf_counter() + self._round_seconds < end:
             started, trial = time.perf_counter(), {}
             for name, plan in tuned.plans.items():
-                if fresh := [p for p in _neighbours(plan, self._nests[name], self._machine) if p not in seen[name]]:
+                if fresh := [p for p in _neighbours(plan, self._nests[name], self.machine) if p not in seen[name]]:
                     trial[name] = fresh[0]
                     seen[name].add(fresh[0])
             if not trial:

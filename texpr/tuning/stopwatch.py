@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from texpr import ranks
 from texpr.ir.dtypes import Array
 from texpr.runtime.arguments import Binder
@@ -126,3 +128,24 @@ def stopwatch_for(module: Module, inputs: Mapping[str, Any]) -> Stopwatch:
         return CpuStopwatch(module, backend, inputs)
     assert isinstance(backend, CudaBackend)
     return GpuStopwatch(module, backend, inputs)
+
+
+def parts_called(module: Module, inputs: Mapping[str, Any]) -> list[tuple[Module, Mapping[str, Any]]]:
+    """Returns the parts that a call runs, in order, each with its inputs."""
+    artifact = artifact_of(module)
+    if not artifact.outline:
+        return [(module, inputs)]
+    module.run(host_copies(module, inputs))  # it reports any mistake in the inputs
+    calls = artifact.parts_called(list(host_copies(module, inputs).values()))
+    return [(Module(part), dict(zip((x.name for x in part.program.inputs), values))) for part, values in calls]
+
+
+def stopwatches_for(module: Module, inputs: Mapping[str, Any]) -> list[Stopwatch]:
+    """Returns a stopwatch for each part that a call runs. Calls of one part at equal sizes share theirs."""
+    made: dict[Any, Stopwatch] = {}
+    found = []
+    for part, own in parts_called(module, inputs):
+        if (key := (artifact_of(part), *map(np.shape, own.values()))) not in made:
+            made[key] = stopwatch_for(part, own)
+        found.append(made[key])
+    return found

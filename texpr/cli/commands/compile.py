@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from texpr.artifacts.build import compile_whole
-from texpr.artifacts.compiled import Compiled
+from texpr.artifacts.compiled import Built
 from texpr.cli import options as opt
 from texpr.cli.programs import programs
 from texpr.errors import InvalidValue
@@ -60,7 +60,7 @@ def compile(
     for program, module in zip(chosen, modules):
         folder = Path(output, names.fresh(identifier(program.name)) if len(chosen) > 1 else "")
         artifact = artifact_of(module)
-        assert isinstance(artifact, Compiled)
+        assert isinstance(artifact, Built)
         folders[folder] = artifact.exported(machines or (), glue or ())
     write_folders(folders)
     print("\n".join(map(str, folders)))

@@ -32,10 +32,10 @@ def explain(
     # A level is that of the program with its dims fixed, as `compile` makes it.
     program, known = (sized, None) if ir or not dims else at_sizes(sized, file, types, dims, params)
     module = compile_whole(program, target, opt.settings(simulate, threads, precision, plans))
-    backend = artifact_of(module).backend
-    text = report.explain(program, backend, known) if ir is None else report.level(program, backend, ir)
+    artifact = artifact_of(module)
+    text = report.explain(artifact, known) if ir is None else report.level(program, artifact, ir)
     if as_json:
-        kernels = [dataclasses.asdict(kernel) for kernel in report.kernels(backend, known)]
+        kernels = [dataclasses.asdict(kernel) for kernel in report.kernels(artifact, known)]
         inputs, outputs = input_types(sized), output_types(sized)
         files.print_json({"op": program.name, "inputs": inputs, "outputs": outputs, "kernels": kernels, "text": text})
     else:

@@ -54,20 +54,28 @@ def tune(
     options, start = opt.settings(False, threads, precision, plans), time.perf_counter()
     work = workload(file, inputs, types, dims, params)
     searcher = search.Search(work.program, target, options)
-    judge: search.Judge
     if reason := why_untimed(artifact_of(searcher.start).backend, simulate):
         print(f"plans are ranked by their predicted times: {reason}", file=sys.stderr)
-        judge = search.ByPredicting(searcher.start, work.dims)
+        searches = searcher.by_predicting(work.dims)
     else:
-        judge = search.ByMeasuring(searcher.start, work.inputs(searcher.start), options.precision)
+        searches = searcher.by_measuring(work.inputs(searcher.start))
+    tuned = search.Tuned(searcher.machine.name)
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("compiling", total=budget)
 
-        def show(tuned: search.Tuned) -> None:
-            bar.update(task, completed=time.perf_counter() - start, description=f"{tuned.tried} plans tried")
+        def show(part: search.Tuned) -> None:
+            tried = tuned.tried + part.tried
+            bar.update(task, completed=time.perf_counter() - start, description=f"{tried} plans tried")
 
-        tuned = searcher.run(judge, budget - (time.perf_counter() - start), show)
-    files.write(output, with_plans(kept(), tuned.machine, work.program.name, tuned.plans).encode())
+        found = {}
+        for number, (own, judge) in enumerate(searches):
+            share = (budget - (time.perf_counter() - start)) / (len(searches) - number)
+            found[own.program.name] = (part := own.run(judge, share, show)).plans
+            tuned.add(part)
+    text = kept()
+    for name, chosen in found.items():
+        text = with_plans(text, tuned.machine, name, chosen)
+    files.write(output, text.encode())
     if as_json:
         figures = {"tried": tuned.tried, "wrong": tuned.wrong, "speedups": tuned.speedups}
         origin = {"machine": tuned.machine, "measured": not reason, "why_predicted": reason}

@@ -126,7 +126,7 @@ def _packed(x: Tensor, bits: int) -> Callable[[Point], Scalar]:
     def read(p: Point) -> Scalar:
         byte, place = ix.divide(p[-1], ix.index(8 // bits))
         value = x.at([*p[:-1], byte]).astype(I32)
-        return value if bits == 8 else value >> scalar(place * bits).astype(I32) & (1 << bits) - 1  # type: ignore[no-any-return]
+        return value if bits == 8 else value >> scalar(place * bits).astype(I32) & (1 << bits) - 1
 
     return read
 

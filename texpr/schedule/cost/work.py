@@ -13,7 +13,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import I8, DType
 from texpr.ir.expr import Apply, Expr, Load, Reduce, Stage
 from texpr.ir.index import Index, Var
-from texpr.ir.program import Compute, Constant, Scan, Scatter, formulas
+from texpr.ir.program import Compute, Constant, Loop, Scan, Scatter, formulas
 from texpr.schedule import library
 from texpr.schedule.cost.counting import description_of
 from texpr.schedule.machine import Machine, unwidened
@@ -73,24 +73,49 @@ def _product(form: contraction.Contraction, count: int, dims: Mapping[Var, int])
     return Product(I8 if is_bytes else asked, count, min(sides))
 
 
-def works_of(launches: Sequence[KernelCall], homes: Mapping[Stage, Stage], dims: Mapping[Var, int]) -> list[Work]:
+def works_of(launches: Sequence[KernelCall], graph: Graph, dims: Mapping[Var, int]) -> list[Work]:
     """Where several launches compute a stage, its arithmetic counts for the first, and the others join its parts."""
-    found, counted, called = [], set[Stage](), set[Stage]()
-    for launch in launches:
-        work, is_first = _work_of(launch, homes, dims, called), not counted.issuperset(launch.stages)
-        found.append(work if is_first else Work(0, 0, (), work.bytes))
+    found, counted, called, homes = dict[int, Work](), set[Stage](), set[Stage](), _homes(graph)
+    for launch in {id(launch): launch for launch in launches}.values():  # a loop of the host repeats its launches
+        work = _work_of(launch, homes, dims, called, _repeats(launch, graph, dims))
+        found[id(launch)] = Work(0, 0, (), work.bytes) if counted.issuperset(launch.stages) else work
         counted.update(launch.stages)
         called.update(launch.stages if isinstance(launch.kernel, library.Product) else ())
+    return [found[id(launch)] for launch in launches]
+
+
+def _homes(graph: Graph) -> dict[Stage, Stage]:
+    """Returns the tensor of the whole program that each stage lies in, if that is another."""
+    homes = dict(graph.homes)
+    for step in graph.steps.values():
+        stacks = {kept: ex.loads(place.body)[0].stage for kept, place in step.graph.slices.items()}
+        inner = _homes(step.graph) | stacks
+        homes |= step.memory | {stage: step.memory.get(home, home) for stage, home in inner.items()}
+    return homes
+
+
+def _repeats(launch: KernelCall, graph: Graph, dims: Mapping[Var, int]) -> dict[Stage, int]:
+    """Returns how often one launch computes the stages of a step, if it runs a whole loop."""
+    found: dict[Stage, int] = {}
+    for loop, step in graph.steps.items():
+        is_run = loop in launch.stages
+        found |= dict.fromkeys(step.graph.program.stages, _value(loop.extent, dims)) if is_run else {}
+        found |= _repeats(launch, step.graph, dims)
     return found
 
 
 def _work_of(
-    launch: KernelCall, homes: Mapping[Stage, Stage], dims: Mapping[Var, int], called: Container[Stage]
+    launch: KernelCall,
+    homes: Mapping[Stage, Stage],
+    dims: Mapping[Var, int],
+    called: Container[Stage],
+    repeats: Mapping[Stage, int],
 ) -> Work:
     """The arithmetic of the stages in `called` has been counted for a library's call."""
     flops, operations, products, touched = 0, 0, [], collections.Counter[Stage]()
     for stage in launch.stages:
-        written = _value(points(stage.axes) if isinstance(stage, Scatter) else ix.product(stage.shape), dims)
+        times = repeats.get(stage, 1)
+        written = times * _value(points(stage.axes) if isinstance(stage, Scatter) else ix.product(stage.shape), dims)
         touched[homes.get(stage, stage)] += written
         if isinstance(stage, Scan):
             flops, operations = flops + written, operations + written
@@ -98,7 +123,8 @@ def _work_of(
         for formula in formulas(stage):
             assert isinstance(stage, Compute | Scatter)
             multiplies: set[Expr] = set()
-            for node, count in _evaluations(formula, stage.axes, dims):
+            for node, once in _evaluations(formula, stage.axes, dims):
+                count = once * times
                 if isinstance(node, Load):
                     touched[homes.get(node.stage, node.stage)] += count
                 elif stage in called:
@@ -113,7 +139,8 @@ def _work_of(
     sizes = {}
     for stage in launch.arguments:
         elements = _value(ix.product(stage.shape), dims)
-        sizes[stage] = (elements if isinstance(stage, Packed) else min(elements, touched[stage])) * stage.dtype.size
+        used = touched[stage] or elements * any(isinstance(x, Loop) for x in launch.stages)  # a loop's last state
+        sizes[stage] = (elements if isinstance(stage, Packed) else min(elements, used)) * stage.dtype.size
     return Work(flops, operations, tuple(products), sizes)
 
 

@@ -51,7 +51,7 @@ def _sample_dims(program: Program) -> Iterator[Dims]:
 def check_for(program: Program, precision: Rules, stores_narrow: bool = False) -> tuple[list[Sample], list[str]]:
     """The samples, and the reasons why they make a weak check, if they do."""
     oracle, found = Oracle(program, precision, stores_narrow=stores_narrow), []
-    with contextlib.suppress(OutOfRange):  # the folder is of use without samples
+    with contextlib.suppress(OutOfRange, InvalidValue):  # the folder is of use without samples
         found = samples(oracle, _sample_dims(program), {}, _MOST_WORK)
     return found, weaknesses(oracle, found) if found else []
 
