@@ -80,10 +80,10 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e ".[dev,cuda,llm]"
 	touch $@
 
-# Of rapidocr, only the model files are used.
+# Of rapidocr and faster-whisper, only the model files are used.
 .venv/installed-peers: .venv/installed-dev
 	$(BIN)/pip install -q -e ".[peers]"
-	$(BIN)/pip install -q --no-deps rapidocr
+	$(BIN)/pip install -q --no-deps rapidocr faster-whisper
 	touch $@
 
 # pip builds llama.cpp for this processor, which takes some minutes.

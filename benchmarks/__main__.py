@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import chart, matmul, method, models, operators, starting
+from benchmarks import awkward, chart, matmul, method, models, operators, published, sequences, starting
 
 SECTIONS = {
     "f32": models.in_f32,
@@ -11,6 +11,9 @@ SECTIONS = {
     "i8": models.quantised,
     "threads": models.threads,
     "operators": operators.main,
+    "awkward": awkward.main,
+    "sequences": sequences.main,
+    "published": published.main,
     "matmul": matmul.main,
     "starting": starting.main,
 }

@@ -1,5 +1,6 @@
 """How every benchmark measures: engines take turns, and a result is a ratio from one run."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -8,9 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from texpr.runtime.resources import affinity
 from texpr.targets.cpu.machine import PROCESSORS, host_name
@@ -71,6 +73,12 @@ def in_new_process(code: str, *arguments: object, cache: str | None = None) -> l
         return list(
             map(float, subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout.split())
         )
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TEXPR_CACHE_DIR=empty):
+        yield
 
 
 def megabytes(field: str) -> float:

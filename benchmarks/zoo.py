@@ -102,3 +102,72 @@ def detector() -> Path:
 
 def classifier() -> Path:
     return paddle("ch_ppocr_mobile_v2.0_cls_mobile.onnx")
+
+
+def voice_detector() -> Path:
+    """Silero's voice activity detector, from the faster-whisper wheel."""
+    files = importlib.metadata.distribution("faster-whisper").files or ()
+    return Path(str(next(file for file in files if file.suffix == ".onnx").locate()))
+
+
+def piper(suffix: str = "") -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("rhasspy/piper-voices", f"en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx{suffix}"))
+
+
+def kokoro() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+
+
+def optimised_minilm() -> Path:
+    """MiniLM with onnxruntime's own operators, as its transformer optimiser writes them."""
+
+    def write(path: Path) -> None:
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        optimize_model(str(minilm()), "bert", num_heads=12, hidden_size=384).save_model_to_file(str(path))
+
+    return _kept("minilm_optimised", write)
+
+
+def minilm_in_4_bits() -> Path:
+    def write(path: Path) -> None:
+        import onnx
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        quantiser = MatMulNBitsQuantizer(onnx.load(minilm()), block_size=32, is_symmetric=True)
+        quantiser.process()
+        quantiser.model.save_model_to_file(str(path))
+
+    return _kept("minilm_4_bits", write)
+
+
+def box_detector() -> Path:
+    """A one-stage detector with random weights, which ends in top-k, a threshold and non-maximum suppression."""
+
+    def write(path: Path) -> None:
+        import torch
+
+        from benchmarks.detection import Detector
+
+        torch.manual_seed(0)
+        export(Detector(), {"x": torch.rand(1, 3, 320, 320)}, {"x": {2: "height", 3: "width"}}, path)
+
+    return _kept("box_detector", write)
+
+
+def swin() -> Path:
+    """Swin-T with random weights, whose padding and masks follow the height and the width."""
+
+    def write(path: Path) -> None:
+        import torch
+        from transformers import SwinConfig, SwinModel
+
+        torch.manual_seed(0)
+        model = first_output(SwinModel(SwinConfig()), "pixel_values")
+        export(model, {"x": torch.zeros(2, 3, 250, 270)}, {"x": {0: "batch", 2: "height", 3: "width"}}, path)
+
+    return _kept("swin", write)

@@ -28,7 +28,7 @@ def forcing(number):
     """Returns a scheduler's choices in which one candidate comes first, and the one for every size after it."""
 
     def choices(self, group):
-        ways = [way for way in candidates(group, self.nester) if self._is_possible(way)]
+        ways = [way for way in candidates(group, self.nester) if self.is_possible(way)]
         forms = with_bulk_forms(ways, self.maker, self.facts)
         ways = [*(way for way in forms if any(part.nest.bulk for part in way)), *ways]
         return [(way, []) for way in (ways[number % len(ways)], ways[-1])]

@@ -43,7 +43,7 @@ class Rows(Formula):
 
 def forcing(number):
     def choices(self, group):
-        ways = [way for way in candidates(group, self.nester) if self._is_possible(way)]
+        ways = [way for way in candidates(group, self.nester) if self.is_possible(way)]
         wanted = [way for way in ways if way[0].nest.shared is not None or way[0].nest.column_totals] or ways
         return [(way, []) for way in (wanted[number % len(wanted)], ways[-1])]
 

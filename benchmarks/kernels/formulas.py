@@ -105,21 +105,10 @@ def attention_backward(q, k, v, o, do, lse, scale=0.125):
     return ds @ k, T(ds) @ q, T(p) @ do
 
 
-def top_k(x, k):
-    """There is no top-k or sort: k rounds of argmax along the last axis, unrolled in Python."""
-    values, ids = [], []
-    for _ in range(k):
-        best = tx.argmax(x, axis=-1)
-        values.append(tx.max(x, axis=-1))
-        ids.append(best)
-        x = tx.compute(lambda t, e, x=x, best=best: tx.where(e == best[t], -INF, x[t, e]))
-    return tx.ops.stack(values, axis=-1), tx.ops.stack(ids, axis=-1)
-
-
 @tx.op(logits="f32[T, E]")
 def moe_route(logits, k=8):
     """vLLM's topk_softmax, renormalised."""
-    weights, ids = top_k(tx.ops.softmax(logits), k)
+    weights, ids = tx.ops.topk(tx.ops.softmax(logits), k)
     return weights / tx.sum(weights, axis=-1, keepdims=True), ids.astype("i32")
 
 
@@ -251,24 +240,34 @@ def causal_conv1d(x, w, bias):
 
 @tx.op(u="f32[B, L, D]", dt="f32[B, L, D]", A="f32[D, N]", Bm="f32[B, L, N]", C="f32[B, L, N]")
 def selective_scan(u, dt, A, Bm, C):
-    """Mamba. h = a * h + b cannot be said, so this is its closed form: quadratic in L."""
-    time = tx.scan(dt, 1)
+    """Mamba's recurrence."""
 
-    def y(b, t, d):
-        def decay(s, n):
-            return tx.exp(A[d, n] * (time[b, t, d] - time[b, s, d]))
+    def step(t, h):
+        h = tx.exp(dt[:, t, :, None] * A) * h + (dt[:, t] * u[:, t])[..., None] * Bm[:, t, None]
+        return h, tx.sum(h * C[:, t, None], axis=-1)
 
-        def mix(s):
-            return tx.sum(lambda n: C[b, t, n] * decay(s, n) * Bm[b, s, n])
+    _, y = tx.recur(step, tx.ops.zeros((u.shape[0], *A.shape)), extent=u.shape[1])
+    return y.transpose(1, 0, 2)
 
-        return tx.sum(lambda s: mix(s) * dt[b, s, d] * u[b, s, d], extent=t + 1)
 
-    return tx.compute(y)
+@tx.op(q="f32[B, L, H, K]", k="f32[B, L, H, K]", v="f32[B, L, H, V]", g="f32[B, L, H]", beta="f32[B, L, H]")
+def gated_delta_rule(q, k, v, g, beta):
+    """The gated delta rule over a prompt."""
+
+    def step(t, S):
+        S = S * tx.exp(g[:, t])[..., None, None]
+        delta = (v[:, t] - tx.sum(S * k[:, t, :, :, None], axis=2)) * beta[:, t, :, None]
+        S = S + k[:, t, :, :, None] * delta[:, :, None]
+        return S, tx.sum(S * q[:, t, :, :, None], axis=2)
+
+    B, L, H, K = q.shape
+    _, y = tx.recur(step, tx.ops.zeros((B, H, K, v.shape[3])), extent=L)
+    return y.transpose(1, 0, 2, 3)
 
 
 @tx.op(q="f32[B, H, K]", k="f32[B, H, K]", v="f32[B, H, V]", g="f32[B, H]", beta="f32[B, H]", S="inout f32[B, H, K, V]")
 def gated_delta_step(q, k, v, g, beta, S):
-    """One decode step of the gated delta rule. The prefill, a loop over time, cannot be said."""
+    """One decode step of the gated delta rule."""
     S = S * tx.exp(g)[..., None, None]
     delta = (v - tx.sum(S * k[..., None], axis=2)) * beta[..., None]
     S = S + k[..., None] * delta[:, :, None]
@@ -277,12 +276,12 @@ def gated_delta_step(q, k, v, g, beta, S):
 
 @tx.op(logits="f32[B, V]", k="i32[B]", p="f32[B]")
 def top_k_top_p(logits, k, p):
-    """vLLM's apply_top_k_top_p. With no sort, each token's rank is counted: quadratic in V."""
-    rank = tx.compute(lambda b, v: tx.sum(lambda j: tx.cast(logits[b, j] > logits[b, v], "i32")))
-    kept = tx.where(rank < k[:, None], logits, -INF)
-    probs = tx.ops.softmax(kept)
-    above = tx.compute(lambda b, v: tx.sum(lambda j: tx.where(kept[b, j] > kept[b, v], probs[b, j], 0.0)))
-    return tx.ops.softmax(tx.where(above < p[:, None], kept, -INF))
+    """vLLM's apply_top_k_top_p. Each limit is the least logit that it keeps."""
+    ordered = tx.ops.sort(logits, descending=True)
+    probs = tx.ops.softmax(tx.where(tx.ops.arange(logits.shape[1]) < k[:, None], ordered, -INF))
+    is_kept = (probs > 0) & (tx.scan(probs, 1) - probs < p[:, None])
+    least = tx.min(tx.where(is_kept, ordered, INF), axis=1, keepdims=True)
+    return tx.ops.softmax(tx.where(logits >= least, logits, -INF))
 
 
 def bilinear(read, y, x, height, width):
@@ -330,16 +329,18 @@ def deformable_attention(value, sizes, starts, at, w):
 
 @tx.op(boxes="f32[N, 4]", scores="f32[N]")
 def nms(boxes, scores, keep=20, threshold=0.5):
-    """Greedy NMS, unrolled in Python for a fixed number of picks; -1 pads the result."""
-    area, picks = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]), []
-    for _ in range(keep):
+    """Greedy NMS for a fixed number of picks; -1 pads the result."""
+    area = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+    def pick(_, scores):
         best = tx.argmax(scores, axis=0)
-        picks.append(tx.where(tx.max(scores, axis=0) > -INF, best, -1))
         box = boxes[best]
         sides = tx.maximum(tx.minimum(boxes[:, 2:], box[2:]) - tx.maximum(boxes[:, :2], box[:2]), 0.0)
         both = sides[:, 0] * sides[:, 1]
-        scores = tx.where(both > threshold * (area + area[best] - both), -INF, scores)
-    return tx.ops.stack(picks)
+        left = tx.where(both > threshold * (area + area[best] - both), -INF, scores)
+        return left, tx.where(tx.max(scores, axis=0) > -INF, best, -1)
+
+    return tx.recur(pick, scores, extent=keep)[1]
 
 
 @tx.op(x="f32[N]")

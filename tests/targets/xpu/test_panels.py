@@ -101,7 +101,7 @@ def test_queries_share_their_keys_and_values(name, chip):
 
 
 def panels_first(self, group):
-    ways = [way for way in candidates(group, self.nester) if self._is_possible(way)]
+    ways = [way for way in candidates(group, self.nester) if self.is_possible(way)]
     return [(way, []) for way in ways if way is ways[-1] or any(part.nest.shares_panels for part in way)]
 
 
