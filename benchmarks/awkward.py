@@ -29,7 +29,11 @@ def exported(function: Callable[..., Any], inputs: list[Any], fixed: int = 1) ->
 
     named = {f"x{number}": x for number, x in enumerate(inputs)}
     axes = {
-        name: {axis: f"{name}_{axis}" if axis else "batch" for axis, size in enumerate(x.shape) if axis != fixed and size != 2}
+        name: {
+            axis: f"{name}_{axis}" if axis else "batch"
+            for axis, size in enumerate(x.shape)
+            if axis != fixed and size != 2
+        }
         for name, x in named.items()
     }
     with tempfile.TemporaryDirectory() as folder:
@@ -119,6 +123,8 @@ def main(rounds: int, words: str = "") -> None:
             expected = np.asarray(next(iter(peers.values()))())
             np.testing.assert_allclose(ours(), expected, atol=tolerance * np.abs(expected).max())
             times = method.compare({"texpr": ours, **peers}, rounds)
-        cells = (f"{times[engine] * 1e6:.0f}" if engine in times else "" for engine in ("texpr", "torch", "onnxruntime"))
+        cells = (
+            f"{times[engine] * 1e6:.0f}" if engine in times else "" for engine in ("texpr", "torch", "onnxruntime")
+        )
         rows.append([name, *cells, f"{min(map(times.__getitem__, peers)) / times['texpr']:.2f}x"])
     method.report(["Operator", "texpr, µs", "torch eager, µs", "onnxruntime, µs", "Over the faster"], rows)

@@ -36,7 +36,9 @@ def _styled_phonemes(count: int) -> dict[str, Any]:
 
 def cases() -> Iterator[tuple[str, Callable[[], Path], Feeds]]:
     names = ("input_ids", "attention_mask", "token_type_ids")
-    tokens = {f"{batch} x {length}": models.inputs(names, (batch, length)) for batch, length in ((1, 16), (1, 128), (8, 128))}
+    tokens = {
+        f"{batch} x {length}": models.inputs(names, (batch, length)) for batch, length in ((1, 16), (1, 128), (8, 128))
+    }
     yield "Silero VAD", zoo.voice_detector, {f"{count} frames": _speech(count) for count in (30, 1000)}
     yield "Detector with NMS", zoo.box_detector, {f"{h} x {w}": _image(h, w) for h, w in ((320, 320), (480, 640))}
     yield "MiniLM, optimised", zoo.optimised_minilm, tokens

@@ -28,7 +28,9 @@ def _gated_delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
 def _top_k_session(x: Any, count: int) -> Callable[[], Any]:
     given, k = helper.make_tensor_value_info("x", 1, ["N"]), helper.make_tensor("k", 7, [1], [count])
     results = [helper.make_tensor_value_info(name, kind, None) for name, kind in (("values", 1), ("places", 7))]
-    graph = helper.make_graph([helper.make_node("TopK", ["x", "k"], ["values", "places"])], "top", [given], results, [k])
+    graph = helper.make_graph(
+        [helper.make_node("TopK", ["x", "k"], ["values", "places"])], "top", [given], results, [k]
+    )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     return functools.partial(method.session(model.SerializeToString()).run, None, {"x": x})
 
@@ -47,7 +49,9 @@ def cases() -> Iterator[tuple[str, Callable[[], Any], dict[str, Callable[[], Any
     scan = with_loop(formulas.selective_scan, eager.selective_scan, u, dt, -torch.rand(1536, 16) * 8, b, c)
     yield "selective scan, 1,024 steps of 1,536 x 16", *scan
     q, k, v = torch.nn.functional.normalize(torch.randn(3, 1, 512, 16, 128), dim=-1)
-    rule = with_loop(formulas.gated_delta_rule, _gated_delta_rule, q, k, v, -torch.rand(1, 512, 16), torch.rand(1, 512, 16))
+    rule = with_loop(
+        formulas.gated_delta_rule, _gated_delta_rule, q, k, v, -torch.rand(1, 512, 16), torch.rand(1, 512, 16)
+    )
     yield "gated delta rule, 512 steps of 16 x 128 x 128", *rule
     x = torch.randn(151936)
     peers = {"torch": functools.partial(torch.topk, x, 50), "onnxruntime": _top_k_session(x.numpy(), 50)}
@@ -75,6 +79,8 @@ def main(rounds: int, words: str = "") -> None:
             got, expected = (x[0] if isinstance(x, tuple) else x for x in (ours(), peers["torch"]()))
             np.testing.assert_allclose(got, expected, atol=1e-5 * float(expected.abs().max()))
             times = method.compare({"texpr": ours, **peers}, rounds)
-        cells = (f"{times[engine] * 1e3:.3g}" if engine in times else "" for engine in ("texpr", "torch", "onnxruntime"))
+        cells = (
+            f"{times[engine] * 1e3:.3g}" if engine in times else "" for engine in ("texpr", "torch", "onnxruntime")
+        )
         rows.append([name, *cells, f"{min(map(times.__getitem__, peers)) / times['texpr']:.2f}x"])
     method.report(["Workload", "texpr, ms", "torch eager, ms", "onnxruntime, ms", "Over the faster"], rows)

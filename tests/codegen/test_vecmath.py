@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from texpr.codegen import vecmath
+from texpr.codegen import rare_math, vecmath
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir import primitives, program, reference
@@ -24,6 +24,7 @@ NAMES = [
     "sin",
     "cos",
     "rsqrt",
+    *("tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arccosh", "arctanh", "cbrt"),
 ]
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -37,7 +38,7 @@ def fma(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None
 def formula(name: str, size: int = 1) -> tuple[program.Input, program.Compute]:
     source = program.Input("x", F32, (ix.index(size),))
     axes = program.axes_for(source.shape)
-    body = vecmath.expand(name, [ex.load(source, axes)])
+    body = rare_math.expand(name, [ex.load(source, axes)])
     assert body is not None and body.dtype is F32
     return source, program.compute(name, axes, body)
 
@@ -57,12 +58,14 @@ def points() -> Array:
         1e-42,
         2**-126,
         2**-25,
+        0.5,
         0.5**0.5,
         1,
         4,
         10,
         20,
         88.72284,
+        89.41599,
         103.97208,
         128,
         150,
@@ -139,6 +142,30 @@ def test_hot_functions_are_short(name: str, limit: int) -> None:
     assert "branch" not in ops and ops.count("div") <= 1
 
 
-def test_the_rest_is_left_to_libm() -> None:
+@pytest.mark.usefixtures("fma")
+@pytest.mark.parametrize(("name", "limit"), [("arctan2", 3.6), ("hypot", 2), ("pow", 0.501), ("fmod", 0)])
+def test_accuracy_with_two_operands(name: str, limit: float) -> None:
+    rng = np.random.default_rng(0)
+    edges = np.array([0, 1e-45, 1e-30, 0.5, 1, 2, 3, 2**24 + 2, 1e30, math.inf, math.nan])
+    grid = np.meshgrid(*[np.concatenate([edges, -edges])] * 2)
+    usual, whole = rng.uniform(-9, 9, (2, 1 << 16)), rng.integers(-20, 20, (2, 1 << 12))
+    near_one = [1 + rng.normal(0, 1e-3, 1 << 14), rng.uniform(-3e4, 3e4, 1 << 14)]
+    divisors = rng.uniform(0.1, 9, 1 << 16).astype(np.float32)
+    multiples = [divisors * rng.integers(0, 1 << rng.integers(1, 30, 1 << 16)), divisors]
+    parts = zip((side.ravel() for side in grid), usual, whole, near_one, multiples, rng.choice(points(), (2, 1 << 17)))
+    with np.errstate(all="ignore"):
+        arrays = [np.concatenate(side).astype(np.float32) for side in parts]
+        sources = [program.Input(side, F32, (ix.index(len(arrays[0])),)) for side in "ab"]
+        axes = program.axes_for(sources[0].shape)
+        stage = program.compute(name, axes, rare_math.expand(name, [ex.load(source, axes) for source in sources]))
+        got, want = reference.evaluate_stage(stage, dict(zip(sources, arrays)), {}), primitives.apply(name, arrays, F64)
+        special = ~np.isfinite(rounded := want.astype(np.float32)) | (want == 0)
+    np.testing.assert_array_equal(got[special], rounded[special])
+    np.testing.assert_array_equal(np.signbit(got[want == want]), np.signbit(want[want == want]))
+    got, want = got[~special], want[~special]
+    assert (np.abs(got - want) / np.ldexp(1.0, np.maximum(np.frexp(want)[1] - 24, -149))).max() <= limit
+
+
+def test_f64_is_left_to_libm() -> None:
     assert vecmath.expand("exp", [ex.const(1, F64)]) is None
-    assert vecmath.expand("arctan2", [ex.const(1, F32)] * 2) is None
+    assert rare_math.expand("arctan2", [ex.const(1, F64)] * 2) is None

@@ -46,9 +46,9 @@ def _integer_division(name: str, a: Expr, b: Expr) -> Expr:
     return ex.op("select", _is("eq", b, 0), zero, ex.op("select", negates, ex.op("neg", a), floor))
 
 
-def _float_division(name: str, a: Expr, b: Expr) -> Expr:
-    zero = ex.const(0, a.dtype)
-    remainder = ex.op("fmod", a, b)
+def float_division(name: str, a: Expr, b: Expr, remainder: Expr | None = None) -> Expr:
+    """Returns NumPy's floordiv or mod from C's remainder, for which a target may have a formula of its own."""
+    zero, remainder = ex.const(0, a.dtype), remainder or ex.op("fmod", a, b)
     crosses = _crosses_zero(remainder, b)
     if name == "mod":
         shifted = ex.op("select", crosses, ex.op("add", remainder, b), remainder)
@@ -91,7 +91,7 @@ def numpy_edges(node: Apply) -> Expr | None:
     if node.op in ("floordiv", "mod", "fmod") and node.dtype.is_int:
         return _integer_division(node.op, *node.args)
     if node.op in ("floordiv", "mod"):
-        return _float_division(node.op, *node.args)
+        return float_division(node.op, *node.args)
     if node.op == "pow" and node.dtype.is_int:
         return _integer_power(*node.args)
     return _shift(node.op, *node.args) if node.op in ("shl", "shr") else None

@@ -95,7 +95,7 @@ def polynomial(x: Value, *coefficients: float) -> Value:
 
 
 # Adding this to a small float rounds it to an integer, which lands in the low bits of the sum.
-_MAGIC = 1.5 * 2**23
+MAGIC = 1.5 * 2**23
 _BIAS = 127
 _LN2 = math.log(2)
 
@@ -106,10 +106,10 @@ def _split(constant: float) -> tuple[float, float]:
     return head, constant - head
 
 
-def _reduce(x: Value, step: float, bias: int = _BIAS, exact: bool = True) -> tuple[Value, Value]:
+def reduced(x: Value, step: float, bias: int = _BIAS, exact: bool = True) -> tuple[Value, Value]:
     """With x = n * step + r, gives r and the float whose exponent field is n + bias."""
-    shifted = _fma(x, 1 / step, _MAGIC + bias)
-    n = shifted - (_MAGIC + bias)
+    shifted = _fma(x, 1 / step, MAGIC + bias)
+    n = shifted - (MAGIC + bias)
     for part in _split(step) if exact else (step,):
         x = _fma(n, -part, x)
     return x, (shifted.view(I32) << 23).view(F32)
@@ -118,7 +118,7 @@ def _reduce(x: Value, step: float, bias: int = _BIAS, exact: bool = True) -> tup
 def _exp(x: Value) -> Value:
     # exp(x / 2) is a normal number, so squaring it overflows and underflows correctly. At the lower
     # clamp the scale is exactly 0, which spares masked softmax scores an underflow, slow on Intel.
-    r, scale = _reduce(_clamp(x, -2 * _BIAS * _LN2, 89), 2 * _LN2)
+    r, scale = reduced(_clamp(x, -2 * _BIAS * _LN2, 89), 2 * _LN2)
     root = polynomial(r, 1, 0.5, 0.124999985, 0.020833151, 0.0026042662, 0.0002615208, 2.1595615e-05) * scale
     return root * root
 
@@ -126,8 +126,8 @@ def _exp(x: Value) -> Value:
 def _exp2(x: Value) -> Value:
     # Squaring would spoil exp2 of an odd integer, so 2^n is applied in two halves.
     x = _clamp(x, -2 * _BIAS, 129)
-    shifted = x + (_MAGIC + 2 * _BIAS)
-    r = x - (shifted - (_MAGIC + 2 * _BIAS))
+    shifted = x + (MAGIC + 2 * _BIAS)
+    r = x - (shifted - (MAGIC + 2 * _BIAS))
     n = shifted.view(I32)
     half = n >> 1
     power = polynomial(r, 1, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269407)
@@ -136,7 +136,7 @@ def _exp2(x: Value) -> Value:
 
 def _expm1(x: Value) -> Value:
     # The scale is 2^(n - 1), since 2^128 is no float. Halving would cost a subnormal its last bit.
-    r, scale = _reduce(_clamp(x, -20, 89), _LN2, _BIAS - 1)
+    r, scale = reduced(_clamp(x, -20, 89), _LN2, _BIAS - 1)
     tail = polynomial(r, 0.49999997, 0.16666546, 0.041667435, 0.008366258, 0.0013870646)
     return select(abs(x) < 2**-25, x, _fma(_fma(r * r, tail, r), scale, scale - 0.5) * 2)
 
@@ -144,7 +144,7 @@ def _expm1(x: Value) -> Value:
 def _sigmoid(x: Value) -> Value:
     # exp(x) / (exp(x) + 1), where exp(r) = (b + 2 r) / b, so that one divide serves both. Both sides
     # are 2^64 times too large, which keeps them normal. At the lower clamp the scale is exactly 0.
-    r, scale = _reduce(_clamp(x, -(_BIAS + 64) * _LN2, 20), _LN2, _BIAS + 64)
+    r, scale = reduced(_clamp(x, -(_BIAS + 64) * _LN2, 20), _LN2, _BIAS + 64)
     b = _fma(_fma(polynomial(r * r, 0.16666618, -0.0027660115), r, -1), r, 2)
     top = _fma(r, 2, b) * scale
     return top / _fma(b, 2.0**64, top)
@@ -153,7 +153,7 @@ def _sigmoid(x: Value) -> Value:
 def _tanh(x: Value) -> Value:
     # With tanh(r) = r / c and h = (2^n - 1) / 2, tanh(x) = (h (c + r) + r) / (h (c + r) + c).
     # That cannot exceed 1, and the flat tail hides the error of a one-step reduction.
-    r, scale = _reduce(abs(x).op("min", 10), _LN2 / 2, _BIAS - 1, exact=False)
+    r, scale = reduced(abs(x).op("min", 10), _LN2 / 2, _BIAS - 1, exact=False)
     c = polynomial(r * r, 1, 0.3333325, -0.022133702)
     h, total = scale - 0.5, c + r
     return (_fma(h, total, r) / _fma(h, total, c)).op("copysign", x)
@@ -221,14 +221,14 @@ def _log1p(x: Value) -> Value:
 
 
 # Below the limit, the products of n with all but the last part are exact, even without fma.
-_PI_PARTS = tuple(map(float.fromhex, ("0x1.92p+1", "0x1.fbp-11", "0x1.51p-21", "0x1.0b4612p-33")))
+PI_PARTS = tuple(map(float.fromhex, ("0x1.92p+1", "0x1.fbp-11", "0x1.51p-21", "0x1.0b4612p-33")))
 TRIG_LIMIT = 39000
 
 
 def _sine(name: str, x: Value, n: Value, sign: Value) -> Value:
     """sin(|x| - n pi), flipped by the top bit of `sign`. Large arguments go to libm's `name`."""
     r = abs(x)
-    for part in _PI_PARTS:
+    for part in PI_PARTS:
         r = _fma(n, -part, r)
     square = r * r
     tail = polynomial(square, -0.1666666, 0.0083330665, -0.00019809435, 2.6051127e-06)
@@ -238,14 +238,14 @@ def _sine(name: str, x: Value, n: Value, sign: Value) -> Value:
 
 
 def _sin(x: Value) -> Value:
-    shifted = _fma(abs(x), 1 / math.pi, _MAGIC)
-    return _sine("sin", x, shifted - _MAGIC, (shifted.view(I32) << 31) ^ (x.view(I32) & -(1 << 31)))
+    shifted = _fma(abs(x), 1 / math.pi, MAGIC)
+    return _sine("sin", x, shifted - MAGIC, (shifted.view(I32) << 31) ^ (x.view(I32) & -(1 << 31)))
 
 
 def _cos(x: Value) -> Value:
     # The odd magic number makes the sign that of (-1)^(n + 1).
-    shifted = _fma(abs(x), 1 / math.pi, -0.5) + (_MAGIC + 1)
-    return _sine("cos", x, (shifted - (_MAGIC + 1)) + 0.5, shifted.view(I32) << 31)
+    shifted = _fma(abs(x), 1 / math.pi, -0.5) + (MAGIC + 1)
+    return _sine("cos", x, (shifted - (MAGIC + 1)) + 0.5, shifted.view(I32) << 31)
 
 
 def _rsqrt(x: Value) -> Value:

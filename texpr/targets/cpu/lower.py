@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Callable
 
-from texpr.codegen import convert, loop, vecmath
+from texpr.codegen import convert, loop, rare_math
 from texpr.codegen.buffers import Buffer, Space, buffer, buffer_of
-from texpr.codegen.expand import Expander, Rule, numpy_edges, sigmoid_by_exp
+from texpr.codegen.expand import Expander, Rule, float_division, numpy_edges, sigmoid_by_exp
 from texpr.codegen.loop import Builder, Function
 from texpr.codegen.maps import Lowering, restricted
 from texpr.codegen.reduce import emit_reduce
@@ -26,10 +26,12 @@ from texpr.targets.cpu.window import lower_window, window_of
 
 def _math(node: Apply) -> Expr | None:
     """A polynomial where there is one; otherwise the C library's f64 function, lane by lane."""
+    if node.op in ("floordiv", "mod") and node.dtype is F32:
+        return float_division(node.op, *node.args, rare_math.expand("fmod", node.args))
+    if node.dtype is F32 and (polynomial := rare_math.expand(node.op, node.args)) is not None:
+        return polynomial
     if node.op not in MATH and not (node.op == "pow" and node.dtype.is_float):
         return None
-    if node.dtype is F32 and (polynomial := vecmath.expand(node.op, node.args)) is not None:
-        return polynomial
     args, one = [ex.cast(arg, F64) for arg in node.args], ex.const(1, F64)
     if node.op == "rsqrt":
         result = ex.op("div", one, ex.op("sqrt", *args))
@@ -57,7 +59,7 @@ class _CpuLowering(Lowering):
     def __init__(self, processor: Processor, fault_number: FaultNumber, helpers: dict[str, Function]) -> None:
         vector = processor.machine.vector_bytes // 4
         context = Context(Builder(), vector, fault_number, emit_reduce, processor.fused_multiply_add, True, True)
-        super().__init__(context, [numpy_edges, _math, _conversions(processor)])
+        super().__init__(context, [_math, numpy_edges, _conversions(processor)])
         self.helpers = helpers
 
     def _helper(self, name: str, make: Callable[[], Function]) -> None:

@@ -7,7 +7,7 @@ Scalar code uses the same formulas as vector code, so that two copies of one val
 import math
 from collections.abc import Callable
 
-from texpr.codegen import vecmath
+from texpr.codegen import rare_math, vecmath
 from texpr.codegen.expand import Expander
 from texpr.codegen.quotients import corrected_quotient, remainder
 from texpr.codegen.vecmath import Value, select
@@ -130,36 +130,6 @@ def _cosh(x: Value) -> Value:
     return select(is_small, (e + _number(1) / e) * 0.5, e * 0.5 * e)
 
 
-def _arcsinh(x: Value) -> Value:
-    a, is_small = abs(x), abs(x) < 2.0**30
-    near = a + a * a / ((a * a + 1).op("sqrt") + 1)
-    return (select(is_small, near, a).op("log1p") + select(is_small, 0, math.log(2))).op("copysign", x)
-
-
-def _arccosh(x: Value) -> Value:
-    t, is_small = x - 1, x < 2.0**30
-    result = select(is_small, t + (t * (t + 2)).op("sqrt"), x).op("log1p") + select(is_small, 0, math.log(2))
-    return select(x < 1, math.nan, result)
-
-
-def _arctanh(x: Value) -> Value:
-    return ((abs(x) * 2 / (_number(1) - abs(x))).op("log1p") * 0.5).op("copysign", x)
-
-
-def _cbrt(x: Value) -> Value:
-    guess = (abs(x).op("log2") * (1 / 3)).op("exp2")
-    root = (abs(x) / (guess * guess) - guess).op("fma", 1 / 3, guess)
-    return select((abs(x) > 0) & (abs(x) < math.inf), root.op("copysign", x), x)
-
-
-def _hypot(x: Value, y: Value) -> Value:
-    large = abs(x).op("max", abs(y))
-    tiny, huge = large < 2.0**-32, large > 2.0**32
-    a, b = (side * select(tiny, 2.0**90, select(huge, 2.0**-90, 1)) for side in (x, y))
-    result = a.op("fma", a, b * b).op("sqrt") * select(tiny, 2.0**-90, select(huge, 2.0**90, 1))
-    return select(abs(x).op("eq", math.inf) | abs(y).op("eq", math.inf), math.inf, result)
-
-
 def _pow(x: Value, y: Value) -> Value:
     is_one = y.op("eq", 0) | x.op("eq", 1) | (x.op("eq", -1) & abs(y).op("eq", math.inf))
     size = (y * abs(x).op("log2")).op("exp2")
@@ -185,8 +155,9 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     **{name: _shared(name, plain_divisor=True) for name in ("sigmoid", "tanh", "erf")},
     **{f"near_{name}": _shared(name) for name in ("sin", "cos")},
     **{"div": _div, "ratio": _ratio, "reciprocal": _reciprocal, "leveller": _leveller, "corrected": corrected_quotient},
-    **{"sqrt": _sqrt, "cbrt": _cbrt, "hypot": _hypot, "pow": _pow, "round": _round, "floor": _floor},
-    **{"sinh": _sinh, "cosh": _cosh, "arcsinh": _arcsinh, "arccosh": _arccosh, "arctanh": _arctanh},
+    **{"sqrt": _sqrt, "pow": _pow, "round": _round, "floor": _floor},
+    **{"sinh": _sinh, "cosh": _cosh},
+    **{name: rare_math.FORMULAS[name] for name in ("cbrt", "hypot", "arcsinh", "arccosh", "arctanh")},
     "arctan2": _arctan2,
     "arctan": lambda x: x.op("arctan2", 1),
     "arcsin": lambda x: x.op("arctan2", _cosine_of_arcsine(x)),
