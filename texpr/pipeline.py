@@ -5,6 +5,7 @@ from texpr.flow.capacity import with_even_steps
 from texpr.flow.hoisting import move_work
 from texpr.graph.activations import keep_wide_outputs_exact
 from texpr.graph.constant_folding import fold_constants
+from texpr.graph.groups import join_narrow_groups
 from texpr.graph.inline import inline
 from texpr.graph.integers import fold_quantisation
 from texpr.graph.layout import choose_layouts
@@ -48,6 +49,8 @@ def optimise(program: Program, machine: Machine, is_step: bool = False) -> Graph
     program = shift_means(program)
     program = fold_constants(program)
     program = choose_layouts(program, strategy.gathers_operands)
+    if machine.strategy.shuffles_lanes:
+        program = join_narrow_groups(program, machine.vector_bytes)
     if machine.strategy.uses_winograd:
         program = use_winograd(program)
     program = multiply_by_reciprocals(program)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from texpr.codegen import loop, tile
 from texpr.codegen.buffers import FAULT, Buffer
 from texpr.codegen.expand import Expander, Rule
-from texpr.codegen.reduce import INDEPENDENT, heaviest, lane_cost, spread_cost
+from texpr.codegen.reduce import INDEPENDENT, gathers, heaviest, lane_cost, spread_cost
 from texpr.codegen.tile import Contract, Map
 from texpr.codegen.vectorize import Context, Emitter
 from texpr.ir import expr as ex
@@ -152,17 +152,19 @@ class Lowering:
         vector, total = self.context.vector, heaviest(op.value)
         if vector == 1:
             return (op.axes[-1] if op.axes else None), 1
-        reads = ex.loads(total.body) if total else [*ex.loads(op.value), op.out]
+        reads = ex.loads(total.body) if total else ex.loads(op.value)
+        store = None if total else op.out
         arithmetic = ex.cost(total.body if total else op.value) / 2
         costs: dict[Var | None, float] = {
-            axis: lane_cost(reads, axis, vector) + arithmetic / vector for axis in reversed(op.axes)
+            axis: lane_cost(reads, axis, vector, store) + arithmetic / vector for axis in reversed(op.axes)
         }
-        costs[None] = lane_cost(reads, None, vector) + arithmetic
+        costs[None] = lane_cost(reads, None, vector, store) + arithmetic
         if total is not None:
             costs[None] = min(costs[None], spread_cost(total, vector) + arithmetic / vector)
         axis = min(costs, key=costs.__getitem__)
-        gathers = axis is not None and any(_stride(read, axis) not in (ix.ZERO, ix.ONE) for read in reads)
-        return axis, vector * (1 if gathers or arithmetic > 40 else INDEPENDENT if total or arithmetic > 6 else 2)
+        is_scattered = axis is not None and any(gathers(read, axis, vector) for read in reads)
+        is_scattered |= axis is not None and store is not None and _stride(store, axis) is not ix.ONE
+        return axis, vector * (1 if is_scattered or arithmetic > 40 else INDEPENDENT if total or arithmetic > 6 else 2)
 
 
 def _is_else(first: tile.If, second: tile.If) -> bool:
@@ -192,8 +194,8 @@ def function_of(
 def _is_straight(parts: Sequence[Expr], axis: Var) -> bool:
     """Whether it has no gather, loop or branch. Across one of those, LLVM takes a vector of odd width apart."""
     nodes = [node for part in parts for node in ex.walk(part) if axis in node.free]
-    gathers = any(isinstance(node, Load) and _stride(node, axis) is not ix.ONE for node in nodes)
-    return not gathers and not any(node.scoped() for node in nodes)
+    skips = any(isinstance(node, Load) and _stride(node, axis) is not ix.ONE for node in nodes)
+    return not skips and not any(node.scoped() for node in nodes)
 
 
 def _stride(read: Load, axis: Var) -> Index | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from texpr.codegen import long_sums
 from texpr.codegen.buffers import Space, buffer
 from texpr.codegen.loop import Operand, Reg, lanes_of
+from texpr.codegen.shuffles import pattern_of
 from texpr.codegen.vectorize import Emitter
 from texpr.graph.axes import estimate
 from texpr.ir import expr as ex
@@ -16,20 +17,36 @@ from texpr.ir.index import Index, Var
 from texpr.ir.primitives import COMBINERS, identity
 
 INDEPENDENT = 4  # registers of totals, to hide the latency of an add
+_LONG = 128
 
 
-def lane_cost(reads: Sequence[Load], axis: Var | None, vector: int) -> float:
+def lane_cost(reads: Sequence[Load], axis: Var | None, vector: int, store: Load | None = None) -> float:
     """Roughly the time per element for these accesses, with `axis` spread over the lanes."""
     if axis is None:
-        return len(reads) + 2
-    strides = [read.subscripts[0].stride(axis) for read in reads]
-    moves = sum(1 if step in (ix.ZERO, ix.ONE) else 1.25 * vector for step in strides)
-    return (moves + 2) / min(vector, estimate(axis.size))
+        return len(reads) + (store is not None) + 2
+    moves = sum(1.25 * vector if gathers(read, axis, vector) else 1 if _runs_on(read, axis) else 3 for read in reads)
+    moves += 0 if store is None else 1 if _runs_on(store, axis) else 1.25 * vector
+    return (moves + 2) / min(vector, _likely(axis.size))
+
+
+def _likely(size: Index) -> int:
+    """A mask wastes little on a short axis, but scalar code much on a long one. So a size is long if it can be."""
+    longest = ix.evaluate(size, dict.fromkeys(size.free, 1 << 16)) if size.is_size else 1
+    return max(estimate(size), min(longest, _LONG))
+
+
+def _runs_on(read: Load, axis: Var) -> bool:
+    return read.subscripts[0].stride(axis) in (ix.ZERO, ix.ONE)
+
+
+def gathers(read: Load, axis: Var, vector: int) -> bool:
+    """Returns whether each lane must fetch its element by itself."""
+    return not _runs_on(read, axis) and (vector == 1 or pattern_of(read.subscripts[0], axis, vector, vector) is None)
 
 
 def spread_cost(node: Reduce, vector: int) -> float:
     """Returns the cost of a reduction whose last axis is spread over the lanes, with the final fold."""
-    return lane_cost(ex.loads(node.body), node.axes[-1], vector) + 10 / estimate(node.axes[-1].size)
+    return lane_cost(ex.loads(node.body), node.axes[-1], vector) + 10 / _likely(node.axes[-1].size)
 
 
 def emit_reduce(emitter: Emitter, node: Reduce, may_be_long: bool = True) -> Operand:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from texpr.codegen.buffers import FAULT, buffer_of
 from texpr.codegen.loop import Builder, Operand, Reg, lanes_of
+from texpr.codegen.shuffles import pattern_of, read_in_pattern
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, I32, I64
@@ -36,6 +37,7 @@ class Emitter:
     mask: Reg | None = None
     done: dict[Expr, Operand] = field(default_factory=dict)
     known: dict[Data, Index] = field(default_factory=dict)
+    alignment: int = 1  # what the first lane's position along the axis is a multiple of
 
     @property
     def builder(self) -> Builder:
@@ -47,8 +49,8 @@ class Emitter:
             mask = self.builder.op("and", self.mask, mask)
         return replace(self, mask=mask or self.mask, done=dict(self.done), known=dict(self.known))
 
-    def along(self, axis: Var, lanes: int, mask: Reg | None = None) -> "Emitter":
-        return replace(self.inner(), axis=axis if lanes > 1 else None, lanes=lanes, mask=mask)
+    def along(self, axis: Var, lanes: int, mask: Reg | None = None, alignment: int = 1) -> "Emitter":
+        return replace(self.inner(), axis=axis if lanes > 1 else None, lanes=lanes, mask=mask, alignment=alignment)
 
     def varies(self, part: Expr | Index) -> bool:
         return self.axis in part.free
@@ -56,11 +58,11 @@ class Emitter:
     def strips(self, axis: Var, start: Index, stop: Index, wide: int, peels: bool = True) -> Iterator["Emitter"]:
         """Opens loops that cover a range: `wide` lanes at a time if it `peels`, then a masked tail."""
         builder, vector = self.builder, min(self.context.vector, wide)
-        length = stop - start
+        length, alignment = stop - start, vector if start is ix.ZERO else 1
         if peels and wide > 1 and not ix.nonneg(wide - 1 - length):
             end = builder.let("end", stop - length % wide) if (length % wide).const is None else stop - length % wide
             with builder.loop(axis, start, end, wide):
-                yield self.along(axis, wide)
+                yield self.along(axis, wide, alignment=alignment)
             if length % wide is ix.ZERO:
                 return
             start = end
@@ -69,7 +71,7 @@ class Emitter:
             if vector > 1 and length % vector is not ix.ZERO:
                 left = builder.op("cast", stop - axis, dtype=I32)
                 mask = builder.op("lt", builder.make("iota", I32, vector), left)
-            yield self.along(axis, vector, mask)
+            yield self.along(axis, vector, mask, alignment)
 
     def exact_strips(self, axis: Var, length: int, wide: int) -> Iterator["Emitter"]:
         """Covers a fixed length with no mask, and with one strip if that is not much wider."""
@@ -154,8 +156,7 @@ class Emitter:
         if isinstance(node, IndexValue):
             return self.index_value(node.index)
         if isinstance(node, Load):
-            address, offsets = self._address(node)
-            return builder.read(address, self.lanes, self.mask, offsets) if self.varies(node) else builder.read(address)
+            return self._load(node)
         if isinstance(node, Check):
             return self._check(node)
         if isinstance(node, Reduce):
@@ -163,10 +164,29 @@ class Emitter:
         assert isinstance(node, Apply)
         if node.op == "branch":
             return self._branch(node)
+        if node.op == "cast" and node.dtype is I32 and (position := self._narrow_position(node.args[0])) is not None:
+            return position
         args = [self.done[arg] for arg in node.args]
         if node.op == "fma" and not self.context.fused_multiply_add:
             return builder.op("add", builder.op("mul", *args[:2]), args[2])
         return builder.op(node.op, *args, dtype=node.dtype)
+
+    def _load(self, node: Load) -> Operand:
+        offset, builder = node.subscripts[0], self.builder
+        if self.axis is not None and self.varies(node) and offset.stride(self.axis) is not ix.ONE:
+            pattern = pattern_of(offset, self.axis, self.lanes, self.alignment)
+            first = pattern and buffer_of(node).at(self.index(offset))
+            if pattern and first and (found := read_in_pattern(builder, first, pattern, self.mask)) is not None:
+                return found
+        address, offsets = self._address(node)
+        return builder.read(address, self.lanes, self.mask, offsets) if self.varies(node) else builder.read(address)
+
+    def _narrow_position(self, e: Expr) -> Operand | None:
+        """Returns the lanes' positions as i32, which takes half the registers that narrowing them would."""
+        if self.axis is None or not isinstance(e, IndexValue) or e.index.stride(self.axis) is not ix.ONE:
+            return None
+        first = self.builder.op("cast", self.index(e.index), dtype=I32)
+        return self.builder.op("add", self.builder.make("iota", I32, self.lanes), first)
 
     def any(self, condition: Operand) -> Operand:
         if lanes_of(condition) == 1:

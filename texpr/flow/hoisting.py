@@ -56,6 +56,10 @@ def is_view(stage: Stage) -> bool:
     return not ex.contains(read, Load) and not ex.contains(read, Reduce) and ex.cost(read) <= 4
 
 
+def _long_sizes(stage: Stage) -> tuple[Index, ...]:
+    return tuple(size for size in stage.shape if size is not ix.ONE)
+
+
 def _reads_in(stage: Stage) -> Iterator[tuple[Load, bool]]:
     """Yields each read of a stage's formulas, and whether it is repeated along some loop around it."""
 
@@ -122,6 +126,11 @@ class _Mover:
         """Returns the loop with just its states and the `kept` outputs."""
         repeated = {read.stage for stage in self.stages for read, is_repeated in _reads_in(stage) if is_repeated}
         repeated.update(source for stage in self.stages for source in taken_whole(stage))
+        for stage in reversed(self.stages):
+            repeated.update(producers(stage) if stage in repeated and is_view(stage) else ())
+        # Storing what is as large as a kept value would add much to the traffic, and a task has room for its share.
+        large = {_long_sizes(stage) for stage in self.outputs[self.loop.states :]}
+        repeated = {stage for stage in repeated if _long_sizes(stage) not in large}
         new: dict[Stage, Stage] = {}
         for stage in self.stages:
             self._classify(stage)

@@ -14,7 +14,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import I4, I8, I32, U4, U8, DType
 from texpr.ir.expr import Apply, Const, Expr, Load, Reduce, Stage
 from texpr.ir.index import Facts, Var
-from texpr.ir.program import Compute, Constant, Program, StageRewriter, transform
+from texpr.ir.program import Compute, Constant, Program, StageRewriter, rebound, transform
 
 _MOST_TERMS = int(I32.highest) // 255**2  # of a float sum, which must not wrap
 _DEEPEST = 12
@@ -77,6 +77,8 @@ def _quantised(e: Expr, summed: frozenset[Var], depth: int = 0) -> _Quantised | 
     if depth > _DEEPEST or not isinstance(e, Load | Apply):
         return None
     inner = functools.partial(_quantised, summed=summed, depth=depth + 1)
+    if isinstance(e, Load) and (padded := _padded_bytes(e.stage)) is not None:
+        return replace(padded, values=ex.load(ex.loads(padded.values)[0].stage, e.subscripts))
     if isinstance(e, Load):
         return None if (opened := _opened(e)) is e else inner(opened)
     if _widens(e):
@@ -96,6 +98,15 @@ def _quantised(e: Expr, summed: frozenset[Var], depth: int = 0) -> _Quantised | 
             fill = ex.cast(found.zero, found.values.dtype)
             return replace(found, values=ex.op("branch", e.args[0], found.values, fill))
     return None
+
+
+def _padded_bytes(stage: Stage) -> _Quantised | None:
+    """Returns a padded tensor as a stage of bytes. Whether to store that is then decided as it is for floats."""
+    if not isinstance(stage, Compute) or not isinstance(stage.body, Apply) or stage.body.op != "branch":
+        return None
+    if (found := _quantised(stage.body, frozenset(stage.axes))) is None:
+        return None
+    return replace(found, values=ex.load(rebound(stage.name, stage.axes, found.values), stage.axes))
 
 
 def _sum(total: Reduce, *factors: Expr) -> Expr:

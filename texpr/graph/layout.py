@@ -29,7 +29,8 @@ from texpr.ir.program import (
 )
 from texpr.ir.text import Names
 
-_LONG_ROW, _FEW_CHANNELS = 48, 8  # elements
+_LONG_ROW, _WIDE, _FEW_CHANNELS = 48, 16, 8  # elements
+_FEWEST_TAPS = 4
 Order = tuple[int, ...]  # the old position of each axis
 
 
@@ -79,7 +80,9 @@ def _weighted(stage: Compute) -> _Weighted | None:
         return [ex.substitute_index(x, split).free for x in _data(found).subscripts]
 
     def slides(found: Contraction) -> bool:
-        return any(free & found.terms and free & found.rows for free in subscripts(found))
+        """A result whose neighbours take different weights, as when a convolution enlarges, is treated alike."""
+        has_phases = any(value.free & found.rows and value.free & found.columns for value in split.values())
+        return has_phases or any(free & found.terms and free & found.rows for free in subscripts(found))
 
     written = contraction.of_two_factors(total, lambda factor: ex.contains(factor, Load), axes_of)
     if written is None or not written.has_fixed_terms:
@@ -93,11 +96,28 @@ def _weighted(stage: Compute) -> _Weighted | None:
     own = [n for n, part in enumerate(parts) if part & found.b_axes]
     if not own:
         return None
-    lane = max(own, key=lambda n: (not parts[n] & found.rows, not parts[n] & found.a_axes, n))
+    wide = [n for n in own if estimate(stage.shape[n]) >= _WIDE]  # the phases of a transposed convolution are not
+    lane = max(own, key=lambda n: (not parts[n] & found.rows, not parts[n] & found.a_axes, n in wide, n))
     used = [free & found.a_axes for free in subscripts(found)]
     shared = [n for n, axes in enumerate(used) if axes and axes <= found.b_axes]
     data_axis = max(shared, key=lambda n: (estimate(data.stage.shape[n]), n), default=None)
     return _Weighted(total, data, ex.loads(found.b), lane, data_axis, slides(found), not found.columns)
+
+
+def _sampled(stage: Compute) -> tuple[Stage, int, int] | None:
+    """Returns an image that a stage interpolates at places from data, its axis of channels, and the stage's."""
+    reads = [read for read in ex.loads(stage.body) if read.subscripts and read.subscripts[-1].data]
+    sources = {read.stage for read in reads}
+    if len(sources) != 1 or len(reads) < _FEWEST_TAPS:
+        return None
+    source = sources.pop()
+    for position in reversed(range(len(source.shape))):
+        axes = {read.subscripts[position].var for read in reads}
+        others = {var for read in reads for n, x in enumerate(read.subscripts) if n != position for var in x.free}
+        if len(axes) == 1 and (axis := axes.pop()) in stage.axes and axis is not None and axis not in others:
+            if (axis.size.const or 0) >= _WIDE:
+                return source, position, stage.axes.index(axis)
+    return None
 
 
 def _is_best_as_it_lies(found: _Weighted) -> bool:
@@ -119,11 +139,16 @@ class _Chooser:
         self.fixed |= {source for stage in program.stages for source in taken_whole(stage)}
         self.last: dict[Stage, int] = {}  # a fixed stage that is here is computed that way, and then copied
         self.sums: dict[Stage, _Weighted] = {}
+        self.images: dict[Stage, dict[Stage, Order]] = {}  # what each stage samples, and in which order it wants that
         for stage in program.stages:
             if isinstance(stage, Compute) and len(stage.axes) > 1:
                 self._choose(stage)
 
     def _choose(self, stage: Compute) -> None:
+        if (sampled := _sampled(stage)) is not None:
+            source, channels, self.last[stage] = sampled
+            self.images[stage] = {source: _ending_in(channels, len(source.shape))}
+            return
         if (found := _weighted(stage)) is None or _is_best_as_it_lies(found):
             self._follow(stage)
             return
@@ -137,8 +162,9 @@ class _Chooser:
     def _follow(self, stage: Compute) -> None:
         turned = [read for read in ex.loads(stage.body) if self.order(read.stage)[-1:] < (len(read.subscripts) - 1,)]
         turned = [read for read in turned if read.subscripts]
-        if turned and stage not in self.fixed:
-            read = max(turned, key=_size)
+        read = max(turned, key=_size, default=None)
+        # A result of its own is turned as it is stored, unless that must also interleave phases.
+        if read is not None and (stage not in self.fixed or any(any(x.calls()) for x in read.subscripts)):
             along = [n for n, axis in enumerate(stage.axes) if axis in read.subscripts[self.last[read.stage]].free]
             if along:
                 self.last[stage] = along[-1]
@@ -208,7 +234,7 @@ class _Layout:
         """A window reads each element many times, which repays a copy."""
         found = self.chooser.sums.get(stage)
         if found is None or not found.slides:
-            return {}
+            return self.chooser.images.get(stage, {})
         data = found.data
         order = self.chooser.order(data.stage)
         if found.data_axis is not None and not (self.gathers and _has_few_channels(found)):
@@ -241,4 +267,5 @@ def choose_layouts(program: Program, gathers: bool = False) -> Program:
     layout = _Layout(program, gathers)
     chooser = layout.chooser
     changes = any(axis < len(stage.shape) - 1 for stage, axis in chooser.last.items())
-    return transform(program, layout.rebuild) if changes or any(s.slides for s in chooser.sums.values()) else program
+    copies = chooser.images or any(found.slides for found in chooser.sums.values())
+    return transform(program, layout.rebuild) if changes or copies else program

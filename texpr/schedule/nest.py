@@ -126,7 +126,13 @@ class Nest:
         last = self.parallel[-1]
         # With loops inside the tile, the last parallel axis is a column only if memory runs along it there.
         accesses = [read for node in self.nodes for read in (node.out, *node.reads) if read.stage in self.arguments]
-        deep = [read for read in accesses if any(not v.is_dim and v not in self.parallel for v in read.free)]
+        outer = {*self.parallel, *([self.recurrence.step] if self.recurrence else ())}
+        deep = [read for read in accesses if any(not v.is_dim and v not in outer for v in read.free)]
+        if self.recurrence is not None:  # the steps outweigh all else
+            repeated = {read for node in self.repeated_nodes for read in (node.out, *node.reads)}
+            accesses = [read for read in accesses if read in repeated and last in read.free]
+            if (deep := [read for read in deep if read in accesses]) == []:
+                return Roles(self.parallel[-2] if len(self.parallel) > 1 else None, last)
         if deep and not any(stride(read.subscripts[0], last) is ix.ONE for read in deep):
             return Roles(last, None)
         for read in () if deep else (read for node in self.nodes for read in node.reads if last in read.free):

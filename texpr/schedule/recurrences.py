@@ -84,6 +84,18 @@ def _step_nodes(step: StepGraph, nester: Nester) -> list[Node] | None:
     return [node for group in fuse(step.graph, nester.machine) for node in group.parallel]
 
 
+def _with_held_operands(node: Node, column: Var, held: set[Stage], step: Var) -> tuple[Node, list[Node]]:
+    """Returns a node that reads copies of the operands which every step would fetch with a stride, and their nodes."""
+    copies = {}
+    for read in ex.walk(node.value, scopes=False):
+        if isinstance(read, Load) and read.stage not in held and not read.operands() and step not in read.free:
+            if column in read.free and column not in read.subscripts[-1].free:
+                room = Stage(f"{read.stage.name}.held", read.dtype, tuple(axis.size for axis in node.axes))
+                copies[read] = Node(node.axes, ex.load(room, node.axes), read)
+    value = ex.replace(node.value, {read: copy.out for read, copy in copies.items()})
+    return replace(node, value=value) if copies else node, list(copies.values())
+
+
 def in_one_kernel(group: LoopGroup, nester: Nester) -> Part | None:
     """Returns the launch that runs a whole loop, with the condition under which that is better than the host's loop."""
     loop, outer = group.loop, nester.graph
@@ -106,6 +118,13 @@ def in_one_kernel(group: LoopGroup, nester: Nester) -> Part | None:
     held = {*states, *(node.stage for node in body if node.stage not in step.memory)}
     nodes = [*body, *starts, *ends]
     independent = _independent_axes(nodes, held)
+    for position, node in enumerate(body if independent else ()):
+        body[position], copies = _with_held_operands(node, independent[-1][node], held, counter)
+        held.update(copy.stage for copy in copies)
+        starts += copies
+        for axes in independent:
+            axes |= dict.fromkeys((body[position], *copies), axes[node])
+    nodes = [*body, *starts, *ends]
     parallel = tuple(axes[nodes[0]] for axes in independent)
     nest = Nest(parallel, [], {}, facts=nester.facts, recurrence=Recurrence(counter, len(starts), len(body)))
     nest.exact = any(map(step.graph.must_be_exact, step.graph.program.stages)) or any(map(outer.must_be_exact, owned))

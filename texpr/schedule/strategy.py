@@ -39,6 +39,7 @@ class Strategy(abc.ABC):
     blocked_types: ClassVar[tuple[DType, ...]] = ()
     pads_on_reading: ClassVar[bool] = False  # whether padding is evaluated where it is read, and never stored
     uses_winograd: ClassVar[bool] = False
+    shuffles_lanes: ClassVar[bool] = False  # whether a read may repeat elements across a vector at little cost
     # Whether each kernel's result makes a round trip through memory that costs as much as its arithmetic. Activations
     # and weights are then stored in 16 bits where they may be, and maps go with the contraction before them.
     stores_narrow: ClassVar[bool] = False

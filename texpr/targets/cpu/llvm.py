@@ -385,12 +385,29 @@ class _FunctionPrinter:
         order = ", ".join(f"i32 {lane}" for lane in step.order)
         return self.put(f"shufflevector {' '.join(args[0])}, {' '.join(args[1])}, <{lanes} x i32> <{order}>")
 
+    def saturated(self, value: str, source: DType, target: DType, lanes: int) -> str:
+        """Converts floats to integers. LLVM would take its own saturating conversion of a vector lane by lane."""
+        old, new, flag = type_of(source, lanes), type_of(target, lanes), type_of(BOOL, lanes)
+        result = self.put(f"fpto{'si' if target.kind == 'i' else 'ui'} {old} {value} to {new}")
+        for test, limit, then in (
+            ("ole", target.lowest, target.lowest),
+            ("oge", target.highest, target.highest),
+            ("uno", 0, 0),
+        ):
+            is_beyond = self.put(f"fcmp {test} {old} {value}, {constant(ex.const(limit, source), lanes)}")
+            result = self.put(
+                f"select {flag} {is_beyond}, {new} {constant(ex.const(then, target), lanes)}, {new} {result}"
+            )
+        return result
+
     def cast(self, op: str, value: str, source: DType, target: DType, lanes: int) -> str:
         old, new, half = type_of(source, lanes), type_of(target, lanes), vector_of("half", lanes)
         if op == "bitcast":
             return self.put(f"bitcast {old} {value} to {new}")
         if target is BOOL:
             return self.put(f"{BINARY['ne'][column(source)]} {old} {value}, zeroinitializer")
+        if source.is_float and target.is_int and lanes > 1 and source in (F32, F64):
+            return self.saturated(value, source, target, lanes)
         if source.is_float and target.is_int:
             name = (
                 f"llvm.fpto{'si' if target.kind == 'i' else 'ui'}.sat.{suffix(target, lanes)}.{suffix(source, lanes)}"

@@ -21,6 +21,7 @@ from texpr.schedule.host import Host
 from texpr.schedule.steps import Schedule
 from texpr.targets.cpu.contract import lower_contract
 from texpr.targets.cpu.machine import Processor
+from texpr.targets.cpu.pieces import linear_pieces, padded_pieces, padding_of
 from texpr.targets.cpu.window import lower_window, window_of
 
 
@@ -73,14 +74,20 @@ class _CpuLowering(Lowering):
             super().operation(op)
 
     def map(self, op: Map) -> None:
-        if isinstance(op.value, Load) and op.value.dtype.size == 4:
-            along, across = (self._contiguous_axis(op, side) for side in (op.out, op.value))
-            if along is not None and across is not None and along is not across:
-                self._transpose(op, op.value, along, across)
-                return
-        if (window := window_of(op)) is not None:
-            op = lower_window(self, op, window)
-        super().map(op)
+        is_turned = (padding := padding_of(op)) is not None and self._turn(op, padding[1]) is not None
+        for piece in padded_pieces(self.builder, op) if is_turned else linear_pieces(self.builder, op):
+            if (turn := self._turn(piece, piece.value)) is not None:
+                self._transpose(piece, *turn)
+            else:
+                window = window_of(piece)
+                super().map(piece if window is None else lower_window(self, piece, window))
+
+    def _turn(self, op: Map, value: Expr) -> tuple[Load, Var, Var] | None:
+        """Returns a read that runs along another axis than the store, the store's axis, and its own."""
+        if not isinstance(value, Load) or value.dtype.size != 4:
+            return None
+        along, across = (self._contiguous_axis(op, side) for side in (op.out, value))
+        return None if along is None or across is None or along is across else (value, along, across)
 
     def _contiguous_axis(self, op: Map, access: Load) -> Var | None:
         long = (axis for axis in op.axes if not ix.nonneg(self._side - 1 - axis.size))

@@ -47,6 +47,7 @@ class Cached(Strategy):
     blocked_types = (F32, F64, I32)
     pads_on_reading = True
     uses_winograd = True
+    shuffles_lanes = True
 
     def tiler(self, nest: Nest, plan: Plan, machine: Machine) -> Tiler:
         return _CachedTiler(nest, plan, machine, self.registers)
@@ -165,7 +166,10 @@ class _CachedTiler(Tiler):
         if columns is not None:
             self.units[columns] = next(iter(self.panels.values())).columns
             panels = ix.ceildiv(columns.size, self.units[columns])
-        if rows is not None:
+        if rows is not None and self.nest.recurrence:  # a task is long, so each core gets one however few rows it has
+            parts = ix.round_up(ix.ceildiv(rows.size, self.limits[rows]), WORKERS)
+            self.set_count(rows, ix.ceildiv(rows.size, builder.size(f"{rows.name}_parts", ix.maximum(parts, 1))))
+        elif rows is not None:
             self.units[rows] = self.plan.block_rows
             blocks = ix.ceildiv(rows.size, self.units[rows])
             needed = ix.ceildiv(blocks, max(self.limits[rows] // self.units[rows], 1))
