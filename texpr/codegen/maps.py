@@ -15,6 +15,9 @@ from texpr.ir import index as ix
 from texpr.ir.expr import Apply, Expr, Load
 from texpr.ir.index import Facts, Index, IndexLike, Var
 
+SHORT_AXIS = 8
+_WORTH_SHARING = 16  # operations
+
 
 def restricted(op: Map, ranges: Mapping[Var, tuple[IndexLike, IndexLike]]) -> Map:
     """The map over a part of its axes: for each, a start and a length."""
@@ -114,13 +117,19 @@ class Lowering:
     def map(self, op: Map) -> None:
         out, value = self.expanded_access(op.out), self.expanded(op.value)
         axis, lanes = self._lanes(op)
-        outer = [other for other in op.axes if other is not axis]
+        shared = _sharing_axis(op, axis) if axis is not None and lanes > 1 else None
+        outer = [other for other in op.axes if other is not axis and other is not shared]
         with contextlib.ExitStack() as blocks:
             emitter = Emitter(self.context)
             for other in outer:
                 blocks.enter_context(self.builder.loop(other, 0, other.size))
             if axis is None:
                 emitter.store(out, emitter.value(value))
+                return
+            if shared is not None:
+                for strip in emitter.strips(axis, ix.ZERO, axis.size, self.context.vector):
+                    with strip.hoisted([value], shared, shared.size) as inner, self.builder.loop(shared, 0, shared.size):
+                        inner.store(out, inner.value(value))
                 return
             emitter = blocks.enter_context(emitter.hoisted([value, *out.operands()], axis, axis.size))
             for arm in self._arms(emitter, value, axis):
@@ -165,6 +174,13 @@ class Lowering:
         is_scattered = axis is not None and any(gathers(read, axis, vector) for read in reads)
         is_scattered |= axis is not None and store is not None and _stride(store, axis) is not ix.ONE
         return axis, vector * (1 if is_scattered or arithmetic > 40 else INDEPENDENT if total or arithmetic > 6 else 2)
+
+
+def _sharing_axis(op: Map, lane: Var) -> Var | None:
+    """Returns a short axis along which each vector needs the same long arithmetic. Its loop is then the innermost."""
+    nodes = [node for node in ex.walk(op.value, scopes=False) if isinstance(node, Apply) and lane in node.free]
+    short = (axis for axis in op.axes if axis is not lane and 1 < (axis.size.const or 0) <= SHORT_AXIS)
+    return next((axis for axis in short if sum(axis not in node.free for node in nodes) >= _WORTH_SHARING), None)
 
 
 def _is_else(first: tile.If, second: tile.If) -> bool:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from texpr.dsl import functions as fn
+from texpr.dsl import trace
 from texpr.dsl.scalar import Scalar, apply, scalar, size
 from texpr.dsl.shapes import Point
 from texpr.dsl.tensor import Tensor, define
 from texpr.errors import InvalidValue
+from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import I32
 from texpr.ir.index import Index
@@ -18,6 +20,7 @@ from texpr.onnx.node import Node, converts
 from texpr.onnx.windows import windows_of
 from texpr.ops import convolution
 from texpr.ops.resize import Filter
+from texpr.ops.sorting import clamped
 from texpr.ops.windows import Window, all_of, over
 
 Taps = list[tuple[Any, Any]]  # whole coordinates as floats, and their weights
@@ -33,11 +36,13 @@ def _taps(at: Scalar, kind: Filter | None) -> Taps:
 def _weighted(x: Tensor, lead: Point, taps: Sequence[Taps]) -> list[Any]:
     """Each tap's share. Outside the image it is 0."""
     shares = []
+    for extent in x.dims[2:]:
+        trace.require(ex.compare("lt", 0, extent), f"{x!r} has no pixels to sample")
     for chosen in itertools.product(*taps):
         edges = [(at, extent) for (at, _), extent in zip(chosen, x.dims[2:])]
         is_inside = all_of([(at >= 0) & (at < extent) for at, extent in edges])
-        value = x.at([*lead, *(size(at.astype(I32), "a coordinate") for at, _ in edges)])
-        shares.append(math.prod([weight for _, weight in chosen], start=apply("branch", is_inside, value, 0)))
+        value = x.at([*lead, *(clamped(at.astype(I32), extent) for at, extent in edges)])
+        shares.append(math.prod([weight for _, weight in chosen], start=apply("select", is_inside, value, 0)))
     return shares
 
 

@@ -7,6 +7,7 @@ A minimum or a maximum, as in an edge or a reflection, is cut in two where its o
 
 from collections.abc import Iterator
 
+from texpr.codegen.accesses import step_of
 from texpr.codegen.loop import Builder
 from texpr.codegen.maps import restricted
 from texpr.codegen.tile import Map
@@ -39,9 +40,16 @@ class _Settler(ex.Rewriter):
         return ix.total(ix.product([factor, *map(atom, monomial)]) for monomial, factor in x.terms)
 
 
+def _settled(op: Map, calls: dict[Call, Index]) -> Map:
+    out, value = map(_Settler(calls).expr, (op.out, op.value))
+    assert isinstance(out, Load)
+    return Map(op.axes, out, value)
+
+
 def _bends(op: Map, axis: Var) -> list[Call]:
     """Returns the calls in the map's subscripts that vary along the axis, if cuts can remove them all."""
-    found = {call: None for read in ex.loads(op.value) for call in read.subscripts[0].calls() if axis in call.free}
+    offsets = (access.subscripts[0] for access in (op.out, *ex.loads(op.value)))
+    found = {call: None for offset in offsets for call in offset.calls() if axis in call.free}
     for call in found:
         others = [var for var in call.free if var is not axis and var.extent is not None and var in _bound(op)]
         is_short = call.op in ("//", "%") and (axis in call.b.free or (call.b.const or _SHORTEST_RUN) < _SHORTEST_RUN)
@@ -56,7 +64,7 @@ def _bound(op: Map) -> set[Var]:
 
 def linear_pieces(builder: Builder, op: Map) -> Iterator[Map]:
     """Yields maps that together do the work of one, each while the loops around it are open."""
-    axis = next((axis for axis in reversed(op.axes) if op.out.subscripts[0].stride(axis) is ix.ONE), None)
+    axis = next((axis for axis in reversed(op.axes) if step_of(op.out, axis) is ix.ONE), None)
     if axis is None or ix.nonneg(_SHORTEST_RUN - axis.size) or not _bends(op, axis) or ex.cost(op.value) > _MOST_COST:
         yield op
     else:
@@ -67,7 +75,7 @@ def _cut(builder: Builder, op: Map, axis: Var, start: Index, stop: Index) -> Ite
     def piece(calls: dict[Call, Index], first: Index, end: Index) -> Iterator[Map]:
         first = builder.let("first", ix.minimum(ix.maximum(first, start), stop))
         end = builder.let("end", ix.maximum(ix.minimum(end, stop), first))
-        return _cut(builder, Map(op.axes, op.out, _Settler(calls).expr(op.value)), axis, first, end)
+        return _cut(builder, _settled(op, calls), axis, first, end)
 
     bends = _bends(op, axis)
     for call in bends:
@@ -86,7 +94,7 @@ def _cut(builder: Builder, op: Map, axis: Var, start: Index, stop: Index) -> Ite
                 yield from piece(values, run * call.b - shift, (run + 1) * call.b - shift)
             if not ix.nonneg(call.b - 1):  # a divisor of 0 has no runs, and gives 0
                 with builder.when(builder.compare("eq", call.b, 0)):
-                    zeros = Map(op.axes, op.out, _Settler(dict.fromkeys(values, ix.ZERO)).expr(op.value))
+                    zeros = _settled(op, dict.fromkeys(values, ix.ZERO))
                     yield restricted(zeros, {axis: (start, builder.let("length", ix.maximum(stop - start, 0)))})
             return
     yield restricted(op, {axis: (start, builder.let("length", ix.maximum(stop - start, 0)))})

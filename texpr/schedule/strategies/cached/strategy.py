@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 
 from texpr.codegen.buffers import Buffer, buffer_of
+from texpr.codegen.maps import SHORT_AXIS
 from texpr.codegen.pipelining import pipelined
 from texpr.codegen.placement import placed
 from texpr.codegen.tile import NEIGHBOURS, WORKERS, Block, Kernel
@@ -22,7 +23,7 @@ from texpr.schedule.machine import Machine, unwidened
 from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import MatrixForm, Node
 from texpr.schedule.packing import Packed, Packer
-from texpr.schedule.plan import Plan, tiles_by_role
+from texpr.schedule.plan import UNLIMITED, Plan, tiles_by_role
 from texpr.schedule.strategies.cached.chains import PanelChainTiler
 from texpr.schedule.strategies.cached.panels import PanelTiler, RegisterBlocks, scaled_terms
 from texpr.schedule.strategies.cached.prefix import prefix_of, tile_prefix
@@ -36,6 +37,7 @@ _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = 72, 256, 1024  # of a contraction's til
 _CHAIN_ROWS, _CHAIN_SLAB = 384, 256
 _LEAST_BLOCKS = 4  # of rows, in a tile that is cut down to give every core a task
 _LEAST_TO_SPLIT = 8192  # terms
+_SQUARE = 64  # the side of a tile that is transposed
 _FEWEST_ROWS = 5  # that repay packing their second operand
 
 
@@ -186,6 +188,11 @@ class _CachedTiler(Tiler):
 
     def wanted_count(self, axis: Var, for_grain: Index) -> Index:
         """The rows of a sliding window come in groups of neighbours, which share their reads."""
+        if self.roles.transposes and axis in self.roles.axes:  # both sides then use whole lines of the cache
+            return ix.index(max(_SQUARE // self.units[axis], 1))
+        if self.roles.columns not in (None, axis) and (axis.size.const or UNLIMITED) <= SHORT_AXIS:
+            if any(read.operands() for node in self.nest.nodes for read in node.reads):  # they may share addresses
+                return axis.size
         slides = any(node.reduction and len(node.reduction.axes) > 1 for node in self.nest.nodes)
         if axis is not self.roles.rows or self.roles.columns is None or not slides:
             return super().wanted_count(axis, for_grain)
