@@ -61,8 +61,8 @@ def _models() -> Iterator[tuple[str, Callable[..., Any], list[Shape]]]:
     from torch.nn import functional as f
 
     def spectrum(length: int, hop: int) -> Callable[[Any], Any]:
-        window = torch.hann_window(length)
-        return lambda x: torch.stft(x, length, hop, window=window, center=False, return_complex=False)
+        window = torch.hann_window(length)  # the transpose puts the frames first, as they lie in torch's memory
+        return lambda x: torch.stft(x, length, hop, window=window, center=False, return_complex=False).transpose(1, 2)
 
     image = [(1, 64, 112, 112)]
     yield "roll, 64 x 112 x 112", lambda x: x.roll((3, -5), (2, 3)), image
@@ -116,6 +116,7 @@ def main(rounds: int, words: str = "") -> None:
     import torch
 
     torch.set_num_threads(method.THREADS)
+    method.keep_freed_memory()
     rows = []
     for name, ours, peers, tolerance in cases(words):
         method.progress(name)

@@ -1,6 +1,7 @@
 """How every benchmark measures: engines take turns, and a result is a ratio from one run."""
 
 import contextlib
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -79,6 +80,13 @@ def in_new_process(code: str, *arguments: object, cache: str | None = None) -> l
 def empty_cache() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TEXPR_CACHE_DIR=empty):
         yield
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning large blocks to the system, or a peer's time would be mostly that of page faults."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
 
 
 def megabytes(field: str) -> float:

@@ -72,6 +72,7 @@ def main(rounds: int, words: str = "") -> None:
     import torch
 
     torch.set_num_threads(method.THREADS)
+    method.keep_freed_memory()
     rows = []
     for name, ours, peers in (case for case in cases() if words in case[0]):
         method.progress(name)

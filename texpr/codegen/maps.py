@@ -16,7 +16,7 @@ from texpr.ir.expr import Apply, Expr, Load
 from texpr.ir.index import Facts, Index, IndexLike, Var
 
 SHORT_AXIS = 8
-_WORTH_SHARING = 16  # operations
+_WORTH_SHARING, _READ_COST = 16, 4  # in operations
 
 
 def restricted(op: Map, ranges: Mapping[Var, tuple[IndexLike, IndexLike]]) -> Map:
@@ -117,8 +117,8 @@ class Lowering:
     def map(self, op: Map) -> None:
         out, value = self.expanded_access(op.out), self.expanded(op.value)
         axis, lanes = self._lanes(op)
-        shared = _sharing_axis(op, axis) if axis is not None and lanes > 1 else None
-        outer = [other for other in op.axes if other is not axis and other is not shared]
+        shared = _sharing_axes(op, axis) if axis is not None and lanes > 1 else []
+        outer = [other for other in op.axes if other is not axis and other not in shared]
         with contextlib.ExitStack() as blocks:
             emitter = Emitter(self.context)
             for other in outer:
@@ -126,10 +126,8 @@ class Lowering:
             if axis is None:
                 emitter.store(out, emitter.value(value))
                 return
-            if shared is not None:
-                for strip in emitter.strips(axis, ix.ZERO, axis.size, self.context.vector):
-                    with strip.hoisted([value], shared, shared.size) as inner, self.builder.loop(shared, 0, shared.size):
-                        inner.store(out, inner.value(value))
+            if shared:
+                self._sharing(emitter, Map((*shared, axis), out, value))
                 return
             emitter = blocks.enter_context(emitter.hoisted([value, *out.operands()], axis, axis.size))
             for arm in self._arms(emitter, value, axis):
@@ -140,6 +138,18 @@ class Lowering:
                     else emitter.strips(axis, ix.ZERO, axis.size, lanes)
                 ):
                     strip.store(out, strip.value(arm))
+
+    def _sharing(self, emitter: Emitter, op: Map) -> None:
+        """Takes one vector along the last axis at a time, through all of the other axes."""
+        *shared, lane = op.axes
+        for strip in emitter.strips(lane, ix.ZERO, lane.size, self.context.vector):
+            with contextlib.ExitStack() as loops:
+                for node in ex.walk(op.value, scopes=False):
+                    if node.free.isdisjoint(shared):
+                        strip.value(node)
+                for axis in shared:
+                    loops.enter_context(self.builder.loop(axis, 0, axis.size))
+                strip.store(op.out, strip.value(op.value))
 
     def _arms(self, emitter: Emitter, value: Expr, axis: Var) -> Iterator[Expr]:
         """A choice that is the same all along the axis is made outside its loop."""
@@ -176,11 +186,14 @@ class Lowering:
         return axis, vector * (1 if is_scattered or arithmetic > 40 else INDEPENDENT if total or arithmetic > 6 else 2)
 
 
-def _sharing_axis(op: Map, lane: Var) -> Var | None:
-    """Returns a short axis along which each vector needs the same long arithmetic. Its loop is then the innermost."""
-    nodes = [node for node in ex.walk(op.value, scopes=False) if isinstance(node, Apply) and lane in node.free]
-    short = (axis for axis in op.axes if axis is not lane and 1 < (axis.size.const or 0) <= SHORT_AXIS)
-    return next((axis for axis in short if sum(axis not in node.free for node in nodes) >= _WORTH_SHARING), None)
+def _sharing_axes(op: Map, lane: Var) -> list[Var]:
+    """Returns the short axes along which each vector needs much of the same work. Their loops are the innermost."""
+    found, nodes = [], [node for node in ex.walk(op.value, scopes=False) if lane in node.free]
+    for axis in (axis for axis in op.axes if axis is not lane and 1 < (axis.size.const or 0) <= SHORT_AXIS):
+        same = [node for node in nodes if axis not in node.free]
+        if sum(_READ_COST if isinstance(node, Load) else 1 for node in same) >= _WORTH_SHARING:
+            found, nodes = [*found, axis], same
+    return found
 
 
 def _is_else(first: tile.If, second: tile.If) -> bool:

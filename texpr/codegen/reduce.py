@@ -25,7 +25,8 @@ def lane_cost(reads: Sequence[Load], axis: Var | None, vector: int, store: Load 
     if axis is None:
         return len(reads) + (store is not None) + 2
     moves = sum(1.25 * vector if gathers(read, axis, vector) else 1 if _runs_on(read, axis) else 3 for read in reads)
-    moves += 0 if store is None else 1 if _runs_on(store, axis) else 1.25 * vector
+    if store is not None:
+        moves += 1 if _runs_on(store, axis) else 4 if store.subscripts[0].stride(axis) is ix.index(2) else 1.25 * vector
     return (moves + 2) / min(vector, _likely(axis.size))
 
 

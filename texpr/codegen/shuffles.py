@@ -55,3 +55,11 @@ def read_in_pattern(builder: Builder, first: Load, pattern: tuple[int, ...], mas
         mask = builder.op("lt", builder.make("iota", I32, width), const(span, I32))
     whole = builder.read(shifted(first, ix.index(low)), width, mask)
     return builder.shuffle(whole, whole, order)
+
+
+def write_with_stride(builder: Builder, first: Load, value: Reg, stride: int, mask: Reg | None) -> None:
+    """Writes each lane `stride` elements after the one before, with a mask that leaves those between alone."""
+    lanes = value.lanes
+    order = [place // stride if place % stride == 0 else lanes for place in range(lanes * stride)]
+    on, off = (builder.make("splat", BOOL, lanes, const(flag, BOOL)) for flag in (True, False))
+    builder.write(first, builder.shuffle(value, value, order), len(order), builder.shuffle(mask or on, off, order))

@@ -88,6 +88,20 @@ def _pads_long_runs(stage: Compute) -> bool:
     return any(estimate(axis.size) >= _LONG_RUN for axis in stage.axes[1:] if axis not in body.args[0].free)
 
 
+def _turns_many_reads(stage: Compute, uses: Sequence[_Use]) -> bool:
+    """Returns whether its readers would gather many elements, for each one that they would gather if it were stored."""
+
+    def strides(use: _Use) -> bool:
+        offset = ix.recombine(ix.flat(use.subscripts, stage.shape))
+        loops, values = split_axes(use.loops, [offset])
+        lane = next((axis for axis in reversed(loops) if estimate(axis.size) >= _LONG_RUN), None)
+        step = lane and ex.substitute_index(offset, values).stride(lane)
+        return step is not None and step is not ix.ZERO and estimate(step) >= _LONG_RUN
+
+    reads = [read for read in ex.loads(stage.body) if 2 * _elements(read.stage.shape) > _elements(stage.shape)]
+    return len(reads) >= _MOST_COPIES and all(not use.nested and strides(use) for use in uses)
+
+
 def _scalars(program: Program) -> set[Stage]:
     """Returns the single numbers that follow from single numbers among the inputs. None of them is worth a launch."""
     found: set[Stage] = set()
@@ -180,6 +194,8 @@ class _Planner:
         once = sum(evaluations) <= 1.1 * size
         if ex.contains(stage.body, Reduce):
             return once and len(uses) == 1 and self._is_epilogue(uses[0])
+        if _turns_many_reads(stage, uses):
+            return False
         if self.prefers_epilogues and len(uses) == 1 and uses[0].is_in_arm and evaluations[0] <= _MOST_COPIES * size:
             return True  # as a part of a concatenation, it is evaluated only where its arm is taken
         if once or is_cheap_anywhere or (self.pads_on_reading and _pads_long_runs(stage)):

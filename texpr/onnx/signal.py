@@ -1,4 +1,4 @@
-"""Converters for Fourier transforms, as products with a table of waves."""
+"""Converters for Fourier transforms, as products with a table of waves or, if they are long, in passes."""
 
 import math
 from collections.abc import Sequence
@@ -16,12 +16,15 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import F32, DType
 from texpr.ir.index import Index
 from texpr.ir.program import constant
+from texpr.onnx import fft
 from texpr.onnx.layers import typed
 from texpr.onnx.node import Node, converts
 from texpr.onnx.values import element_type
+from texpr.ops.movement import padded, window
 from texpr.ops.windows import over
 
 _LARGEST_TABLE = 1 << 24
+_SHORTEST_FFT = 256
 
 
 def _table(shape: Sequence[Index], length: Index, inverse: bool, dtype: DType) -> Tensor:
@@ -39,6 +42,24 @@ def _table(shape: Sequence[Index], length: Index, inverse: bool, dtype: DType) -
     return Tensor(constant("waves", waves.astype(dtype.numpy)))
 
 
+def _in_passes(x: Tensor, axis: int, terms: Index, length: int, count: Index, inverse: bool) -> Tensor:
+    """Returns the first `count` values of the transform of the first `terms` along an axis."""
+    order = [*(other for other in range(x.ndim) if other != axis), axis]
+    z = window(x.astype(x.dtype.computed).transpose(order), x.ndim - 1, ix.ZERO, terms)
+    if inverse:  # its real part is that of the forward transform of the conjugate, in which most terms count twice
+        weights = np.where(2 * np.arange(length) % length == 0, 1, 2) * np.array([[1], [-1]]) / length
+        z = padded(z, [ix.ZERO] * 2, [ix.index(2), ix.index(length)]) * Tensor(
+            constant("weights", weights.astype(z.dtype.numpy))
+        )
+        result = fft.transformed(z, length)[..., 0, :, None]
+    elif x.dims[-1] is ix.ONE and count.const == length // 2 + 1 and length % 2 == 0:
+        result = fft.half_spectrum(padded(z[..., 0, :], [ix.ZERO], [ix.index(length)]), length)
+    else:
+        whole = fft.transformed(padded(z, [ix.ZERO] * 2, [ix.index(2), ix.index(length)]), length)
+        result = window(whole, x.ndim - 1, ix.ZERO, count).transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+    return result.transpose([*range(axis), x.ndim - 2, *range(axis, x.ndim - 2), x.ndim - 1])
+
+
 def _transform(x: Tensor, axis: int, length: Index, inverse: bool, one_sided: bool) -> Tensor:
     """The last axis holds a real part, and perhaps an imaginary one. An inverse gives a real signal."""
     if x.dims[-1].const not in (1, 2) or axis == x.ndim - 1:
@@ -46,6 +67,9 @@ def _transform(x: Tensor, axis: int, length: Index, inverse: bool, one_sided: bo
     half = length // 2 + 1
     terms = ix.minimum(x.dims[axis], half if inverse else length)
     count, parts = half if one_sided and not inverse else length, ix.index(1 if inverse else 2)
+
+    if (length.const or 0) >= _SHORTEST_FFT and fft.radices_of(length.const or 0):
+        return typed(_in_passes(x, axis, terms, length.const or 0, count, inverse), x)
 
     def wave(p: Point) -> Any:
         n, source, k, part = p
@@ -82,14 +106,14 @@ def _dft(node: Node) -> Any:
 
 @converts("STFT")
 def _stft(node: Node) -> Any:
-    x, window, step = node.tensor(0), node.optional(2), node.number(1, "step")
+    x, taper, step = node.tensor(0), node.optional(2), node.number(1, "step")
     x = x[..., None] if x.ndim == 2 else x
     if x.ndim != 3 or step < 1:
         raise InvalidValue(f"{x!r} must have three axes, and the step must be positive")
-    length = node.sizes(3, "length")[0] if node.has(3) else x.dims[1] if window is None else window.dims[0]
+    length = node.sizes(3, "length")[0] if node.has(3) else x.dims[1] if taper is None else taper.dims[0]
     count = shapes.extent_of(x.dims[1] - length, "what is left after one frame") // step + 1
     frames = define("frames", [x.dims[0], count, length, x.dims[2]], lambda p: x.at([p[0], p[1] * step + p[2], p[3]]))
-    weighted = frames if window is None else frames * window[:, None]
+    weighted = frames if taper is None else frames * taper[:, None]
     return _transform(weighted, 2, length, False, bool(node.attribute("onesided", 1)))
 
 

@@ -5,6 +5,7 @@ import graphlib
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from texpr.graph.axes import estimate, points
 from texpr.graph.storage import Graph
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -17,6 +18,7 @@ from texpr.schedule.nodes import MatrixForm, Node, contraction_of, node_of
 from texpr.schedule.runs import in_runs_of_rows
 
 _MOST_NODES = 32
+_SHORT_ROWS = 128, 8192  # the least and the most elements
 _LOOK_BACK = 16  # groups that are searched for a sibling
 
 
@@ -162,13 +164,21 @@ class _Fuser:
             return False
         # A plain map that is broadcast would only narrow the axes that its consumer can share with others.
         if len(kept) < len(node.axes) and not any(member.reduction for member in group.parallel):
-            return False
+            if not (is_consumer and self._mixes_short_rows(group, node, [axes[position] for position in kept])):
+                return False
         parallel = {member: [theirs[position] for position in kept] for member, theirs in group.parallel.items()}
         parallel[node] = [axis for position, axis in enumerate(axes) if position in kept and axis is not None]
         if not self._contractions_agree(parallel):
             return False
         group.parallel = parallel
         return True
+
+    def _mixes_short_rows(self, group: Group, node: Node, kept: list[Var | None]) -> bool:
+        """Returns whether a map only combines elements within rows that stay in a cache, as the pass of an FFT does."""
+        row, last = points(axis for axis in node.axes if axis not in kept).const, list(group.parallel)[-1]
+        is_as_large = 1.1 * estimate(points(last.axes)) >= estimate(points(node.axes))
+        is_short = row is not None and _SHORT_ROWS[0] <= row <= _SHORT_ROWS[1]
+        return self.machine.strategy.shuffles_lanes and bool(kept) and is_short and is_as_large and not node.reduction
 
     def _is_one_row(self, node: Node) -> bool:
         """Returns whether a node is a map or a reduction of one row, or else is too small to share among tasks."""

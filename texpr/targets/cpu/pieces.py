@@ -64,8 +64,9 @@ def _bound(op: Map) -> set[Var]:
 
 def linear_pieces(builder: Builder, op: Map) -> Iterator[Map]:
     """Yields maps that together do the work of one, each while the loops around it are open."""
-    axis = next((axis for axis in reversed(op.axes) if step_of(op.out, axis) is ix.ONE), None)
-    if axis is None or ix.nonneg(_SHORTEST_RUN - axis.size) or not _bends(op, axis) or ex.cost(op.value) > _MOST_COST:
+    long = (axis for axis in reversed(op.axes) if not ix.nonneg(_SHORTEST_RUN - axis.size))
+    axis = next((axis for axis in long if step_of(op.out, axis) in (ix.ONE, ix.index(2))), None)
+    if axis is None or not _bends(op, axis) or ex.cost(op.value) > _MOST_COST:
         yield op
     else:
         yield from _cut(builder, op, axis, ix.ZERO, axis.size)
