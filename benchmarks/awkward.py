@@ -75,6 +75,8 @@ def _models() -> Iterator[tuple[str, Callable[..., Any], list[Shape]]]:
     yield "transposed 2 x 2, 64 to 32, 112 x 112", nn.ConvTranspose2d(64, 32, 2, 2), image
     yield "transposed 4 x 4, 64 to 3, 112 x 112", nn.ConvTranspose2d(64, 3, 4, 2, 1), image
     yield "transposed 16, 256 to 128, 1,000 long", nn.ConvTranspose1d(256, 128, 16, 8, 4), [(1, 256, 1000)]
+    depthwise = nn.ConvTranspose1d(512, 512, 3, 2, 1, 1, groups=512)
+    yield "transposed 3, depthwise, 512 x 1,000", depthwise, [(1, 512, 1000)]
     yield "quantised 7 x 7 stem, 224 x 224", nn.Conv2d(3, 64, 7, 2, 3), [(1, 3, 224, 224)]
     yield "quantised 3 x 3 stem, 224 x 224", nn.Conv2d(3, 32, 3, 2, 1), [(1, 3, 224, 224)]
     sample = functools.partial(f.grid_sample, align_corners=False)

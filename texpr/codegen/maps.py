@@ -5,14 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from texpr.codegen import loop, tile
-from texpr.codegen.buffers import FAULT, Buffer
+from texpr.codegen.buffers import FAULT, Buffer, buffer_of
 from texpr.codegen.expand import Expander, Rule
 from texpr.codegen.reduce import INDEPENDENT, gathers, heaviest, lane_cost, spread_cost
+from texpr.codegen.shuffles import short_stride, write_interleaved
 from texpr.codegen.tile import Contract, Map
 from texpr.codegen.vectorize import Context, Emitter
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
-from texpr.ir.expr import Apply, Expr, Load
+from texpr.ir.expr import Apply, Expr, Load, Reduce
 from texpr.ir.index import Facts, Index, IndexLike, Var
 
 SHORT_AXIS = 8
@@ -117,7 +118,8 @@ class Lowering:
     def map(self, op: Map) -> None:
         out, value = self.expanded_access(op.out), self.expanded(op.value)
         axis, lanes = self._lanes(op)
-        shared = _sharing_axes(op, axis) if axis is not None and lanes > 1 else []
+        field = _field_axis(op, axis) if axis is not None and lanes > 1 else None
+        shared = [field] if field else _sharing_axes(op, axis) if axis is not None and lanes > 1 else []
         outer = [other for other in op.axes if other is not axis and other not in shared]
         with contextlib.ExitStack() as blocks:
             emitter = Emitter(self.context)
@@ -127,7 +129,7 @@ class Lowering:
                 emitter.store(out, emitter.value(value))
                 return
             if shared:
-                self._sharing(emitter, Map((*shared, axis), out, value))
+                (self._interleaved if field else self._sharing)(emitter, Map((*shared, axis), out, value))
                 return
             emitter = blocks.enter_context(emitter.hoisted([value, *out.operands()], axis, axis.size))
             for arm in self._arms(emitter, value, axis):
@@ -150,6 +152,15 @@ class Lowering:
                 for axis in shared:
                     loops.enter_context(self.builder.loop(axis, 0, axis.size))
                 strip.store(op.out, strip.value(op.value))
+
+    def _interleaved(self, emitter: Emitter, op: Map) -> None:
+        """Computes a vector for each field of some short records, and stores whole records."""
+        field, lane = op.axes
+        first = ex.substitute_index(op.out.subscripts[0], {field: 0})
+        fields = [ex.substitute(op.value, {field: number}) for number in range(field.size.const or 0)]
+        for strip in emitter.strips(lane, ix.ZERO, lane.size, self.context.vector):
+            values = [self.builder.variable("field", strip.value(value), strip.lanes) for value in fields]
+            write_interleaved(self.builder, buffer_of(op.out).at(strip.index(first)), values, strip.mask)
 
     def _arms(self, emitter: Emitter, value: Expr, axis: Var) -> Iterator[Expr]:
         """A choice that is the same all along the axis is made outside its loop."""
@@ -184,6 +195,13 @@ class Lowering:
         is_scattered = axis is not None and any(gathers(read, axis, vector) for read in reads)
         is_scattered |= axis is not None and store is not None and _stride(store, axis) is not ix.ONE
         return axis, vector * (1 if is_scattered or arithmetic > 40 else INDEPENDENT if total or arithmetic > 6 else 2)
+
+
+def _field_axis(op: Map, lane: Var) -> Var | None:
+    """Returns the short axis that fills the gaps between the lanes of a store, if there is one."""
+    fills = (axis for axis in op.axes if axis.size.const == short_stride(op.out, lane) and axis.size.const)
+    found = next((axis for axis in fills if _stride(op.out, axis) is ix.ONE), None)
+    return None if ex.contains(op.value, Reduce) else found
 
 
 def _sharing_axes(op: Map, lane: Var) -> list[Var]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from texpr.codegen import long_sums
 from texpr.codegen.buffers import Space, buffer
 from texpr.codegen.loop import Operand, Reg, lanes_of
-from texpr.codegen.shuffles import pattern_of
+from texpr.codegen.shuffles import pattern_of, short_stride
 from texpr.codegen.vectorize import Emitter
 from texpr.graph.axes import estimate
 from texpr.ir import expr as ex
@@ -26,7 +26,7 @@ def lane_cost(reads: Sequence[Load], axis: Var | None, vector: int, store: Load 
         return len(reads) + (store is not None) + 2
     moves = sum(1.25 * vector if gathers(read, axis, vector) else 1 if _runs_on(read, axis) else 3 for read in reads)
     if store is not None:
-        moves += 1 if _runs_on(store, axis) else 4 if store.subscripts[0].stride(axis) is ix.index(2) else 1.25 * vector
+        moves += 1 if _runs_on(store, axis) else 4 if short_stride(store, axis) else 1.25 * vector
     return (moves + 2) / min(vector, _likely(axis.size))
 
 

@@ -1,7 +1,8 @@
-"""Reads whose lanes lie close together in a fixed pattern. They take a contiguous load and a shuffle, not a gather."""
+"""Accesses whose lanes lie close together in a fixed pattern. They take a shuffle, and no gather or scatter."""
 
 import collections
 import functools
+from collections.abc import Sequence
 
 from texpr.codegen.buffers import shifted
 from texpr.codegen.loop import Builder, Reg
@@ -57,9 +58,30 @@ def read_in_pattern(builder: Builder, first: Load, pattern: tuple[int, ...], mas
     return builder.shuffle(whole, whole, order)
 
 
+def short_stride(access: Load, axis: Var) -> int | None:
+    """Returns the stride of a store that a few masked stores can do."""
+    step = (access.subscripts[0].stride(axis) or ix.ZERO).const
+    return step if step is not None and 1 < step <= _WIDEST_STRIDE else None
+
+
 def write_with_stride(builder: Builder, first: Load, value: Reg, stride: int, mask: Reg | None) -> None:
     """Writes each lane `stride` elements after the one before, with a mask that leaves those between alone."""
     lanes = value.lanes
     order = [place // stride if place % stride == 0 else lanes for place in range(lanes * stride)]
     on, off = (builder.make("splat", BOOL, lanes, const(flag, BOOL)) for flag in (True, False))
-    builder.write(first, builder.shuffle(value, value, order), len(order), builder.shuffle(mask or on, off, order))
+    for start in range(0, len(order), lanes):
+        part = order[start : start + lanes]
+        place = shifted(first, ix.index(start))
+        builder.write(place, builder.shuffle(value, value, part), lanes, builder.shuffle(mask or on, off, part))
+
+
+def write_interleaved(builder: Builder, first: Load, values: Sequence[Reg], mask: Reg | None) -> None:
+    """Writes the first lane of each value, then the second of each, and so on."""
+    lanes, count = values[0].lanes, len(values)
+    pairs = [*values, *[values[-1]] * (_WIDEST_STRIDE - count)]
+    low, high = (builder.shuffle(*pairs[n : n + 2], range(2 * lanes)) for n in (0, 2))
+    for start in range(0, count * lanes, lanes):
+        places = range(start, start + lanes)
+        part = builder.shuffle(low, high, [place % count * lanes + place // count for place in places])
+        own = mask and builder.shuffle(mask, mask, [place // count for place in places])
+        builder.write(shifted(first, ix.index(start)), part, lanes, own)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from texpr.codegen.buffers import FAULT, buffer_of
 from texpr.codegen.loop import Builder, Operand, Reg, lanes_of
-from texpr.codegen.shuffles import pattern_of, read_in_pattern, write_with_stride
+from texpr.codegen.shuffles import pattern_of, read_in_pattern, short_stride, write_with_stride
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, I32, I64
@@ -143,10 +143,8 @@ class Emitter:
         return target.at(self.index(offset - varying)), offsets
 
     def store(self, out: Load, value: Operand) -> None:
-        offset = out.subscripts[0]
-        if self.axis is not None and offset.stride(self.axis) is ix.index(2) and lanes_of(value) > 1:
-            assert isinstance(value, Reg)
-            write_with_stride(self.builder, buffer_of(out).at(self.index(offset)), value, 2, self.mask)
+        if self.axis and isinstance(value, Reg) and value.lanes > 1 and (stride := short_stride(out, self.axis)):
+            write_with_stride(self.builder, buffer_of(out).at(self.index(out.subscripts[0])), value, stride, self.mask)
             return
         address, offsets = self._address(out)
         if self.varies(out):

@@ -99,7 +99,7 @@ def _turns_many_reads(stage: Compute, uses: Sequence[_Use]) -> bool:
         return step is not None and step is not ix.ZERO and estimate(step) >= _LONG_RUN
 
     reads = [read for read in ex.loads(stage.body) if 2 * _elements(read.stage.shape) > _elements(stage.shape)]
-    return len(reads) >= _MOST_COPIES and all(not use.nested and strides(use) for use in uses)
+    return len(reads) > 1 and all(not use.nested and strides(use) for use in uses)
 
 
 def _scalars(program: Program) -> set[Stage]:

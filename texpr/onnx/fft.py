@@ -21,6 +21,7 @@ from texpr.ir.program import constant
 
 _RADICES = (4, 2, 3, 5, 7)
 _PARTS = ix.ZERO, ix.ONE
+_LONGEST_FOLDED = 256  # beyond this, the table of a pass that also applies the twiddles would crowd the cache
 _LANES = 16  # rows are best a multiple of this long
 
 
@@ -94,10 +95,18 @@ def transformed(z: Tensor, length: int) -> Tensor:
     width = min((side for side in range(2, length) if length % side == 0), key=waste)
     height, shape, outer = length // width, z.dims, z.dims[:-2]
     z = _down_columns(z, outer, height, width)
+    twiddles = _turns(np.outer(range(height), range(width)), length)
+    table, is_folded = _real_form(twiddles, z.dtype), length <= _LONGEST_FOLDED
+
+    def twiddled(p: Point) -> Scalar:
+        *lead, part, row, column = p
+        pairs = ((_sample(z, lead, own, row * width + column), table.at([part, own, row, column])) for own in _PARTS)
+        return _sum_of_products(pairs)
+
+    rows = z if is_folded else define("twiddled", [*outer, *map(ix.index, (2, height, width))], twiddled)
     sizes = [*outer, *map(ix.index, (2, width, height))]
-    turned = define("turned", sizes, lambda p: _sample(z, p[:-3], p[-3], p[-1] * width + p[-2]))
-    twiddles = _turns(np.outer(range(width), range(height)), length)
-    return _down_columns(turned, outer, width, height, twiddles).reshape(shape)
+    turned = define("turned", sizes, lambda p: _sample(rows, p[:-3], p[-3], p[-1] * width + p[-2]))
+    return _down_columns(turned, outer, width, height, twiddles.T if is_folded else None).reshape(shape)
 
 
 def half_spectrum(x: Tensor, length: int) -> Tensor:

@@ -114,7 +114,8 @@ def _memory(backend: Generated, known: Mapping[Var, int]) -> Iterator[str]:
     yield f"weights: {weights:,} bytes in {len(host.weights)} tensors"
     values = dict[Var, IndexLike](known)
     for let in host.interface.sizes:
-        values[let.var] = ix.substitute(let.value, values)
+        value = ix.substitute(let.value, values)
+        values[let.var] = let.var if value.const is None else value
     # A slot's size has a factor that is 1 where the variant that needs it runs, and otherwise 0.
     values = {var: value if ix.index(value).const is not None else 1 for var, value in values.items()}
     slots = [size for slot in host.slots if (size := ix.substitute(slot, values)) is not ix.ZERO]

@@ -50,6 +50,17 @@ def _products(e: Expr) -> list[Reduce]:
     return [total for total in sums if contraction.vary_differently(contraction.factors(total))]
 
 
+def _is_slab(stage: Compute) -> bool:
+    """A convolution is left out, since a chain could not run it as a product of matrices."""
+    products = _products(stage.body)
+    return bool(products) and not any(len(total.axes) > 1 and _slides(total) for total in products)
+
+
+def _slides(total: Reduce) -> bool:
+    subscripts = (loop_axes(ex.value_of(x)) for read in ex.loads(total.body) for x in read.subscripts)
+    return any(not axes.isdisjoint(total.axes) and not axes.issubset(total.axes) for axes in subscripts)
+
+
 def _is_empty_unless(total: Reduce, guard: Expr) -> bool:
     """Returns whether a reduction has no terms where its guard fails, so that it may be evaluated there too."""
     if not isinstance(guard, Apply) or guard.op not in ("lt", "le", "ne") or guard.args[0].dtype.kind != "i":
@@ -262,6 +273,9 @@ class _Finder:
                 inner = loop_axes(read).difference(own)
                 is_small = _likely(points(node.axes)) * _WORTH_STREAMING <= _likely(size)
                 reduces = len(inner) == 1 and inner <= streamed and len(node.axes) <= len(own) + 1
+                # A window that slides would compute each element again for each of its taps.
+                terms = points(inner)
+                reduces &= terms.const is None or _likely(points(own) * terms) < 2 * _likely(size)
                 if not inner and points(node.axes) is size and not read.operands():
                     mapping.append(reader)
                 elif not (reduces and not read.operands()) and not (is_small and not inner):
@@ -299,7 +313,7 @@ class _Finder:
         """Yields the slab stages and the readers of each region that there could be."""
         seen: set[Stage] = set()
         for stage in self.stages:
-            if stage in self.streamable and stage not in seen and isinstance(stage, Compute) and _products(stage.body):
+            if stage in self.streamable and stage not in seen and isinstance(stage, Compute) and _is_slab(stage):
                 seen |= (slabs := self._closure(stage, self.mapped))
                 yield slabs, {reader for slab in slabs for reader in self.nester.readers[slab]} - slabs
         ragged = {stage for stage in self.free if self._is_ragged(stage)}

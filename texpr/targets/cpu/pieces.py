@@ -93,7 +93,8 @@ def _cut(builder: Builder, op: Map, axis: Var, start: Index, stop: Index) -> Ite
             values = {other: ix.index(run) if other.op == "//" else call.a - run * call.b for other in same}
             with builder.loop(run, (start + shift) // call.b, (stop - 1 + shift) // call.b + 1):
                 yield from piece(values, run * call.b - shift, (run + 1) * call.b - shift)
-            if not ix.nonneg(call.b - 1):  # a divisor of 0 has no runs, and gives 0
+            # A divisor of 0 has no runs, and gives 0. In a store it is the size of a joined axis, so nothing is stored.
+            if not ix.nonneg(call.b - 1) and values.keys().isdisjoint(op.out.subscripts[0].calls()):
                 with builder.when(builder.compare("eq", call.b, 0)):
                     zeros = _settled(op, dict.fromkeys(values, ix.ZERO))
                     yield restricted(zeros, {axis: (start, builder.let("length", ix.maximum(stop - start, 0)))})
