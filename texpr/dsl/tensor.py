@@ -23,6 +23,8 @@ from texpr.ir.index import Index, Var
 from texpr.ir.masked import refuse_masked
 from texpr.ir.nibbles import is_worth_packing, packed_constant
 
+_WORTH_PROVING = 6  # divisions, minima and maxima in the shapes of a reshape
+
 
 class Tensor(Value):
     """A tensor inside an op. It has a shape and a dtype, but no values until the op runs."""
@@ -68,7 +70,14 @@ class Tensor(Value):
 
     def reshape(self, *shape: Any) -> "Tensor":
         new, reindex = shapes.reshaped(self.dims, _unpacked(shape))
-        return define("reshape", new, lambda point: self.at(reindex(point)))
+        if sum(size.bulk for size in (*self.dims, *new)) <= _WORTH_PROVING:
+            return define("reshape", new, lambda point: self.at(reindex(point)))
+        # The two shapes have equally many elements, so each read is in range. A proof of that would take long.
+        shapes.check_limits("reshape", new)
+        axes = program.axes_for(new)
+        value = self.at(reindex([ix.ZERO if axis.size is ix.ONE else ix.index(axis) for axis in axes])).settled()
+        stage = program.compute(trace.stage_name("reshape"), axes, unwidened(value.expr, value.dtype), value.dtype)
+        return Tensor(stage, value.dtype)
 
     def transpose(self, *axes: Any) -> "Tensor":
         order = shapes.axis_numbers(list(_unpacked(axes)), self.ndim) or list(reversed(range(self.ndim)))

@@ -196,9 +196,14 @@ def _add_guard(condition: Expr, reason: str, error: type[TexprError], message: C
     if isinstance(condition, Const):
         if not condition.value:
             raise error(reason)
-    elif condition not in trace.guards and condition not in map(simplified, trace.guards):
+    elif condition not in trace.guards and condition not in map(simplified, filter(_is_short, trace.guards)):
         trace.guards[condition] = Guard(condition, message(condition), error)
         trace.facts += ex.facts_of(condition)
+
+
+def _is_short(condition: Expr) -> bool:
+    """Simplifying a longer guard again, each time that another is added, would take most of a compile."""
+    return sum(x.bulk for node in ex.walk(condition) for x in node.indices()) <= 8
 
 
 def require_equal(a: Index, b: Index, reason: str) -> Index:

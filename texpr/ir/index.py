@@ -381,17 +381,21 @@ def recombine(x: Index) -> Index:
     return x
 
 
-def replace(x: Index, leaf: Callable[[Var | Data], IndexLike], facts: Facts = ()) -> Index:
-    """Rebuilds `x`, simplified under `facts`, with `leaf` of each variable and data atom."""
+def replace(
+    x: Index, leaf: Callable[[Var | Data], IndexLike], facts: Facts = (), done: dict[Call, IndexLike] | None = None
+) -> Index:
+    """Rebuilds `x`, simplified under `facts`, with `leaf` of each variable and data atom. `done` has rebuilt calls."""
     if x.const is not None:
         return x
     if isinstance(x.atom, Var):
         return index(leaf(x.atom))
-    new: dict[Atom, IndexLike] = {}
+    new, done = dict[Atom, IndexLike](), {} if done is None else done
     for atom in x.atoms():
         if isinstance(atom, Call):
-            a, b = replace(atom.a, leaf, facts), replace(atom.b, leaf, facts)
-            new[atom] = atom if a is atom.a and b is atom.b and not facts else call(atom.op, a, b, facts)
+            if atom not in done:
+                a, b = replace(atom.a, leaf, facts, done), replace(atom.b, leaf, facts, done)
+                done[atom] = atom if a is atom.a and b is atom.b and not facts else call(atom.op, a, b, facts)
+            new[atom] = done[atom]
         else:
             assert isinstance(atom, Var | Data)
             new[atom] = leaf(atom)
@@ -423,16 +427,19 @@ def with_atom(x: Index, atom: Atom, value: Index) -> Index:
     return _sum_of_products([coefficient, *map(rebuilt, monomial)] for monomial, coefficient in x.terms)
 
 
-def evaluate(x: Index, values: Mapping[Var, int]) -> int:
-    result = 0
+def evaluate(x: Index, values: Mapping[Var, int], done: dict[Call, int] | None = None) -> int:
+    """`done` has the calls that are evaluated already. A bulky size holds the same ones very many times."""
+    result, done = 0, {} if done is None else done
     for monomial, term in x.terms:
         for atom in monomial:
             if isinstance(atom, Call):
-                a, b = evaluate(atom.a, values), evaluate(atom.b, values)
-                if atom.op in ("min", "max"):
-                    term *= min(a, b) if atom.op == "min" else max(a, b)
-                else:
-                    term *= divmod(a, b)[atom.op == "%"] if b else 0
+                if atom not in done:
+                    a, b = evaluate(atom.a, values, done), evaluate(atom.b, values, done)
+                    if atom.op in ("min", "max"):
+                        done[atom] = min(a, b) if atom.op == "min" else max(a, b)
+                    else:
+                        done[atom] = divmod(a, b)[atom.op == "%"] if b else 0
+                term *= done[atom]
             else:
                 assert isinstance(atom, Var)
                 term *= values[atom]
@@ -532,10 +539,13 @@ class Example(dict[Var, int]):
         return self[var]
 
     def refutes(self, x: Index, facts: Facts) -> bool:
-        if evaluate(x, self) >= 0 or any(evaluate(fact, self) < 0 for fact in facts):
+        done: dict[Call, int] = {}
+        if evaluate(x, self, done) >= 0:
             return False
-        divisors = (call.b for call in x.calls() if call.op in "//%")
-        return all(evaluate(divisor, self) > 0 for divisor in divisors) and min(self.values(), default=0) >= 0
+        divisors = [call.b for call in done if call.op in "//%"]
+        if any(evaluate(fact, self, done) < 0 for fact in facts):
+            return False
+        return all(evaluate(divisor, self, done) > 0 for divisor in divisors) and min(self.values(), default=0) >= 0
 
 
 class Prover:
