@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 
 
 def exported(function: Callable[..., Any], inputs: list[Any], fixed: int = 1) -> bytes:
-    """Returns a function of torch as an ONNX model. Of each input, only the axis `fixed` and short axes keep their size."""
+    """Returns a function of torch as an ONNX model. Only the axis `fixed` and axes of 2 keep their size."""
     import torch
 
     class Wrapper(torch.nn.Module):

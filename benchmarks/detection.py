@@ -1,5 +1,6 @@
 """A small one-stage object detector in torch, with its post-processing."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ class Detector(nn.Module):
         super().__init__()
         self.stem = nn.Sequential(_layer(3, 16, 2), _layer(16, 32, 2), _layer(32, 32))
         widths = (32, 64, 128, 256)
-        self.levels = nn.ModuleList(nn.Sequential(_layer(a, b, 2), _layer(b, b)) for a, b in zip(widths, widths[1:]))
+        self.levels = nn.ModuleList(nn.Sequential(_layer(a, b, 2), _layer(b, b)) for a, b in pairwise(widths))
         self.heads = nn.ModuleList(nn.Conv2d(width, 4 + _CLASSES, 1) for width in widths[1:])
 
     def forward(self, x: Any) -> tuple[Any, Any, Any]:

@@ -1,6 +1,6 @@
 """The whole compiler: the passes in order, from formulas to a backend."""
 
-from texpr import ranks
+from texpr import progress, ranks
 from texpr.flow.capacity import with_even_steps
 from texpr.flow.hoisting import move_work
 from texpr.graph.activations import keep_wide_outputs_exact
@@ -87,10 +87,14 @@ def backend_for(program: Program, target: str, options: Options, planner: Planne
     if target == "reference":
         return Reference(shift_means(program))
     chosen, planner = registry.find(target), planner or planner_for(program, target, options)
-    scheduled = schedule(optimise(program, chosen.machine), chosen.machine, planner, chosen.lower)
+    with progress.doing(f"simplifying the {len(program.stages):,} stages of {program.name}"):
+        graph = optimise(program, chosen.machine)
+    with progress.doing(f"scheduling {program.name} for {chosen.machine.name}"):
+        scheduled = schedule(graph, chosen.machine, planner, chosen.lower)
     if isinstance(planner, StoredPlans):
         planner.check_names(kernel.name for kernel in scheduled.kernels)
-    backend = chosen.backend(scheduled, options)
+    with progress.doing(f"generating the {len(scheduled.kernels):,} kernels of {program.name}"):
+        backend = chosen.backend(scheduled, options)
     backend.precision = options.precision
     return backend
 

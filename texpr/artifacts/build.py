@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from texpr import progress
 from texpr.artifacts import snapshot, txm
 from texpr.artifacts.compiled import Compiled, Recipe
 from texpr.artifacts.origin import Origin, Traced
@@ -21,6 +22,7 @@ from texpr.targets.registry import Options
 _SPARE_BYTES = 16 << 20
 
 
+@progress.doing("compiling")
 def compile_whole(program: Program, target: str, options: Options, planner: Planner | None = None) -> Module:
     """Always runs the compiler. The module keeps all that it made."""
     program, options = txm.without_file(program, options)
@@ -46,6 +48,7 @@ def build(program: Program, target: str, options: Options) -> Module:
     return Module(Compiled(recipe, *snapshot.restore(shortcut.snapshot, target, options, shortcut.lent)))
 
 
+@progress.doing("compiling")
 def build_from(origin: Origin, target: str, options: Options) -> Module:
     """Starts from the cache, without asking for the program. Failing that, compiles it and caches a snapshot."""
     recipe, machine_key = Recipe(origin, target, options), snapshot.key(target, options)
@@ -53,7 +56,7 @@ def build_from(origin: Origin, target: str, options: Options) -> Module:
     key = f"snapshot {identity and identity.key} {machine_key}"
     if identity and (found := cache.load(key)) is not None:
         return Module(Compiled(recipe, *snapshot.restore(found, target, options, identity.lent)))
-    if needs_host(program := origin.program()):
+    if needs_host(program := _traced(origin)):
         return Module(Routed(recipe, program, _part))
     whole = Compiled.whole(recipe, program)
     if (
@@ -63,6 +66,11 @@ def build_from(origin: Origin, target: str, options: Options) -> Module:
     ):
         cache.store(key, taken)
     return Module(_lightened(whole))
+
+
+@progress.doing("reading the formulas")
+def _traced(origin: Origin) -> Program:
+    return origin.program()
 
 
 def _lightened(whole: Compiled) -> Compiled:

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from texpr.dsl import dims, trace
-from texpr.errors import InvalidType, InvalidValue
+from texpr.dsl.hints import spelling_of
+from texpr.errors import InvalidType, InvalidValue, TexprError
 from texpr.ir import expr as ex
 from texpr.ir import primitives
 from texpr.ir.dtypes import ALL, BOOL, F32, F64, I8, I32, I64, U64, DType, dtype_of, promote
@@ -39,6 +40,16 @@ class Value:
 
     __array_ufunc__ = None  # makes NumPy defer to the reflected operators
     __hash__ = object.__hash__
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """Some of NumPy's functions only call a method, as np.transpose does. The others get a message."""
+        try:
+            return function.__wrapped__(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            if isinstance(error, TexprError) and hasattr(self, function.__name__):
+                raise
+            advice = spelling_of(function.__name__) or "it with tx.compute, or with the functions of tx and tx.ops"
+            raise InvalidType(f"np.{function.__name__} cannot take a symbolic tensor; write {advice}") from None
 
     def _apply(self, name: str, *operands: Any) -> Any:
         raise NotImplementedError

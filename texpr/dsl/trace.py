@@ -12,6 +12,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
+from texpr.dsl.hints import hint_for
 from texpr.errors import InvalidType, InvalidValue, NoSuchAttribute, OutOfRange, TexprError
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
@@ -85,7 +86,9 @@ def tracing(op: str, state: Trace | None = None) -> Iterator[Trace]:
             # Python's own complaint about the user's line.
             is_dim = in_sympy or any(f"'{kind}'" in str(error) for kind in ("Symbol", "Add", "Mul", "floor"))
             hint = _DIM_HINT if is_dim else ". Ops or formulas nest too deeply" * (type(error) is RecursionError)
-            raise _MISTAKES[type(error)](f"{where}: {str(error).strip()}{hint}") from error
+            raise _MISTAKES[type(error)](f"{where}: {str(error).strip()}{hint or hint_for(error)}") from error
+        elif isinstance(error, NameError) and (hint := hint_for(error)):
+            error.args = (f"{where}: {error}{hint}",)
         raise
     finally:
         _active.reset(token)
