@@ -20,11 +20,8 @@ def _show(doing: list[str], done: threading.Event) -> None:
     from rich.text import Text
 
     def line() -> Text:
-        return Text(
-            f"texpr, {time.monotonic() - start:.0f} s: {': '.join(dict.fromkeys(doing))}",
-            no_wrap=True,
-            overflow="ellipsis",
-        )
+        names = ": ".join(dict.fromkeys(doing))
+        return Text(f"texpr, {time.monotonic() - start:.0f} s: {names}", no_wrap=True, overflow="ellipsis")
 
     console = Console(stderr=True)
     with Live(console=console, get_renderable=line, transient=True, redirect_stdout=False, redirect_stderr=False):

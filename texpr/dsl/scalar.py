@@ -177,7 +177,9 @@ def size(value: Any, what: str) -> Index:
     """An integer, a dim or an index expression, as an index."""
     number = scalar(value)
     if not number.dtype.is_int:
-        raise InvalidType(f"{what} must be an integer, but {number} is {number.dtype}")
+        is_mask = what == "a subscript" and number.dtype is BOOL
+        hint = "; for x[mask], write tx.ops.compress(mask, x, axis=0)" * is_mask
+        raise InvalidType(f"{what} must be an integer, but {number} is {number.dtype}{hint}")
     fitted = apply("min", number, I64.highest) if number.dtype is U64 else number  # must not turn negative
     return ex.index_of(fitted.expr)
 
