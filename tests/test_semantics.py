@@ -372,8 +372,10 @@ def test_softmax_follows_its_opset(target, opset, shape):
 
 
 def test_unsupported_nodes_are_listed_together():
-    nodes = [make_node(kind, [a], [b], name=f"my_{kind}") for kind, a, b in zip(["Foo", "Loop", "Bar"], "xab", "aby")]
-    with pytest.raises(tx.TexprError, match=r"(?s)Foo: my_Foo.*Loop.*: my_Loop.*Bar: my_Bar"):
+    nodes = [
+        make_node(kind, [a], [b], name=f"my_{kind}") for kind, a, b in zip(["Foo", "StringSplit", "Bar"], "xab", "aby")
+    ]
+    with pytest.raises(tx.TexprError, match=r"(?s)Foo: my_Foo.*StringSplit.*: my_StringSplit.*Bar: my_Bar"):
         tx.compile(onnx_model(nodes, {"x": [2]}))
 
 

@@ -47,7 +47,7 @@ def sample(operator):
 def row(operator):
     group, chosen = by_operator()[operator], sample(operator)
     passed = sum(judge(case)[0] == "pass" for case in group)
-    marks = [{"pass": "yes", "refused": "no"}[judge(chosen, target)[0]] for target in SIMULATED]
+    marks = [{"pass": "yes", "random": "yes", "refused": "no"}[judge(chosen, target)[0]] for target in SIMULATED]
     return f"| {operator} | {passed} of {len(group)} | {' | '.join(marks)} |"
 
 

@@ -102,8 +102,12 @@ def test_against_onnxruntime(nodes):
         ([node("y = MatMul w w")], "MatMul node y.*inner sizes"),
         ([node("y = Add x one")], "f32 and i64"),
         (
-            [node("m = Mul x half"), node("n = NonZero m"), node("y = Loop n")],
-            r"(?s)NonZero \(the shape.*Loop \(it loops",
+            [
+                node("a = Cast x", to=TensorProto.STRING),
+                node("b = Foo x"),
+                node("y = Cast x", to=TensorProto.COMPLEX64),
+            ],
+            r"(?s)(?=.*STRING)(?=.*Foo)(?=.*COMPLEX64)",
         ),
         ([node("y = Pad x keep", mode="mean")], "mode must be"),
         ([node("y = LRN x", size=-5)], "size is -5, but must be at least 1"),
@@ -111,7 +115,7 @@ def test_against_onnxruntime(nodes):
         ([node("y = SoftmaxCrossEntropyLoss w two", ignore_index=[1, 2])], "ignore_index must be of type INT"),
         ([node("a = Unsqueeze x one"), node("y = DeformConv a a half")], "DeformConv node y"),
         ([node("y = Cast x", to=TensorProto.STRING)], "STRING is not supported"),
-        ([node("y = Cast x", to=TensorProto.FLOAT8E4M3FN)], "FLOAT8E4M3FN is not supported"),
+        ([node("y = Cast x", to=TensorProto.FLOAT8E5M2FNUZ)], "FLOAT8E5M2FNUZ is not supported"),
     ],
 )
 def test_a_bad_node_is_named(nodes, message):
@@ -199,14 +203,17 @@ def test_a_shape_from_an_input_is_compiled_for_each_value(tmp_path):
         module(normal(7), [2, -1])
 
 
-def test_a_shape_from_data_is_refused():
+def test_a_shape_may_come_from_data():
     nodes = [
         node("c = Cast x", to=TensorProto.INT64),
         node("s = ReduceMax c", axes=[0], keepdims=0),
         node("y = Reshape x s"),
     ]
-    with pytest.raises(NotImplementedError, match=r"Reshape node y.*depends on an input's data"):
-        tx.compile(onnx_model(nodes, {"x": [2, 2]}))
+    module = tx.compile(onnx_model(nodes, {"x": [2, 2]}))
+    assert module(np.float32([[4, 1], [0, 0]])).tolist() == [[4], [1], [0], [0]]
+    assert module(np.float32([[1, 0], [0, 4]])).tolist() == [[1, 0, 0, 4]]
+    with pytest.raises(ValueError, match="cannot reshape"):
+        module(np.float32([[3, 1], [0, 0]]))
 
 
 def test_a_function_of_the_model_takes_its_attributes():

@@ -16,7 +16,7 @@ SHARES = 32
 
 def verdicts(group, target="cpu"):
     results = {case.name: judge(case, target) for case in group}
-    assert {name: result for name, result in results.items() if result[0] not in ("pass", "refused")} == {}
+    assert {name: result for name, result in results.items() if result[0] not in ("pass", "refused", "random")} == {}
     return collections.Counter(verdict for verdict, _ in results.values())
 
 
@@ -32,8 +32,8 @@ def test_an_operator_on_cpu(operator):
 @pytest.mark.parametrize("operator", DOCUMENTED)
 @pytest.mark.sampled
 def test_an_operator_on_an_accelerator(operator, target):
-    passed = verdicts([support.sample(operator)], target)["pass"]
-    assert ("yes" if passed else "no") == DOCUMENTED[operator][1 + support.SIMULATED.index(target)]
+    refused = verdicts([support.sample(operator)], target)["refused"]
+    assert ("no" if refused else "yes") == DOCUMENTED[operator][1 + support.SIMULATED.index(target)]
 
 
 @pytest.mark.quick(1)

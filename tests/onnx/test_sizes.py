@@ -77,7 +77,6 @@ USUAL = [
 APART = [
     filled("Sqrt(f32(N))"),
     filled("Pow(2.0, Ceil(Div(Log(f32(N)), Log(2.0))))"),
-    filled("ReduceSum(Range(0, M, 1), keepdims=0)"),
     "Resize(x, '', [1.0, Sqrt(f32(M))], mode='linear')",
     "Slice(x, [0], [N], [1], [M])",
     "Slice(x, [1], [Add(M, INT_MAX)], [1])",
@@ -127,6 +126,12 @@ def test_a_size_without_a_formula_is_compiled_for_each_value(text):
     assert_matches(module, model, FEW)
     with pytest.raises(NotImplementedError, match="dims="):
         module.explain()
+
+
+def test_a_size_that_a_kernel_computes_needs_one_compile():
+    module = tx.compile(model := model_of(filled("ReduceSum(Range(0, M, 1), keepdims=0)")), "reference")
+    assert_matches(module, model, FEW)
+    assert "in parts" in module.explain()
 
 
 @pytest.mark.parametrize("text", CROPS)

@@ -102,6 +102,11 @@ _AS_NUMPY = [
     ("split", (X, (1, 3), 1), {}),
     ("squeeze", (X[:1, :, :1],), {}),
     ("broadcast_to", (X[:, :1], (2, 3, 4, 21)), {}),
+    ("sort", (X, 1), {}),
+    ("argsort", (X,), {}),
+    ("nonzero", (X > 1,), {}),
+    ("compress", (W > 0, X, 2), {}),
+    ("full", ((2, 21), W), {}),
 ]
 FUSED = [
     Case("layer_norm", (X, W, B), {}, layer_norm(X)),

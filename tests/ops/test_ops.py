@@ -34,6 +34,7 @@ def test_against_torch(case):
 
 def test_every_operator_has_a_case():
     elsewhere = {"all_reduce", "all_gather", "broadcast", "send", "recv", "cached_attention", "sampling_id"}
+    elsewhere |= {"topk", "unique", "nms", "uniform", "normal", "zeros", "ones", "arange"}
     assert {case.name for case in CASES} == set(tx.ops.__all__) - elsewhere
 
 
@@ -128,3 +129,14 @@ def test_elements_are_tensors(function):
 def test_stacked_numbers_take_the_type_of_the_elements():
     result = tx.op(x="f16[N]")(lambda x: tx.ops.stack([x[0], 0.5, x.shape[0]]))(np.float16([7, 8]))
     np.testing.assert_array_equal(result, np.float16([7, 0.5, 2]), strict=True)
+
+
+def test_constructors_take_symbolic_sizes():
+    @tx.op(x="f32[N]")
+    def made(x):
+        (n,) = x.shape
+        return tx.ops.zeros((n, 2)), tx.ops.ones(n, "i8"), tx.ops.arange(n), tx.ops.arange(n, 1, -2, "f32")
+
+    expected = np.zeros((6, 2), "f"), np.ones(6, np.int8), np.arange(6), np.arange(6, 1, -2, "f")
+    for got, wanted in zip(made(normal(6)), expected, strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)

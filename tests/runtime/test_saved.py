@@ -94,7 +94,7 @@ def test_a_version_1_file_still_opens():
 def test_a_new_operation_needs_a_new_version():
     """And, if it takes several operands, its place in `encoding._OPERANDS`."""
     counts = (len(primitives.EXACT), len(primitives.MATH), len(encoding._KINDS), len(ranks.KINDS))  # noqa: SLF001
-    assert (txm.VERSION, counts) == (2, (32, 25, 23, 8))
+    assert (txm.VERSION, counts) == (3, (32, 25, 27, 8))
 
 
 def test_native_code_starts_without_the_compiler(path, no_compiler, monkeypatch):
@@ -233,7 +233,7 @@ def test_files_that_cannot_be_read_say_why(path):
     for content, message in [
         (b"", "not a saved module"),
         (b"version https://git-lfs", "Git LFS"),
-        (good[:8] + b"\3" + good[9:], "format version 3"),
+        (good[:8] + b"\4" + good[9:], "format version 4"),
         (good[:2000], "damaged: it ends too soon"),
         (good[:-40] + b"?" + good[-39:], "native=False"),
     ]:

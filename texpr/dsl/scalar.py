@@ -42,7 +42,7 @@ class Value:
     __hash__ = object.__hash__
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        """Some of NumPy's functions only call a method, as np.transpose does. The others get a message."""
+        """Some of NumPy's functions only read an attribute, as np.shape does. The others get a message."""
         try:
             return function.__wrapped__(*args, **kwargs)
         except (TypeError, ValueError) as error:
