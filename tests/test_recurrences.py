@@ -58,7 +58,8 @@ def test_the_selective_scan(target):
     for t in range(11):
         h = np.exp(dt[:, t, :, None] * decays) * h + (dt[:, t] * u[:, t])[..., None] * b[:, t, None]
         expected[:, t] = (h * c[:, t, None]).sum(-1)
-    assert_close(build(formulas.selective_scan, target)(u, dt, decays, b, c), expected)
+    for dims in ({}, {"N": 16}):
+        assert_close(build(formulas.selective_scan, target, dims=dims)(u, dt, decays, b, c), expected)
 
 
 @one_machine_of_each_target
@@ -70,7 +71,8 @@ def test_the_gated_delta_rule(target):
         delta = (v[:, t] - np.einsum("bhkv,bhk->bhv", state, k[:, t])) * beta[:, t, :, None]
         state = state + k[:, t, :, :, None] * delta[:, :, None]
         expected[:, t] = np.einsum("bhkv,bhk->bhv", state, q[:, t])
-    assert_close(build(formulas.gated_delta_rule, target)(q, k, v, g, beta), expected)
+    for dims in ({}, {"K": 16}):
+        assert_close(build(formulas.gated_delta_rule, target, dims=dims)(q, k, v, g, beta), expected)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_the_gated_delta_rule(target):
     [
         (gated, {"B": 4, "D": 4096}),
         (formulas.selective_scan, {"B": 2, "D": 1536, "N": 16}),
-        (formulas.gated_delta_rule, {"B": 4, "H": 16, "K": 128, "V": 128}),
+        (formulas.gated_delta_rule, {"B": 4, "H": 16, "K": 32, "V": 128}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

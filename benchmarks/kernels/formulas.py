@@ -108,6 +108,7 @@ def attention_backward(q, k, v, o, do, lse, scale=0.125):
 @tx.op(logits="f32[T, E]")
 def moe_route(logits, k=8):
     """vLLM's topk_softmax, renormalised."""
+    tx.require(logits.shape[1] <= 1024)
     weights, ids = tx.ops.topk(tx.ops.softmax(logits), k)
     return weights / tx.sum(weights, axis=-1, keepdims=True), ids.astype("i32")
 

@@ -14,7 +14,7 @@ _SYMBOLS = ["+", "-", "*", "/", "//", "%", "**", "@", "&", "|", "^", "<<", ">>",
 _NUMBERS = ["0", "1", "2", "3", "-1", "7", "64", "0.5", "-0.0", "1e39", "1e-50", "inf", "nan", str(2**31), str(2**64)]
 _VALUES = ["true", "None", '"sum"', '""', "[]", "[1, 2]", "(0, -1)", "[[1], [2, 3]]", "f16", "i8", "u64", "bool", "f64"]
 _FUNCTIONS = [*tx.ops.__all__, "sum", "max", "argmax", "mean", "scan", "scatter", "let", "cast", "bitcast", "constant"]
-_FUNCTIONS += ["where", "equal", "exp", "clip", "maximum", "power", "round"]
+_FUNCTIONS += ["where", "equal", "exp", "clip", "maximum", "power", "round", "recur", "size_from"]
 _ODDMENTS = [*"()[]{},:;=.#`\"'\\~\n\t\0\ufeff\u00b2\u6743\udc80", "...", ".T", ".shape", ".dtype", "op", "require "]
 _INTEGERS = [0, 1, 2, 3, -1, -2, -5, 7, 100, 2**31, -(2**63), 2**63 - 1]
 

@@ -28,9 +28,12 @@ from tests.fuzz.mutations import mutated_bytes, mutated_model, mutated_text
 from tests.onnx.node_tests import cases
 from tests.support import build, program_of
 from tests.test_property import TARGETS, check_formula
+from tests.test_property_flows import check_flow
 from texpr.checks.draws import random_inputs
+from texpr.checks.intervals import with_own_sizes
 from texpr.checks.sizes import complete_dims
 from texpr.ir import index as ix
+from texpr.ir.program import Loop
 
 TEXTS = Path(__file__).with_name("seeds.tx").read_text().split("\n\n")
 PATIENCE = 300  # seconds of CPU time, after which a case of the long mode counts as a hang
@@ -51,7 +54,9 @@ def works(load, rng):
         module = tx.compile(op := load(), "reference")
         program = program_of(module)
         dims = complete_dims(program, {}, {var: rng.choice([1, 2, 4, 6]) for var in program.dims}, rng)
-        sizes = [abs(ix.evaluate(ix.product(s.shape), dims)) for s in (*program.inputs, *program.stages)]
+        every = with_own_sizes(program, dims)
+        sizes = [abs(ix.evaluate(ix.product(s.shape), every)) for s in (*program.inputs, *program.stages)]
+        sizes += [ix.evaluate(s.extent, every) << 8 for s in program.stages if isinstance(s, Loop)]
         if rng.random() < 0.25:
             module = tx.compile(op)
         if max(sizes) < 1 << 16:
@@ -134,7 +139,7 @@ def _hang(*_):
 def test_for_as_long_as_the_budget_allows():
     """Each check gets an equal share of the time."""
     first, budget = int(os.environ.get("TEXPR_FUZZ_SEED", 3000)), float(os.environ.get("TEXPR_FUZZ_SECONDS", 300))
-    checks = [check_text, check_model, check_file, check_graph, check_formula]
+    checks = [check_text, check_model, check_file, check_graph, check_formula, check_flow]
     seeds, spent, failures = {check: itertools.count(first) for check in checks}, dict.fromkeys(checks, 0.0), {}
     previous = signal.signal(signal.SIGVTALRM, _hang)
     while sum(spent.values()) < budget:
@@ -145,7 +150,7 @@ def test_for_as_long_as_the_budget_allows():
             check(seed)
         except (Exception, pytest.fail.Exception) as error:
             place = [frame for frame in traceback.extract_tb(error.__traceback__) if "texpr" in frame.filename][-1:]
-            kind = (type(error), str(place), seed if check in (check_graph, check_formula) else None)
+            kind = (type(error), str(place), seed if check in (check_graph, check_formula, check_flow) else None)
             if kind not in failures:
                 failures[kind] = f"{check.__name__}({seed})"
                 print(f"\n{failures[kind]}", "".join(traceback.format_exception(error, limit=-8)), sep="\n", flush=True)

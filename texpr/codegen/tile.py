@@ -61,6 +61,7 @@ class For:
     continues: bool = False  # whether its pipeline runs on from one iteration of the loop around it into the next
     lag: int = 0  # for how many later iterations the products of one may still be reading its slots
     likely: int | None = None  # how many iterations an estimate should count, where data decides and its bound is far
+    by_thread: bool = False  # whether each thread takes one iteration, and runs all of its body alone
 
 
 @dataclass(frozen=True)

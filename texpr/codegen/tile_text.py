@@ -100,6 +100,7 @@ class _KernelPrinter(Printer):
                 return f"{self.name(var)} = {self.index(value)}"
             case For():
                 strided = f" from {self.index(step.start)} by {self.index(step.step)}" * (step.step is not ix.ONE)
+                strided += ", one for each thread" * step.by_thread
                 has_stages = step.stages > 1 or (not step.rings and any(isinstance(s, Contract) for s in step.body))
                 return f"for {self.bind(step.var)}{strided}{f', stages={step.stages}' * has_stages}:"
             case If():

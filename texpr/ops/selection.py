@@ -16,7 +16,7 @@ from texpr.ir.dtypes import BOOL, I32, I64
 from texpr.ir.index import Index
 from texpr.operator import op
 from texpr.ops.movement import stack
-from texpr.ops.sorting import argsort, clamped, sort_key, taken
+from texpr.ops.sorting import argsort, choice, clamped, sort_key, taken
 from texpr.ops.windows import over
 
 
@@ -168,7 +168,7 @@ def suppressed(corners: Tensor, scores: Tensor, overlap: Any, most: Any = None, 
     def choose(_: Index, state: list[Tensor]) -> list[Any]:
         def first(p: Point) -> Scalar:
             def term(k: Point) -> Any:
-                return fn.where(state[0].at([*p, *k]), scalar(k[0]).astype(I32), scalar(I32.highest).astype(I32))
+                return choice(state[0].at([*p, *k]), scalar(k[0]).astype(I32), scalar(I32.highest).astype(I32))
 
             return over("min", [width], term)
 

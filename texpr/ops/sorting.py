@@ -20,7 +20,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import I32, I64, DType
 from texpr.ir.index import Index
 from texpr.operator import op
-from texpr.ops.movement import window
+from texpr.ops.movement import padded, window
 from texpr.ops.windows import over
 
 _RUN_BITS = 6
@@ -47,6 +47,11 @@ def sort_key(value: Scalar, descending: bool = False) -> Scalar:
 def clamped(position: Scalar, extent: Index) -> Index:
     """Returns a subscript that is sure to be in range, so that a position which always is needs no check."""
     return size(fn.minimum(fn.maximum(position.astype(I64), 0), extent - 1), "a position")
+
+
+def choice(condition: Any, a: Any, b: Any) -> Scalar:
+    """Evaluates both values, which must be safe. That needs no branch, and so runs in vectors on every target."""
+    return apply("select", condition, a, b)
 
 
 def _in_rows(x: Tensor, axis: int, arrange: Callable[[Tensor], Tensor], descending: bool) -> Tensor:
@@ -91,7 +96,7 @@ def _by_counting(keys: Tensor) -> Tensor:
 
     def position(p: Point) -> Scalar:
         wanted = scalar(p[0]).astype(I32)
-        return over("sum", [length], lambda k: fn.where(ranks.at([k[0], p[1]]) == wanted, scalar(k[0]).astype(I32), 0))
+        return over("sum", [length], lambda k: choice(ranks.at([k[0], p[1]]) == wanted, scalar(k[0]).astype(I32), 0))
 
     return define("order", keys.dims, position)
 
@@ -131,12 +136,8 @@ class _Merger:
         return define("order", self.keys.dims, position)
 
     def _runs(self) -> Tensor:
-        def padded(p: Point) -> Scalar:
-            row, chunk = ix.divide(p[1], ix.maximum(self.chunks, 1))
-            is_real = apply("lt", row, self.rows) & apply("lt", at := chunk * _RUN + p[0], self.length)
-            return apply("branch", is_real, self.keys.at([row, at]), _highest(I32))
-
-        keys = define("runs", [ix.index(_RUN), self.lanes], padded)
+        whole = padded(self.keys, [ix.ZERO], [self.chunks * _RUN], _highest(I32)).reshape(self.rows * self.chunks, _RUN)
+        keys = padded(whole, [ix.ZERO] * 2, [self.lanes, ix.index(_RUN)], _highest(I32)).T
         order = _by_counting(keys)
         positions = (self.chunk * _RUN + order).astype(I64)
         return tensor(taken(keys, order, 0).astype(I64) << 32 | positions)
@@ -191,7 +192,7 @@ def _one_by_one(keys: Tensor, positions: Tensor, count: Index) -> Tensor:
         def least(p: Point) -> Scalar:
             def term(k: Point) -> Any:
                 key, is_later = keys.at([*p, *k]), positions.at([*p, *k]) > last[1].at(p)
-                return fn.where((key > last[0].at(p)) | ((key == last[0].at(p)) & is_later), key, _highest(key.dtype))
+                return choice((key > last[0].at(p)) | ((key == last[0].at(p)) & is_later), key, _highest(key.dtype))
 
             return over("min", [length], term)
 
@@ -201,7 +202,7 @@ def _one_by_one(keys: Tensor, positions: Tensor, count: Index) -> Tensor:
         def first(p: Point) -> Scalar:
             def term(k: Point) -> Any:
                 at = positions.at([*p, *k])
-                return fn.where((keys.at([*p, *k]) == best.at(p)) & (at > passed.at(p)), at, _highest(I32))
+                return choice((keys.at([*p, *k]) == best.at(p)) & (at > passed.at(p)), at, _highest(I32))
 
             return over("min", [length], term)
 
@@ -228,10 +229,12 @@ def _best(keys: Tensor, count: Index) -> Tensor:
     if trace.proves(4 * width * count - length):
         return _least(keys, count, in_rounds)
 
-    def key(row: Index, at: Index) -> Scalar:
-        return apply("branch", apply("lt", at, length), keys.at([row, at]), _highest(keys.dtype))
-
     blocks = ix.ceildiv(length, width)
+    whole = padded(keys, [ix.ZERO], [blocks * width], _highest(keys.dtype))
+
+    def key(row: Index, at: Index) -> Scalar:
+        return whole.at([row, at])
+
     minima = define(
         "minima", [rows, blocks], lambda p: over("min", [ix.index(width)], lambda k: key(p[0], p[1] * width + k[0]))
     )

@@ -19,6 +19,7 @@ from texpr.ir.text import Names
 from texpr.schedule.conditions import Condition
 from texpr.schedule.fusion import Group, LoopGroup, fuse
 from texpr.schedule.kernels import Part
+from texpr.schedule.machine import Dispatch
 from texpr.schedule.nest import Flattener, Nest, Nester, Recurrence
 from texpr.schedule.nodes import Node, contraction_of, node_of
 from texpr.schedule.reindex import remaining, rewritten
@@ -84,12 +85,18 @@ def _step_nodes(step: StepGraph, nester: Nester) -> list[Node] | None:
     return [node for group in fuse(step.graph, nester.machine) for node in group.parallel]
 
 
-def _with_held_operands(node: Node, column: Var, held: set[Stage], step: Var) -> tuple[Node, list[Node]]:
-    """Returns a node that reads copies of the operands which every step would fetch with a stride, and their nodes."""
+def _with_held_operands(
+    node: Node, column: Var, held: set[Stage], step: Var, has_cache: bool
+) -> tuple[Node, list[Node]]:
+    """Returns a node that reads copies of the operands which every step would fetch again, and their nodes.
+
+    Where there is a cache, only those that would be fetched with a stride are worth a copy.
+    """
     copies = {}
     for read in ex.walk(node.value, scopes=False):
         if isinstance(read, Load) and read.stage not in held and not read.operands() and step not in read.free:
-            if column in read.free and column not in read.subscripts[-1].free:
+            is_strided = column in read.free and column not in read.subscripts[-1].free
+            if is_strided or (not has_cache and read.free.issuperset(node.axes)):
                 room = Stage(f"{read.stage.name}.held", read.dtype, tuple(axis.size for axis in node.axes))
                 copies[read] = Node(node.axes, ex.load(room, node.axes), read)
     value = ex.replace(node.value, {read: copy.out for read, copy in copies.items()})
@@ -118,8 +125,9 @@ def in_one_kernel(group: LoopGroup, nester: Nester) -> Part | None:
     held = {*states, *(node.stage for node in body if node.stage not in step.memory)}
     nodes = [*body, *starts, *ends]
     independent = _independent_axes(nodes, held)
+    has_cache = nester.machine.dispatch is not Dispatch.STRIDED
     for position, node in enumerate(body if independent else ()):
-        body[position], copies = _with_held_operands(node, independent[-1][node], held, counter)
+        body[position], copies = _with_held_operands(node, independent[-1][node], held, counter, has_cache)
         held.update(copy.stage for copy in copies)
         starts += copies
         for axes in independent:

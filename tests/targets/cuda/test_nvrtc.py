@@ -6,6 +6,7 @@ import struct
 import pytest
 
 import texpr as tx
+from benchmarks.kernels import formulas
 from tests.golden.operators import OPERATORS
 from texpr.errors import DeviceError
 from texpr.targets.cuda import nvrtc
@@ -84,3 +85,16 @@ def test_an_image_is_whole_and_compiled_once(monkeypatch):
 
 def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
     assert b".entry k(" in nvrtc.image(kernel("x[0] = n;"), 990)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "dims"),
+    [(formulas.selective_scan, {"N": 16}), (formulas.gated_delta_rule, {"K": 128})],
+    ids=["scan", "rule"],
+)
+def test_a_small_state_stays_in_registers(op, dims):
+    result = nvrtc.compile_source(tx.compile(op, "cuda:sm_90", dims=dims).source, 90)
+    assert_clean(result)
+    loop = next(result.ptx_of(kernel) for kernel in result.usage if kernel.endswith("loop"))
+    assert not re.search(r"\.shared|\.local|bar\.sync", loop)

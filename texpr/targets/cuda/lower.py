@@ -35,6 +35,7 @@ from texpr.targets.cuda.maps import lower_map, lower_sweep
 from texpr.targets.cuda.registers import in_registers, is_in_registers, register_reads, store_tile
 from texpr.targets.cuda.roles import Roles, barrier_of
 from texpr.targets.cuda.spread import SpreadLowering
+from texpr.targets.cuda.thread_loops import ThreadLowering
 from texpr.targets.cuda.threads import Threads
 from texpr.targets.cuda.warp_groups import await_products, left_in_flight
 
@@ -87,6 +88,11 @@ class _CudaLowering(Lowering):
             self.builder.access((each, _Use.READ) for each in sources)
 
     def repeat(self, step: For) -> None:
+        if step.by_thread:
+            with self.builder.when(self.builder.compare("lt", self.threads.thread, step.var.size)):
+                self.builder.emit(loop.Let(step.var, self.threads.thread))
+                ThreadLowering(self.context, self.rules).block(step.body)
+            return
         if step.var is not self.task:
             self._loop(step)
             return

@@ -27,6 +27,7 @@ from texpr.schedule.strategies.simt.products import ProductTiler
 from texpr.schedule.strategies.simt.scan_groups import with_maps_in_scans
 from texpr.schedule.strategies.simt.spread_tiler import SpreadTiler
 from texpr.schedule.strategies.simt.spreads import Way, spread_ways
+from texpr.schedule.strategies.simt.thread_loops import ThreadLoopTiler, suits_threads
 from texpr.schedule.strategy import Strategy
 from texpr.schedule.tiler import ScratchpadTiler, Tiler
 
@@ -40,6 +41,8 @@ class Simt(Strategy):
     def tiler(self, nest: Nest, plan: Plan, machine: Machine) -> Tiler:
         if nest.spread is not None:
             return SpreadTiler(nest, plan, machine)
+        if suits_threads(nest):
+            return ThreadLoopTiler(nest, plan, machine)
         if (shape := shape_of(nest, plan, machine)) is not None:
             return ChainTasks(nest, plan, machine, shape)
         return (ProductTiler if _is_plain_product(nest) else _SimtTiler)(nest, plan, machine)
