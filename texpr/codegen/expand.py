@@ -91,7 +91,7 @@ def numpy_edges(node: Apply) -> Expr | None:
     if node.op in ("floordiv", "mod", "fmod") and node.dtype.is_int:
         return _integer_division(node.op, *node.args)
     if node.op in ("floordiv", "mod"):
-        return float_division(node.op, *node.args)
+        return float_division(node.op, node.args[0], node.args[1])
     if node.op == "pow" and node.dtype.is_int:
         return _integer_power(*node.args)
     return _shift(node.op, *node.args) if node.op in ("shl", "shr") else None

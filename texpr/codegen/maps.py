@@ -206,7 +206,7 @@ def _field_axis(op: Map, lane: Var) -> Var | None:
 
 def _sharing_axes(op: Map, lane: Var) -> list[Var]:
     """Returns the short axes along which each vector needs much of the same work. Their loops are the innermost."""
-    found, nodes = [], [node for node in ex.walk(op.value, scopes=False) if lane in node.free]
+    found, nodes = list[Var](), [node for node in ex.walk(op.value, scopes=False) if lane in node.free]
     for axis in (axis for axis in op.axes if axis is not lane and 1 < (axis.size.const or 0) <= SHORT_AXIS):
         same = [node for node in nodes if axis not in node.free]
         if sum(_READ_COST if isinstance(node, Load) else 1 for node in same) >= _WORTH_SHARING:

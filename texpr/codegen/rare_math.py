@@ -136,10 +136,14 @@ def _pow(x: Value, y: Value) -> Value:
     return is_usual.op("branch", near, x.cast(F64).op("pow", y.cast(F64)).cast(F32))
 
 
+def _arctan(x: Value) -> Value:
+    return _arctan2(x, _number(1))
+
+
 FORMULAS: dict[str, Callable[..., Value]] = {
-    **{"tan": _tan, "arcsin": _arcsin, "arccos": _arccos, "arctan": lambda x: _arctan2(x, _number(1))},
+    **{"tan": _tan, "arcsin": _arcsin, "arccos": _arccos, "arctan": _arctan, "cbrt": _cbrt},
     **{"sinh": _sinh, "cosh": _cosh, "arcsinh": _arcsinh, "arccosh": _arccosh, "arctanh": _arctanh},
-    **{"arctan2": _arctan2, "cbrt": _cbrt, "hypot": _hypot, "fmod": _fmod, "pow": _pow},
+    **{"arctan2": _arctan2, "hypot": _hypot, "fmod": _fmod, "pow": _pow},
 }
 
 

@@ -8,7 +8,7 @@ from texpr.codegen.buffers import shifted
 from texpr.codegen.loop import Builder, Reg
 from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, I32
-from texpr.ir.expr import FALSE, Load, const
+from texpr.ir.expr import Load, const
 from texpr.ir.index import Index, Var
 
 _WIDEST_STRIDE = 4
@@ -49,7 +49,7 @@ def read_in_pattern(builder: Builder, first: Load, pattern: tuple[int, ...], mas
             readers[place].append(lane)
         if (repeats := max(map(len, readers.values()))) > _MOST_REPEATS:
             return None
-        off = builder.make("splat", BOOL, mask.lanes, FALSE)
+        off = builder.make("splat", BOOL, mask.lanes, const(False, BOOL))
         picks = ([[*readers[place], *[mask.lanes] * repeats][n] for place in range(width)] for n in range(repeats))
         mask = functools.reduce(functools.partial(builder.op, "or"), [builder.shuffle(mask, off, x) for x in picks])
     elif span < width:
@@ -79,7 +79,7 @@ def write_interleaved(builder: Builder, first: Load, values: Sequence[Reg], mask
     """Writes the first lane of each value, then the second of each, and so on."""
     lanes, count = values[0].lanes, len(values)
     pairs = [*values, *[values[-1]] * (_WIDEST_STRIDE - count)]
-    low, high = (builder.shuffle(*pairs[n : n + 2], range(2 * lanes)) for n in (0, 2))
+    low, high = (builder.shuffle(pairs[n], pairs[n + 1], range(2 * lanes)) for n in (0, 2))
     for start in range(0, count * lanes, lanes):
         places = range(start, start + lanes)
         part = builder.shuffle(low, high, [place % count * lanes + place // count for place in places])

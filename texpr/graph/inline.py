@@ -95,7 +95,7 @@ def _turns_many_reads(stage: Compute, uses: Sequence[_Use]) -> bool:
         offset = ix.recombine(ix.flat(use.subscripts, stage.shape))
         loops, values = split_axes(use.loops, [offset])
         lane = next((axis for axis in reversed(loops) if estimate(axis.size) >= _LONG_RUN), None)
-        step = lane and ex.substitute_index(offset, values).stride(lane)
+        step = None if lane is None else ex.substitute_index(offset, values).stride(lane)
         return step is not None and step is not ix.ZERO and estimate(step) >= _LONG_RUN
 
     reads = [read for read in ex.loads(stage.body) if 2 * _elements(read.stage.shape) > _elements(stage.shape)]

@@ -46,6 +46,7 @@ def _in_passes(x: Tensor, axis: int, terms: Index, length: int, count: Index, in
     """Returns the first `count` values of the transform of the first `terms` along an axis."""
     order = [*(other for other in range(x.ndim) if other != axis), axis]
     z = window(x.astype(x.dtype.computed).transpose(order), x.ndim - 1, ix.ZERO, terms)
+    result: Tensor
     if inverse:  # its real part is that of the forward transform of the conjugate, in which most terms count twice
         weights = np.where(2 * np.arange(length) % length == 0, 1, 2) * np.array([[1], [-1]]) / length
         z = padded(z, [ix.ZERO] * 2, [ix.index(2), ix.index(length)]) * Tensor(

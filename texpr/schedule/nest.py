@@ -128,10 +128,12 @@ class Nest:
         accesses = [read for node in self.nodes for read in (node.out, *node.reads) if read.stage in self.arguments]
         outer = {*self.parallel, *([self.recurrence.step] if self.recurrence else ())}
         deep = [read for read in accesses if any(not v.is_dim and v not in outer for v in read.free)]
-        if self.recurrence is not None:  # the steps outweigh all else
-            repeated = {read for node in self.repeated_nodes for read in (node.out, *node.reads)}
-            accesses = [read for read in accesses if read in repeated and last in read.free]
-            if (deep := [read for read in deep if read in accesses]) == []:
+        if self.recurrence is not None:
+            # What every step takes from memory outweighs what is read once, before the loop.
+            reads = [read for node in self.repeated_nodes for read in node.reads if read in accesses]
+            streamed = [read for read in reads if {last, self.recurrence.step} <= read.free]
+            deep = [read for read in deep if last in read.free and (read in reads or not streamed)]
+            if not deep:
                 return Roles(self.parallel[-2] if len(self.parallel) > 1 else None, last)
         if deep and not any(stride(read.subscripts[0], last) is ix.ONE for read in deep):
             return Roles(last, None)

@@ -48,7 +48,8 @@ def hold_operands(nest: Nest, nonempty: list[Index]) -> Nest:
         for value, axes in ((node.value, nest.inner(node)), *([(total.body, list(total.axes))] if total else [])):
             for read in ex.walk(value, scopes=False) if len(axes) == 1 and axes[0].size.is_size else ():
                 own = {var for var in read.free if not var.is_dim} - set(nest.parallel)
-                if isinstance(read, Load) and read.stage not in written and own == {axes[0]}:
+                # Its subscripts may read data too, and the copy runs before the nest has written any.
+                if isinstance(read, Load) and own == {axes[0]} and written.isdisjoint(x.stage for x in ex.loads(read)):
                     if value is node.value or not nest.inner(node):  # otherwise it may never be read
                         axis = along.setdefault(axes[0].size, Var(axes[0].name, axes[0].size))
                         found[ex.substitute(read, {axes[0]: axis}), axis].append((read, axes[0]))

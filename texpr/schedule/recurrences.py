@@ -3,7 +3,7 @@
 That needs axes along which the elements of the state never meet. Tasks divide those, and cover the others whole.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from texpr.codegen.buffers import Buffer, Space, buffer
@@ -85,22 +85,34 @@ def _step_nodes(step: StepGraph, nester: Nester) -> list[Node] | None:
     return [node for group in fuse(step.graph, nester.machine) for node in group.parallel]
 
 
-def _with_held_operands(
-    node: Node, column: Var, held: set[Stage], step: Var, has_cache: bool
-) -> tuple[Node, list[Node]]:
-    """Returns a node that reads copies of the operands which every step would fetch again, and their nodes.
-
-    Where there is a cache, only those that would be fetched with a stride are worth a copy.
-    """
+def _with_held_operands(node: Node, is_wanted: Callable[[Node, Load], bool]) -> tuple[Node, list[Node]]:
+    """Returns a node that reads local copies of some of its operands, and the nodes that make those."""
     copies = {}
     for read in ex.walk(node.value, scopes=False):
-        if isinstance(read, Load) and read.stage not in held and not read.operands() and step not in read.free:
-            is_strided = column in read.free and column not in read.subscripts[-1].free
-            if is_strided or (not has_cache and read.free.issuperset(node.axes)):
-                room = Stage(f"{read.stage.name}.held", read.dtype, tuple(axis.size for axis in node.axes))
-                copies[read] = Node(node.axes, ex.load(room, node.axes), read)
+        if isinstance(read, Load) and not read.operands() and is_wanted(node, read):
+            room = Stage(f"{read.stage.name}.held", read.dtype, tuple(axis.size for axis in node.axes))
+            copies[read] = Node(node.axes, ex.load(room, node.axes), read)
     value = ex.replace(node.value, {read: copy.out for read, copy in copies.items()})
     return replace(node, value=value) if copies else node, list(copies.values())
+
+
+def _worth_holding(
+    body: Sequence[Node], columns: dict[Node, Var], held: set[Stage], step: Var, has_cache: bool
+) -> Callable[[Node, Load], bool]:
+    """Returns the test for an operand that every step would fetch again.
+
+    A cache serves those well, unless the steps run along columns and the operand does not.
+    """
+    stepping = ((columns[node], read) for node in body for read in node.reads if step in read.free)
+    runs_along_columns = any(column in read.subscripts[-1].free for column, read in stepping)
+
+    def is_wanted(node: Node, read: Load) -> bool:
+        if read.stage in held or step in read.free:
+            return False
+        is_strided = columns[node] in read.free and columns[node] not in read.subscripts[-1].free
+        return (is_strided and runs_along_columns) or (not has_cache and read.free.issuperset(node.axes))
+
+    return is_wanted
 
 
 def in_one_kernel(group: LoopGroup, nester: Nester) -> Part | None:
@@ -126,12 +138,13 @@ def in_one_kernel(group: LoopGroup, nester: Nester) -> Part | None:
     nodes = [*body, *starts, *ends]
     independent = _independent_axes(nodes, held)
     has_cache = nester.machine.dispatch is not Dispatch.STRIDED
-    for position, node in enumerate(body if independent else ()):
-        body[position], copies = _with_held_operands(node, independent[-1][node], held, counter, has_cache)
+    is_wanted = _worth_holding(body, independent[-1], held, counter, has_cache) if independent else lambda *_: False
+    for position, node in enumerate(body):
+        body[position], copies = _with_held_operands(node, is_wanted)
         held.update(copy.stage for copy in copies)
         starts += copies
-        for axes in independent:
-            axes |= dict.fromkeys((body[position], *copies), axes[node])
+        for same in independent:
+            same |= dict.fromkeys((body[position], *copies), same[node])
     nodes = [*body, *starts, *ends]
     parallel = tuple(axes[nodes[0]] for axes in independent)
     nest = Nest(parallel, [], {}, facts=nester.facts, recurrence=Recurrence(counter, len(starts), len(body)))

@@ -359,6 +359,19 @@ class ndarray:
     def __getitem__(self, index):
         return self._viewed(self._host[index])
 
+    def __setitem__(self, index, value):
+        copyto(self[index], value)
+
+    def __int__(self):
+        return int(self.get())
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def copy(self):
+        copyto(result := ndarray(self.shape, self.dtype), self)
+        return result
+
     @property
     def T(self):
         return self._viewed(self._host.T)

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import texpr as tx
+from tests.flows import NUMPY, Flow
 from tests.formulas import Formula
+from tests.support import assert_close
 from texpr.targets.cuda import driver
 from texpr.targets.cuda.machine import GPUS
 
@@ -44,3 +46,16 @@ def test_random_calls(cupy, seed):
             assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
             tolerance = 0 if formula.dtype == "i32" else 2e-5 * np.abs(wanted).max(initial=1)
             np.testing.assert_allclose(actual, wanted, rtol=0, atol=tolerance, err_msg=f"turn {turn}\n{formula.op}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(n, marks=pytest.mark.long) for n in range(QUICK, 60))])
+def test_loops_and_parts(cupy, seed):
+    """Each set of sizes comes several times, so that a graph is captured and replayed."""
+    rng, flow = random.Random(seed), Flow(seed)
+    module, sets = tx.compile(flow.op, "cuda:sm_80"), [flow.inputs(rng) for _ in range(2)]
+    for turn in range(8):
+        inputs, where = sets[turn % 2], "host" if turn == 5 else "plain"
+        results = module.run({name: placed(cupy, x, where) for name, x in zip(module.inputs, inputs)}).values()
+        assert all(isinstance(x, np.ndarray) == (where == "host") for x in results)
+        assert_close(tuple(x if where == "host" else x.get() for x in results), flow.run(NUMPY, *inputs), 2e-4)

@@ -35,7 +35,9 @@ class _Settler(ex.Rewriter):
         def atom(part: ix.Atom) -> Index:
             if not isinstance(part, Call):
                 return ix.index(part)
-            return self.calls[part] if part in self.calls else ix.call(part.op, *map(self._settled, (part.a, part.b)))
+            if part in self.calls:
+                return self.calls[part]
+            return ix.call(part.op, self._settled(part.a), self._settled(part.b))
 
         return ix.total(ix.product([factor, *map(atom, monomial)]) for monomial, factor in x.terms)
 

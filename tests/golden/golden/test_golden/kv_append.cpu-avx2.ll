@@ -83,171 +83,165 @@ s_body:
   %.54 = add i64 %.41, %.45
   %.55 = getelementptr i32, ptr %position, i64 %.54
   %.56 = load i32, ptr %.55, align 4
-  %.57 = insertelement <16 x i64> poison, i64 1, i32 0
-  %.58 = shufflevector <16 x i64> %.57, <16 x i64> poison, <16 x i32> zeroinitializer
-  %.59 = mul <16 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7, i64 8, i64 9, i64 10, i64 11, i64 12, i64 13, i64 14, i64 15>, %.58
-  %.60 = mul i64 32, %.33
-  %.61 = add i64 %.60, %.52
-  %.62 = insertelement <16 x i64> poison, i64 %.61, i32 0
-  %.63 = shufflevector <16 x i64> %.62, <16 x i64> poison, <16 x i32> zeroinitializer
-  %.64 = add <16 x i64> %.59, %.63
-  %.65 = trunc <16 x i64> %.64 to <16 x i32>
-  %.66 = insertelement <16 x i32> poison, i32 %.56, i32 0
-  %.67 = shufflevector <16 x i32> %.66, <16 x i32> poison, <16 x i32> zeroinitializer
-  %.68 = add <16 x i32> %.67, %.65
-  %.69 = sext <16 x i32> %.68 to <16 x i64>
-  %.70 = icmp slt <16 x i64> %.69, splat (i64 0)
-  %.71 = insertelement <16 x i64> poison, i64 %T, i32 0
-  %.72 = shufflevector <16 x i64> %.71, <16 x i64> poison, <16 x i32> zeroinitializer
-  %.73 = add <16 x i64> %.69, %.72
-  %.74 = select <16 x i1> %.70, <16 x i64> %.73, <16 x i64> %.69
-  %.75 = icmp slt <16 x i64> %.74, splat (i64 0)
-  %.76 = insertelement <16 x i64> poison, i64 %T, i32 0
-  %.77 = shufflevector <16 x i64> %.76, <16 x i64> poison, <16 x i32> zeroinitializer
-  %.78 = icmp sle <16 x i64> %.77, %.74
-  %.79 = or <16 x i1> %.75, %.78
-  %.80 = call i1 @llvm.vector.reduce.or.v16i1(<16 x i1> %.79)
-  br i1 %.80, label %then_1, label %endif_1
+  %.57 = mul i64 32, %.33
+  %.58 = add i64 %.57, %.52
+  %.59 = trunc i64 %.58 to i32
+  %.60 = insertelement <16 x i32> poison, i32 %.59, i32 0
+  %.61 = shufflevector <16 x i32> %.60, <16 x i32> poison, <16 x i32> zeroinitializer
+  %.62 = add <16 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7, i32 8, i32 9, i32 10, i32 11, i32 12, i32 13, i32 14, i32 15>, %.61
+  %.63 = insertelement <16 x i32> poison, i32 %.56, i32 0
+  %.64 = shufflevector <16 x i32> %.63, <16 x i32> poison, <16 x i32> zeroinitializer
+  %.65 = add <16 x i32> %.64, %.62
+  %.66 = sext <16 x i32> %.65 to <16 x i64>
+  %.67 = icmp slt <16 x i64> %.66, splat (i64 0)
+  %.68 = insertelement <16 x i64> poison, i64 %T, i32 0
+  %.69 = shufflevector <16 x i64> %.68, <16 x i64> poison, <16 x i32> zeroinitializer
+  %.70 = add <16 x i64> %.66, %.69
+  %.71 = select <16 x i1> %.67, <16 x i64> %.70, <16 x i64> %.66
+  %.72 = icmp slt <16 x i64> %.71, splat (i64 0)
+  %.73 = insertelement <16 x i64> poison, i64 %T, i32 0
+  %.74 = shufflevector <16 x i64> %.73, <16 x i64> poison, <16 x i32> zeroinitializer
+  %.75 = icmp sle <16 x i64> %.74, %.71
+  %.76 = or <16 x i1> %.72, %.75
+  %.77 = call i1 @llvm.vector.reduce.or.v16i1(<16 x i1> %.76)
+  br i1 %.77, label %then_1, label %endif_1
 then_1:
-  %.81 = getelementptr i32, ptr %fault, i64 0
-  store i32 1, ptr %.81, align 4
+  %.78 = getelementptr i32, ptr %fault, i64 0
+  store i32 1, ptr %.78, align 4
   br label %endif_1
 endif_1:
-  %.82 = select <16 x i1> %.79, <16 x i64> splat (i64 0), <16 x i64> %.74
-  %.83 = mul i64 32, %.33
-  %.84 = mul i64 %S, %.41
-  %.85 = mul i64 %S, %.45
-  %.86 = add i64 %.83, %.84
-  %.87 = add i64 %.86, %.85
-  %.88 = add i64 %.87, %.52
-  %.89 = getelementptr i64, ptr %scatter_index1, i64 %.88
-  store <16 x i64> %.82, ptr %.89, align 8
-  %.90 = add nsw i64 %.52, 16
-  store i64 %.90, ptr %s
+  %.79 = select <16 x i1> %.76, <16 x i64> splat (i64 0), <16 x i64> %.71
+  %.80 = mul i64 32, %.33
+  %.81 = mul i64 %S, %.41
+  %.82 = mul i64 %S, %.45
+  %.83 = add i64 %.80, %.81
+  %.84 = add i64 %.83, %.82
+  %.85 = add i64 %.84, %.52
+  %.86 = getelementptr i64, ptr %scatter_index1, i64 %.85
+  store <16 x i64> %.79, ptr %.86, align 8
+  %.87 = add nsw i64 %.52, 16
+  store i64 %.87, ptr %s
   br label %s_test
 s_end:
   store i64 %.51, ptr %s_1
   br label %s_test_1
 s_test_1:
-  %.91 = load i64, ptr %s_1
-  %.92 = icmp slt i64 %.91, %.36
-  br i1 %.92, label %s_body_1, label %s_end_1
+  %.88 = load i64, ptr %s_1
+  %.89 = icmp slt i64 %.88, %.36
+  br i1 %.89, label %s_body_1, label %s_end_1
 s_body_1:
-  %.93 = mul i64 -1, %.91
-  %.94 = add i64 %.36, %.93
-  %.95 = trunc i64 %.94 to i32
-  %.96 = insertelement <8 x i32> poison, i32 %.95, i32 0
-  %.97 = shufflevector <8 x i32> %.96, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.98 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.97
-  %.99 = add i64 %.41, %.45
-  %.100 = getelementptr i32, ptr %position, i64 %.99
-  %.101 = load i32, ptr %.100, align 4
-  %.102 = insertelement <8 x i64> poison, i64 1, i32 0
-  %.103 = shufflevector <8 x i64> %.102, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.104 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.103
-  %.105 = mul i64 32, %.33
-  %.106 = add i64 %.105, %.91
-  %.107 = insertelement <8 x i64> poison, i64 %.106, i32 0
-  %.108 = shufflevector <8 x i64> %.107, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.109 = add <8 x i64> %.104, %.108
-  %.110 = trunc <8 x i64> %.109 to <8 x i32>
-  %.111 = insertelement <8 x i32> poison, i32 %.101, i32 0
-  %.112 = shufflevector <8 x i32> %.111, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.113 = add <8 x i32> %.112, %.110
-  %.114 = sext <8 x i32> %.113 to <8 x i64>
-  %.115 = icmp slt <8 x i64> %.114, splat (i64 0)
-  %.116 = insertelement <8 x i64> poison, i64 %T, i32 0
-  %.117 = shufflevector <8 x i64> %.116, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.118 = add <8 x i64> %.114, %.117
-  %.119 = select <8 x i1> %.115, <8 x i64> %.118, <8 x i64> %.114
-  %.120 = icmp slt <8 x i64> %.119, splat (i64 0)
-  %.121 = insertelement <8 x i64> poison, i64 %T, i32 0
-  %.122 = shufflevector <8 x i64> %.121, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.123 = icmp sle <8 x i64> %.122, %.119
-  %.124 = or <8 x i1> %.120, %.123
-  %.125 = and <8 x i1> %.124, %.98
-  %.126 = call i1 @llvm.vector.reduce.or.v8i1(<8 x i1> %.125)
-  br i1 %.126, label %then_2, label %endif_2
+  %.90 = mul i64 -1, %.88
+  %.91 = add i64 %.36, %.90
+  %.92 = trunc i64 %.91 to i32
+  %.93 = insertelement <8 x i32> poison, i32 %.92, i32 0
+  %.94 = shufflevector <8 x i32> %.93, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.95 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.94
+  %.96 = add i64 %.41, %.45
+  %.97 = getelementptr i32, ptr %position, i64 %.96
+  %.98 = load i32, ptr %.97, align 4
+  %.99 = mul i64 32, %.33
+  %.100 = add i64 %.99, %.88
+  %.101 = trunc i64 %.100 to i32
+  %.102 = insertelement <8 x i32> poison, i32 %.101, i32 0
+  %.103 = shufflevector <8 x i32> %.102, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.104 = add <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.103
+  %.105 = insertelement <8 x i32> poison, i32 %.98, i32 0
+  %.106 = shufflevector <8 x i32> %.105, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.107 = add <8 x i32> %.106, %.104
+  %.108 = sext <8 x i32> %.107 to <8 x i64>
+  %.109 = icmp slt <8 x i64> %.108, splat (i64 0)
+  %.110 = insertelement <8 x i64> poison, i64 %T, i32 0
+  %.111 = shufflevector <8 x i64> %.110, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.112 = add <8 x i64> %.108, %.111
+  %.113 = select <8 x i1> %.109, <8 x i64> %.112, <8 x i64> %.108
+  %.114 = icmp slt <8 x i64> %.113, splat (i64 0)
+  %.115 = insertelement <8 x i64> poison, i64 %T, i32 0
+  %.116 = shufflevector <8 x i64> %.115, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.117 = icmp sle <8 x i64> %.116, %.113
+  %.118 = or <8 x i1> %.114, %.117
+  %.119 = and <8 x i1> %.118, %.95
+  %.120 = call i1 @llvm.vector.reduce.or.v8i1(<8 x i1> %.119)
+  br i1 %.120, label %then_2, label %endif_2
 then_2:
-  %.127 = getelementptr i32, ptr %fault, i64 0
-  store i32 1, ptr %.127, align 4
+  %.121 = getelementptr i32, ptr %fault, i64 0
+  store i32 1, ptr %.121, align 4
   br label %endif_2
 endif_2:
-  %.128 = select <8 x i1> %.124, <8 x i64> splat (i64 0), <8 x i64> %.119
-  %.129 = mul i64 32, %.33
-  %.130 = mul i64 %S, %.41
-  %.131 = mul i64 %S, %.45
-  %.132 = add i64 %.129, %.130
-  %.133 = add i64 %.132, %.131
-  %.134 = add i64 %.133, %.91
-  %.135 = getelementptr i64, ptr %scatter_index1, i64 %.134
-  call void @llvm.masked.store.v8i64.p0(<8 x i64> %.128, ptr align 8 %.135, <8 x i1> %.98)
-  %.136 = add nsw i64 %.91, 8
-  store i64 %.136, ptr %s_1
+  %.122 = select <8 x i1> %.118, <8 x i64> splat (i64 0), <8 x i64> %.113
+  %.123 = mul i64 32, %.33
+  %.124 = mul i64 %S, %.41
+  %.125 = mul i64 %S, %.45
+  %.126 = add i64 %.123, %.124
+  %.127 = add i64 %.126, %.125
+  %.128 = add i64 %.127, %.88
+  %.129 = getelementptr i64, ptr %scatter_index1, i64 %.128
+  call void @llvm.masked.store.v8i64.p0(<8 x i64> %.122, ptr align 8 %.129, <8 x i1> %.95)
+  %.130 = add nsw i64 %.88, 8
+  store i64 %.130, ptr %s_1
   br label %s_test_1
 s_end_1:
   br label %endif
 endif:
   br i1 %.48, label %then_3, label %endif_3
 then_3:
-  %.137 = mul i64 -1, %.49
-  %.138 = add i64 %.36, %.137
+  %.131 = mul i64 -1, %.49
+  %.132 = add i64 %.36, %.131
   store i64 0, ptr %s_2
   br label %s_test_2
 s_test_2:
-  %.139 = load i64, ptr %s_2
-  %.140 = icmp slt i64 %.139, %.138
-  br i1 %.140, label %s_body_2, label %s_end_2
+  %.133 = load i64, ptr %s_2
+  %.134 = icmp slt i64 %.133, %.132
+  br i1 %.134, label %s_body_2, label %s_end_2
 s_body_2:
-  %.141 = insertelement <16 x i64> poison, i64 0, i32 0
-  %.142 = shufflevector <16 x i64> %.141, <16 x i64> poison, <16 x i32> zeroinitializer
-  %.143 = mul i64 32, %.33
-  %.144 = mul i64 %S, %.41
-  %.145 = mul i64 %S, %.45
-  %.146 = add i64 %.143, %.144
-  %.147 = add i64 %.146, %.145
-  %.148 = add i64 %.147, %.139
-  %.149 = getelementptr i64, ptr %scatter_index1, i64 %.148
-  store <16 x i64> %.142, ptr %.149, align 8
-  %.150 = add nsw i64 %.139, 16
-  store i64 %.150, ptr %s_2
+  %.135 = insertelement <16 x i64> poison, i64 0, i32 0
+  %.136 = shufflevector <16 x i64> %.135, <16 x i64> poison, <16 x i32> zeroinitializer
+  %.137 = mul i64 32, %.33
+  %.138 = mul i64 %S, %.41
+  %.139 = mul i64 %S, %.45
+  %.140 = add i64 %.137, %.138
+  %.141 = add i64 %.140, %.139
+  %.142 = add i64 %.141, %.133
+  %.143 = getelementptr i64, ptr %scatter_index1, i64 %.142
+  store <16 x i64> %.136, ptr %.143, align 8
+  %.144 = add nsw i64 %.133, 16
+  store i64 %.144, ptr %s_2
   br label %s_test_2
 s_end_2:
-  store i64 %.138, ptr %s_3
+  store i64 %.132, ptr %s_3
   br label %s_test_3
 s_test_3:
-  %.151 = load i64, ptr %s_3
-  %.152 = icmp slt i64 %.151, %.36
-  br i1 %.152, label %s_body_3, label %s_end_3
+  %.145 = load i64, ptr %s_3
+  %.146 = icmp slt i64 %.145, %.36
+  br i1 %.146, label %s_body_3, label %s_end_3
 s_body_3:
-  %.153 = mul i64 -1, %.151
-  %.154 = add i64 %.36, %.153
-  %.155 = trunc i64 %.154 to i32
-  %.156 = insertelement <8 x i32> poison, i32 %.155, i32 0
-  %.157 = shufflevector <8 x i32> %.156, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.158 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.157
-  %.159 = insertelement <8 x i64> poison, i64 0, i32 0
-  %.160 = shufflevector <8 x i64> %.159, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.161 = mul i64 32, %.33
-  %.162 = mul i64 %S, %.41
-  %.163 = mul i64 %S, %.45
-  %.164 = add i64 %.161, %.162
-  %.165 = add i64 %.164, %.163
-  %.166 = add i64 %.165, %.151
-  %.167 = getelementptr i64, ptr %scatter_index1, i64 %.166
-  call void @llvm.masked.store.v8i64.p0(<8 x i64> %.160, ptr align 8 %.167, <8 x i1> %.158)
-  %.168 = add nsw i64 %.151, 8
-  store i64 %.168, ptr %s_3
+  %.147 = mul i64 -1, %.145
+  %.148 = add i64 %.36, %.147
+  %.149 = trunc i64 %.148 to i32
+  %.150 = insertelement <8 x i32> poison, i32 %.149, i32 0
+  %.151 = shufflevector <8 x i32> %.150, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.152 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.151
+  %.153 = insertelement <8 x i64> poison, i64 0, i32 0
+  %.154 = shufflevector <8 x i64> %.153, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.155 = mul i64 32, %.33
+  %.156 = mul i64 %S, %.41
+  %.157 = mul i64 %S, %.45
+  %.158 = add i64 %.155, %.156
+  %.159 = add i64 %.158, %.157
+  %.160 = add i64 %.159, %.145
+  %.161 = getelementptr i64, ptr %scatter_index1, i64 %.160
+  call void @llvm.masked.store.v8i64.p0(<8 x i64> %.154, ptr align 8 %.161, <8 x i1> %.152)
+  %.162 = add nsw i64 %.145, 8
+  store i64 %.162, ptr %s_3
   br label %s_test_3
 s_end_3:
   br label %endif_3
 endif_3:
-  %.169 = add nsw i64 %.45, 1
-  store i64 %.169, ptr %b
+  %.163 = add nsw i64 %.45, 1
+  store i64 %.163, ptr %b
   br label %b_test
 b_end:
-  %.170 = add nsw i64 %.27, 1
-  store i64 %.170, ptr %task
+  %.164 = add nsw i64 %.27, 1
+  store i64 %.164, ptr %task
   br label %task_test
 task_end:
   ret void

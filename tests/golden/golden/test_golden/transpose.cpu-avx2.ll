@@ -14,429 +14,425 @@ define internal void @"transpose_transpose.body"(ptr noalias %x, ptr noalias %tr
   %.0 = add i64 %M, 31
   %.1 = freeze i64 %.0
   %.2 = ashr i64 %.1, 5
-  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 2)
   %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
-  %.5 = mul i64 32, %.4
-  %.6 = icmp eq i64 %.5, 0
-  %.7 = select i1 %.6, i64 0, i64 4096
-  %.8 = select i1 %.6, i64 1, i64 %.5
-  %.9 = udiv i64 %.7, %.8
-  %.10 = call i64 @llvm.smin.i64(i64 %N, i64 %.9)
-  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
-  %.12 = add i64 %M, -1
-  %.13 = freeze i64 %.12
-  %.14 = icmp eq i64 %.5, 0
-  %.15 = select i1 %.14, i64 0, i64 %.13
-  %.16 = select i1 %.14, i64 1, i64 %.5
-  %.17 = sdiv i64 %.15, %.16
-  %.18 = srem i64 %.15, %.16
-  %.19 = xor i64 %.18, %.16
-  %.20 = icmp slt i64 %.19, 0
-  %.21 = icmp ne i64 %.18, 0
-  %.22 = and i1 %.20, %.21
-  %.23 = sub i64 %.17, 1
-  %.24 = select i1 %.22, i64 %.23, i64 %.17
-  %.25 = add i64 %.24, 1
-  %.26 = freeze i64 %.25
-  %.56 = mul i64 32, %N
-  %.72 = mul i64 2, %N
-  %.81 = mul i64 3, %N
-  %.90 = mul i64 4, %N
-  %.99 = mul i64 5, %N
-  %.108 = mul i64 6, %N
-  %.117 = mul i64 7, %N
-  %.165 = mul i64 2, %M
-  %.174 = mul i64 3, %M
-  %.183 = mul i64 4, %M
-  %.192 = mul i64 5, %M
-  %.201 = mul i64 6, %M
-  %.210 = mul i64 7, %M
-  %.239 = mul i64 -1, %N
-  %.288 = mul i64 -1, %M
+  %.5 = call i64 @llvm.smin.i64(i64 %N, i64 64)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = add i64 %M, -1
+  %.8 = freeze i64 %.7
+  %.9 = mul i64 32, %.4
+  %.10 = icmp eq i64 %.9, 0
+  %.11 = select i1 %.10, i64 0, i64 %.8
+  %.12 = select i1 %.10, i64 1, i64 %.9
+  %.13 = sdiv i64 %.11, %.12
+  %.14 = srem i64 %.11, %.12
+  %.15 = xor i64 %.14, %.12
+  %.16 = icmp slt i64 %.15, 0
+  %.17 = icmp ne i64 %.14, 0
+  %.18 = and i1 %.16, %.17
+  %.19 = sub i64 %.13, 1
+  %.20 = select i1 %.18, i64 %.19, i64 %.13
+  %.21 = add i64 %.20, 1
+  %.22 = freeze i64 %.21
+  %.52 = mul i64 32, %N
+  %.68 = mul i64 2, %N
+  %.77 = mul i64 3, %N
+  %.86 = mul i64 4, %N
+  %.95 = mul i64 5, %N
+  %.104 = mul i64 6, %N
+  %.113 = mul i64 7, %N
+  %.161 = mul i64 2, %M
+  %.170 = mul i64 3, %M
+  %.179 = mul i64 4, %M
+  %.188 = mul i64 5, %M
+  %.197 = mul i64 6, %M
+  %.206 = mul i64 7, %M
+  %.235 = mul i64 -1, %N
+  %.284 = mul i64 -1, %M
   store i64 %first, ptr %task
   br label %task_test
 task_test:
-  %.27 = load i64, ptr %task
-  %.28 = icmp slt i64 %.27, %last
-  br i1 %.28, label %task_body, label %task_end
+  %.23 = load i64, ptr %task
+  %.24 = icmp slt i64 %.23, %last
+  br i1 %.24, label %task_body, label %task_end
 task_body:
-  %.29 = icmp eq i64 %.26, 0
-  %.30 = select i1 %.29, i64 0, i64 %.27
-  %.31 = select i1 %.29, i64 1, i64 %.26
-  %.32 = urem i64 %.30, %.31
-  %.33 = mul i64 %.4, %.32
-  %.34 = mul i64 -32, %.33
-  %.35 = add i64 %M, %.34
-  %.36 = call i64 @llvm.smin.i64(i64 %.5, i64 %.35)
-  %.37 = icmp eq i64 %.26, 0
-  %.38 = select i1 %.37, i64 0, i64 %.27
-  %.39 = select i1 %.37, i64 1, i64 %.26
-  %.40 = udiv i64 %.38, %.39
-  %.41 = mul i64 %.11, %.40
+  %.25 = icmp eq i64 %.22, 0
+  %.26 = select i1 %.25, i64 0, i64 %.23
+  %.27 = select i1 %.25, i64 1, i64 %.22
+  %.28 = urem i64 %.26, %.27
+  %.29 = mul i64 %.4, %.28
+  %.30 = mul i64 -32, %.29
+  %.31 = add i64 %M, %.30
+  %.32 = call i64 @llvm.smin.i64(i64 %.9, i64 %.31)
+  %.33 = icmp eq i64 %.22, 0
+  %.34 = select i1 %.33, i64 0, i64 %.23
+  %.35 = select i1 %.33, i64 1, i64 %.22
+  %.36 = udiv i64 %.34, %.35
+  %.37 = mul i64 %.6, %.36
+  %.38 = mul i64 -1, %.37
+  %.39 = add i64 %N, %.38
+  %.40 = call i64 @llvm.smin.i64(i64 %.6, i64 %.39)
+  %.41 = and i64 %.32, 7
   %.42 = mul i64 -1, %.41
-  %.43 = add i64 %N, %.42
-  %.44 = call i64 @llvm.smin.i64(i64 %.11, i64 %.43)
-  %.45 = and i64 %.36, 7
-  %.46 = mul i64 -1, %.45
-  %.47 = add i64 %.36, %.46
-  %.50 = and i64 %.44, 7
+  %.43 = add i64 %.32, %.42
+  %.46 = and i64 %.40, 7
   store i64 0, ptr %i1
   br label %i1_test
 i1_test:
-  %.48 = load i64, ptr %i1
-  %.49 = icmp slt i64 %.48, %.47
-  br i1 %.49, label %i1_body, label %i1_end
+  %.44 = load i64, ptr %i1
+  %.45 = icmp slt i64 %.44, %.43
+  br i1 %.45, label %i1_body, label %i1_end
 i1_body:
-  %.51 = mul i64 -1, %.50
-  %.52 = add i64 %.44, %.51
-  %.53 = icmp slt i64 0, %.52
-  br i1 %.53, label %then, label %endif
+  %.47 = mul i64 -1, %.46
+  %.48 = add i64 %.40, %.47
+  %.49 = icmp slt i64 0, %.48
+  br i1 %.49, label %then, label %endif
 then:
   store i64 0, ptr %i0
   br label %i0_test
 i0_test:
-  %.54 = load i64, ptr %i0
-  %.55 = icmp slt i64 %.54, %.52
-  br i1 %.55, label %i0_body, label %i0_end
+  %.50 = load i64, ptr %i0
+  %.51 = icmp slt i64 %.50, %.48
+  br i1 %.51, label %i0_body, label %i0_end
 i0_body:
-  %.57 = mul i64 %.56, %.33
-  %.58 = mul i64 %N, %.48
-  %.59 = add i64 %.57, %.41
-  %.60 = add i64 %.59, %.54
-  %.61 = add i64 %.60, %.58
-  %.62 = getelementptr float, ptr %x, i64 %.61
-  %.63 = load <8 x float>, ptr %.62, align 4
-  %.64 = mul i64 %.56, %.33
-  %.65 = mul i64 %N, %.48
-  %.66 = add i64 %N, %.64
-  %.67 = add i64 %.66, %.41
-  %.68 = add i64 %.67, %.54
-  %.69 = add i64 %.68, %.65
-  %.70 = getelementptr float, ptr %x, i64 %.69
-  %.71 = load <8 x float>, ptr %.70, align 4
-  %.73 = mul i64 %.56, %.33
-  %.74 = mul i64 %N, %.48
-  %.75 = add i64 %.72, %.73
-  %.76 = add i64 %.75, %.41
-  %.77 = add i64 %.76, %.54
-  %.78 = add i64 %.77, %.74
-  %.79 = getelementptr float, ptr %x, i64 %.78
-  %.80 = load <8 x float>, ptr %.79, align 4
-  %.82 = mul i64 %.56, %.33
-  %.83 = mul i64 %N, %.48
-  %.84 = add i64 %.81, %.82
-  %.85 = add i64 %.84, %.41
-  %.86 = add i64 %.85, %.54
-  %.87 = add i64 %.86, %.83
-  %.88 = getelementptr float, ptr %x, i64 %.87
-  %.89 = load <8 x float>, ptr %.88, align 4
-  %.91 = mul i64 %.56, %.33
-  %.92 = mul i64 %N, %.48
-  %.93 = add i64 %.90, %.91
-  %.94 = add i64 %.93, %.41
-  %.95 = add i64 %.94, %.54
-  %.96 = add i64 %.95, %.92
-  %.97 = getelementptr float, ptr %x, i64 %.96
-  %.98 = load <8 x float>, ptr %.97, align 4
-  %.100 = mul i64 %.56, %.33
-  %.101 = mul i64 %N, %.48
-  %.102 = add i64 %.99, %.100
-  %.103 = add i64 %.102, %.41
-  %.104 = add i64 %.103, %.54
-  %.105 = add i64 %.104, %.101
-  %.106 = getelementptr float, ptr %x, i64 %.105
-  %.107 = load <8 x float>, ptr %.106, align 4
-  %.109 = mul i64 %.56, %.33
-  %.110 = mul i64 %N, %.48
-  %.111 = add i64 %.108, %.109
-  %.112 = add i64 %.111, %.41
-  %.113 = add i64 %.112, %.54
-  %.114 = add i64 %.113, %.110
-  %.115 = getelementptr float, ptr %x, i64 %.114
-  %.116 = load <8 x float>, ptr %.115, align 4
-  %.118 = mul i64 %.56, %.33
-  %.119 = mul i64 %N, %.48
-  %.120 = add i64 %.117, %.118
-  %.121 = add i64 %.120, %.41
-  %.122 = add i64 %.121, %.54
-  %.123 = add i64 %.122, %.119
-  %.124 = getelementptr float, ptr %x, i64 %.123
-  %.125 = load <8 x float>, ptr %.124, align 4
-  %.126 = shufflevector <8 x float> %.63, <8 x float> %.71, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.127 = shufflevector <8 x float> %.63, <8 x float> %.71, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.128 = shufflevector <8 x float> %.80, <8 x float> %.89, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.129 = shufflevector <8 x float> %.80, <8 x float> %.89, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.130 = shufflevector <8 x float> %.98, <8 x float> %.107, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.131 = shufflevector <8 x float> %.98, <8 x float> %.107, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
-  %.132 = shufflevector <8 x float> %.116, <8 x float> %.125, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
-  %.133 = shufflevector <8 x float> %.116, <8 x float> %.125, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.53 = mul i64 %.52, %.29
+  %.54 = mul i64 %N, %.44
+  %.55 = add i64 %.53, %.37
+  %.56 = add i64 %.55, %.50
+  %.57 = add i64 %.56, %.54
+  %.58 = getelementptr float, ptr %x, i64 %.57
+  %.59 = load <8 x float>, ptr %.58, align 4
+  %.60 = mul i64 %.52, %.29
+  %.61 = mul i64 %N, %.44
+  %.62 = add i64 %N, %.60
+  %.63 = add i64 %.62, %.37
+  %.64 = add i64 %.63, %.50
+  %.65 = add i64 %.64, %.61
+  %.66 = getelementptr float, ptr %x, i64 %.65
+  %.67 = load <8 x float>, ptr %.66, align 4
+  %.69 = mul i64 %.52, %.29
+  %.70 = mul i64 %N, %.44
+  %.71 = add i64 %.68, %.69
+  %.72 = add i64 %.71, %.37
+  %.73 = add i64 %.72, %.50
+  %.74 = add i64 %.73, %.70
+  %.75 = getelementptr float, ptr %x, i64 %.74
+  %.76 = load <8 x float>, ptr %.75, align 4
+  %.78 = mul i64 %.52, %.29
+  %.79 = mul i64 %N, %.44
+  %.80 = add i64 %.77, %.78
+  %.81 = add i64 %.80, %.37
+  %.82 = add i64 %.81, %.50
+  %.83 = add i64 %.82, %.79
+  %.84 = getelementptr float, ptr %x, i64 %.83
+  %.85 = load <8 x float>, ptr %.84, align 4
+  %.87 = mul i64 %.52, %.29
+  %.88 = mul i64 %N, %.44
+  %.89 = add i64 %.86, %.87
+  %.90 = add i64 %.89, %.37
+  %.91 = add i64 %.90, %.50
+  %.92 = add i64 %.91, %.88
+  %.93 = getelementptr float, ptr %x, i64 %.92
+  %.94 = load <8 x float>, ptr %.93, align 4
+  %.96 = mul i64 %.52, %.29
+  %.97 = mul i64 %N, %.44
+  %.98 = add i64 %.95, %.96
+  %.99 = add i64 %.98, %.37
+  %.100 = add i64 %.99, %.50
+  %.101 = add i64 %.100, %.97
+  %.102 = getelementptr float, ptr %x, i64 %.101
+  %.103 = load <8 x float>, ptr %.102, align 4
+  %.105 = mul i64 %.52, %.29
+  %.106 = mul i64 %N, %.44
+  %.107 = add i64 %.104, %.105
+  %.108 = add i64 %.107, %.37
+  %.109 = add i64 %.108, %.50
+  %.110 = add i64 %.109, %.106
+  %.111 = getelementptr float, ptr %x, i64 %.110
+  %.112 = load <8 x float>, ptr %.111, align 4
+  %.114 = mul i64 %.52, %.29
+  %.115 = mul i64 %N, %.44
+  %.116 = add i64 %.113, %.114
+  %.117 = add i64 %.116, %.37
+  %.118 = add i64 %.117, %.50
+  %.119 = add i64 %.118, %.115
+  %.120 = getelementptr float, ptr %x, i64 %.119
+  %.121 = load <8 x float>, ptr %.120, align 4
+  %.122 = shufflevector <8 x float> %.59, <8 x float> %.67, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.123 = shufflevector <8 x float> %.59, <8 x float> %.67, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.124 = shufflevector <8 x float> %.76, <8 x float> %.85, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.125 = shufflevector <8 x float> %.76, <8 x float> %.85, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.126 = shufflevector <8 x float> %.94, <8 x float> %.103, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.127 = shufflevector <8 x float> %.94, <8 x float> %.103, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.128 = shufflevector <8 x float> %.112, <8 x float> %.121, <8 x i32> <i32 0, i32 8, i32 2, i32 10, i32 4, i32 12, i32 6, i32 14>
+  %.129 = shufflevector <8 x float> %.112, <8 x float> %.121, <8 x i32> <i32 1, i32 9, i32 3, i32 11, i32 5, i32 13, i32 7, i32 15>
+  %.130 = shufflevector <8 x float> %.122, <8 x float> %.124, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.131 = shufflevector <8 x float> %.122, <8 x float> %.124, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
+  %.132 = shufflevector <8 x float> %.123, <8 x float> %.125, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
+  %.133 = shufflevector <8 x float> %.123, <8 x float> %.125, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
   %.134 = shufflevector <8 x float> %.126, <8 x float> %.128, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
   %.135 = shufflevector <8 x float> %.126, <8 x float> %.128, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
   %.136 = shufflevector <8 x float> %.127, <8 x float> %.129, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
   %.137 = shufflevector <8 x float> %.127, <8 x float> %.129, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.138 = shufflevector <8 x float> %.130, <8 x float> %.132, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.139 = shufflevector <8 x float> %.130, <8 x float> %.132, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.140 = shufflevector <8 x float> %.131, <8 x float> %.133, <8 x i32> <i32 0, i32 1, i32 8, i32 9, i32 4, i32 5, i32 12, i32 13>
-  %.141 = shufflevector <8 x float> %.131, <8 x float> %.133, <8 x i32> <i32 2, i32 3, i32 10, i32 11, i32 6, i32 7, i32 14, i32 15>
-  %.142 = shufflevector <8 x float> %.134, <8 x float> %.138, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.143 = shufflevector <8 x float> %.134, <8 x float> %.138, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.144 = shufflevector <8 x float> %.136, <8 x float> %.140, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.145 = shufflevector <8 x float> %.136, <8 x float> %.140, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.146 = shufflevector <8 x float> %.135, <8 x float> %.139, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.147 = shufflevector <8 x float> %.135, <8 x float> %.139, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.148 = shufflevector <8 x float> %.137, <8 x float> %.141, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
-  %.149 = shufflevector <8 x float> %.137, <8 x float> %.141, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
-  %.150 = mul i64 32, %.33
-  %.151 = mul i64 %M, %.41
-  %.152 = mul i64 %M, %.54
-  %.153 = add i64 %.150, %.151
-  %.154 = add i64 %.153, %.152
-  %.155 = add i64 %.154, %.48
-  %.156 = getelementptr float, ptr %transpose, i64 %.155
-  store <8 x float> %.142, ptr %.156, align 4
-  %.157 = mul i64 32, %.33
-  %.158 = mul i64 %M, %.41
-  %.159 = mul i64 %M, %.54
-  %.160 = add i64 %M, %.157
-  %.161 = add i64 %.160, %.158
-  %.162 = add i64 %.161, %.159
-  %.163 = add i64 %.162, %.48
-  %.164 = getelementptr float, ptr %transpose, i64 %.163
-  store <8 x float> %.144, ptr %.164, align 4
-  %.166 = mul i64 32, %.33
-  %.167 = mul i64 %M, %.41
-  %.168 = mul i64 %M, %.54
-  %.169 = add i64 %.165, %.166
-  %.170 = add i64 %.169, %.167
-  %.171 = add i64 %.170, %.168
-  %.172 = add i64 %.171, %.48
-  %.173 = getelementptr float, ptr %transpose, i64 %.172
-  store <8 x float> %.146, ptr %.173, align 4
-  %.175 = mul i64 32, %.33
-  %.176 = mul i64 %M, %.41
-  %.177 = mul i64 %M, %.54
-  %.178 = add i64 %.174, %.175
-  %.179 = add i64 %.178, %.176
-  %.180 = add i64 %.179, %.177
-  %.181 = add i64 %.180, %.48
-  %.182 = getelementptr float, ptr %transpose, i64 %.181
-  store <8 x float> %.148, ptr %.182, align 4
-  %.184 = mul i64 32, %.33
-  %.185 = mul i64 %M, %.41
-  %.186 = mul i64 %M, %.54
-  %.187 = add i64 %.183, %.184
-  %.188 = add i64 %.187, %.185
-  %.189 = add i64 %.188, %.186
-  %.190 = add i64 %.189, %.48
-  %.191 = getelementptr float, ptr %transpose, i64 %.190
-  store <8 x float> %.143, ptr %.191, align 4
-  %.193 = mul i64 32, %.33
-  %.194 = mul i64 %M, %.41
-  %.195 = mul i64 %M, %.54
-  %.196 = add i64 %.192, %.193
-  %.197 = add i64 %.196, %.194
-  %.198 = add i64 %.197, %.195
-  %.199 = add i64 %.198, %.48
-  %.200 = getelementptr float, ptr %transpose, i64 %.199
-  store <8 x float> %.145, ptr %.200, align 4
-  %.202 = mul i64 32, %.33
-  %.203 = mul i64 %M, %.41
-  %.204 = mul i64 %M, %.54
-  %.205 = add i64 %.201, %.202
-  %.206 = add i64 %.205, %.203
-  %.207 = add i64 %.206, %.204
-  %.208 = add i64 %.207, %.48
-  %.209 = getelementptr float, ptr %transpose, i64 %.208
-  store <8 x float> %.147, ptr %.209, align 4
-  %.211 = mul i64 32, %.33
-  %.212 = mul i64 %M, %.41
-  %.213 = mul i64 %M, %.54
-  %.214 = add i64 %.210, %.211
-  %.215 = add i64 %.214, %.212
-  %.216 = add i64 %.215, %.213
-  %.217 = add i64 %.216, %.48
-  %.218 = getelementptr float, ptr %transpose, i64 %.217
-  store <8 x float> %.149, ptr %.218, align 4
-  %.219 = add nsw i64 %.54, 8
-  store i64 %.219, ptr %i0
+  %.138 = shufflevector <8 x float> %.130, <8 x float> %.134, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.139 = shufflevector <8 x float> %.130, <8 x float> %.134, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.140 = shufflevector <8 x float> %.132, <8 x float> %.136, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.141 = shufflevector <8 x float> %.132, <8 x float> %.136, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.142 = shufflevector <8 x float> %.131, <8 x float> %.135, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.143 = shufflevector <8 x float> %.131, <8 x float> %.135, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.144 = shufflevector <8 x float> %.133, <8 x float> %.137, <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 8, i32 9, i32 10, i32 11>
+  %.145 = shufflevector <8 x float> %.133, <8 x float> %.137, <8 x i32> <i32 4, i32 5, i32 6, i32 7, i32 12, i32 13, i32 14, i32 15>
+  %.146 = mul i64 32, %.29
+  %.147 = mul i64 %M, %.37
+  %.148 = mul i64 %M, %.50
+  %.149 = add i64 %.146, %.147
+  %.150 = add i64 %.149, %.148
+  %.151 = add i64 %.150, %.44
+  %.152 = getelementptr float, ptr %transpose, i64 %.151
+  store <8 x float> %.138, ptr %.152, align 4
+  %.153 = mul i64 32, %.29
+  %.154 = mul i64 %M, %.37
+  %.155 = mul i64 %M, %.50
+  %.156 = add i64 %M, %.153
+  %.157 = add i64 %.156, %.154
+  %.158 = add i64 %.157, %.155
+  %.159 = add i64 %.158, %.44
+  %.160 = getelementptr float, ptr %transpose, i64 %.159
+  store <8 x float> %.140, ptr %.160, align 4
+  %.162 = mul i64 32, %.29
+  %.163 = mul i64 %M, %.37
+  %.164 = mul i64 %M, %.50
+  %.165 = add i64 %.161, %.162
+  %.166 = add i64 %.165, %.163
+  %.167 = add i64 %.166, %.164
+  %.168 = add i64 %.167, %.44
+  %.169 = getelementptr float, ptr %transpose, i64 %.168
+  store <8 x float> %.142, ptr %.169, align 4
+  %.171 = mul i64 32, %.29
+  %.172 = mul i64 %M, %.37
+  %.173 = mul i64 %M, %.50
+  %.174 = add i64 %.170, %.171
+  %.175 = add i64 %.174, %.172
+  %.176 = add i64 %.175, %.173
+  %.177 = add i64 %.176, %.44
+  %.178 = getelementptr float, ptr %transpose, i64 %.177
+  store <8 x float> %.144, ptr %.178, align 4
+  %.180 = mul i64 32, %.29
+  %.181 = mul i64 %M, %.37
+  %.182 = mul i64 %M, %.50
+  %.183 = add i64 %.179, %.180
+  %.184 = add i64 %.183, %.181
+  %.185 = add i64 %.184, %.182
+  %.186 = add i64 %.185, %.44
+  %.187 = getelementptr float, ptr %transpose, i64 %.186
+  store <8 x float> %.139, ptr %.187, align 4
+  %.189 = mul i64 32, %.29
+  %.190 = mul i64 %M, %.37
+  %.191 = mul i64 %M, %.50
+  %.192 = add i64 %.188, %.189
+  %.193 = add i64 %.192, %.190
+  %.194 = add i64 %.193, %.191
+  %.195 = add i64 %.194, %.44
+  %.196 = getelementptr float, ptr %transpose, i64 %.195
+  store <8 x float> %.141, ptr %.196, align 4
+  %.198 = mul i64 32, %.29
+  %.199 = mul i64 %M, %.37
+  %.200 = mul i64 %M, %.50
+  %.201 = add i64 %.197, %.198
+  %.202 = add i64 %.201, %.199
+  %.203 = add i64 %.202, %.200
+  %.204 = add i64 %.203, %.44
+  %.205 = getelementptr float, ptr %transpose, i64 %.204
+  store <8 x float> %.143, ptr %.205, align 4
+  %.207 = mul i64 32, %.29
+  %.208 = mul i64 %M, %.37
+  %.209 = mul i64 %M, %.50
+  %.210 = add i64 %.206, %.207
+  %.211 = add i64 %.210, %.208
+  %.212 = add i64 %.211, %.209
+  %.213 = add i64 %.212, %.44
+  %.214 = getelementptr float, ptr %transpose, i64 %.213
+  store <8 x float> %.145, ptr %.214, align 4
+  %.215 = add nsw i64 %.50, 8
+  store i64 %.215, ptr %i0
   br label %i0_test
 i0_end:
   br label %endif
 endif:
-  %.220 = add nsw i64 %.48, 8
-  store i64 %.220, ptr %i1
+  %.216 = add nsw i64 %.44, 8
+  store i64 %.216, ptr %i1
   br label %i1_test
 i1_end:
   store i64 0, ptr %i0_1
   br label %i0_test_1
 i0_test_1:
-  %.221 = load i64, ptr %i0_1
-  %.222 = icmp slt i64 %.221, %.44
-  br i1 %.222, label %i0_body_1, label %i0_end_1
+  %.217 = load i64, ptr %i0_1
+  %.218 = icmp slt i64 %.217, %.40
+  br i1 %.218, label %i0_body_1, label %i0_end_1
 i0_body_1:
-  %.223 = icmp slt i64 0, %.45
-  br i1 %.223, label %then_1, label %endif_1
+  %.219 = icmp slt i64 0, %.41
+  br i1 %.219, label %then_1, label %endif_1
 then_1:
   store i64 0, ptr %i1_1
   br label %i1_test_1
 i1_test_1:
-  %.224 = load i64, ptr %i1_1
-  %.225 = icmp slt i64 %.224, %.45
-  br i1 %.225, label %i1_body_1, label %i1_end_1
+  %.220 = load i64, ptr %i1_1
+  %.221 = icmp slt i64 %.220, %.41
+  br i1 %.221, label %i1_body_1, label %i1_end_1
 i1_body_1:
-  %.226 = mul i64 -1, %.224
-  %.227 = add i64 %.45, %.226
-  %.228 = trunc i64 %.227 to i32
-  %.229 = insertelement <8 x i32> poison, i32 %.228, i32 0
-  %.230 = shufflevector <8 x i32> %.229, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.231 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.230
-  %.232 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.222 = mul i64 -1, %.220
+  %.223 = add i64 %.41, %.222
+  %.224 = trunc i64 %.223 to i32
+  %.225 = insertelement <8 x i32> poison, i32 %.224, i32 0
+  %.226 = shufflevector <8 x i32> %.225, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.227 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.226
+  %.228 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.229 = shufflevector <8 x i64> %.228, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.230 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.229
+  %.231 = mul i64 %N, %.220
+  %.232 = insertelement <8 x i64> poison, i64 %.231, i32 0
   %.233 = shufflevector <8 x i64> %.232, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.234 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.233
-  %.235 = mul i64 %N, %.224
-  %.236 = insertelement <8 x i64> poison, i64 %.235, i32 0
-  %.237 = shufflevector <8 x i64> %.236, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.238 = add <8 x i64> %.234, %.237
-  %.240 = mul i64 %.56, %.33
-  %.241 = mul i64 %N, %.36
-  %.242 = mul i64 %.239, %.45
-  %.243 = add i64 %.240, %.241
-  %.244 = add i64 %.243, %.242
-  %.245 = add i64 %.244, %.41
-  %.246 = add i64 %.245, %.221
-  %.247 = getelementptr float, ptr %x, i64 %.246
-  %.248 = getelementptr float, ptr %.247, <8 x i64> %.238
-  %.249 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.248, <8 x i1> %.231, <8 x float> zeroinitializer)
-  %.250 = mul i64 32, %.33
-  %.251 = mul i64 -1, %.45
-  %.252 = mul i64 %M, %.41
-  %.253 = mul i64 %M, %.221
-  %.254 = add i64 %.250, %.36
-  %.255 = add i64 %.254, %.251
-  %.256 = add i64 %.255, %.252
-  %.257 = add i64 %.256, %.253
-  %.258 = add i64 %.257, %.224
-  %.259 = getelementptr float, ptr %transpose, i64 %.258
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.249, ptr align 4 %.259, <8 x i1> %.231)
-  %.260 = add nsw i64 %.224, 8
-  store i64 %.260, ptr %i1_1
+  %.234 = add <8 x i64> %.230, %.233
+  %.236 = mul i64 %.52, %.29
+  %.237 = mul i64 %N, %.32
+  %.238 = mul i64 %.235, %.41
+  %.239 = add i64 %.236, %.237
+  %.240 = add i64 %.239, %.238
+  %.241 = add i64 %.240, %.37
+  %.242 = add i64 %.241, %.217
+  %.243 = getelementptr float, ptr %x, i64 %.242
+  %.244 = getelementptr float, ptr %.243, <8 x i64> %.234
+  %.245 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.244, <8 x i1> %.227, <8 x float> zeroinitializer)
+  %.246 = mul i64 32, %.29
+  %.247 = mul i64 -1, %.41
+  %.248 = mul i64 %M, %.37
+  %.249 = mul i64 %M, %.217
+  %.250 = add i64 %.246, %.32
+  %.251 = add i64 %.250, %.247
+  %.252 = add i64 %.251, %.248
+  %.253 = add i64 %.252, %.249
+  %.254 = add i64 %.253, %.220
+  %.255 = getelementptr float, ptr %transpose, i64 %.254
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.245, ptr align 4 %.255, <8 x i1> %.227)
+  %.256 = add nsw i64 %.220, 8
+  store i64 %.256, ptr %i1_1
   br label %i1_test_1
 i1_end_1:
   br label %endif_1
 endif_1:
-  %.261 = add nsw i64 %.221, 1
-  store i64 %.261, ptr %i0_1
+  %.257 = add nsw i64 %.217, 1
+  store i64 %.257, ptr %i0_1
   br label %i0_test_1
 i0_end_1:
-  %.265 = and i64 %.47, 7
+  %.261 = and i64 %.43, 7
   store i64 0, ptr %i0_2
   br label %i0_test_2
 i0_test_2:
-  %.262 = load i64, ptr %i0_2
-  %.263 = icmp slt i64 %.262, %.50
-  br i1 %.263, label %i0_body_2, label %i0_end_2
+  %.258 = load i64, ptr %i0_2
+  %.259 = icmp slt i64 %.258, %.46
+  br i1 %.259, label %i0_body_2, label %i0_end_2
 i0_body_2:
-  %.264 = icmp slt i64 0, %.47
-  br i1 %.264, label %then_2, label %endif_2
+  %.260 = icmp slt i64 0, %.43
+  br i1 %.260, label %then_2, label %endif_2
 then_2:
-  %.266 = mul i64 -1, %.45
-  %.267 = mul i64 -1, %.265
-  %.268 = add i64 %.36, %.266
-  %.269 = add i64 %.268, %.267
+  %.262 = mul i64 -1, %.41
+  %.263 = mul i64 -1, %.261
+  %.264 = add i64 %.32, %.262
+  %.265 = add i64 %.264, %.263
   store i64 0, ptr %i1_2
   br label %i1_test_2
 i1_test_2:
-  %.270 = load i64, ptr %i1_2
-  %.271 = icmp slt i64 %.270, %.269
-  br i1 %.271, label %i1_body_2, label %i1_end_2
+  %.266 = load i64, ptr %i1_2
+  %.267 = icmp slt i64 %.266, %.265
+  br i1 %.267, label %i1_body_2, label %i1_end_2
 i1_body_2:
-  %.272 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.268 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.269 = shufflevector <8 x i64> %.268, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.270 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.269
+  %.271 = mul i64 %N, %.266
+  %.272 = insertelement <8 x i64> poison, i64 %.271, i32 0
   %.273 = shufflevector <8 x i64> %.272, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.274 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.273
-  %.275 = mul i64 %N, %.270
-  %.276 = insertelement <8 x i64> poison, i64 %.275, i32 0
-  %.277 = shufflevector <8 x i64> %.276, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.278 = add <8 x i64> %.274, %.277
-  %.279 = mul i64 %.56, %.33
-  %.280 = mul i64 -1, %.50
-  %.281 = add i64 %.279, %.41
-  %.282 = add i64 %.281, %.44
-  %.283 = add i64 %.282, %.280
-  %.284 = add i64 %.283, %.262
-  %.285 = getelementptr float, ptr %x, i64 %.284
-  %.286 = getelementptr float, ptr %.285, <8 x i64> %.278
-  %.287 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.286, <8 x i1> splat (i1 true), <8 x float> zeroinitializer)
-  %.289 = mul i64 32, %.33
-  %.290 = mul i64 %M, %.41
-  %.291 = mul i64 %M, %.44
-  %.292 = mul i64 %.288, %.50
-  %.293 = mul i64 %M, %.262
-  %.294 = add i64 %.289, %.290
-  %.295 = add i64 %.294, %.291
-  %.296 = add i64 %.295, %.292
-  %.297 = add i64 %.296, %.270
-  %.298 = add i64 %.297, %.293
-  %.299 = getelementptr float, ptr %transpose, i64 %.298
-  store <8 x float> %.287, ptr %.299, align 4
-  %.300 = add nsw i64 %.270, 8
-  store i64 %.300, ptr %i1_2
+  %.274 = add <8 x i64> %.270, %.273
+  %.275 = mul i64 %.52, %.29
+  %.276 = mul i64 -1, %.46
+  %.277 = add i64 %.275, %.37
+  %.278 = add i64 %.277, %.40
+  %.279 = add i64 %.278, %.276
+  %.280 = add i64 %.279, %.258
+  %.281 = getelementptr float, ptr %x, i64 %.280
+  %.282 = getelementptr float, ptr %.281, <8 x i64> %.274
+  %.283 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.282, <8 x i1> splat (i1 true), <8 x float> zeroinitializer)
+  %.285 = mul i64 32, %.29
+  %.286 = mul i64 %M, %.37
+  %.287 = mul i64 %M, %.40
+  %.288 = mul i64 %.284, %.46
+  %.289 = mul i64 %M, %.258
+  %.290 = add i64 %.285, %.286
+  %.291 = add i64 %.290, %.287
+  %.292 = add i64 %.291, %.288
+  %.293 = add i64 %.292, %.266
+  %.294 = add i64 %.293, %.289
+  %.295 = getelementptr float, ptr %transpose, i64 %.294
+  store <8 x float> %.283, ptr %.295, align 4
+  %.296 = add nsw i64 %.266, 8
+  store i64 %.296, ptr %i1_2
   br label %i1_test_2
 i1_end_2:
-  store i64 %.269, ptr %i1_3
+  store i64 %.265, ptr %i1_3
   br label %i1_test_3
 i1_test_3:
-  %.301 = load i64, ptr %i1_3
-  %.302 = icmp slt i64 %.301, %.47
-  br i1 %.302, label %i1_body_3, label %i1_end_3
+  %.297 = load i64, ptr %i1_3
+  %.298 = icmp slt i64 %.297, %.43
+  br i1 %.298, label %i1_body_3, label %i1_end_3
 i1_body_3:
-  %.303 = mul i64 -1, %.45
-  %.304 = mul i64 -1, %.301
-  %.305 = add i64 %.36, %.303
-  %.306 = add i64 %.305, %.304
-  %.307 = trunc i64 %.306 to i32
-  %.308 = insertelement <8 x i32> poison, i32 %.307, i32 0
-  %.309 = shufflevector <8 x i32> %.308, <8 x i32> poison, <8 x i32> zeroinitializer
-  %.310 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.309
-  %.311 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.299 = mul i64 -1, %.41
+  %.300 = mul i64 -1, %.297
+  %.301 = add i64 %.32, %.299
+  %.302 = add i64 %.301, %.300
+  %.303 = trunc i64 %.302 to i32
+  %.304 = insertelement <8 x i32> poison, i32 %.303, i32 0
+  %.305 = shufflevector <8 x i32> %.304, <8 x i32> poison, <8 x i32> zeroinitializer
+  %.306 = icmp slt <8 x i32> <i32 0, i32 1, i32 2, i32 3, i32 4, i32 5, i32 6, i32 7>, %.305
+  %.307 = insertelement <8 x i64> poison, i64 %N, i32 0
+  %.308 = shufflevector <8 x i64> %.307, <8 x i64> poison, <8 x i32> zeroinitializer
+  %.309 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.308
+  %.310 = mul i64 %N, %.297
+  %.311 = insertelement <8 x i64> poison, i64 %.310, i32 0
   %.312 = shufflevector <8 x i64> %.311, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.313 = mul <8 x i64> <i64 0, i64 1, i64 2, i64 3, i64 4, i64 5, i64 6, i64 7>, %.312
-  %.314 = mul i64 %N, %.301
-  %.315 = insertelement <8 x i64> poison, i64 %.314, i32 0
-  %.316 = shufflevector <8 x i64> %.315, <8 x i64> poison, <8 x i32> zeroinitializer
-  %.317 = add <8 x i64> %.313, %.316
-  %.318 = mul i64 %.56, %.33
-  %.319 = mul i64 -1, %.50
-  %.320 = add i64 %.318, %.41
-  %.321 = add i64 %.320, %.44
-  %.322 = add i64 %.321, %.319
-  %.323 = add i64 %.322, %.262
-  %.324 = getelementptr float, ptr %x, i64 %.323
-  %.325 = getelementptr float, ptr %.324, <8 x i64> %.317
-  %.326 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.325, <8 x i1> %.310, <8 x float> zeroinitializer)
-  %.327 = mul i64 32, %.33
-  %.328 = mul i64 %M, %.41
-  %.329 = mul i64 %M, %.44
-  %.330 = mul i64 %.288, %.50
-  %.331 = mul i64 %M, %.262
-  %.332 = add i64 %.327, %.328
-  %.333 = add i64 %.332, %.329
-  %.334 = add i64 %.333, %.330
-  %.335 = add i64 %.334, %.301
-  %.336 = add i64 %.335, %.331
-  %.337 = getelementptr float, ptr %transpose, i64 %.336
-  call void @llvm.masked.store.v8f32.p0(<8 x float> %.326, ptr align 4 %.337, <8 x i1> %.310)
-  %.338 = add nsw i64 %.301, 8
-  store i64 %.338, ptr %i1_3
+  %.313 = add <8 x i64> %.309, %.312
+  %.314 = mul i64 %.52, %.29
+  %.315 = mul i64 -1, %.46
+  %.316 = add i64 %.314, %.37
+  %.317 = add i64 %.316, %.40
+  %.318 = add i64 %.317, %.315
+  %.319 = add i64 %.318, %.258
+  %.320 = getelementptr float, ptr %x, i64 %.319
+  %.321 = getelementptr float, ptr %.320, <8 x i64> %.313
+  %.322 = call <8 x float> @llvm.masked.gather.v8f32.v8p0(<8 x ptr> align 4 %.321, <8 x i1> %.306, <8 x float> zeroinitializer)
+  %.323 = mul i64 32, %.29
+  %.324 = mul i64 %M, %.37
+  %.325 = mul i64 %M, %.40
+  %.326 = mul i64 %.284, %.46
+  %.327 = mul i64 %M, %.258
+  %.328 = add i64 %.323, %.324
+  %.329 = add i64 %.328, %.325
+  %.330 = add i64 %.329, %.326
+  %.331 = add i64 %.330, %.297
+  %.332 = add i64 %.331, %.327
+  %.333 = getelementptr float, ptr %transpose, i64 %.332
+  call void @llvm.masked.store.v8f32.p0(<8 x float> %.322, ptr align 4 %.333, <8 x i1> %.306)
+  %.334 = add nsw i64 %.297, 8
+  store i64 %.334, ptr %i1_3
   br label %i1_test_3
 i1_end_3:
   br label %endif_2
 endif_2:
-  %.339 = add nsw i64 %.262, 1
-  store i64 %.339, ptr %i0_2
+  %.335 = add nsw i64 %.258, 1
+  store i64 %.335, ptr %i0_2
   br label %i0_test_2
 i0_end_2:
-  %.340 = add nsw i64 %.27, 1
-  store i64 %.340, ptr %task
+  %.336 = add nsw i64 %.23, 1
+  store i64 %.336, ptr %task
   br label %task_test
 task_end:
   ret void
@@ -466,61 +462,57 @@ define internal void @"transpose_launch.body"(i64 %M, i64 %N, i64 %workers, ptr 
   %.0 = add i64 %M, 31
   %.1 = freeze i64 %.0
   %.2 = ashr i64 %.1, 5
-  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 128)
+  %.3 = call i64 @llvm.smin.i64(i64 %.2, i64 2)
   %.4 = call i64 @llvm.smax.i64(i64 %.3, i64 1)
-  %.5 = mul i64 32, %.4
-  %.6 = icmp eq i64 %.5, 0
-  %.7 = select i1 %.6, i64 0, i64 4096
-  %.8 = select i1 %.6, i64 1, i64 %.5
-  %.9 = udiv i64 %.7, %.8
-  %.10 = call i64 @llvm.smin.i64(i64 %N, i64 %.9)
-  %.11 = call i64 @llvm.smax.i64(i64 %.10, i64 1)
-  %.12 = add i64 %N, -1
-  %.13 = freeze i64 %.12
-  %.14 = icmp eq i64 %.11, 0
-  %.15 = select i1 %.14, i64 0, i64 %.13
-  %.16 = select i1 %.14, i64 1, i64 %.11
-  %.17 = sdiv i64 %.15, %.16
-  %.18 = srem i64 %.15, %.16
-  %.19 = xor i64 %.18, %.16
-  %.20 = icmp slt i64 %.19, 0
-  %.21 = icmp ne i64 %.18, 0
-  %.22 = and i1 %.20, %.21
-  %.23 = sub i64 %.17, 1
-  %.24 = select i1 %.22, i64 %.23, i64 %.17
-  %.25 = add i64 %.24, 1
-  %.26 = freeze i64 %.25
-  %.27 = add i64 %M, -1
-  %.28 = freeze i64 %.27
-  %.29 = icmp eq i64 %.5, 0
-  %.30 = select i1 %.29, i64 0, i64 %.28
-  %.31 = select i1 %.29, i64 1, i64 %.5
-  %.32 = sdiv i64 %.30, %.31
-  %.33 = srem i64 %.30, %.31
-  %.34 = xor i64 %.33, %.31
-  %.35 = icmp slt i64 %.34, 0
-  %.36 = icmp ne i64 %.33, 0
-  %.37 = and i1 %.35, %.36
-  %.38 = sub i64 %.32, 1
-  %.39 = select i1 %.37, i64 %.38, i64 %.32
-  %.40 = add i64 %.39, 1
-  %.41 = freeze i64 %.40
-  %.42 = mul i64 %.26, %.41
-  %.43 = getelementptr i64, ptr %arguments, i64 0
-  store ptr %x, ptr %.43
-  %.44 = getelementptr i64, ptr %arguments, i64 1
-  store ptr %transpose, ptr %.44
-  %.45 = getelementptr i64, ptr %arguments, i64 2
-  store i64 %M, ptr %.45
-  %.46 = getelementptr i64, ptr %arguments, i64 3
-  store i64 %N, ptr %.46
-  %.47 = getelementptr i64, ptr %arguments, i64 4
-  store ptr %arena, ptr %.47
-  %.48 = getelementptr i64, ptr %arguments, i64 5
-  store i64 0, ptr %.48
-  %.49 = getelementptr i64, ptr %arguments, i64 6
-  store i64 %workers, ptr %.49
-  call void @texpr.parallel(ptr @"kernel.transpose_transpose", ptr %arguments, i64 %.42, i64 %workers)
+  %.5 = call i64 @llvm.smin.i64(i64 %N, i64 64)
+  %.6 = call i64 @llvm.smax.i64(i64 %.5, i64 1)
+  %.7 = add i64 %N, -1
+  %.8 = freeze i64 %.7
+  %.9 = icmp eq i64 %.6, 0
+  %.10 = select i1 %.9, i64 0, i64 %.8
+  %.11 = select i1 %.9, i64 1, i64 %.6
+  %.12 = sdiv i64 %.10, %.11
+  %.13 = srem i64 %.10, %.11
+  %.14 = xor i64 %.13, %.11
+  %.15 = icmp slt i64 %.14, 0
+  %.16 = icmp ne i64 %.13, 0
+  %.17 = and i1 %.15, %.16
+  %.18 = sub i64 %.12, 1
+  %.19 = select i1 %.17, i64 %.18, i64 %.12
+  %.20 = add i64 %.19, 1
+  %.21 = freeze i64 %.20
+  %.22 = add i64 %M, -1
+  %.23 = freeze i64 %.22
+  %.24 = mul i64 32, %.4
+  %.25 = icmp eq i64 %.24, 0
+  %.26 = select i1 %.25, i64 0, i64 %.23
+  %.27 = select i1 %.25, i64 1, i64 %.24
+  %.28 = sdiv i64 %.26, %.27
+  %.29 = srem i64 %.26, %.27
+  %.30 = xor i64 %.29, %.27
+  %.31 = icmp slt i64 %.30, 0
+  %.32 = icmp ne i64 %.29, 0
+  %.33 = and i1 %.31, %.32
+  %.34 = sub i64 %.28, 1
+  %.35 = select i1 %.33, i64 %.34, i64 %.28
+  %.36 = add i64 %.35, 1
+  %.37 = freeze i64 %.36
+  %.38 = mul i64 %.21, %.37
+  %.39 = getelementptr i64, ptr %arguments, i64 0
+  store ptr %x, ptr %.39
+  %.40 = getelementptr i64, ptr %arguments, i64 1
+  store ptr %transpose, ptr %.40
+  %.41 = getelementptr i64, ptr %arguments, i64 2
+  store i64 %M, ptr %.41
+  %.42 = getelementptr i64, ptr %arguments, i64 3
+  store i64 %N, ptr %.42
+  %.43 = getelementptr i64, ptr %arguments, i64 4
+  store ptr %arena, ptr %.43
+  %.44 = getelementptr i64, ptr %arguments, i64 5
+  store i64 0, ptr %.44
+  %.45 = getelementptr i64, ptr %arguments, i64 6
+  store i64 %workers, ptr %.45
+  call void @texpr.parallel(ptr @"kernel.transpose_transpose", ptr %arguments, i64 %.38, i64 %workers)
   ret void
 }
 
