@@ -98,7 +98,11 @@ def _turns_many_reads(stage: Compute, uses: Sequence[_Use]) -> bool:
         step = None if lane is None else ex.substitute_index(offset, values).stride(lane)
         return step is not None and step is not ix.ZERO and estimate(step) >= _LONG_RUN
 
-    reads = [read for read in ex.loads(stage.body) if 2 * _elements(read.stage.shape) > _elements(stage.shape)]
+    def is_large(read: Load) -> bool:
+        places = _elements([axis.size for axis in stage.axes if axis in read.free])
+        return 2 * min(places, _elements(read.stage.shape)) >= _elements(stage.shape)
+
+    reads = [read for read in ex.loads(stage.body) if is_large(read)]
     return len(reads) > 1 and all(not use.nested and strides(use) for use in uses)
 
 

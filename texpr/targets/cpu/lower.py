@@ -29,10 +29,12 @@ def _math(node: Apply) -> Expr | None:
     """A polynomial where there is one; otherwise the C library's f64 function, lane by lane."""
     if node.op in ("floordiv", "mod") and node.dtype is F32:
         return float_division(node.op, node.args[0], node.args[1], rare_math.expand("fmod", node.args))
-    if node.dtype is F32 and (polynomial := rare_math.expand(node.op, node.args)) is not None:
-        return polynomial
+    if node.op == "fmod" and node.dtype is F32:
+        return rare_math.expand("fmod", node.args)
     if node.op not in MATH and not (node.op == "pow" and node.dtype.is_float):
         return None
+    if node.dtype is F32 and (polynomial := rare_math.expand(node.op, node.args)) is not None:
+        return polynomial
     args, one = [ex.cast(arg, F64) for arg in node.args], ex.const(1, F64)
     if node.op == "rsqrt":
         result = ex.op("div", one, ex.op("sqrt", *args))
