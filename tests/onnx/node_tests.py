@@ -43,6 +43,10 @@ class Case:
         nodes = self.model.graph.node
         return nodes[0].op_type if len(nodes) == 1 and "_expanded" not in self.name else None
 
+    @property
+    def is_random(self):
+        return any(node.op_type.startswith(("Bernoulli", "Random")) for node in self.model.graph.node)
+
 
 def _array(value):
     if isinstance(value, onnx.TensorProto):
@@ -100,13 +104,12 @@ def judge(case, target="cpu"):
         return "refused", str(error)
     except Exception:
         return "crash", traceback.format_exc(limit=-4)
-    is_random = any(node.op_type.startswith(("Bernoulli", "Random")) for node in case.model.graph.node)
     try:
         for actual, (_, expected) in zip(results, case.data):
-            compare(case, *([*map(np.zeros_like, side)] if is_random else side for side in (actual, expected)))
+            compare(case, *([*map(np.zeros_like, side)] if case.is_random else side for side in (actual, expected)))
     except AssertionError as error:
         return "wrong", str(error)
-    return "random" if is_random else "pass", ""
+    return "random" if case.is_random else "pass", ""
 
 
 def main():

@@ -291,8 +291,9 @@ def test_recurrent_layers_with_lengths(kind, gates):
     model = onnx_model([layer], {"x": ["T", "B", 4], "n": (TensorProto.INT32, ["B"])}, **weights)
     feed = {"x": normal(4, 2, 4), "n": np.int32([4, 2])}
     assert_close(tx.compile(model, dims={"T": 4})(**feed), peer(model, **feed))
-    with pytest.raises(NotImplementedError, match="must be fixed with dims="):
-        tx.compile(model)
+    module = tx.compile(model)
+    for given in (feed, {"x": normal(9, 3, 4), "n": np.int32([1, 9, 5])}):
+        assert_close(module(**given), peer(model, **given))
 
 
 def saved_with_external_data(folder, location="data.bin"):

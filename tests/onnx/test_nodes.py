@@ -51,6 +51,8 @@ def test_an_imported_operator_survives_printing_and_parsing(operator):
     if "?" not in tx.compile(case.model, "reference").outputs.values():
         op = as_op(case.model)
         (inputs, expected), module = case.data[0], tx.compile(tx.parse(str(op)), "reference")
+        if case.is_random:  # the test's numbers are NumPy's, but the printed op must draw those of the model
+            expected = [tx.compile(case.model, "reference")(*inputs)]
         compare(case, list(module.run(dict(zip(module.inputs, inputs))).values()), expected)
 
 

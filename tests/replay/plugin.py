@@ -40,7 +40,7 @@ def save(folder, program, target, options):
     folder /= registry.find(target).machine.name.replace(":", "-")
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder.parent / f"{uuid.uuid4().hex}.txm"
-    txm.write(program, target, options, None, draft, native=False)
+    txm.write(program, target, options, None, draft)
     with draft.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     name = re.sub(r"\W", "_", program.name, flags=re.ASCII)[:40]

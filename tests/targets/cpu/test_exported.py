@@ -94,6 +94,7 @@ def test_a_processor_of_the_wrong_kind_is_an_error(tmp_path):
 def test_the_operators_on_aarch64(batch, tmp_path, monkeypatch):
     """The cases are the outputs of one program, so that it is built and started once."""
     cases = [(case.name, *case.op()) for case in CASES[batch::BATCHES]]
+    cases = [case for case in cases if not program_of(case[1]).sizes]  # those export as several programs
     arrays = [array for _, _, own in cases for array in own]
     types = [text for _, op, _ in cases for text in tx.compile(op, "reference").inputs.values()]
 

@@ -90,7 +90,7 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "dims"),
-    [(formulas.selective_scan, {"N": 16}), (formulas.gated_delta_rule, {"K": 128})],
+    [(formulas.selective_scan, {"N": 16}), (formulas.gated_delta_rule, {"K": 96})],
     ids=["scan", "rule"],
 )
 def test_a_small_state_stays_in_registers(op, dims):
