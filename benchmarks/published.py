@@ -44,7 +44,7 @@ def cases() -> Iterator[tuple[str, Callable[[], Path], Feeds]]:
     yield "MiniLM, optimised", zoo.optimised_minilm, tokens
     yield "MiniLM, 4 bits", zoo.minilm_in_4_bits, tokens
     yield "Piper", zoo.piper, {f"{count} phonemes": _phonemes(count) for count in (20, 100)}
-    yield "Swin-T", zoo.swin, {f"{h} x {w}": _image(h, w) for h, w in ((256, 256), (300, 420))}
+    yield "Swin-T", zoo.swin, {f"{h} x {w}": _image(h, w) for h, w in ((250, 270), (314, 398))}
     yield "Kokoro", zoo.kokoro, {"20 phonemes": _styled_phonemes(20)}
 
 

@@ -70,8 +70,13 @@ def linear_pieces(builder: Builder, op: Map) -> Iterator[Map]:
     axis = next((axis for axis in long if step_of(op.out, axis) in (ix.ONE, ix.index(2))), None)
     if axis is None or not _bends(op, axis) or ex.cost(op.value) > _MOST_COST:
         yield op
-    else:
-        yield from _cut(builder, op, axis, ix.ZERO, axis.size)
+        return
+    # Each piece is a pass over the rows, and would divide again for every row.
+    rows = (row for row in reversed(op.axes) if row is not axis)
+    row = next((row for row in rows if any(call.op == "%" for call in _bends(op, row))), None)
+    position = op.axes.index(axis)
+    for band in [op] if row is None else _cut(builder, op, row, ix.ZERO, row.size):
+        yield from _cut(builder, band, band.axes[position], ix.ZERO, band.axes[position].size)
 
 
 def _cut(builder: Builder, op: Map, axis: Var, start: Index, stop: Index) -> Iterator[Map]:
