@@ -23,6 +23,7 @@ MEMORY_BOUND = [
     "paged_decode_padded",
     "reshape_and_cache",
     "moe_route",
+    "moe_route_topk",
     "swiglu",
     "add_rms_norm",
     "rms_norm_backward",

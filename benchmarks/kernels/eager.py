@@ -58,6 +58,9 @@ def moe_route(logits):
     return weights / weights.sum(-1, keepdim=True), ids.int()
 
 
+moe_route_topk = moe_route
+
+
 def moe_align(ids):
     return ids.argsort(stable=True).int(), F.pad(torch.bincount(ids, minlength=64).cumsum(0), (1, 0)).int()
 

@@ -107,7 +107,20 @@ def attention_backward(q, k, v, o, do, lse, scale=0.125):
 
 @tx.op(logits="f32[T, E]")
 def moe_route(logits, k=8):
-    """vLLM's topk_softmax, renormalised."""
+    """vLLM's topk_softmax, renormalised, as k rounds of argmax that Python unrolls."""
+    x, values, ids = tx.ops.softmax(logits), [], []
+    for _ in range(k):
+        best = tx.argmax(x, axis=-1)
+        values.append(tx.max(x, axis=-1))
+        ids.append(best)
+        x = tx.compute(lambda t, e, x=x, best=best: tx.where(e == best[t], -INF, x[t, e]))
+    weights = tx.ops.stack(values, axis=-1)
+    return weights / tx.sum(weights, axis=-1, keepdims=True), tx.ops.stack(ids, axis=-1).astype("i32")
+
+
+@tx.op(logits="f32[T, E]")
+def moe_route_topk(logits, k=8):
+    """The same, with the library's top-k."""
     tx.require(logits.shape[1] <= 1024)
     weights, ids = tx.ops.topk(tx.ops.softmax(logits), k)
     return weights / tx.sum(weights, axis=-1, keepdims=True), ids.astype("i32")

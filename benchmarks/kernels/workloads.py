@@ -207,6 +207,7 @@ WORKLOADS = {
     "mla_decode": Workload(formulas.mla_decode, _latent),
     "attention_backward": Workload(formulas.attention_backward, _saved_attention),
     "moe_route": Workload(formulas.moe_route, lambda draw: {"logits": draw.normal(4096, 128)}),
+    "moe_route_topk": Workload(formulas.moe_route_topk, lambda draw: {"logits": draw.normal(4096, 128)}),
     "moe_align": Workload(formulas.moe_align, lambda draw: {"ids": draw.integers(0, 64, 32768)}),
     "grouped_gemm": Workload(formulas.grouped_gemm, _experts),
     "grouped_gemm_blocked": Workload(formulas.grouped_gemm_blocked, _blocks),

@@ -83,6 +83,7 @@ CASES = {
         ),
         _case(formulas.attention_backward, "B=1 H=2 S=19 D=16", "B=1 H=2 S=150 D=64"),
         _case(formulas.moe_route, "T=5 E=19", "T=300 E=128"),
+        _case(formulas.moe_route_topk, "T=5 E=19", "T=300 E=128"),
         _case(formulas.moe_align, "N=41", "N=2000"),
         _case(
             formulas.grouped_gemm,

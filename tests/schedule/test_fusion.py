@@ -1,6 +1,7 @@
 """What becomes one kernel, and that each variant of it is right."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import texpr as tx
 from tests.support import assert_matches_reference, backend_of, normal, program_of
 from texpr.artifacts.build import compile_whole
+from texpr.runtime import report
 from texpr.schedule.plan import default_plan
 from texpr.targets.registry import Options
 
@@ -45,6 +47,17 @@ def test_kernel_counts(cpu, formula, kernels):
     cases = [[normal(*shape, 48)] for shape in [(1, 1), (2, 29), (0, 3), (1, 130)]]
     module = assert_matches_reference(tx.op(x="f32[B, S, 48]")(formula), cpu, *cases)
     assert len(module.kernels) == kernels
+
+
+def test_a_tile_holds_a_vector_along_the_axis_that_a_reduction_reads():
+    @tx.op(x="f32[N, 64]")
+    def ranks(x):
+        return tx.compute(lambda i, n: tx.sum(lambda k: tx.cast(x[n, k] < x[n, i], "i32")))
+
+    module = assert_matches_reference(ranks, "cpu", [normal(3, 64)], [normal(125, 64)])
+    tiles = report.level(None, tx.compile(ranks, "cpu:avx2")._artifact, "tile")
+    assert len(module.kernels) == 1
+    assert re.search(r"\bi_tile = .*maximum\(.*, 8\)", tiles), tiles
 
 
 def test_equal_layers_share_their_code_and_their_memory():

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
+from texpr.codegen.accesses import step_of
 from texpr.codegen.buffers import Buffer, buffer_of
 from texpr.codegen.maps import SHORT_AXIS
 from texpr.codegen.pipelining import pipelined
@@ -193,11 +194,20 @@ class _CachedTiler(Tiler):
         if self.roles.columns not in (None, axis) and (axis.size.const or UNLIMITED) <= SHORT_AXIS:
             if any(read.operands() for node in self.nest.nodes for read in node.reads):  # they may share addresses
                 return axis.size
+        if self._reads_along(axis):
+            return ix.maximum(for_grain, self.machine.vector_bytes // 4)
         slides = any(node.reduction and len(node.reduction.axes) > 1 for node in self.nest.nodes)
         if axis is not self.roles.rows or self.roles.columns is None or not slides:
             return super().wanted_count(axis, for_grain)
         self.units[axis] = NEIGHBOURS if self.limits[axis] >= NEIGHBOURS else 1
         return ix.maximum(for_grain // self.units[axis], 4)
+
+    def _reads_along(self, axis: Var) -> bool:
+        """Returns whether a reduction's vectors would lie along this axis, since the last one strides what it reads."""
+        reads = [read for node in self.nest.nodes if node.reduction for read in ex.loads(node.reduction.body)]
+        moving, last = [read for read in reads if axis in read.free], self.nest.parallel[-1]
+        is_strided = any(step_of(read, last) not in (ix.ZERO, ix.ONE) for read in moving)
+        return is_strided and all(step_of(read, axis) is ix.ONE for read in moving)
 
     def task(self, box: Box) -> None:
         """Where contractions cover whole rows, their second operands are packed once, and rows go a few at a time."""
