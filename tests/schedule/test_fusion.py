@@ -10,6 +10,7 @@ import texpr as tx
 from tests.support import assert_matches_reference, backend_of, normal, program_of
 from texpr.artifacts.build import compile_whole
 from texpr.runtime import report
+from texpr.runtime.module import artifact_of
 from texpr.schedule.plan import default_plan
 from texpr.targets.registry import Options
 
@@ -55,7 +56,7 @@ def test_a_tile_holds_a_vector_along_the_axis_that_a_reduction_reads():
         return tx.compute(lambda i, n: tx.sum(lambda k: tx.cast(x[n, k] < x[n, i], "i32")))
 
     module = assert_matches_reference(ranks, "cpu", [normal(3, 64)], [normal(125, 64)])
-    tiles = report.level(None, tx.compile(ranks, "cpu:avx2")._artifact, "tile")
+    tiles = report.level(None, artifact_of(tx.compile(ranks, "cpu:avx2")), "tile")
     assert len(module.kernels) == 1
     assert re.search(r"\bi_tile = .*maximum\(.*, 8\)", tiles), tiles
 
