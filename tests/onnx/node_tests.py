@@ -67,7 +67,7 @@ def _generate():
 @functools.cache
 def cases():
     """Making them takes seconds, so they are kept beside the compile cache."""
-    key = hashlib.sha256(f"{onnx.__version__} {np.__version__}".encode()).hexdigest()[:16]
+    key = hashlib.sha256(f"{onnx.__version__} {np.__version__} {ml_dtypes.__version__}".encode()).hexdigest()[:16]
     if not (folder := os.environ.get("TEXPR_CACHE_DIR")):
         return [Case(*row) for row in _generate()]
     path = Path(folder) / f"onnx-node-tests-{key}"

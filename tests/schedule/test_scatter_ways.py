@@ -7,7 +7,7 @@ import pytest
 
 import texpr as tx
 from benchmarks.kernels.formulas import embedding_backward, histogram
-from tests.support import build, normal
+from tests.support import build, is_simulated, normal
 from tests.test_scatter import on_each_target, write_cache
 from texpr.targets import registry
 from texpr.targets.cuda import nvrtc
@@ -43,7 +43,8 @@ def test_the_estimate_counts_each_row_for_one_owner(accelerator):
     module(dy, ids, dw)
     np.testing.assert_array_equal(dw, expected)  # an owner adds its rows in order
     assert ways(module, dims)[-1] == "owned"
-    assert module.counters.global_bytes == pytest.approx(module.estimate(dims).global_bytes, rel=0.1)
+    if is_simulated(accelerator):
+        assert module.counters.global_bytes == pytest.approx(module.estimate(dims).global_bytes, rel=0.1)
 
 
 def test_a_histogram_is_counted_in_local_memory(accelerator):
@@ -53,7 +54,7 @@ def test_a_histogram_is_counted_in_local_memory(accelerator):
     assert estimate.global_bytes <= 1.3 * (4 << 22)
     x = np.random.default_rng(0).random(count, np.float32)
     np.testing.assert_array_equal(module(x), np.bincount((x * 256).astype(int), minlength=256))
-    assert module.counters.transfers < count / 16
+    assert not is_simulated(accelerator) or module.counters.transfers < count / 16
     for stray in (1, -1.01):
         x[-5] = stray
         with pytest.raises(IndexError):

@@ -12,6 +12,7 @@ import ctypes
 import functools
 import itertools
 import math
+import os
 import re
 import subprocess
 import sys
@@ -35,6 +36,7 @@ BANDWIDTH = 1e12  # bytes that a fill or a copy on the device moves in a second
 counts = (
     collections.Counter()
 )  # of allocations, uploads, copies, fills, launches, captures, replays, exchanges and waits
+kinds_of_launch = collections.Counter()  # "dependent" or "plain", those that are captured too
 graphs = weakref.WeakSet()
 _lock = threading.RLock()
 _blocks = {}  # all device memory, by address
@@ -64,6 +66,7 @@ def kernel_seconds(name, blocks):
 _ERRORS = {
     1: "invalid value",
     2: "out of memory",
+    3: "initialisation error",
     201: "invalid context",
     400: "invalid handle",
     600: "not ready",
@@ -235,7 +238,8 @@ def has_work():
 
 
 def deviceSynchronize():
-    for stream in list(_busy):
+    """The newest stream goes first, so that one which does not wait for an older one always shows that."""
+    for stream in sorted(_busy, key=lambda stream: -stream.ptr):
         _Position(stream).synchronize()
 
 
@@ -345,7 +349,7 @@ def alloc_pinned_memory(size):
 
 class ndarray:
     def __init__(self, shape, dtype=float, memptr=None, strides=None):
-        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        self.shape, self.dtype, self._process = tuple(shape), np.dtype(dtype), os.getpid()
         self.data = memptr or MemoryPointer(_Pooled(math.prod(shape) * self.dtype.itemsize), 0)
         layout = {"data": (self.data.ptr or 256, False), "shape": self.shape, "strides": strides, "version": 3}
         raw = np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": f"|V{self.dtype.itemsize}"}))
@@ -386,6 +390,8 @@ class ndarray:
         get_current_stream()._put(lambda: np.copyto(target, source))
 
     def __dlpack_device__(self):
+        if os.getpid() != self._process:  # CuPy asks the runtime, which does not work after a fork
+            raise CUDARuntimeError(3)
         return 2, self.data.device_id
 
     def __dlpack__(self, **options):
@@ -438,8 +444,7 @@ class RawKernel:
     def _launch(self, stream, parameters, shared_bytes, is_dependent, *shape):
         assert self._device == _thread.device == stream.device_id
         counts["launches"] += not stream.is_capturing()
-        if is_dependent:
-            counts["dependent"] += 1
+        kinds_of_launch["dependent" if is_dependent else "plain"] += 1
         pointers = (ctypes.c_void_p * len(self._sizes)).from_address(parameters)
         words = list(map(ctypes.string_at, pointers, self._sizes))
         program, name, device, limit = self._program, self._name, self._device, self.max_dynamic_shared_size_bytes
@@ -673,6 +678,7 @@ def installed():
         patch.setattr(driver, "library", driver_library)
         patch.setattr(driver, "primary_context", driver.primary_context.__wrapped__)
         counts.clear()
+        kinds_of_launch.clear()
         yield sys.modules[__name__]
         deviceSynchronize()
         while _freed:

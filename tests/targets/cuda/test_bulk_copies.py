@@ -7,7 +7,7 @@ import pytest
 
 import texpr as tx
 from tests.bulk import MACHINE, in_bulk, preferring_bulk, random_inputs
-from tests.support import assert_close, backend_of, program_of
+from tests.support import ON_GPU, assert_close, backend_of, program_of
 from tests.targets.cuda.test_nvrtc import assert_clean
 from tests.targets.exported import make_sim
 from tests.variants import assert_runs_right
@@ -93,7 +93,7 @@ PRODUCTS = [
 
 
 def run(module, op, dims):
-    """Compares with the reference, and returns the simulator's counters."""
+    """Compares with the reference, and returns the simulator's counters. A card has none."""
     assert_runs_right(module, op, random_inputs(op, dims), 2e-2)
     return backend_of(module).counters
 
@@ -115,10 +115,11 @@ def assert_compiles_well(module):
 def test_products_move_boxes_and_the_model_counts_their_bytes(op, dims, cluster):
     module = in_bulk(op, cluster)
     counted, predicted = run(module, op, dims), module.estimate(dims)
-    assert counted.bulk_copies > 0
     assert max(kernel.cluster for kernel in backend_of(module).schedule.kernels) == cluster
-    assert predicted.global_bytes == pytest.approx(counted.global_bytes, rel=0.02)
-    assert predicted.multiply_adds == pytest.approx(counted.multiply_adds, rel=0.02)
+    if not ON_GPU:
+        assert counted.bulk_copies > 0
+        assert predicted.global_bytes == pytest.approx(counted.global_bytes, rel=0.02)
+        assert predicted.multiply_adds == pytest.approx(counted.multiply_adds, rel=0.02)
     assert_compiles_well(module)
 
 
@@ -126,9 +127,9 @@ def test_products_move_boxes_and_the_model_counts_their_bytes(op, dims, cluster)
 def test_other_sizes_fall_back():
     module = in_bulk(linear)
     odd_pitches = [{"M": 130, "N": 72, "K": 68}, {"M": 130, "N": 68, "K": 72}]
-    for dims in [*odd_pitches, *({"M": 8, "N": 8, "K": 8, empty: 0} for empty in "MNK")]:
-        assert run(module, linear, dims).bulk_copies == 0
-    assert run(module, linear, {"M": 5, "N": 8, "K": 8}).bulk_copies > 0
+    others = [*odd_pitches, *({"M": 8, "N": 8, "K": 8, empty: 0} for empty in "MNK")]
+    counted = [run(module, linear, dims) for dims in (*others, {"M": 5, "N": 8, "K": 8})]
+    assert ON_GPU or [each.bulk_copies > 0 for each in counted] == [False] * len(others) + [True]
 
 
 @pytest.mark.slow
@@ -177,7 +178,7 @@ def test_attention_has_a_producer_and_groups_that_do_not_wait_for_each_other(hea
     assert {view.tensor.name for view in kernel.maps} >= {"q", "k", "v"} and kernel.threads == (
         384 if head == 64 else 256
     )
-    assert module.estimate(dims).global_bytes == pytest.approx(counted.global_bytes, rel=0.02)
+    assert ON_GPU or module.estimate(dims).global_bytes == pytest.approx(counted.global_bytes, rel=0.02)
     assert (kernel.cluster, kernel.is_persistent) == (cluster, not causal)
     result = assert_compiles_well(module)
     # A causal tile's last values may need clearing, which is the only barrier of the consumers.
@@ -206,7 +207,7 @@ def test_bounds_from_data_reach_the_producer_and_what_lies_beyond_them_is_cleare
     module = in_bulk(ragged)
     assert "messages[" in module.source and "sync_consumers<2>" in module.source
     assert_runs_right(module, ragged, [q, k, v, lengths], 2e-2)
-    assert backend_of(module).counters.bulk_copies > 0
+    assert ON_GPU or backend_of(module).counters.bulk_copies > 0
     assert_compiles_well(module)
     with pytest.raises(IndexError, match="out of range"):
         module(q, k, v, np.array([5, 5, 401], np.int32))
@@ -220,7 +221,8 @@ def log_sum(x, w):
 @pytest.mark.slow
 def test_a_chain_with_wide_slabs_keeps_to_the_groups_that_ptxas_accepts():
     module = in_bulk(log_sum)
-    assert run(module, log_sum, {"M": 200, "V": 600}).bulk_copies > 0
+    counted = run(module, log_sum, {"M": 200, "V": 600})
+    assert ON_GPU or counted.bulk_copies > 0
     assert_compiles_well(module)
 
 

@@ -85,7 +85,7 @@ def test_python_launches_early_directly_and_in_graphs(hopper):
         inputs = model_inputs(3, seed)
         equal(module(*map(hopper.asarray, inputs), calls)[0], expected_of_model(*inputs))
     if not driver.present_gpus():
-        assert hopper.counts["dependent"] == 2 * hopper.counts["launches"] > 0  # once directly, and once captured
+        assert hopper.kinds_of_launch == {"dependent": 2 * hopper.counts["launches"]}  # directly, and captured
 
 
 def in_bulk(op, cluster=1):

@@ -149,7 +149,7 @@ def test_quantised_weights_become_floats_exactly_and_with_no_conversion(name):
     q = rng.integers(stage.dtype.lowest, stage.dtype.highest + 1, codes).astype(stage.dtype.numpy)
     x, s = (rng.integers(-3, 4, shape).astype(np.float32) for shape in ((3, 1280), scales))
     module = assert_matches_reference(op, "cuda", (x, q, s), tolerance=0)
-    assert not re.search(r"cvt\.rn\.f32\.[su]", nvrtc.compile_source(module.source, 80).ptx)
+    assert not re.search(r"cvt\.rn\.f32\.[su]", nvrtc.compile_source(module.source, 90).ptx)
 
 
 @pytest.mark.quick(1)
@@ -167,7 +167,7 @@ def test_a_scan_and_a_sum_of_each_wide_type(dtype):
     x = np.random.default_rng(0).integers(0, 1 << 20, (3, 72)).astype(dtype)
     op = typed(lambda x: (tx.scan(x, 1), tx.sum(x, 1)), f"{x.dtype.kind}{8 * x.itemsize}[3, 72]")
     module = assert_matches_reference(op, "cuda", (x,), tolerance=0)
-    assert "before_sum" in module.source and nvrtc.compile_source(module.source, 80).ptx
+    assert "before_sum" in module.source and nvrtc.compile_source(module.source, 90).ptx
 
 
 @pytest.mark.quick(1)

@@ -166,6 +166,7 @@ def test_a_capture_on_a_stream_that_has_had_steady_calls(cupy):
 def test_a_steady_call_follows_the_stream_the_device_and_the_thread(standin):
     module, x, stream = cuda(scaled), standin.asarray(np.ones(4, np.float32)), standin.cuda.Stream(non_blocking=True)
     out = standin.asarray(np.zeros(4, np.float32))
+    standin.deviceSynchronize()  # the new stream does not wait for the uploads
     with stream:
         warm(module.run, {"x": x, "scale": 0}, out={"out": out})
     warm(module.run, {"x": x, "scale": 0}, out={"out": out})

@@ -106,6 +106,8 @@ class CupyLauncher(backend.Launcher):
         return FlatHost(self._host, [*sizes, *(stored_bytes(stage, self._can_fault) for stage in self._stages)])
 
     def view(self, value: Any, name: str) -> DeviceArray | None:
+        if _forked:  # CuPy could not even say where an array lies
+            raise driver.unavailable(self._gpu, driver.FORKED)
         return arrays.view(value, name)
 
     def zeros(self, types: Sequence[ArrayType]) -> list[Any]:
