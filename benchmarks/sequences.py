@@ -11,6 +11,7 @@ from onnx import helper
 import texpr as tx
 from benchmarks import awkward, method
 from benchmarks.kernels import formulas
+from benchmarks.kernels.workloads import Arrays, Draw, Workload
 
 
 def _gated_delta_rule(q: Any, k: Any, v: Any, g: Any, beta: Any) -> Any:
@@ -35,30 +36,54 @@ def _top_k_session(x: Any, count: int) -> Callable[[], Any]:
     return functools.partial(method.session(model.SerializeToString()).run, None, {"x": x})
 
 
-def cases() -> Iterator[tuple[str, Callable[[], Any], dict[str, Callable[[], Any]]]]:
-    """Yields a name, texpr's call and those of the peers. Every size is symbolic."""
-    import torch
+def _scanned(draw: Draw) -> Arrays:
+    steps = {"u": draw.normal(1, 1024, 1536), "dt": draw.uniform(1, 1024, 1536) / 10}
+    return dict(**steps, A=-8 * draw.uniform(1536, 16), **draw.normals("Bm C", 1, 1024, 16))
 
+
+def _prompt(draw: Draw) -> Arrays:
+    heads = draw.normals("q k v", 1, 512, 16, 128)
+    heads = {name: x / np.linalg.norm(x, axis=-1, keepdims=True) for name, x in heads.items()}
+    return dict(**heads, g=-draw.uniform(1, 512, 16), beta=draw.uniform(1, 512, 16))
+
+
+def _selective_scan(**inputs: Any) -> Any:
     from benchmarks.kernels import eager
 
-    def with_loop(op: tx.Op, loop: Callable[..., Any], *tensors: Any) -> tuple[Callable[[], Any], dict[str, Any]]:
-        return functools.partial(op, *(x.numpy() for x in tensors)), {"torch": functools.partial(loop, *tensors)}
+    return eager.selective_scan(**inputs)
 
+
+_TOP, _SORT = "top 50 of 151,936", "sort of a million"
+# Each has its peer in torch. Every size is symbolic.
+WORKLOADS: dict[str, tuple[Workload, Callable[..., Any]]] = {
+    "selective scan, 1,024 steps of 1,536 x 16": (Workload(formulas.selective_scan, _scanned, 1e-5), _selective_scan),
+    "gated delta rule, 512 steps of 16 x 128 x 128": (
+        Workload(formulas.gated_delta_rule, _prompt, 1e-5),
+        _gated_delta_rule,
+    ),
+    _TOP: (
+        Workload(tx.op(x="f32[N]")(lambda x: tx.ops.topk(x, 50)), lambda draw: {"x": draw.normal(151936)}, 0),
+        lambda x: x.topk(50),
+    ),
+    _SORT: (
+        Workload(tx.op(x="f32[N]")(lambda x: tx.ops.sort(x)), lambda draw: {"x": draw.normal(1000000)}, 0),
+        lambda x: x.sort().values,
+    ),
+}
+
+
+def cases() -> Iterator[tuple[str, Callable[[], Any], dict[str, Callable[[], Any]]]]:
+    """Yields a name, texpr's call and those of the peers."""
+    import torch
+
+    for name, (workload, peer) in WORKLOADS.items():
+        inputs = workload.inputs()
+        peers = {"torch": functools.partial(peer, **{key: torch.from_numpy(x) for key, x in inputs.items()})}
+        if name in (_TOP, _SORT):
+            x = inputs["x"]
+            peers["onnxruntime"] = _top_k_session(x, 50) if name == _TOP else _top_k_session(-x, len(x))
+        yield name, functools.partial(workload.op, *inputs.values()), peers
     torch.manual_seed(0)
-    u, dt, b, c = torch.randn(1, 1024, 1536), torch.rand(1, 1024, 1536) / 10, *torch.randn(2, 1, 1024, 16)
-    scan = with_loop(formulas.selective_scan, eager.selective_scan, u, dt, -torch.rand(1536, 16) * 8, b, c)
-    yield "selective scan, 1,024 steps of 1,536 x 16", *scan
-    q, k, v = torch.nn.functional.normalize(torch.randn(3, 1, 512, 16, 128), dim=-1)
-    rule = with_loop(
-        formulas.gated_delta_rule, _gated_delta_rule, q, k, v, -torch.rand(1, 512, 16), torch.rand(1, 512, 16)
-    )
-    yield "gated delta rule, 512 steps of 16 x 128 x 128", *rule
-    x = torch.randn(151936)
-    peers = {"torch": functools.partial(torch.topk, x, 50), "onnxruntime": _top_k_session(x.numpy(), 50)}
-    yield "top 50 of 151,936", functools.partial(tx.op(x="f32[N]")(lambda x: tx.ops.topk(x, 50)), x.numpy()), peers
-    x = torch.randn(1000000)
-    peers = {"torch": functools.partial(torch.sort, x), "onnxruntime": _top_k_session(-x.numpy(), len(x))}
-    yield "sort of a million", functools.partial(tx.op(x="f32[N]")(lambda x: tx.ops.sort(x)), x.numpy()), peers
     for width, batch in ((128, 1), (256, 1), (256, 16), (512, 1)):
         layers, x = torch.nn.LSTM(width, width, 2), torch.randn(200, batch, width)
         model = awkward.exported(layers, [x], fixed=2)

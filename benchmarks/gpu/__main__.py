@@ -15,21 +15,23 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from benchmarks.gpu import timing
+from benchmarks.gpu.fused import FUSED, FusedJob
 from benchmarks.gpu.models import ModelJob
 from benchmarks.gpu.operators import OperatorJob
 from benchmarks.gpu.workloads import MODELS, OPERATORS
 from benchmarks.method import THREADS, report
 from texpr.targets.cuda import driver
-from texpr.targets.cuda.machine import GPUS
 
-PARTS = {**OPERATORS, "models": MODELS}
+# The last part's peers are timed by a profiler, which may slow whatever the process launches afterwards.
+PARTS = {**OPERATORS, "models": MODELS, "fused": FUSED}
+Job = FusedJob | ModelJob | OperatorJob
 _PROCESS_BYTES = 8 << 30  # of the GPU's memory, for one that checks the largest workload
 Key = tuple[str, int]  # a part, and a place in it
-_prepared: dict[Key, ModelJob | OperatorJob] = {}  # in each process of the pool
+_prepared: dict[Key, Job] = {}  # in each process of the pool
 
 
-def _kind(part: str) -> type[ModelJob | OperatorJob]:
-    return ModelJob if part == "models" else OperatorJob
+def _kind(part: str) -> type[Job]:
+    return {"models": ModelJob, "fused": FusedJob}.get(part, OperatorJob)
 
 
 @torch.no_grad()
@@ -46,13 +48,6 @@ def _time(key: Key, bandwidth: float) -> list[list[str]]:
     return rows
 
 
-def _machines() -> list[str]:
-    """Returns the default machine for this GPU, and any that suits it but has to be asked for."""
-    present = driver.present_gpus()[0]
-    others = [name for name, gpu in GPUS.items() if gpu.is_opt_in and driver.suits(gpu, *present)]
-    return [f"cuda:{name}" for name in (driver.default_machine(), *others)]
-
-
 def dealt(keys: list[Key], processes: int) -> dict[Key, int]:
     """Deals the workloads out. A model compiles for longest, so it has a process to itself if there are enough."""
     models = [key for key in keys if key[0] == "models"]
@@ -65,7 +60,7 @@ def dealt(keys: list[Key], processes: int) -> dict[Key, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--machine", action="append", help="by default each that suits this GPU best")
+    parser.add_argument("--machine", action="append", help="by default the one that suits this GPU best")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile and FlexAttention")
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
@@ -73,7 +68,8 @@ def main() -> None:
     if lacks := driver.missing():
         parser.error(f"this needs {lacks}; python -m benchmarks.gpu.predicted needs no card")
 
-    start, parts, machines = time.perf_counter(), options.parts or list(PARTS), options.machine or _machines()
+    start, parts = time.perf_counter(), options.parts or list(PARTS)
+    machines = options.machine or [f"cuda:{driver.default_machine()}"]
     keys = [(part, number) for part in parts for number in range(len(PARTS[part]))]
     processes = max(min(THREADS // 2, torch.cuda.mem_get_info()[0] // _PROCESS_BYTES), 1)
     owners, failures = dealt(keys, processes), 0

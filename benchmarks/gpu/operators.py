@@ -13,7 +13,6 @@ from benchmarks.gpu.workloads import Dims, Workload
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _TOLERANCES = {"f32": 1e-4, "f16": 1e-3, "bf16": 8e-3}  # of the norm of the result
-_ROTATED_BYTES = 200e6  # that pass before an input is used again, which is several times any L2 cache
 
 
 def draw(workload: Workload, dims: Dims, device: str) -> list[torch.Tensor]:
@@ -63,7 +62,7 @@ class OperatorJob:
         workload = self.workload
         for dims, others in zip(workload.sizes, self.peers):
             least_bytes = workload.least_bytes(self.modules[0], dims)
-            inputs = [draw(workload, dims, self.device) for _ in range(math.ceil(_ROTATED_BYTES / least_bytes))]
+            inputs = [draw(workload, dims, self.device) for _ in range(math.ceil(timing.ROTATED_BYTES / least_bytes))]
             groups = {"texpr": [functools.partial(call, module) for module in self.modules], **others}
             engines = {(name, n): engine for name, group in groups.items() for n, engine in enumerate(group)}
             times = timing.compare(

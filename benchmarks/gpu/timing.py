@@ -11,6 +11,7 @@ import torch
 Call = Callable[[], Any]
 ROUNDS = 5
 TURN = 0.01  # seconds that an engine is timed for in each round
+ROTATED_BYTES = 200e6  # that pass before an input is used again, which is several times any L2 cache
 _LEAST_CALLS = 8  # in a graph, which spreads the cost of its own launch
 
 
@@ -45,6 +46,22 @@ def compare(engines: Mapping[Any, Sequence[Call]]) -> dict[Any, float]:
     graphs = {name: _Graph(calls) for name, calls in engines.items()}
     turns = [{name: graph.seconds() for name, graph in graphs.items()} for _ in range(ROUNDS)]
     return {name: statistics.median(turn[name] for turn in turns) for name in graphs}
+
+
+def busy_seconds(calls: Sequence[Call]) -> float:
+    """Returns the mean time of a call's kernels and copies, without the gaps between them.
+
+    It serves an engine that reads data on the host, which no graph can hold.
+    """
+    calls[-1]()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in calls:
+            call()
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()
+    on_gpu = (event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA)
+    return sum(event.duration_ns() for event in on_gpu) / 1e9 / len(calls)
 
 
 def copy_bandwidth() -> float:

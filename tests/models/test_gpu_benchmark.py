@@ -16,7 +16,7 @@ OPERATORS = {each.formula.__name__: each for part in workloads.OPERATORS.values(
 @pytest.fixture
 def timed(monkeypatch):
     """Makes each call once, and says that texpr took 1 ms and every peer 2 ms."""
-    from benchmarks.gpu import operators, timing
+    from benchmarks.gpu import timing
 
     def compare(engines):
         for calls in engines.values():
@@ -24,7 +24,8 @@ def timed(monkeypatch):
         return {name: 1e-3 if name in ("cpu", ("texpr", 0)) else 2e-3 for name in engines}
 
     monkeypatch.setattr(timing, "compare", compare)
-    monkeypatch.setattr(operators, "_ROTATED_BYTES", 1)
+    monkeypatch.setattr(timing, "busy_seconds", lambda calls: 2e-3 * (calls[0]() is not None))
+    monkeypatch.setattr(timing, "ROTATED_BYTES", 1)
 
 
 def small(workload):

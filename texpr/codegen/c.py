@@ -286,6 +286,9 @@ class FunctionPrinter:
                 break
         return False
 
+    def launch_template(self, step: loop.Launch) -> str:
+        return self.unit.dialect.launch
+
     def launch_words(self, step: loop.Launch) -> dict[str, str]:
         """Returns what the fields of the dialect's launch stand for."""
         arguments = ", ".join(bare(self.value(arg)) for arg in step.args)
@@ -350,7 +353,7 @@ class FunctionPrinter:
                     base = base if offset is ix.ZERO else f"({base} + {self.index(offset)})"
                     yield f"{indent}{self.declaration(placed)} = ({self.unit.type(placed.dtype)}*){base};"
                 case loop.Launch():
-                    text = self.unit.dialect.launch.format(**self.launch_words(step))
+                    text = self.launch_template(step).format(**self.launch_words(step))
                     yield from (indent + line for line in text.split("\n"))
                 case loop.Exchange():
                     yield from (indent + line for line in self._exchange(step))

@@ -117,6 +117,14 @@ class Map:
 
 
 @dataclass(frozen=True)
+class JoinTeam(Map):
+    """Combines a scalar that each of a few neighbouring threads has in a register. Each then holds the total."""
+
+    combine: str
+    threads: int
+
+
+@dataclass(frozen=True)
 class Copy(Map):
     """A map that moves a tile. Where the value is more than a read, that is a prologue evaluated on the way."""
 

@@ -128,6 +128,8 @@ class _KernelPrinter(Printer):
                 return f"release {channel.name}" + ", the slot before" * is_earlier
             case Signal():
                 return "wait for the bulk stores"
+            case tile.JoinTeam():
+                return f"join {self.expr(step.out)} by {step.combine} in teams of {step.threads}"
             case LoadBox():
                 box = f"{self.name(step.source)}[{self.indices(step.corner)}]"
                 return f"load box {self.expr(step.out)} = {box}" + ", multicast" * step.is_multicast

@@ -51,12 +51,21 @@ class ColumnTotal:
 
 
 @dataclass(frozen=True)
+class Team:
+    """The threads that share one point of a recurrence."""
+
+    threads: int
+    each: int  # how many elements of a vector each has room for
+
+
+@dataclass(frozen=True)
 class Recurrence:
     """The loop that a task runs over some of a nest's nodes. Those before it write the initial state."""
 
     step: Var
     first: int  # the position of the first node that is repeated
     count: int
+    team: Team | None = None
 
 
 @dataclass
@@ -185,7 +194,7 @@ class Nest:
         parts += [*map(str, (*self.spread.every_share, *self.facts)), f"{self.spread.is_held}"] if self.spread else []
         parts += [total.combine for total in self.column_totals.values()]
         parts += [text.bind(self.runs.first), text.formula(self.runs.ends)] if self.runs else []
-        parts += [text.bind(loop.step), f"{loop.first} {loop.count}"] if (loop := self.recurrence) else []
+        parts += [text.bind(loop.step), f"{loop.first} {loop.count} {loop.team}"] if (loop := self.recurrence) else []
         if (chain := self.chain) is not None:
             parts += [f"{chain.width} {chain.spills} {chain.deepest}"]
             parts += [f"{form.total.narrow}" for form in self.contractions.values()]

@@ -6,6 +6,7 @@ cores is known only to the run, the strategy's own conditions decide.
 """
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -285,10 +286,15 @@ def _loop_steps(group: LoopGroup, scheduler: _Scheduler, types: dict[Stage, DTyp
     """Returns one launch for the whole loop where that is possible and worthwhile, and a loop of the host elsewhere."""
     graph, loop = scheduler.nester.graph, group.loop
     part = in_one_kernel(group, scheduler.nester)
-    whole = list(scheduler.variants([((part,), [])] if part and scheduler.is_possible((part,)) else []))
-    if whole and not whole[0].conditions:
+    ways: list[tuple[Way, list[Condition]]] = []
+    if part is not None and scheduler.is_possible((part,)):
+        forms = scheduler.machine.strategy.recurrence_forms(part.nest, scheduler.machine)
+        ways = [*(((replace(part, nest=nest, word="teams"),), own) for nest, own in forms), ((part,), [])]
+    whole = list(scheduler.variants(ways))
+    if whole and not whole[-1].conditions:
         return [Step(tuple(whole))]
-    margin, body = -whole[0].margin - 1 if whole else ix.ZERO, graph.steps[loop]
+    margin = -functools.reduce(ix.maximum, (variant.margin for variant in whole)) - 1 if whole else ix.ZERO
+    body = graph.steps[loop]
     once, repeated = HostLoop(margin), HostLoop(margin, loop.step, loop.extent)
     steps = [Step((*whole, _NOTHING))] if whole else []
     for node in group.parallel:

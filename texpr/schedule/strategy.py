@@ -110,6 +110,10 @@ class Strategy(abc.ABC):
         """Returns a form of a nest in which a cluster fetches its contractions' operands once, if there is one."""
         return None
 
+    def recurrence_forms(self, nest: Nest, machine: Machine) -> Iterable[tuple[Nest, list[Condition]]]:
+        """Returns the forms of a recurrence's nest that come before the nest itself, each with its conditions."""
+        return ()
+
     def tasks_to_fill_a_core(self, nest: Nest, machine: Machine) -> int:
         """Returns how many tasks of a chain each core should have, if its terms are split to make them."""
         return 2

@@ -51,14 +51,6 @@ def test_tiles_in_bands_cover_a_result_whose_last_band_is_lower():
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("second", ["N, K", "K, N"])
-def test_three_groups_of_warps_take_aligned_operands_without_spilling(second):
-    op = tx.op(a="f16[M, K]", b=f"f16[{second}]")(lambda a, b: a @ (b.T if second == "N, K" else b))
-    module = checked(op, 90, block(192, 256), {"M": 200, "N": 264, "K": 328}, {"M": 40, "N": 40, "K": 36})
-    assert ".maxntid 384" in machine_code(module, 90)
-
-
-@pytest.mark.quick(1)
 @pytest.mark.parametrize("arch", [90, 80, 75])
 def test_an_epilogue_reads_its_operands_and_writes_its_results_in_whole_sectors(arch):
     @tx.op(x="f16[M, 448]", w="f16[128, 448]", bias="f16[128]", scale="f32[M]", r="f16[M, 128]", t="f16[128, M]")

@@ -20,19 +20,30 @@ def _box(call: Call, mode: Mode, receivers: int = 1) -> Transfer:
     position, view = next((n, arg) for n, arg in enumerate(call.args) if isinstance(arg, TensorMap))
     corner = call.args[:position:-1]
 
-    def moved(pitch: Array, *numbers: Array) -> Array:
+    def within(numbers: Sequence[Array]) -> tuple[Array, Array]:
+        """Returns how many of the box's lines lie within the map, and the bytes of each that do."""
         *lines, width = (
             np.maximum(np.minimum(first + side, size) - np.maximum(first, 0), 0)
             for first, size, side in zip(numbers, numbers[len(corner) :], view.box)
         )
+        return np.asarray(math.prod(lines)), width * view.dtype.size
+
+    def moved(pitch: Array, *numbers: Array) -> Array:
+        lines, width = within(numbers)
         # Where the pitch is an odd number of half sectors, every second line starts in the middle of one.
         starts = 0, pitch * view.dtype.size % _SECTOR_BYTES * (width > 0)
-        sectors = sum(-(-(start + width * view.dtype.size) // _SECTOR_BYTES) for start in starts)
-        return np.asarray(math.prod(lines) * sectors * _SECTOR_BYTES // 2)
+        sectors = sum(-(-(start + width) // _SECTOR_BYTES) for start in starts)
+        return np.asarray(lines * sectors * _SECTOR_BYTES // 2)
 
-    return Transfer(
-        view.tensor.at(0), Derived(moved, (view.strides[-2], *corner, *view.shape)), mode, receivers=receivers
-    )
+    def runs(pitch: Array, *numbers: Array) -> Array:
+        """An aligned line is one request. Any other goes sector by sector, and so do the zeros beyond an edge."""
+        lines, _ = within(numbers)
+        zeros = (math.prod(view.box[:-1]) - lines) * (view.box[-1] * view.dtype.size // _SECTOR_BYTES)
+        is_aligned = pitch * view.dtype.size % _SECTOR_BYTES == 0
+        return np.asarray(np.where(is_aligned, lines, moved(pitch, *numbers) // _SECTOR_BYTES) + zeros)
+
+    given = view.strides[-2], *corner, *view.shape
+    return Transfer(view.tensor.at(0), Derived(moved, given), mode, runs=Derived(runs, given), receivers=receivers)
 
 
 def bulk_calls(issue: str, shared: str) -> dict[str, Callable[[Call, re.Match[str]], Sequence[Effect]]]:

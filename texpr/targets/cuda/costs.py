@@ -36,6 +36,7 @@ from texpr.targets.cuda.spread_calls import spread_costs
 
 ISSUE, SPECIAL, DOUBLE, SHARED = "instruction issue", "special-function units", "f64 units", "shared memory"
 _WARP = 32
+_COPY_ASYNC = r"copy_async(\d)?"
 _MMA = r"mma_(\w+)(?:<\d>)?"
 
 # The instructions that each takes in f32, and how many of those go to the special-function units.
@@ -74,12 +75,12 @@ def _move(call: Call, match: re.Match[str]) -> Sequence[Effect]:
     return [LoadStore(side, int(match[1]) // side.dtype.bits, n == 0) for n, side in enumerate(sides)]
 
 
-def _copy_async(call: Call, match: re.Match[str]) -> Sequence[Effect]:
+def _copy_async(call: Call, match: re.Match[str], cost: float = 1.0) -> Sequence[Effect]:
     valid, size = call.args[2], int(match[1] or 16)
     assert isinstance(valid, Reg | Const)
     return [
         Work(ISSUE, cost=4),
-        Work(SHARED, cost=size // 4),
+        Work(SHARED, cost=cost * size / 4),
         Transfer(address_at(call, 1), size, Mode.ASYNCHRONOUS, guard=valid),
     ]
 
@@ -135,7 +136,7 @@ INSTRUCTIONS = InstructionSet(
         **spread_costs(ISSUE, SHARED),
         r"(?:load|store|share)(\d+)": _move,
         r"load_or_zero(\d+)": _load_or_zero,
-        r"copy_async(\d)?": _copy_async,
+        _COPY_ASYNC: _copy_async,
         r"atomic(Add|Max|Min)": lambda call, match: [LoadStore(address_at(call, 0), 1, True)],
         r"await_copies<(\d+)>": lambda call, match: [Wait(int(match[1]))],
         "await_all_copies": lambda call, match: [Wait()],
@@ -164,7 +165,13 @@ INSTRUCTIONS = InstructionSet(
     default_unroll=4,
 )
 
-# On an H100 only wgmma reaches the peak. Luo et al. (arXiv:2501.12084) measured 62.9% of it for mma.sync.
 HOPPER_INSTRUCTIONS = dataclasses.replace(
-    INSTRUCTIONS, calls={**INSTRUCTIONS.calls, _MMA: functools.partial(_warp_matrix, cost=1 / 0.629)}
+    INSTRUCTIONS,
+    calls={
+        **INSTRUCTIONS.calls,
+        # On an H100 only wgmma reaches the peak. Luo et al. (arXiv:2501.12084) measured 62.9% of it for mma.sync.
+        _MMA: functools.partial(_warp_matrix, cost=1 / 0.629),
+        # This is fitted to the times of large products with and without bulk copies.
+        _COPY_ASYNC: functools.partial(_copy_async, cost=1.5),
+    },
 )

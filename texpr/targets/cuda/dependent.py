@@ -1,7 +1,10 @@
 """Programmatic dependent launch: a kernel starts while the one before it ends, and waits for it on the GPU.
 
-Every kernel waits before it touches anything but weights, even if it does not need the kernel before it. That makes
+Such a kernel waits before it touches anything but weights, even if it does not need the kernel before it. That makes
 the order transitive: a kernel that has ended has seen all earlier ones end.
+
+Its other inputs cannot be `__restrict__`, so ptxas keeps their loads behind every store. A kernel that would lose more
+by that than an early start saves is launched in the plain way.
 """
 
 from collections.abc import Sequence
@@ -62,15 +65,20 @@ struct Dependent {
 
 
 def dependent_kernels(schedule: Schedule) -> list[Function]:
-    """Returns the schedule's kernels, each of which may be started before the one before it has ended."""
+    """Returns the schedule's kernels. Those with `unsettled` parameters may start before the last one has ended."""
     calls: dict[Kernel, list[KernelCall]] = {kernel: [] for kernel in schedule.lowered}
     for call in (call for step in schedule.steps for variant in step.variants for call in variant.launches):
         assert isinstance(call.kernel, Kernel)
         calls[call.kernel].append(call)
     return [
-        _dependent(kernel, function, _weights(schedule, kernel, calls[kernel]))
+        function if _loads_ahead(kernel) else _dependent(kernel, function, _weights(schedule, kernel, calls[kernel]))
         for kernel, function in schedule.lowered.items()
     ]
+
+
+def _loads_ahead(kernel: Kernel) -> bool:
+    """Returns whether a kernel counts on ptxas to start the loads of later steps before an earlier step's stores."""
+    return any(isinstance(step, tile.For) and step.by_thread for step in tile.statements(kernel.body))
 
 
 def _weights(schedule: Schedule, kernel: Kernel, calls: Sequence[KernelCall]) -> dict[Buffer, int]:

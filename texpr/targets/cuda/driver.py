@@ -35,8 +35,8 @@ def suits(gpu: Gpu, arch: int, shared_bytes: int) -> bool:
 def best_machine(present: list[tuple[int, int]]) -> str:
     """The newest machine whose code runs on all of these GPUs, leaving out those that none runs on."""
     usable = [found for found in present if any(suits(gpu, *found) for gpu in GPUS.values())]
-    names = [name for name, gpu in GPUS.items() if not gpu.is_opt_in and all(suits(gpu, *found) for found in usable)]
-    return max(names, key=lambda name: GPUS[name].arch) if usable else "sm_80"
+    names = [name for name, gpu in GPUS.items() if all(suits(gpu, *found) for found in usable)]
+    return names[-1] if usable else "sm_80"
 
 
 def default_machine() -> str:

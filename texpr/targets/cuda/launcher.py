@@ -394,8 +394,7 @@ class CupyLauncher(backend.Launcher):
                 kernels = loaded.kernels(cupy, device, self._kernels, self._source_of)
                 weights = loaded.Weights(cupy, backend.load_weights(self._host))
                 functions = {name: kernel.kernel.ptr for name, kernel in kernels.items()}
-                resident = Resident(
-                    driver.primary_context(device), functions, weights.pointers, self._gpu.launches_early
-                )
+                dependent = {kernel.name for kernel in self._kernels if kernel.unsettled}
+                resident = Resident(driver.primary_context(device), functions, weights.pointers, dependent)
                 self._cards[device] = _Card(resident, weights, driver.multiprocessors(cupy, device))
             return self._cards[device]

@@ -24,7 +24,7 @@ _FOR_REDUCTIONS = 3 << 10  # static shared memory that partial results pass thro
 _TENSOR_BLOCKS = {
     75: ((128, 128, 64), (64, 64, 128)),
     80: ((128, 256, 64), (128, 128, 64), (128, 64, 64), (64, 64, 128)),
-    90: ((192, 256, 128), (128, 256, 128), (128, 192, 128), (128, 128, 128), (128, 64, 128), (64, 64, 128)),
+    90: ((128, 256, 128), (128, 192, 128), (128, 128, 128), (128, 64, 128), (64, 64, 128)),
 }
 _F32_BLOCKS = {75: ((128, 64),), 80: ((128, 128),), 90: ((128, 256), (128, 64))}
 
@@ -33,7 +33,6 @@ _F32_BLOCKS = {75: ((128, 64),), 80: ((128, 128),), 90: ((128, 256), (128, 64))}
 class Gpu:
     machine: Machine
     arch: int
-    is_opt_in: bool = False  # whether it is used only when it is named, as no card has run its kernels
     launches_early: bool = False  # whether a kernel may start before the one before it has ended
 
 
@@ -108,7 +107,7 @@ def _gpu(arch: int, multiprocessors: int, shared_kib: int, l2_mib: int, *narrow:
     return Gpu(machine, arch)
 
 
-# sm_80 keeps to the shared memory that every later chip has.
+# The newest comes last. sm_80 keeps to the shared memory that every later chip has.
 GPUS = {
     "sm_75": _gpu(75, 40, 64, 4, F16),
     "sm_80": _gpu(80, 108, 99, 40, F16, BF16),
@@ -116,5 +115,5 @@ GPUS = {
 }
 COPY_ENGINE = CopyEngine(VECTOR_BYTES, 5, 256, 128, ("wgmma",), group=4 * WARP, registers=64 << 10, cluster=2)
 GPUS["sm_90a"] = Gpu(
-    replace(GPUS["sm_90"].machine, name="cuda:sm_90a", copy_engine=COPY_ENGINE), 90, is_opt_in=True, launches_early=True
+    replace(GPUS["sm_90"].machine, name="cuda:sm_90a", copy_engine=COPY_ENGINE), 90, launches_early=True
 )

@@ -1,9 +1,10 @@
 """How fast one card of each GPU architecture is.
 
-Bandwidths, clocks and the widths of units are the vendor's nominal figures. The latencies, the cost of a launch and the
-registers beside a thread's arrays are assumed, and so is the L2 cache's bandwidth where no measurement is named. Two
-efficiencies were fitted to times on an H100 (see `benchmarks/calibration.py`), and the other cards borrow them.
+Bandwidths, clocks and the widths of units are the vendor's nominal figures. The latencies and the registers beside a
+thread's arrays are assumed. So is all else for the T4 and the A100, while the H100 has rates that were measured.
 """
+
+from dataclasses import replace
 
 from texpr.ir.dtypes import BF16, F16, I8, TF32
 from texpr.schedule.rates import Basis, Link, Occupancy, Rates, Unit
@@ -25,18 +26,14 @@ def _card(
     tensor: int,
     threads: int,
     shared_kib: int,
-    cache_bandwidth: float | None = None,
-    sustained_flops: float | None = None,
 ) -> Rates:
     """`issue`, `doubles` and `tensor` are a multiprocessor's lanes, f64 lanes and 16-bit multiply-adds in a cycle."""
-    cache_bandwidth = cache_bandwidth or 32 * clock * multiprocessors
-    peak_flops = 2 * tensor * clock * multiprocessors
     return Rates(
         name,
         basis,
         launch_seconds=3e-6,
         memory=Link(bandwidth, 64 * clock, 600e-9, sector_bytes=SECTOR_BYTES, efficiency=STREAMING),
-        cache=Link(cache_bandwidth, 64 * clock, 260 / clock, sector_bytes=SECTOR_BYTES),
+        cache=Link(32 * clock * multiprocessors, 64 * clock, 260 / clock, sector_bytes=SECTOR_BYTES),
         units={
             ISSUE: Unit(issue * clock, efficiency=ISSUING),
             SPECIAL: Unit(16 * clock, concurrent=True),
@@ -47,7 +44,6 @@ def _card(
         occupancy=Occupancy(threads, shared_kib << 10, 256 << 10, 3 << 10, 4 * 32, 4 * 255),
         warp_share=1 / 8,  # a warp has one of four schedulers, and issues in every second cycle at best
         matrix_share=1 / 4,  # and one of four tensor cores
-        sustained_share=(sustained_flops or peak_flops) / peak_flops,
     )
 
 
@@ -75,7 +71,7 @@ A100 = _card(
     threads=2048,
     shared_kib=164,
 )
-H100 = _card(
+_NOMINAL_H100 = _card(
     "the H100 SXM",
     Basis.MEASURED,
     multiprocessors=132,
@@ -86,9 +82,19 @@ H100 = _card(
     tensor=2048,
     threads=2048,
     shared_kib=228,
-    # These are from the README of pranjalssh/fast.cu, for bf16 at 8192 cubed. Its kernel 6 has no multicast, and loads
-    # at least 11.6 GB in 1.414 ms. Its best kernel is the fastest that we know of, and cuBLAS is within 2% of that.
-    cache_bandwidth=8.2e12,
-    sustained_flops=808e12,
+)
+assert _NOMINAL_H100.cache is not None
+H100 = replace(
+    _NOMINAL_H100,
+    launch_seconds=1e-6,  # a kernel that adds one row takes 0.8 to 1.1 µs in a graph
+    memory=replace(_NOMINAL_H100.memory, efficiency=0.9),  # a copy moves 3,003 GB/s
+    cache=replace(
+        _NOMINAL_H100.cache,
+        bandwidth=10e12,  # products in tiles too small for the tensor cores load 8 to 14 TB/s
+        core_bandwidth=155e9,  # what a producer loads while most multiprocessors are idle
+        run_seconds=0.6e-9,  # a bulk copy takes 2.7 ns for a line that it asks for in 4.5 sectors
+    ),
+    # The best kernel of pranjalssh/fast.cu keeps up 808 TFLOP/s in bf16 at 8192 cubed, and cuBLAS is within 2% of that.
+    sustained_share=808e12 / (2 * 132 * _NOMINAL_H100.multiply_adds[BF16]),
 )
 RATES = {75: T4, 80: A100, 90: H100}  # by architecture

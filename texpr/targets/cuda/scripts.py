@@ -5,7 +5,7 @@ The structures are those of cuda.h on a little-endian host. A kernel's parameter
 
 import enum
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from texpr.targets.cuda.commands import (
@@ -56,7 +56,7 @@ class Resident(NamedTuple):
     context: int
     functions: Mapping[str, int]
     weights: Sequence[int]
-    is_dependent: bool  # whether each kernel may start before the one before it has ended
+    dependent: Collection[str]  # the kernels that may start before the one before them has ended
 
 
 class Arrays(NamedTuple):
@@ -158,7 +158,7 @@ class Scripts:
         pointers: list[Argument] = [*parameters, *(self._map(described) for described in step.maps)]
         function, stream = self._resident.functions[step.kernel], Operand(STREAM)
         blocks, shared_bytes = self.operand(step.blocks), self.operand(step.shared_bytes)
-        if self._resident.is_dependent:
+        if step.kernel in self._resident.dependent:
             grid = blocks._replace(constant=pair(0, 1)), pair(1, step.threads), pair(1, 1)
             config: Argument = [*grid, shared_bytes, stream, [_DEPENDENT_LAUNCH, 1, *[0] * (_ATTRIBUTE_WORDS - 2)], 1]
             script += self._call("cuLaunchKernelEx", config, function, pointers, 0)

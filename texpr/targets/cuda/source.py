@@ -95,6 +95,9 @@ class _Printer(c.FunctionPrinter):
             return f"__shared__ {super().array(array)}"
         return "__align__(16) " * (array.size is not ix.ONE) + super().array(array)
 
+    def launch_template(self, step: loop.Launch) -> str:
+        return DEPENDENT_LAUNCH if self.unit.functions[step.kernel].unsettled else super().launch_template(step)
+
     def launch_words(self, step: loop.Launch) -> dict[str, str]:
         words, lines = super().launch_words(step), []
         for view in step.maps:
@@ -175,8 +178,7 @@ def _qualifiers(kernel: Function) -> str:
 
 def print_source(name: str, functions: Sequence[Function], gpu: Gpu) -> str:
     """The last function may be the launcher."""
-    dialect = replace(_DIALECT, launch=DEPENDENT_LAUNCH) if gpu.launches_early else _DIALECT
-    unit = c.Unit(dialect, functions, _AmperePrinter if gpu.arch >= 80 else _Printer)
+    unit = c.Unit(_DIALECT, functions, _AmperePrinter if gpu.arch >= 80 else _Printer)
     given: c.Given = {BLOCK_ID: "blockIdx.x", THREAD_ID: "threadIdx.x", SHARED: "shared"}
     on_device = [function for function in functions if function.kind != "host"]
     kernels = [unit.kernel(function, _qualifiers(function), given) for function in on_device]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from texpr.codegen import loop, tile
 from texpr.codegen.maps import Lowering
-from texpr.codegen.tile import For, Map
+from texpr.codegen.tile import For, JoinTeam, Map
 from texpr.graph.axes import points
 from texpr.ir import index as ix
 
@@ -15,6 +15,11 @@ _SIDE_BY_SIDE, _MOST_STEPS = 128, 16  # elements, and steps, that the compiler i
 class ThreadLowering(Lowering):
     def map(self, op: Map) -> None:
         """Every loop is unrolled, or the arrays could not be registers."""
+        if isinstance(op, JoinTeam):
+            arguments = self.builder.read(op.out), ix.index(op.threads), ix.ONE
+            self.builder.emit(loop.Call(f"team_{op.combine}", arguments, total := loop.Reg(op.out.dtype, name="total")))
+            self.builder.write(op.out, total)
+            return
         first = len(self.builder.body)
         super().map(op)
         self.builder.body[first:] = _unrolled(self.builder.body[first:])

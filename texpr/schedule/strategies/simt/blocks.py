@@ -3,14 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
-from texpr.codegen.accesses import stride_of
 from texpr.codegen.layouts import WARP
 from texpr.codegen.tile import Block
 from texpr.ir import expr as ex
-from texpr.ir import index as ix
 from texpr.ir.dtypes import TF32
-from texpr.ir.expr import Apply, Load
-from texpr.ir.index import Index, Var
+from texpr.ir.expr import Apply
+from texpr.ir.index import Var
 from texpr.schedule.machine import Machine, MatrixUnit
 from texpr.schedule.nest import Nest
 from texpr.schedule.strategies.simt.matmul import lie_along_terms
@@ -19,7 +17,6 @@ _GROUP_ROWS = 64  # that the warps take which issue an instruction together
 _WARP_SUMS = 64 * 64  # the most that leave a warp registers for its operands
 _MOST_SUMS_BYTES = 128 << 10  # half of a multiprocessor's registers
 _SHORT_LOOP = 4  # tiles of terms
-_VECTOR_BYTES = 16
 _FEWEST_WARPS = 4  # one for each of a multiprocessor's schedulers
 
 
@@ -49,34 +46,6 @@ def holds(nest: Nest, block: Block, products: int) -> bool:
     return products * _area(block) * _unit_of(nest).sums.size <= _MOST_SUMS_BYTES
 
 
-def _is_tight(nest: Nest, regime: int) -> bool:
-    """Returns whether a block's sums leave a thread only the registers for the plainest copies."""
-    return not holds(nest, nest.blocks[regime], 1)
-
-
-def _remainders(nest: Nest) -> list[Index] | None:
-    """Returns what must be 0 for a lone product to read evenly spaced, whole vectors. None if it never does."""
-    (form, *others), found = nest.contractions.values(), []
-    if others or len(nest.nodes) > 1 or nest.runs is not None or len(form.total.axes) > 1:
-        return None
-    for read in (ex.cast(side, _unit_of(nest).operands.stored) for side in (form.a, form.b)):
-        if not isinstance(read, Load) or read.operands():
-            return None
-        steps = {axis: stride_of(read, axis) for axis in read.free if not axis.is_dim}
-        sizes = [axis.size if step is ix.ONE else step for axis, step in steps.items()]
-        if ix.ONE not in steps.values() or not all(size is not None and size.is_size for size in sizes):
-            return None
-        start = ix.substitute(read.subscripts[0], dict.fromkeys(steps, 0))
-        found += [size % (_VECTOR_BYTES // read.dtype.size) for size in (start, *sizes) if size is not None]
-    return None if any(rest.const for rest in found) else [rest for rest in dict.fromkeys(found) if rest.const is None]
-
-
-def alignment(nest: Nest) -> list[Index]:
-    """Returns margins that a nest's kernel takes to be at least 0, so that it needs no code for misaligned rows."""
-    rests = _remainders(nest) if _is_tight(nest, nest.regime) else None
-    return [-rest for rest in rests or ()]
-
-
 def _copies_of_sums(nest: Nest) -> int:
     """Returns for how many sets of sums the registers need room.
 
@@ -91,7 +60,7 @@ def _copies_of_sums(nest: Nest) -> int:
 
 def default_block(nest: Nest, regime: int) -> Block:
     """Products keep their sums side by side, so several take smaller blocks."""
-    block = nest.blocks[regime + (_is_tight(nest, regime) and _remainders(nest) is None)]
+    block = nest.blocks[regime]
     copies = _copies_of_sums(nest)
     while copies > 1 and not holds(nest, block, copies) and _area(block) > _area(nest.blocks[-1]):
         if block.columns < block.rows:
@@ -158,13 +127,6 @@ def regimes(nest: Nest, machine: Machine) -> list[int]:
         shape_of(nest, block, machine, count): regime
         for regime, block in blocks.items()
         if block.columns.bit_count() == 1 or (width and width % block.columns == 0)
-    }
-    # A copy engine saves the same traffic as a tight block does, by sharing operands within clusters.
-    shapes = {
-        shape: regime
-        for shape, regime in shapes.items()
-        if not _is_tight(nest, regime)
-        or (shape.unit.threads > WARP and shape.block == blocks[regime] and machine.copy_engine is None)
     }
     depth = max(form.depth.const or math.inf for form in nest.contractions.values())
     is_short = {shape: shape.resident == 1 and depth <= _SHORT_LOOP * shape.block.depth for shape in shapes}

@@ -34,7 +34,7 @@ from texpr.schedule.nest import Nest
 from texpr.schedule.nodes import Node
 from texpr.schedule.plan import Plan
 from texpr.schedule.strategies.simt.bands import band_height, in_bands
-from texpr.schedule.strategies.simt.blocks import Shape, alignment, holds, shape_of
+from texpr.schedule.strategies.simt.blocks import Shape, holds, shape_of
 from texpr.schedule.strategies.simt.epilogues import Epilogues, suits_registers
 from texpr.schedule.strategies.simt.matmul import SimtMatmul
 from texpr.schedule.strategies.simt.prologues import from_shared_memory
@@ -172,7 +172,6 @@ class ProductTiler(ScratchpadTiler):
         self.is_joint = is_elementwise(nest)
         self.shape = shape_of(nest, plan.block(nest), machine, len(nest.contractions) if self.is_joint else 1)
         self.builder.threads = self.shape.threads
-        self.builder.facts += alignment(nest)
         self.wave = (machine.cores or 1) * self.shape.resident  # the tasks that run at once
         self.height = band_height(self.shape.block, self.wave)
 

@@ -27,6 +27,7 @@ from texpr.schedule.strategies.simt.products import ProductTiler
 from texpr.schedule.strategies.simt.scan_groups import with_maps_in_scans
 from texpr.schedule.strategies.simt.spread_tiler import SpreadTiler
 from texpr.schedule.strategies.simt.spreads import Way, spread_ways
+from texpr.schedule.strategies.simt.team_loops import TeamLoopTiler, team_forms
 from texpr.schedule.strategies.simt.thread_loops import ThreadLoopTiler, suits_threads
 from texpr.schedule.strategy import Strategy
 from texpr.schedule.tiler import ScratchpadTiler, Tiler
@@ -41,6 +42,8 @@ class Simt(Strategy):
     def tiler(self, nest: Nest, plan: Plan, machine: Machine) -> Tiler:
         if nest.spread is not None:
             return SpreadTiler(nest, plan, machine)
+        if nest.recurrence is not None and nest.recurrence.team is not None:
+            return TeamLoopTiler(nest, plan, machine)
         if suits_threads(nest):
             return ThreadLoopTiler(nest, plan, machine)
         if (shape := shape_of(nest, plan, machine)) is not None:
@@ -51,13 +54,16 @@ class Simt(Strategy):
         return blocks.default_block(nest, nest.regime) if _is_plain_product(nest) else super().default_block(nest)
 
     def requirements(self, nest: Nest, machine: Machine) -> list[Condition]:
-        if _is_plain_product(nest):
-            return [Condition(margin, "rows are whole vectors") for margin in blocks.alignment(nest)]
         return [*shallow_conditions(nest, machine), *unsplit_conditions(nest, machine)] if nest.online else []
 
     def tasks_to_fill_a_core(self, nest: Nest, machine: Machine) -> int:
         shape = shape_of(nest, default_plan(nest, machine), machine)
+        if shape is not None and shape.is_asynchronous and machine.copy_engine is not None:
+            return 1  # its form with bulk copies spends all of a multiprocessor's shared memory on its rings
         return max(super().tasks_to_fill_a_core(nest, machine), shape.resident if shape else 1)
+
+    def recurrence_forms(self, nest: Nest, machine: Machine) -> Iterable[tuple[Nest, list[Condition]]]:
+        return team_forms(nest, machine)
 
     def chain_join(self, nest: Nest, machine: Machine) -> Nest:
         return auxiliary.chain_join(nest, machine)

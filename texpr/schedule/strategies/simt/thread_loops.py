@@ -1,5 +1,8 @@
 """Runs a recurrence with one thread for each point, whose share of the state stays in registers."""
 
+import contextlib
+from collections.abc import Iterator
+
 from texpr.codegen.buffers import Buffer, Space, buffer, buffer_of
 from texpr.codegen.layouts import WARP
 from texpr.codegen.tile import For
@@ -7,10 +10,10 @@ from texpr.graph.axes import points
 from texpr.ir import expr as ex
 from texpr.ir import index as ix
 from texpr.ir.expr import Expr, Load, Reduce, Stage
-from texpr.ir.index import IndexLike, Var
+from texpr.ir.index import Index, IndexLike, Var
 from texpr.schedule.builder import Box
 from texpr.schedule.machine import Machine
-from texpr.schedule.nest import Nest
+from texpr.schedule.nest import Nest, Team
 from texpr.schedule.nodes import Node
 from texpr.schedule.plan import Plan
 from texpr.schedule.tiler import Tiler
@@ -50,34 +53,42 @@ class _ToRegisters(ex.Rewriter):
 class ThreadLoopTiler(Tiler):
     def __init__(self, nest: Nest, plan: Plan, machine: Machine) -> None:
         super().__init__(nest, plan, machine)
-        builder = self.builder
-        builder.threads = _THREADS
+        assert nest.recurrence is not None
+        builder, team = self.builder, nest.recurrence.team
+        builder.threads, self.team = _THREADS, team or Team(1, 1)
+        self.points_of_a_task = _THREADS // self.team.threads
         self.places: dict[Var, IndexLike] = {}
-        self.arrays: dict[Stage, Buffer] = {
-            row: buffer(builder.names.fresh(row.name), row.dtype, row.size, Space.REGISTERS)
-            for row in nest.intermediates
-        }
+        self.arrays: dict[Stage, Buffer] = {}
+        for row in nest.intermediates:
+            size = team.each if team and row.size is not ix.ONE else row.size
+            self.arrays[row] = buffer(builder.names.fresh(row.name), row.dtype, size, Space.REGISTERS)
         builder.locals += self.arrays.values()
 
     def size_tiles(self) -> None:
-        """A task has one point for each thread."""
+        """A task has one point for each thread, or for each team."""
 
     def tasks(self) -> Var:
         builder, count = self.builder, self.builder.size("points", points(self.nest.parallel))
-        task = Var(builder.names.fresh("task"), builder.size("tasks", ix.ceildiv(count, _THREADS)))
-        with builder.nested() as body:
-            own = Var(
-                builder.names.fresh("point"), builder.let("length", ix.minimum(count - task * _THREADS, _THREADS))
-            )
-            with builder.nested() as steps:
-                rest = task * _THREADS + own
-                for position, axis in reversed(list(enumerate(self.nest.parallel))):
-                    rest, place = ix.divide(rest, axis.size) if position else (ix.ZERO, rest)
-                    self.places[axis] = builder.let(axis.name, place)
-                self.task({})
-            builder.body.append(For(own, steps, by_thread=True))
-        builder.body.append(For(task, body))
+        task = Var(builder.names.fresh("task"), builder.size("tasks", ix.ceildiv(count, self.points_of_a_task)))
+        with builder.over(task), self.each_thread(task, count) as rest:
+            for position, axis in reversed(list(enumerate(self.nest.parallel))):
+                rest, place = ix.divide(rest, axis.size) if position else (ix.ZERO, rest)
+                self.places[axis] = builder.let(axis.name, place)
+            self.task({})
         return task
+
+    @contextlib.contextmanager
+    def each_thread(self, task: Var, count: Index) -> Iterator[Index]:
+        """Opens the block that a thread runs, and gives the number of its point among all `count`."""
+        with self.by_thread("point", self.builder.let("length", ix.minimum(count - task * _THREADS, _THREADS))) as own:
+            yield task * _THREADS + own
+
+    @contextlib.contextmanager
+    def by_thread(self, name: str, count: Index) -> Iterator[Var]:
+        own = Var(self.builder.names.fresh(name), count)
+        with self.builder.nested() as steps:
+            yield own
+        self.builder.body.append(For(own, steps, by_thread=True))
 
     def hold(self, node: Node, box: Box) -> None:
         """Its array is there already."""
@@ -90,8 +101,9 @@ class ThreadLoopTiler(Tiler):
     def describe(self) -> list[str]:
         assert self.nest.recurrence is not None
         step, names = self.nest.recurrence.step, ", ".join(row.name for row in self.nest.intermediates)
+        who = f"team of {self.team.threads}" if self.nest.recurrence.team else "thread"
         return [
             f"blocks of {_THREADS} threads",
-            f"each thread loops over {step} < {step.size}",
+            f"each {who} loops over {step} < {step.size}",
             f"{names} in registers",
         ]
