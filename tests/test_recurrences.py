@@ -5,7 +5,7 @@ import pytest
 
 import texpr as tx
 from benchmarks.kernels import formulas
-from tests.support import is_simulated, assert_close, build, normal, one_machine_of_each_target
+from tests.support import assert_close, build, is_simulated, normal, one_machine_of_each_target
 
 
 @tx.op(a="f32[B, L, D]", b="f32[B, L, D]")

@@ -64,6 +64,18 @@ def test_a_model_with_state_is_checked_against_torch_and_gives_a_row(timed):
     assert (row["Weights, of a copy"], row["Over eager"]) == ("50%", "2.00x")
 
 
+@pytest.mark.parametrize("title", ["`add_rms_norm`", "top 50 of 151,936"])
+def test_a_fused_operator_is_checked_against_torch_and_gives_a_row(title, timed):
+    from benchmarks.gpu.fused import FUSED, FusedJob
+
+    (fused,) = (each for each in FUSED if each.title == title)
+    job = FusedJob(fused, ["cpu"], with_compile=False, device="cpu")
+    (row,) = (dict(zip(job.HEADER, row, strict=True)) for row in job.rows(1e9))
+    assert (row["µs"], row["Over eager's kernels"]) == ("1,000.0", "2.00x")
+    with pytest.raises(AssertionError, match="Not equal"):
+        FusedJob(fused._replace(expected=lambda **x: fused.expected(**x)[::-1]), ["cpu"], False, device="cpu")
+
+
 def test_every_workload_has_a_process_and_models_have_their_own():
     from benchmarks.gpu.__main__ import dealt
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import texpr as tx
+from tests.product_ways import block, preferring
 from tests.support import ON_GPU, assert_close, assert_matches_reference, backend_of, build, normal
 from texpr.errors import SimulationError
 from texpr.runtime.module import artifact_of
@@ -134,7 +135,8 @@ def test_a_transpose_uses_whole_sectors(dtype):
 )
 def test_each_wait_of_a_product_is_needed(small_gpus, call):
     types = {"a": "f16[128, 448]", "b": "f16[448, 128]"}
-    module = build(tx.op(**types)(lambda a, b: a @ b), "cuda:sm_90")
+    with preferring(block(128, 64)):
+        module = build(tx.op(**types)(lambda a, b: a @ b), "cuda:sm_90")
     inputs, backend = operands("f16", False, False, 128, 128, 448)[:2], backend_of(module)
     expected, source = module(*inputs), backend.source
     places = [match.start() for match in re.finditer(rf"(?<=  ){call}\(\);", source)]

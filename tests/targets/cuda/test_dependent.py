@@ -50,10 +50,12 @@ def test_every_kernel_waits_first_and_reads_only_weights_past_the_cache():
     module = tx.compile(decode, MACHINE)
     binary = nvrtc.compile_source(module.source, 90)
     assert_clean(binary)
+    before_the_product = backend_of(module).schedule.steps[-2]
+    leading = {launch.kernel.name for variant in before_the_product.variants for launch in variant.launches}
     for function in backend_of(module).lowered:
         early, late = binary.ptx_of(function.name).split("griddepcontrol.wait")
         assert not re.search(r"\b(ld|st|atom|red)\.global|cp\.async\.c|launch_dependents", early)
-        assert "launch_dependents" in late or "mma" in late or "fma" in late
+        assert ("launch_dependents" in late) == (function.name in leading)
     assert re.findall(r"  prefetch_share\(\w+, (\d+)\)", module.source) == [str(WEIGHT.nbytes // 16)]  # not the table
     assert "cp.async.bulk.prefetch.L2" in binary.ptx
     without_weights = tx.compile(tx.op(x="f16[M, 64]")(lambda x: tx.ops.softmax(x @ x.T) @ x), MACHINE)

@@ -90,11 +90,11 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "dims"),
-    [(formulas.selective_scan, {"N": 16}), (formulas.gated_delta_rule, {"K": 96})],
+    [(formulas.selective_scan, {"N": 16}), (formulas.gated_delta_rule, {"K": 128})],
     ids=["scan", "rule"],
 )
 def test_a_small_state_stays_in_registers(op, dims):
     result = nvrtc.compile_source(tx.compile(op, "cuda:sm_90", dims=dims).source, 90)
     assert_clean(result)
-    loop = next(result.ptx_of(kernel) for kernel in result.usage if kernel.endswith("loop"))
-    assert not re.search(r"\.shared|\.local|bar\.sync", loop)
+    loops = [result.ptx_of(kernel) for kernel in result.usage if kernel.endswith(("loop", "teams"))]
+    assert loops and not re.search(r"\.shared|\.local|bar\.sync", "".join(loops))

@@ -214,7 +214,8 @@ def test_several_vectors_are_in_flight_before_any_arithmetic(name):
     formula, shapes, barriers = BOUND_BY_MEMORY[name]
     module = tx.compile(typed(formula, *(f"bf16[{shape}]" for shape in shapes)), "cuda:sm_90")
     estimate, binary = module.estimate({}), nvrtc.compile_source(module.source, 90)
-    (launch,) = estimate.launches
+    launch = estimate.launches[0]
+    assert launch.seconds > 0.98 * estimate.seconds  # at most a small join follows
     assert launch.bound == "memory bandwidth" and not binary.usage[launch.kernel].spilled_bytes
     ptx = binary.ptx_of(launch.kernel)
     loads = [load.start() for load in re.finditer(r"ld\.global\.v4", ptx)]

@@ -7,6 +7,7 @@ Its other inputs cannot be `__restrict__`, so ptxas keeps their loads behind eve
 by that than an early start saves is launched in the plain way.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -70,15 +71,22 @@ def dependent_kernels(schedule: Schedule) -> list[Function]:
     for call in (call for step in schedule.steps for variant in step.variants for call in variant.launches):
         assert isinstance(call.kernel, Kernel)
         calls[call.kernel].append(call)
+    weights = {kernel: _weights(schedule, kernel, own) for kernel, own in calls.items()}
+    steps = [{call.kernel for variant in step.variants for call in variant.launches} for step in schedule.steps]
+    streaming = {kernel for kernel, own in weights.items() if any(size >= _LEAST_PREFETCHED for size in own.values())}
+    # Blocks that start early crowd onto the multiprocessors that are free first, which costs up to 70% on an H100 where
+    # they are few. That is worth risking only where they can fetch weights meanwhile.
+    leading = {kernel for step, after in itertools.pairwise(steps) if after & streaming for kernel in step}
     return [
-        function if _loads_ahead(kernel) else _dependent(kernel, function, _weights(schedule, kernel, calls[kernel]))
+        function if _loads_ahead(kernel) else _dependent(kernel, function, weights[kernel], kernel in leading)
         for kernel, function in schedule.lowered.items()
     ]
 
 
 def _loads_ahead(kernel: Kernel) -> bool:
     """Returns whether a kernel counts on ptxas to start the loads of later steps before an earlier step's stores."""
-    return any(isinstance(step, tile.For) and step.by_thread for step in tile.statements(kernel.body))
+    steps = tile.statements(kernel.body)
+    return any(isinstance(step, tile.Sweep) or (isinstance(step, tile.For) and step.by_thread) for step in steps)
 
 
 def _weights(schedule: Schedule, kernel: Kernel, calls: Sequence[KernelCall]) -> dict[Buffer, int]:
@@ -90,7 +98,7 @@ def _weights(schedule: Schedule, kernel: Kernel, calls: Sequence[KernelCall]) ->
     }
 
 
-def _dependent(kernel: Kernel, function: Function, weights: dict[Buffer, int]) -> Function:
+def _dependent(kernel: Kernel, function: Function, weights: dict[Buffer, int], starts_next: bool) -> Function:
     streamed = _read_at_fixed_places(function)
     start: list[loop.Statement] = [
         loop.Call("prefetch_share", (weight, ix.index(min(size // VECTOR_BYTES, _MOST_PIECES))))
@@ -99,7 +107,7 @@ def _dependent(kernel: Kernel, function: Function, weights: dict[Buffer, int]) -
     ]
     start.append(loop.Call("await_earlier_kernels", ()))
     # A contraction's block fills its multiprocessor, so the next kernel's blocks would crowd onto the idle ones.
-    if not any(isinstance(step, tile.Contract) for step in tile.statements(kernel.body)):
+    if starts_next and not any(isinstance(step, tile.Contract) for step in tile.statements(kernel.body)):
         start.append(loop.Call("start_next_kernel", ()))
     tensors = (each for each in function.parameters if isinstance(each, Buffer) and not isinstance(each, TensorMap))
     return replace(function, body=[*start, *function.body], unsettled=frozenset(tensors) - weights.keys())

@@ -1,7 +1,7 @@
 """How fast one card of each GPU architecture is.
 
-Bandwidths, clocks and the widths of units are the vendor's nominal figures. The latencies and the registers beside a
-thread's arrays are assumed. So is all else for the T4 and the A100, while the H100 has rates that were measured.
+Bandwidths, clocks and the widths of units are the vendor's nominal figures. The other rates are assumed, apart from
+those that were measured on an H100.
 """
 
 from dataclasses import replace
@@ -87,7 +87,11 @@ assert _NOMINAL_H100.cache is not None
 H100 = replace(
     _NOMINAL_H100,
     launch_seconds=1e-6,  # a kernel that adds one row takes 0.8 to 1.1 µs in a graph
-    memory=replace(_NOMINAL_H100.memory, efficiency=0.9),  # a copy moves 3,003 GB/s
+    memory=replace(
+        _NOMINAL_H100.memory,
+        efficiency=0.9,  # a copy moves 3,003 GB/s
+        latency=400e-9,  # fitted to products with one row that keep too few bytes in flight
+    ),
     cache=replace(
         _NOMINAL_H100.cache,
         bandwidth=10e12,  # products in tiles too small for the tensor cores load 8 to 14 TB/s

@@ -85,47 +85,47 @@ template <int count> static __device__ __forceinline__ void pin_sums(void* regis
   for (int i = 0; i < count; ++i) asm volatile("" : "+f"(((float*)registers)[i]) :: "memory");
 }
 
-// Starts the product of 64 x 16 and 16 x 128 matrices. A thread has sums in two rows.
-template <int turned_a, int turned_b, int adds> static __device__ __forceinline__ void wgmma_f16_128(float* d, uint64_t a, uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, %68, 1, 1, %66, %67;" : "+f"(d[0]), "+f"(d[1]), "+f"(d[32]), "+f"(d[33]), "+f"(d[2]), "+f"(d[3]), "+f"(d[34]), "+f"(d[35]), "+f"(d[4]), "+f"(d[5]), "+f"(d[36]), "+f"(d[37]), "+f"(d[6]), "+f"(d[7]), "+f"(d[38]), "+f"(d[39]), "+f"(d[8]), "+f"(d[9]), "+f"(d[40]), "+f"(d[41]), "+f"(d[10]), "+f"(d[11]), "+f"(d[42]), "+f"(d[43]), "+f"(d[12]), "+f"(d[13]), "+f"(d[44]), "+f"(d[45]), "+f"(d[14]), "+f"(d[15]), "+f"(d[46]), "+f"(d[47]), "+f"(d[16]), "+f"(d[17]), "+f"(d[48]), "+f"(d[49]), "+f"(d[18]), "+f"(d[19]), "+f"(d[50]), "+f"(d[51]), "+f"(d[20]), "+f"(d[21]), "+f"(d[52]), "+f"(d[53]), "+f"(d[22]), "+f"(d[23]), "+f"(d[54]), "+f"(d[55]), "+f"(d[24]), "+f"(d[25]), "+f"(d[56]), "+f"(d[57]), "+f"(d[26]), "+f"(d[27]), "+f"(d[58]), "+f"(d[59]), "+f"(d[28]), "+f"(d[29]), "+f"(d[60]), "+f"(d[61]), "+f"(d[30]), "+f"(d[31]), "+f"(d[62]), "+f"(d[63]) : "l"(a), "l"(b), "n"(turned_a), "n"(turned_b), "n"(adds) : "memory");
+// Starts the product of 64 x 16 and 16 x 64 matrices. A thread has sums in two rows.
+template <int turned_a, int turned_b, int adds> static __device__ __forceinline__ void wgmma_f16_64(float* d, uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, %36, 1, 1, %34, %35;" : "+f"(d[0]), "+f"(d[1]), "+f"(d[16]), "+f"(d[17]), "+f"(d[2]), "+f"(d[3]), "+f"(d[18]), "+f"(d[19]), "+f"(d[4]), "+f"(d[5]), "+f"(d[20]), "+f"(d[21]), "+f"(d[6]), "+f"(d[7]), "+f"(d[22]), "+f"(d[23]), "+f"(d[8]), "+f"(d[9]), "+f"(d[24]), "+f"(d[25]), "+f"(d[10]), "+f"(d[11]), "+f"(d[26]), "+f"(d[27]), "+f"(d[12]), "+f"(d[13]), "+f"(d[28]), "+f"(d[29]), "+f"(d[14]), "+f"(d[15]), "+f"(d[30]), "+f"(d[31]) : "l"(a), "l"(b), "n"(turned_a), "n"(turned_b), "n"(adds) : "memory");
 }
 
 // maximum[i0 < 1400, i1 < 2040] = cast(maximum(sum[k < 200](cast(x[i0, k], f32) * cast(w[k, i1], f32)) +
 //     cast(bias[i1], f32), 0.0), f16)
-// plan: tasks divide i0 < 1400 by at most 128, i1 < 2040 by at most 128; f16 products, 64 terms at a time
+// plan: tasks divide i0 < 1400 by at most 128, i1 < 2040 by at most 64; f16 products, 64 terms at a time
 extern "C" __global__ void __launch_bounds__(256, 2) large_dense_f16_maximum(const __half* __restrict__ x,
     const __half* __restrict__ w, const __half* __restrict__ bias, __half* __restrict__ maximum_1) {
   const int thread = threadIdx.x;
   __half* x_ring = (__half*)shared;
-  __half* w_ring = (__half*)(shared + 49152);
+  __half* w_ring = (__half*)(shared + 65536);
   __half* bias_tile = (__half*)(shared + 98304);
   __half* maximum_tile = (__half*)shared;
-  __align__(16) float maximum_sum[64];
-  __align__(16) __half maximum_values[64];
+  __align__(16) float maximum_sum[32];
+  __align__(16) __half maximum_values[32];
   const int task = blockIdx.x;
-  const int i1_start = 128 * (task % 16);
-  const int i1_len = minimum32(2040 - i1_start, 128);
-  const int i0_start = 128 * (task / 16);
+  const int i1_start = 64 * (task % 32);
+  const int i1_len = minimum32(2040 - i1_start, 64);
+  const int i0_start = 128 * (task / 32);
   const int i0_len = minimum32(1400 - i0_start, 128);
-  if (thread < 16) {
-    const int vector = thread % 16;
-    copy_async(bias_tile + 8 * (thread % 16) + 136 * (thread / 16), bias + i1_start + 8 * vector, (8 * vector) < i1_len);
+  if (thread < 8) {
+    const int vector = thread % 8;
+    copy_async(bias_tile + 8 * (thread % 8) + 72 * (thread / 8), bias + i1_start + 8 * vector, (8 * vector) < i1_len);
   }
   commit_copies();
   // maximum.sum = 0.0
   #pragma unroll
   for (int row = 0; row < 2; ++row) {
     #pragma unroll
-    for (int column = 0; column < 32; ++column) {
-      maximum_sum[32 * row + column] = 0.0f;
+    for (int column = 0; column < 16; ++column) {
+      maximum_sum[16 * row + column] = 0.0f;
     }
   }
-  for (int early = 0; early < 2; ++early) {
+  for (int early = 0; early < 3; ++early) {
     const int first_k_tile = early;
     const int first_k_start = 64 * first_k_tile;
     const int first_k_len = minimum32(200 - first_k_start, 64);
     __half* x_first = x_ring + 8192 * early;
-    __half* w_first = w_ring + 8192 * early;
+    __half* w_first = w_ring + 4096 * early;
     #pragma unroll
     for (int step = 0; step < 4; ++step) {
       const int64_t at = (int64_t)(int32_t)((int32_t)(thread % 8) ^ (int32_t)((thread / 8) % 8));
@@ -134,39 +134,39 @@ extern "C" __global__ void __launch_bounds__(256, 2) large_dense_f16_maximum(con
       copy_async(x_first + 8 * at + (64 * (thread / 8) + 2048 * step), x + 6400 * step + start, ((8 * (thread % 8)) < first_k_len) && ((32 * step) < lines_left));
     }
     #pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const int64_t at = (int64_t)(int32_t)((int32_t)(thread % 8) ^ (int32_t)((thread / 16) % 8));
-      const int lines_left = first_k_len - (thread / 16);
-      const int start = i1_start + 130560 * first_k_tile + 8 * (thread % 16) + 2040 * (thread / 16);
-      copy_async(w_first + 8 * at + (64 * (thread / 16) + 4096 * ((thread % 16) / 8) + 1024 * step), w + 32640 * step + start, ((8 * (thread % 16)) < i1_len) && ((16 * step) < lines_left));
+    for (int step = 0; step < 2; ++step) {
+      const int64_t at = (int64_t)(int32_t)((int32_t)(thread % 8) ^ (int32_t)((thread / 8) % 8));
+      const int lines_left = first_k_len - (thread / 8);
+      const int start = i1_start + 130560 * first_k_tile + 8 * (thread % 8) + 2040 * (thread / 8);
+      copy_async(w_first + 8 * at + (64 * (thread / 8) + 2048 * step), w + 65280 * step + start, ((8 * (thread % 8)) < i1_len) && ((32 * step) < lines_left));
     }
     commit_copies();
   }
   for (int k_tile = 0; k_tile < 4; ++k_tile) {
-    __half* x_tile = x_ring + 8192 * (k_tile % 3);
-    __half* w_tile = w_ring + 8192 * (k_tile % 3);
-    await_copies<1>();
+    __half* x_tile = x_ring + 8192 * k_tile;
+    __half* w_tile = w_ring + 4096 * k_tile;
+    await_copies<2>();
     fence_for_wgmma();
     __syncthreads();
     // maximum.sum += x @ w
     const int group = uniform(thread / 128);
     const uint64_t describe_1 = describe(x_tile + 4096 * group, 16384);
     const uint64_t describe_2 = describe(w_tile, 8192);
-    pin_sums<64>(maximum_sum);
+    pin_sums<32>(maximum_sum);
     begin_wgmma();
     #pragma unroll
     for (int k = 0; k < 4; ++k) {
       const uint64_t advanced_1 = advanced(describe_2, 2048 * k);
       const uint64_t advanced_2 = advanced(describe_1, 32 * k);
-      wgmma_f16_128<0, 1, 1>(maximum_sum, advanced_2, advanced_1);
+      wgmma_f16_64<0, 1, 1>(maximum_sum, advanced_2, advanced_1);
     }
     commit_wgmma();
-    if ((k_tile + 2) < 4) {
-      const int next_k_tile = k_tile + 2;
+    if ((k_tile + 3) < 4) {
+      const int next_k_tile = k_tile + 3;
       const int next_k_start = 64 * next_k_tile;
       const int next_k_len = minimum32(200 - next_k_start, 64);
-      __half* x_next = x_ring + 8192 * ((k_tile + 2) % 3);
-      __half* w_next = w_ring + 8192 * ((k_tile + 2) % 3);
+      __half* x_next = x_ring + 8192 * ((k_tile + 3) % 4);
+      __half* w_next = w_ring + 4096 * ((k_tile + 3) % 4);
       #pragma unroll
       for (int step = 0; step < 4; ++step) {
         const int64_t at = (int64_t)(int32_t)((int32_t)(thread % 8) ^ (int32_t)((thread / 8) % 8));
@@ -175,16 +175,16 @@ extern "C" __global__ void __launch_bounds__(256, 2) large_dense_f16_maximum(con
         copy_async(x_next + 8 * at + (64 * (thread / 8) + 2048 * step), x + 6400 * step + start, ((8 * (thread % 8)) < next_k_len) && ((32 * step) < lines_left));
       }
       #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const int64_t at = (int64_t)(int32_t)((int32_t)(thread % 8) ^ (int32_t)((thread / 16) % 8));
-        const int lines_left = next_k_len - (thread / 16);
-        const int start = i1_start + 130560 * next_k_tile + 8 * (thread % 16) + 2040 * (thread / 16);
-        copy_async(w_next + 8 * at + (64 * (thread / 16) + 4096 * ((thread % 16) / 8) + 1024 * step), w + 32640 * step + start, ((8 * (thread % 16)) < i1_len) && ((16 * step) < lines_left));
+      for (int step = 0; step < 2; ++step) {
+        const int64_t at = (int64_t)(int32_t)((int32_t)(thread % 8) ^ (int32_t)((thread / 8) % 8));
+        const int lines_left = next_k_len - (thread / 8);
+        const int start = i1_start + 130560 * next_k_tile + 8 * (thread % 8) + 2040 * (thread / 8);
+        copy_async(w_next + 8 * at + (64 * (thread / 8) + 2048 * step), w + 65280 * step + start, ((8 * (thread % 8)) < i1_len) && ((32 * step) < lines_left));
       }
     }
     commit_copies();
     await_wgmma<0>();
-    pin_sums<64>(maximum_sum);
+    pin_sums<32>(maximum_sum);
   }
   await_copies<0>();
   __syncthreads();
@@ -192,18 +192,18 @@ extern "C" __global__ void __launch_bounds__(256, 2) large_dense_f16_maximum(con
   #pragma unroll
   for (int row = 0; row < 2; ++row) {
     #pragma unroll
-    for (int column = 0; column < 32; ++column) {
+    for (int column = 0; column < 16; ++column) {
       const int i1 = 2 * (thread % 4) + (column % 2) + 8 * (column / 2);
-      const __half t = __float2half_rn(max_nan(maximum_sum[32 * row + column] + __half2float(bias_tile[i1]), 0.0f));
-      maximum_values[32 * row + column] = t;
+      const __half t = __float2half_rn(max_nan(maximum_sum[16 * row + column] + __half2float(bias_tile[i1]), 0.0f));
+      maximum_values[16 * row + column] = t;
     }
   }
   // copy maximum.values to maximum.tile
   #pragma unroll
   for (int row = 0; row < 2; ++row) {
     #pragma unroll
-    for (int column = 0; column < 16; ++column) {
-      load32(maximum_tile + 2 * (thread % 4) + 2176 * (thread / 32) + 136 * ((thread % 32) / 4) + 1088 * row + 8 * column, maximum_values + 32 * row + 2 * column);
+    for (int column = 0; column < 8; ++column) {
+      load32(maximum_tile + 2 * (thread % 4) + 1152 * (thread / 32) + 72 * ((thread % 32) / 4) + 576 * row + 8 * column, maximum_values + 16 * row + 2 * column);
     }
   }
   __syncthreads();
@@ -212,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) large_dense_f16_maximum(con
     #pragma unroll 1
     for (int i1 = 8 * (thread % 8); i1 < i1_len; i1 += 64) {
       __align__(16) __half maximum_tile_v[8];
-      load128(maximum_tile_v, maximum_tile + 136 * i0 + i1);
+      load128(maximum_tile_v, maximum_tile + 72 * i0 + i1);
       store128(maximum_1 + i1_start + 2040 * i0_start + 2040 * i0 + i1, maximum_tile_v);
     }
   }
@@ -227,7 +227,7 @@ extern "C" cudaError_t large_dense_f16_launch(cudaStream_t queue, const int64_t*
   __half* bias = (__half*)buffers[2];
   __half* maximum_1 = (__half*)buffers[3];
   cudaFuncSetAttribute(large_dense_f16_maximum, cudaFuncAttributeMaxDynamicSharedMemorySize, 229376);
-  large_dense_f16_maximum<<<176, 256, 98688, queue>>>(x, w, bias, maximum_1);
+  large_dense_f16_maximum<<<352, 256, 98560, queue>>>(x, w, bias, maximum_1);
   return cudaGetLastError();
 }
 #endif

@@ -59,7 +59,7 @@ def _shared_length(nest: Nest) -> Index | None:
     # No barrier orders what the members write to global memory.
     written = {node.stage for node in nest.nodes if not buffer_of(node.out).local}
     reads_back = any(read.stage in written for node in nest.nodes for read in node.reads)
-    if len(lengths) != 1 or reads_back or nest.contractions or nest.roles.columns is None:
+    if len(lengths) != 1 or reads_back or nest.contractions:
         return None
     (length,) = lengths
     is_size = all(var.is_dim for var in length.free) and not length.data
