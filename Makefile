@@ -25,7 +25,7 @@ test-long: .venv/installed-peers .venv/installed-nccl .venv/installed-paddle
 
 test-gpu: .venv/installed-gpu .venv/installed-nccl
 	TEXPR_TEST_GPU=1 $(PYTEST) -m "not (emulated or long)" -k cuda
-	TEXPR_TEST_GPU=sm_90a $(PYTEST) -m "not (emulated or long)" -k cuda
+	TEXPR_TEST_GPU=sm_90 $(PYTEST) -m "not (emulated or long)" -k cuda
 
 SANITIZER ?= .venv/lib/python*/site-packages/nvidia/cu13/compute-sanitizer/compute-sanitizer
 

@@ -1,7 +1,7 @@
 """Judges the cost model by times that were measured on cards. It needs no card, and times nothing itself.
 
 Nothing is fitted for the MLU370, so all of its published times are predicted. For a GPU it reads the tables that
-`benchmarks.gpu` printed, fits two rates to the f32 rows, and predicts every 16-bit row.
+`benchmarks.gpu` printed, and predicts every row. It then fits two rates to the f32 rows, and predicts the others again.
 """
 
 import argparse
@@ -132,6 +132,7 @@ def report(title: str, rows: Sequence[Row], machine: Machine) -> None:
 def calibrate_gpu(rows: Sequence[Row]) -> None:
     """Fits and judges one machine."""
     machine = registry.find(rows[0].target).machine
+    report(f"With the rates that {machine.name} has", rows, machine)
     fitted, held_out = ([row for row in rows if (row.workload.dtype is F32) == wide] for wide in (True, False))
     values = fit([(counts_of(row), row.seconds) for row in fitted], machine)
     print(f"Fitted for {machine.name}: {', '.join(f'{name}={value:.3g}' for name, value in values.items())}\n")
