@@ -163,7 +163,7 @@ def test_the_size_of_the_cache_decides_what_comes_from_memory():
 
     large, small = from_memory(50 << 20), from_memory(1 << 20)
     assert large["b"] == 2 * 4096 * 4096 and large["a"] <= 2 * 2 * 8192 * 4096
-    # Each of the 8 bands of tiles reads all of it again, but its 64 rows of tiles do not.
+    # The model lets each of the 8 waves read it again, but not each of the 64 rows of tiles.
     assert 2 * large["b"] < small["b"] <= 8 * large["b"] and small["a"] <= 2 * 2 * 8192 * 4096
 
 
