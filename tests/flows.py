@@ -93,6 +93,10 @@ class Flow:
             lambda: a + m.number(t) * 0.125,
             lambda: a - m.max(b, axis=1, keepdims=True),
             lambda: a * m.tanh(m.sum(x[t], axis=1, keepdims=True)),
+        ]
+        if self.seed % 5 == 0:  # the elements of a row meet only in reductions, so a GPU's threads can share them
+            return rng.choice([*kinds, lambda: a + m.sum(a * m.tanh(b), axis=1, keepdims=True) * 0.03])()
+        kinds += [
             lambda: a + m.sum(a * m.tanh(b), axis=0) * 0.125,
             lambda: m.flip(a, 1) + b,
             lambda: m.concatenate([a[:, 1:], b[:, :1]], 1),
