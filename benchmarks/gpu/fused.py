@@ -5,16 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 import texpr as tx
 from benchmarks import networks, sequences
 from benchmarks.gpu import timing
 from benchmarks.kernels import eager, formulas
-from benchmarks.kernels.workloads import WORKLOADS, Workload, check
-from texpr.runtime.arguments import Binder
-from texpr.runtime.module import artifact_of
+from benchmarks.kernels.workloads import WORKLOADS, Workload, as_arrays, check, dims_of
 
 _MOST_COPIES = 32  # of the inputs. Those that are small enough to need more would be in the cache in a real program too
 _PEER_CALLS = 2
@@ -50,11 +47,6 @@ FUSED += [
 ]
 
 
-def _arrays(results: Any) -> list[np.ndarray]:
-    tensors = results if isinstance(results, tuple) else [results]
-    return [(x.double() if x.is_floating_point() else x).cpu().numpy() for x in tensors]
-
-
 class FusedJob:
     """Everything is compiled and checked when the job is made."""
 
@@ -64,12 +56,12 @@ class FusedJob:
         self.fused, self.device, self.inputs = fused, device, fused.workload.inputs()
         self.modules = {machine: tx.compile(fused.workload.op, machine, dims=fused.dims) for machine in machines}
         with torch.enable_grad():
-            expected = _arrays(fused.expected(**networks.tensors(self.inputs, "cpu")))
+            expected = as_arrays(fused.expected(**networks.tensors(self.inputs, "cpu")))
         self.predicted = {}
         for machine, module in self.modules.items():
             results = module.run(networks.tensors(self.inputs, device))
-            check(fused.title, _arrays(tuple(results.values())), expected, fused.workload.tolerance)
-            dims = Binder(artifact_of(module).program).bind([self.inputs[name].shape for name in module.inputs])
+            check(fused.title, as_arrays(tuple(results.values())), expected, fused.workload.tolerance)
+            dims = dims_of(module, self.inputs)
             self.predicted[machine] = module.estimate({dim.name: size for dim, size in dims.items()}).seconds
 
     def rows(self, bandwidth: float) -> Iterator[list[str]]:

@@ -9,9 +9,8 @@ import numpy as np
 import texpr as tx
 from benchmarks import method
 from benchmarks.calibration import counts_at
-from benchmarks.kernels.workloads import F16, WORKLOADS, Arrays, check
+from benchmarks.kernels.workloads import F16, WORKLOADS, Arrays, check, dims_of
 from texpr.ir.text import input_types
-from texpr.runtime.arguments import Binder
 from texpr.runtime.estimate import duration
 from texpr.runtime.module import artifact_of
 from texpr.schedule.cost.outline import BOOKKEEPING, Quantity
@@ -38,10 +37,6 @@ MEMORY_BOUND = [
 ]
 
 
-def _dims(module: tx.Module, inputs: Arrays) -> dict[Any, int]:
-    return Binder(artifact_of(module).program).bind([inputs[name].shape for name in module.inputs])
-
-
 def scalar_share(module: tx.Module, inputs: Arrays) -> float:
     """Returns the share of the operations on data that the scalar unit does, where each lane of a vector counts."""
     done = collections.Counter[bool]()
@@ -55,7 +50,7 @@ def scalar_share(module: tx.Module, inputs: Arrays) -> float:
 def arena_bytes(module: tx.Module, inputs: Arrays) -> int:
     """Returns the memory that a call takes for what passes between its kernels."""
     backend: Any = artifact_of(module).backend
-    dims, interface = _dims(module, inputs), backend.host.interface
+    dims, interface = dims_of(module, inputs), backend.host.interface
     return interface.arena_size([dims[dim] for dim in interface.dims], backend.workers)
 
 
@@ -65,7 +60,7 @@ def predictions(names: Sequence[str] = ()) -> None:
         inputs, row = WORKLOADS[name].inputs(), [f"`{name}`"]
         for target in (CUDA, BANG, XPU):
             module = tx.compile(WORKLOADS[name].op, target)
-            estimate = module.estimate({dim.name: size for dim, size in _dims(module, inputs).items()})
+            estimate = module.estimate({dim.name: size for dim, size in dims_of(module, inputs).items()})
             cell = f"{duration(estimate.seconds)}, {len(estimate.launches)}, {arena_bytes(module, inputs) / 1e6:.1f}"
             row += [cell] if target == CUDA else [cell, f"{scalar_share(module, inputs):.1%}"]
         rows.append(row)

@@ -8,7 +8,7 @@ import numpy as np
 
 import texpr as tx
 from benchmarks import method
-from benchmarks.kernels.workloads import BF16, WORKLOADS, Draw, check
+from benchmarks.kernels.workloads import BF16, WORKLOADS, Draw, as_arrays, check
 
 # The operators that a server spends its time in, and whose mean is given apart.
 SERVING = ["paged_decode", "varlen_attention", "varlen_attention_masked", "grouped_gemm", "causal_conv1d"]
@@ -28,11 +28,6 @@ def _tensor(array: np.ndarray) -> Any:
     return torch.from_numpy(array)
 
 
-def _arrays(results: Any) -> list[np.ndarray]:
-    tensors = results if isinstance(results, tuple) else [results]
-    return [(x.double() if x.is_floating_point() else x).numpy() for x in tensors]
-
-
 def operators(rounds: int, names: Sequence[str] = ()) -> None:
     import torch
 
@@ -48,7 +43,7 @@ def operators(rounds: int, names: Sequence[str] = ()) -> None:
             "texpr": functools.partial(tx.compile(workload.op, "cpu").run, workload.inputs()),
             "eager": functools.partial(getattr(eager, name), **tensors),
         }
-        check(name, list(engines["texpr"]().values()), _arrays(engines["eager"]()), workload.tolerance)
+        check(name, list(engines["texpr"]().values()), as_arrays(engines["eager"]()), workload.tolerance)
         ours, theirs = method.compare(engines, rounds).values()
         ratios[name] = theirs / ours
         rows.append([f"`{name}`", f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{ratios[name]:.2f}x"])
@@ -79,7 +74,7 @@ def masks(rounds: int) -> None:
         mask = {"is_causal": True} if name == "causal" else {"attn_mask": allows and allows(places[:, None], places)}
         engines[name] = functools.partial(masked_attention(allows), *arrays)
         engines[f"{name}, torch"] = functools.partial(attend, **mask)
-        check(name, [engines[name]()], _arrays(attend(**mask)), 1e-4)
+        check(name, [engines[name]()], as_arrays(attend(**mask)), 1e-4)
     method.progress("masks")
     seconds, rows = method.compare(engines, rounds), []
     for name in MASKS:

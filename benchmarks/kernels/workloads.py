@@ -10,6 +10,8 @@ import numpy as np
 
 import texpr as tx
 from benchmarks.kernels import formulas
+from texpr.runtime.arguments import Binder
+from texpr.runtime.module import artifact_of
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 F16, BF16 = np.float16, ml_dtypes.bfloat16
@@ -233,6 +235,16 @@ WORKLOADS = {
     "histogram": Workload(formulas.histogram, lambda draw: {"x": draw.uniform(1 << 22)}),
     "embedding_backward": Workload(formulas.embedding_backward, _embedding, least_bytes=_touched_rows),
 }
+
+
+def dims_of(module: tx.Module, inputs: Arrays) -> dict[Any, int]:
+    return Binder(artifact_of(module).program).bind([inputs[name].shape for name in module.inputs])
+
+
+def as_arrays(results: Any) -> list[np.ndarray]:
+    """Returns one torch tensor or a tuple of them as arrays for `check`."""
+    tensors = results if isinstance(results, tuple) else [results]
+    return [(x.double() if x.is_floating_point() else x).cpu().numpy() for x in tensors]
 
 
 def check(name: str, results: list[np.ndarray], expected: list[np.ndarray], tolerance: float) -> None:

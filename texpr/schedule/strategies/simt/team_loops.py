@@ -62,8 +62,7 @@ def _shared_length(nest: Nest) -> Index | None:
     if len(lengths) != 1 or reads_back or nest.contractions:
         return None
     (length,) = lengths
-    is_size = all(var.is_dim for var in length.free) and not length.data
-    return length if is_size and all(_is_shareable(nest, node, length) for node in nest.nodes) else None
+    return length if length.is_size and all(_is_shareable(nest, node, length) for node in nest.nodes) else None
 
 
 def _team_for(length: int) -> Team:
