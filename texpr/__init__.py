@@ -55,6 +55,7 @@ from texpr.dsl.functions import (
 from texpr.dsl.loops import recur
 from texpr.dsl.tensor import Tensor, bitcast, constant
 from texpr.errors import TexprError
+from texpr.gradients.vjp import vjp
 from texpr.operator import Op, op
 from texpr.runtime.module import Module
 from texpr.testing.simulate import simulate
@@ -131,5 +132,6 @@ __all__ = [
     "tan",
     "tanh",
     "trunc",
+    "vjp",
     "where",
 ]

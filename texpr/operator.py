@@ -13,6 +13,7 @@ from texpr.artifacts.build import build
 from texpr.dsl import trace
 from texpr.dsl.definition import from_function
 from texpr.dsl.scalar import Value
+from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidType
 from texpr.fingerprint import fingerprint
 from texpr.ir import index as ix
@@ -29,6 +30,11 @@ from texpr.tracer import Tracer, dims_of, parse_types
 
 _MOST_CALLS = 1024
 _MOST_OBJECTS = 256  # whose modules an op keeps, since one object can change without end
+
+
+def is_tensor_like(value: Any) -> bool:
+    """Returns whether a value is an array of any library, or a symbolic tensor."""
+    return isinstance(value, Tensor) or is_array(value)
 
 
 def _is_arrays(value: Any) -> bool:

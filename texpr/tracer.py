@@ -1,7 +1,6 @@
 """Turns an op's definition into programs and modules. `Op` wraps one of these, and `tracer_of` gives it to texpr."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,29 +51,34 @@ class Tracer:
 
     def program(self, types: Settings = None, dims: Settings = None, params: Settings = None) -> Program:
         """Returns its stages, for the declared types and defaults or the ones that replace them."""
-        definition, fixed = self.definition, dict(params or {})
-        is_default = not (types or dims or params)
+        definition, is_default = self.definition, not (types or dims or params)
         defaults = fingerprint([p.default for p in definition.parameters if p.type is None]) if is_default else None
         if self._default is not None and self._default[0] == defaults:
             return self._default[1]
+        arguments, declared = self.arguments(types, dims, params)
+        program = definition.program(arguments, dims_of(declared))
+        if is_default:
+            self._default = defaults, program
+        return program
+
+    def arguments(
+        self, types: Settings, dims: Settings, params: Settings
+    ) -> tuple[dict[str, Any], dict[str, TensorType]]:
+        """Returns a type or a value for each parameter, and the types among those."""
+        definition, fixed = self.definition, dict(params or {})
         definition.check_names({**(types or {}), **fixed})
         declared = {p.name: p.type for p in definition.parameters if p.type is not None} | parse_types(types or {})
         if tensors := fixed.keys() & declared.keys():
             raise InvalidValue(f"{min(tensors)} is an input of {definition.name}, not a compile-time parameter")
         values = _dim_values(dims or {}, declared, definition.name)
-        declared = {
-            name: replace(t, shape=tuple(ix.substitute(n, values) for n in t.shape)) for name, t in declared.items()
-        }
+        declared = {name: each.substituted(values) for name, each in declared.items()}
         arguments = {p.name: declared.get(p.name, fixed.get(p.name, p.default)) for p in definition.parameters}
         if unknown := [name for name, value in arguments.items() if value is REQUIRED]:
             raise InvalidType(
                 f"{definition.name} gives no type or value for {', '.join(unknown)}. Give a tensor its type, as in "
                 f'types={{"{unknown[0]}": "f32[B, H]"}} (--type), and any other parameter a value in params= (--param)'
             )
-        program = definition.program(arguments, dims_of(declared))
-        if is_default:
-            self._default = defaults, program
-        return program
+        return arguments, declared
 
 
 def parse_types(types: Mapping[str, Any]) -> dict[str, TensorType]:

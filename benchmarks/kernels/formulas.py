@@ -260,7 +260,7 @@ def selective_scan(u, dt, A, Bm, C):
         h = tx.exp(dt[:, t, :, None] * A) * h + (dt[:, t] * u[:, t])[..., None] * Bm[:, t, None]
         return h, tx.sum(h * C[:, t, None], axis=-1)
 
-    _, y = tx.recur(step, tx.ops.zeros((u.shape[0], *A.shape)), extent=u.shape[1])
+    _, y = tx.recur(step, tx.ops.zeros((u.shape[0], *A.shape), u.dtype), extent=u.shape[1])
     return y.transpose(1, 0, 2)
 
 
@@ -275,7 +275,7 @@ def gated_delta_rule(q, k, v, g, beta):
         return S, tx.sum(S * q[:, t, :, :, None], axis=2)
 
     B, L, H, K = q.shape
-    _, y = tx.recur(step, tx.ops.zeros((B, H, K, v.shape[3])), extent=L)
+    _, y = tx.recur(step, tx.ops.zeros((B, H, K, v.shape[3]), v.dtype), extent=L)
     return y.transpose(1, 0, 2, 3)
 
 

@@ -45,6 +45,11 @@ def _extreme(x: Index, sign: int) -> Index | None:
     return x
 
 
+def largest(x: Index) -> Index | None:
+    """Returns the largest value of an index over its loops, if that is at a corner."""
+    return _extreme(x, 1)
+
+
 def checked(axes: Sequence[Var], body: Expr, speculates: bool) -> Expr:
     """Returns the body of a stage with every read made safe."""
     scope = Scope(tuple(axes))

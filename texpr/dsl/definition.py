@@ -142,7 +142,8 @@ class Definition:
             program, lambda s, new: s if isinstance(s, Input) else StageRewriter(new, None, facts).stage(s)
         )
 
-    def _outputs(self, result: Any, inputs: list[Input]) -> dict[str, Stage]:
+    def named(self, result: Any) -> dict[str, Any]:
+        """Returns what `build` gave as outputs by name."""
         if not isinstance(result, dict):
             many = isinstance(result, tuple | list) and len(self.output_names or ()) != 1
             values = list(result) if many else [result]
@@ -150,7 +151,10 @@ class Definition:
             result = dict(zip(self.output_names or names, values))
         if not result or any(value is None or _is_nested(value) for value in result.values()):
             raise InvalidValue("an op must return a tensor, a tuple of tensors or a dict of them")
-        outputs = {str(name): rounded_stage(tensor(value)) for name, value in result.items()}
+        return {str(name): value for name, value in result.items()}
+
+    def _outputs(self, result: Any, inputs: list[Input]) -> dict[str, Stage]:
+        outputs = {name: rounded_stage(tensor(value)) for name, value in self.named(result).items()}
         for state in inputs:
             if not state.inout:
                 continue

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from texpr.dsl import trace
 from texpr.dsl.scalar import Scalar, apply, scalar
 from texpr.dsl.tensor import Tensor, elementwise
 from texpr.errors import InvalidType
@@ -55,6 +56,9 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 def clip(x: Any, low: Any, high: Any) -> Any:
     """`x` limited to a range. Either end may be None."""
+    if trace.current().is_differentiated:  # at either end, the whole gradient goes to `x`
+        x = x if low is None else where((x < low) | isnan(low), low, x)
+        return x if high is None else where((x > high) | isnan(high), high, x)
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 

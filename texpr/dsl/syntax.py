@@ -113,10 +113,16 @@ def dim_of(node: Node) -> Index:
         return ix.index(ix.dim(name_of(node)))
     if node.data == "number" and symbol_of(node).isdigit() and len(symbol_of(node)) < 100:
         return ix.index(int(symbol_of(node)))
+    if node.data == "call" and len(node.children) == 3 and node.children[0].data == "name":
+        function, *sides = node.children
+        if name_of(function) in ("minimum", "maximum"):
+            return ix.call(name_of(function)[:3], *map(dim_of, sides))
+    if node.data == "unary" and symbol_of(node) == "-":
+        return -dim_of(node.children[1])
     first, later = terms_of(node)
     if later and all(symbol in ("+", "-", "*", "//", "%") for symbol, _ in later):
         return functools.reduce(lambda x, term: ix.index(OPERATORS[term[0]](x, dim_of(term[1]))), later, dim_of(first))
-    raise InvalidValue("a dim is a whole number, a name, or those joined by + - * // and %")
+    raise InvalidValue("a dim is a whole number, a name, or those joined by + - * // %, minimum and maximum")
 
 
 def type_of(node: Node) -> TensorType:

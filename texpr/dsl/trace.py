@@ -52,6 +52,7 @@ class Trace:
     is_step: bool = False  # whether this traces the step of a loop
     steps: tuple[Var, ...] = ()  # those of the loops around it
     made: dict[Hashable, Any] = field(default_factory=dict)  # see `remembered`
+    is_differentiated: bool = False  # see `differentiating`
 
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -109,6 +110,21 @@ def stepping(facts: Facts = (), steps: tuple[Var, ...] = ()) -> Iterator[Trace]:
     finally:
         _active.reset(token)
         outer.has_open_signs, outer.doubts = inner.has_open_signs, inner.doubts
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Runs the body as a formula whose gradient is wanted.
+
+    Spellings that have the same values can have different gradients at a tie. The library then takes the one that has
+    torch's, even where another would be faster.
+    """
+    trace = current()
+    outer, trace.is_differentiated = trace.is_differentiated, True
+    try:
+        yield
+    finally:
+        trace.is_differentiated = outer
 
 
 def remembered(key: Hashable, make: Callable[[], Any]) -> Any:

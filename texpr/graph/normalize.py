@@ -193,13 +193,16 @@ def _in_order_of_use(axes: Sequence[Var], body: Expr) -> list[Var]:
     return [var for var in dict.fromkeys((*used, *axes)) if var in axes]
 
 
-def hoist_reductions(program: Program) -> Program:
-    facts, hoisted = program.facts, _Hoisted()
+class Hoisting:
+    """Moves the reductions of one stage after another into stages of their own."""
 
-    def rebuild(stage: Stage, new: dict[Stage, Stage]) -> Stage:
+    def __init__(self, facts: Facts) -> None:
+        self.facts, self.hoisted = facts, _Hoisted()
+
+    def stage(self, stage: Stage, new: dict[Stage, Stage]) -> Stage:
         if not any(ex.contains(formula, Reduce) for formula in formulas(stage)):
             return relinked(stage, new)
-        result = _Hoister(new, f"{stage.name}.reduce", facts, hoisted).stage(stage)
+        result = _Hoister(new, f"{stage.name}.reduce", self.facts, self.hoisted).stage(stage)
         if isinstance(stage, Compute) and isinstance(result, Compute) and isinstance(stage.body, Reduce):
             read = result.body
             if isinstance(read, Load) and read.subscripts == tuple(map(ix.index, result.axes)):
@@ -209,7 +212,9 @@ def hoist_reductions(program: Program) -> Program:
                 return read.stage
         return result
 
-    return transform(program, rebuild)
+
+def hoist_reductions(program: Program) -> Program:
+    return transform(program, Hoisting(program.facts).stage)
 
 
 def extract_factors(program: Program, past_casts: bool = False) -> Program:

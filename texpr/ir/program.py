@@ -19,6 +19,9 @@ class TensorType:
     shape: tuple[Index, ...]
     inout: bool = False
 
+    def substituted(self, dims: Mapping[Var, IndexLike]) -> "TensorType":
+        return replace(self, shape=tuple(ix.substitute(size, dims) for size in self.shape))
+
 
 @dataclass(eq=False, repr=False)
 class Input(Stage):
@@ -188,7 +191,8 @@ def _stages_read(formula: Expr) -> list[Stage]:
     return found
 
 
-def toposort(roots: Iterable[Stage]) -> list[Stage]:
+def toposort(roots: Iterable[Stage], within: Callable[[Stage], bool] | None = None) -> list[Stage]:
+    """Returns all that some stages need, producers first. The search ends at a stage that is not `within`."""
     order: list[Stage] = []
     seen: set[Stage] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -196,7 +200,7 @@ def toposort(roots: Iterable[Stage]) -> list[Stage]:
         stage, expanded = stack.pop()
         if expanded:
             order.append(stage)
-        elif stage not in seen:
+        elif stage not in seen and (within is None or within(stage)):
             seen.add(stage)
             stack += [(stage, True), *((source, False) for source in reversed(producers(stage)))]
     return order

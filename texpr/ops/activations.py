@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from texpr.dsl import build
+from texpr.dsl import build, trace
 from texpr.dsl import functions as fn
 from texpr.dsl.tensor import Tensor, tensor
 from texpr.errors import InvalidValue
@@ -13,12 +13,12 @@ from texpr.ops.reductions import precise_log
 
 @op
 def relu(x: Tensor) -> Any:
-    return fn.maximum(x, 0)
+    return fn.where(x <= 0, 0, x) if trace.current().is_differentiated else fn.maximum(x, 0)
 
 
 @op
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Any:
-    return fn.where(x < 0, x * negative_slope, x)
+    return fn.where(x <= 0 if trace.current().is_differentiated else x < 0, x * negative_slope, x)
 
 
 @op

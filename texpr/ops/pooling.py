@@ -16,13 +16,29 @@ from texpr.ops.movement import inside
 from texpr.ops.windows import Window, batched, for_each_rank, over, per_axis, slide, windows_of
 
 
+def _first_largest(extents: Point, term: Callable[[Point], Scalar]) -> Scalar:
+    """Returns the largest term of a window, in a spelling that gives all of the gradient to the first such term."""
+    top = over("max", extents, term)
+
+    def if_largest(k: Point) -> Scalar:
+        return apply("select", term(k) < top, ix.product(extents), ix.flat(k, extents))
+
+    first = over("min", extents, if_largest)
+    return over("sum", extents, lambda k: apply("select", first == ix.flat(k, extents), term(k), 0))
+
+
+def _pooled(combine: str, extents: Point, term: Callable[[Point], Scalar]) -> Scalar:
+    is_tied = combine == "max" and trace.current().is_differentiated
+    return _first_largest(extents, term) if is_tied else over(combine, extents, term)
+
+
 def pool(combine: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
     """The sum or the max of each window, without the padding."""
     source, places = slide(x, windows, identity(combine, x.dtype))
 
     def formula(point: Point) -> Scalar:
         taps = [w.taps for w in windows]
-        return over(combine, taps, lambda k: source.at([*point[:2], *map(Window.at, windows, point[2:], k)]))
+        return _pooled(combine, taps, lambda k: source.at([*point[:2], *map(Window.at, windows, point[2:], k)]))
 
     return define(f"{combine}_pool", [*x.dims[:2], *places], formula)
 
@@ -109,14 +125,14 @@ def _avg_pool(rank: int) -> Callable[..., Any]:
 def _adaptive(combine: str, x: Tensor, counts: Sequence[int]) -> Any:
     for extent in x.dims[2:]:
         trace.require(ex.compare("lt", 0, extent), f"cannot pool {x!r}, which has an empty axis")
-    if all(count == 1 for count in counts):
+    if all(count == 1 for count in counts) and (combine == "mean" or not trace.current().is_differentiated):
         return build.REDUCTIONS[combine](x, tuple(range(2, x.ndim)), keepdims=True)
 
     def formula(point: Point) -> Scalar:
         bins = list(zip(point[2:], x.dims[2:], counts))
         starts = [i * n // count for i, n, count in bins]
         lengths = [ix.ceildiv((i + 1) * n, count) - start for (i, n, count), start in zip(bins, starts)]
-        return over(combine, lengths, lambda k: x.at([*point[:2], *(a + b for a, b in zip(starts, k))]))
+        return _pooled(combine, lengths, lambda k: x.at([*point[:2], *(a + b for a, b in zip(starts, k))]))
 
     return define("adaptive_pool", [*x.dims[:2], *map(ix.index, counts)], formula)
 

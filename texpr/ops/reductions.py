@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from texpr.dsl import build
+from texpr.dsl import build, trace
 from texpr.dsl import functions as fn
 from texpr.dsl.tensor import Tensor, tensor
 from texpr.ir import expr as ex
@@ -29,6 +29,8 @@ def var(x: Tensor, axis: Any = None, keepdims: bool = False) -> Any:
 def precise_log(x: Tensor) -> Any:
     """The logarithm. Of a sum of exponentials it counts the terms that are 1 apart, which would swamp the others."""
     stage = x.stage
+    if trace.current().is_differentiated:
+        return fn.log(x)
     if not isinstance(stage, Compute) or not isinstance(total := stage.body, Reduce) or total.combine != "sum":
         return fn.log(x)
     source = total.body.stage if isinstance(total.body, Load) else None
