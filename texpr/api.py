@@ -124,8 +124,16 @@ def as_op(program: Any) -> Op:
         return next(iter(found.values())) if len(found) == 1 else load(program)
     if type(program).__name__ == "ModelProto":
         return from_proto(program)
+    if type(program).__name__ == "ExportedProgram":
+        from texpr.torch.exported import from_exported  # only a program that has torch loads it
+
+        return from_exported(program)
     hint = "; decorate the function with tx.op" if callable(program) else ""
-    raise InvalidType(f"tx.compile takes an op, a path or an onnx.ModelProto, not {type(program).__name__}{hint}")
+    if hasattr(program, "named_parameters"):
+        hint = '; pass torch.export.export(model, inputs), or use torch.compile(model, backend="texpr")'
+    raise InvalidType(
+        f"tx.compile takes an op, a path, an onnx.ModelProto or an ExportedProgram, not {type(program).__name__}{hint}"
+    )
 
 
 @collecting_rarely()
@@ -142,7 +150,7 @@ def compile(
     threads: int | None = None,
     shard: bool = False,
 ) -> Module:
-    """Compiles an op, a path or an `onnx.ModelProto` once, for every size that its dims allow.
+    """Compiles an op, a path, an `onnx.ModelProto` or torch's `ExportedProgram` once, for all the sizes that it allows.
 
     `simulate` runs an accelerator's source on this host. `types` gives or replaces input types,
     `dims` fixes some dims, and `params` sets compile-time parameters. `precision` lets contractions use

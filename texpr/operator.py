@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
@@ -16,17 +17,16 @@ from texpr.dsl.scalar import Value
 from texpr.dsl.tensor import Tensor
 from texpr.errors import InvalidType
 from texpr.fingerprint import fingerprint
-from texpr.ir import index as ix
-from texpr.ir.dtypes import Array
-from texpr.ir.program import Program, TensorType
-from texpr.ir.text import Names, program_text
+from texpr.ir.dtypes import Array, DType
+from texpr.ir.text import program_text
+from texpr.runtime import torch_interop
 from texpr.runtime.arguments import DeviceArray, element_type, is_array, tensor_view, view
 from texpr.runtime.artifact import SteadyCall
 from texpr.runtime.cards import card_of, on_gpu
 from texpr.runtime.forms import FORMS, NO_FORM, PLAIN, picker
 from texpr.runtime.module import Module, artifact_of
 from texpr.targets.registry import Options, target_for
-from texpr.tracer import Tracer, dims_of, parse_types
+from texpr.tracer import Tracer, parse_types
 
 _MOST_CALLS = 1024
 _MOST_OBJECTS = 256  # whose modules an op keeps, since one object can change without end
@@ -51,6 +51,13 @@ def _view(value: Any, name: str) -> DeviceArray | Array:
 
         return arrays.view(value, name) or view(value, name)
     return view(value, name)
+
+
+def _described(value: Any, name: str) -> tuple[DType, tuple[bool, ...]] | None:
+    if not is_array(value):
+        return None
+    array = _view(value, name)
+    return element_type(array, name), tuple(size == 1 for size in array.shape)
 
 
 def _is_symbolic(value: Any) -> bool:
@@ -98,6 +105,8 @@ class Op:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call like an earlier one, with arrays and plain values, goes straight to its module."""
         values = (*args, *kwargs.values()) if kwargs else args
+        if "torch._dynamo" in sys.modules and torch_interop.is_being_traced(values):
+            return self._call_under_torch(args, kwargs)
         found: list[Hashable] = [*kwargs]
         try:
             for value in values:  # before Python 3.12, a comprehension is a call
@@ -111,6 +120,14 @@ class Op:
             if call and (results := call(known.inputs_of(values), {}, True)) is not None:
                 return results[0] if len(results) == 1 else tuple(results)
         return self._call(args, kwargs, forms)
+
+    def _call_under_torch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """torch.compile and torch.export must not look into the compiler, so they get an operator or a plain call."""
+        if not any(map(torch_interop.holds_tensors, (*args, *kwargs.values()))):
+            return torch_interop.untraced(Op.__call__)(self, *args, **kwargs)
+        from texpr.torch.operators import call_in_graph
+
+        return call_in_graph(self, args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], forms: Hashable) -> Any:
         definition = self._tracer.definition
@@ -143,7 +160,9 @@ class Op:
         if module is None:
             for name, value in fixed.items():
                 _refuse_nested_arrays(name, value)
-            module = self._modules[tuple(key)] = build(self._specialised(arguments), target, Options())
+            module = self._modules[tuple(key)] = build(
+                self._tracer.specialised(arguments, _described), target, Options()
+            )
             if not all(map(_is_fixed, fixed.values())):
                 self._for_objects.append(tuple(key))
                 if len(self._for_objects) > _MOST_OBJECTS:
@@ -176,26 +195,6 @@ class Op:
         others = [number for number in range(len(values)) if number not in inputs]
         known = self._known[forms] = _Known(picker(inputs), picker(others), {})
         return known
-
-    def _specialised(self, arguments: dict[str, Any]) -> Program:
-        """The program for a call. An untyped array gives its rank, its dtype and its axes of size 1."""
-        declared = {p.name: p.type for p in self._tracer.definition.parameters if p.type is not None}
-        if all(p.type is not None or arguments[p.name] is p.default for p in self._tracer.definition.parameters):
-            if not any(is_array(value) for name, value in arguments.items() if name not in declared):
-                return self._tracer.program()
-        names = Names(var.name for var in dims_of(declared))
-
-        def type_of(name: str, value: Any) -> Any:
-            if _is_arrays(value):
-                return [type_of(f"{name}_{position}", item) for position, item in enumerate(value)]
-            if not is_array(value):
-                return value
-            array = _view(value, name)
-            sizes = (1 if size == 1 else ix.dim(names.fresh(f"{name}_{axis}")) for axis, size in enumerate(array.shape))
-            return TensorType(element_type(array, name), tuple(map(ix.index, sizes)))
-
-        types = {name: declared.get(name) or type_of(name, value) for name, value in arguments.items()}
-        return self._tracer.definition.program(types, dims_of(declared))
 
     def __str__(self) -> str:
         """The program as .tx text, if its parameters say enough."""

@@ -11,12 +11,16 @@ from texpr.dsl.definition import REQUIRED, Definition
 from texpr.errors import InvalidType, InvalidValue
 from texpr.fingerprint import fingerprint
 from texpr.ir import index as ix
+from texpr.ir.dtypes import DType
 from texpr.ir.index import Var
 from texpr.ir.program import Program, TensorType
+from texpr.ir.text import Names
 from texpr.runtime.module import Module
 from texpr.targets.registry import Options
 
 Settings = Mapping[str, Any] | None  # the value of types=, dims= or params=
+# Takes a value and its name. If that is an array, it returns its dtype, and whether each of its sizes is 1.
+Describe = Callable[[Any, str], tuple[DType, tuple[bool, ...]] | None]
 
 
 class Tracer:
@@ -60,6 +64,25 @@ class Tracer:
         if is_default:
             self._default = defaults, program
         return program
+
+    def specialised(self, arguments: Mapping[str, Any], describe: Describe) -> Program:
+        """Returns the program for a call. An untyped array gives its rank, its dtype and its axes of size 1."""
+        declared = {p.name: p.type for p in self.definition.parameters if p.type is not None}
+        if all(p.type is not None or arguments[p.name] is p.default for p in self.definition.parameters):
+            if not any(describe(value, name) for name, value in arguments.items() if name not in declared):
+                return self.program()
+        names = Names(var.name for var in dims_of(declared))
+
+        def type_of(name: str, value: Any) -> Any:
+            if isinstance(value, list | tuple) and value and all(describe(item, name) for item in value):
+                return [type_of(f"{name}_{position}", item) for position, item in enumerate(value)]
+            if (found := describe(value, name)) is None:
+                return value
+            sizes = (1 if is_one else ix.dim(names.fresh(f"{name}_{axis}")) for axis, is_one in enumerate(found[1]))
+            return TensorType(found[0], tuple(map(ix.index, sizes)))
+
+        types = {name: declared.get(name) or type_of(name, value) for name, value in arguments.items()}
+        return self.definition.program(types, dims_of(declared))
 
     def arguments(
         self, types: Settings, dims: Settings, params: Settings

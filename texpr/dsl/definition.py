@@ -61,6 +61,12 @@ class Definition:
             raise InvalidType(f"{self.name} is missing {', '.join(missing)}")
         return {p.name: given.get(p.name, p.default) for p in self.parameters}
 
+    def unbound(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Returns the positional and the keyword arguments of the call that `bind` gives these for."""
+        positional = [arguments[p.name] for p in self.parameters if not p.keyword_only and p.name != self.rest]
+        keywords = {p.name: arguments[p.name] for p in self.parameters if p.keyword_only}
+        return [*positional, *(arguments[self.rest] if self.rest else ())], keywords
+
     def check_names(self, names: Mapping[str, Any]) -> None:
         known = [p.name for p in self.parameters]
         if unknown := [name for name in names if name not in known]:
@@ -191,9 +197,8 @@ def from_function(function: Callable[..., Any], types: Mapping[str, TensorType])
     parameters = [Parameter(p.name, types.get(p.name), p.default, p.kind is p.KEYWORD_ONLY) for p in found]
 
     def build(arguments: dict[str, Any]) -> Any:
-        positional = [arguments[p.name] for p in parameters if not p.keyword_only and p.name != rest]
-        keywords = {p.name: arguments[p.name] for p in parameters if p.keyword_only}
-        return function(*positional, *(arguments[rest] if rest else ()), **keywords)
+        args, kwargs = definition.unbound(arguments)
+        return function(*args, **kwargs)
 
     code = getattr(function, "__code__", None)
     place = f"{code.co_filename}:{code.co_firstlineno}" if code else name

@@ -36,6 +36,11 @@ def _steps(shapes: Sequence[Sequence[Index]]) -> dict[Var, Step]:
     return steps
 
 
+def solvable(shapes: Sequence[Sequence[Index]]) -> set[Var]:
+    """Returns the dims that arguments of these shapes determine."""
+    return set(_steps(shapes))
+
+
 def solution_steps(shapes: Sequence[Sequence[Index]]) -> list[Step]:
     """One step for each dim, each using only the dims before it. Bare dims come first."""
     steps = _steps(shapes)

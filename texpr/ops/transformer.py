@@ -30,24 +30,28 @@ def _for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
     return define(x.stage.name, shape, lambda p: x.at([*p[:-3], p[-3] // group, *p[-2:]]))
 
 
-def _shared(x: Tensor, q: Tensor) -> Tensor:
+def shared(x: Tensor, q: Tensor) -> Tensor:
     """A single head, or none, broadcasts in the products."""
     return _for_each_query_head(x, q) if min(x.ndim, q.ndim) > 2 and ix.ONE not in (x.dims[-3], q.dims[-3]) else x
 
 
 def scores_of(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
-    k = _shared(k, q)
+    k = shared(k, q)
     scores = q @ k.transpose(*range(k.ndim - 2), -1, -2) * (fn.rsqrt(q.dims[-1]) if scale is None else scale)
     return tensor(scores)
 
 
-def attended(scores: Tensor, v: Tensor, may_be_empty: bool) -> Tensor:
-    """Returns the values, weighted by the softmax of the scores. A row that `may_be_empty` of keys then gives 0."""
+def attended(scores: Tensor, v: Tensor, may_be_empty: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the values weighted by the softmax of the scores, and that softmax's maximum and divisor.
+
+    A row that `may_be_empty` of keys gives 0 if it is.
+    """
     top = build.max(scores, -1, keepdims=True)
     weights = fn.exp(scores - top)
-    y = weights / build.sum(weights, -1, keepdims=True) @ _shared(v, scores)
+    total = build.sum(weights, -1, keepdims=True)
+    y = weights / total @ shared(v, scores)
     y = fn.where(top == -math.inf, 0, y) if may_be_empty else y
-    return Tensor(y.stage, v.dtype) if v.dtype.computed is y.dtype else tensor(y)
+    return Tensor(y.stage, v.dtype) if v.dtype.computed is y.dtype else tensor(y), top, total
 
 
 @op
@@ -58,7 +62,7 @@ def attention(
     q, k, v = map(tensor, (q, k, v))
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise InvalidValue(f"{q!r}, {k!r} and {v!r} must each end in a length and a head size")
-    k, v = _shared(k, q), _shared(v, q)
+    k, v = shared(k, q), shared(v, q)
     scores = scores_of(q, k, scale)
     if mask is not None:
         scores = fn.where(mask, scores, -math.inf) if tensor(mask).dtype is BOOL else scores + mask
@@ -67,7 +71,7 @@ def attention(
         scores = define(
             "causal", scores.dims, lambda p: fn.where(scalar(p[-1]) <= p[-2] + lead, visible.at(p), -math.inf)
         )
-    return attended(scores, v, may_be_empty=mask is not None or causal)
+    return attended(scores, v, may_be_empty=mask is not None or causal)[0]
 
 
 def _appended(cache: Tensor, new: Tensor, position: Callable[[Any], Any]) -> Tensor:

@@ -1,13 +1,14 @@
 """The public face of a compiled program."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from texpr.errors import InvalidType, InvalidValue
 from texpr.ir.text import input_types
-from texpr.runtime import report
+from texpr.runtime import report, torch_interop
 from texpr.runtime.artifact import Artifact
 from texpr.runtime.counters import RunCounters
 from texpr.runtime.report import KernelInfo
@@ -97,6 +98,8 @@ class Module:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the inputs by position or by name. Returns the one output, or a tuple of them."""
+        if "torch._dynamo" in sys.modules and torch_interop.is_being_traced(()):
+            return torch_interop.untraced(Module.__call__)(self, *args, **kwargs)
         if kwargs or len(args) != len(self._names):
             args = self._positional(args, kwargs)
         results = self._run(args, {}, True)
@@ -106,6 +109,9 @@ class Module:
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, check: bool = True
     ) -> dict[str, Any]:
         """The outputs by name. `out` supplies buffers for some; `check=False` ignores bad indices."""
+        if "torch._dynamo" in sys.modules and torch_interop.is_being_traced(()):
+            results: dict[str, Any] = torch_interop.untraced(Module.run)(self, inputs, out, check)
+            return results
         if not isinstance(inputs, _MAPPINGS) or not (out is None or isinstance(out, _MAPPINGS)):
             raise InvalidType("run takes its inputs, and out=, as dicts by name")
         return dict(zip(self._program.outputs, self._run(self._in_order(inputs), out or {}, bool(check))))

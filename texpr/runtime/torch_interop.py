@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,27 @@ from texpr.ir.foreign import NARROW_FLOATS, from_dlpack, narrow_float
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def holds_tensors(value: Any) -> bool:
+    """Returns whether a value is a tensor, or a list that starts with one."""
+    return is_tensor(value[0] if isinstance(value, (list, tuple)) and value else value)
+
+
+def is_being_traced(values: Sequence[Any]) -> bool:
+    """Returns whether torch.compile is reading this code, or torch.export is running it on fake tensors."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if not torch.compiler.is_exporting():
+        return False
+    firsts = (value[0] if isinstance(value, list | tuple) else value for value in values if holds_tensors(value))
+    return any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in firsts)
+
+
+def untraced(function: Callable[..., Any]) -> Any:
+    """Returns a function at whose call torch.compile ends its graph, and runs it as plain Python."""
+    return sys.modules["torch"].compiler.disable(function)
 
 
 @functools.cache

@@ -58,7 +58,7 @@ def attend(node: Node, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bia
     if node.attribute("unidirectional", 0):
         lead, seen = scores.dims[3] - scores.dims[2], scores
         scores = define("causal", seen.dims, lambda p: fn.where(scalar(p[3]) <= p[2] + lead, seen.at(p), -math.inf))
-    return _merged(attended(scores, v, may_be_empty=False))
+    return _merged(attended(scores, v, may_be_empty=False)[0])
 
 
 def projected_attention(node: Node, qkv: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None) -> Any:
@@ -169,7 +169,7 @@ def _grouped(node: Node) -> Any:
         return fn.where((behind >= 0) & (behind < reach) if reach >= 0 else behind >= 0, biased.at(p), -math.inf)
 
     scores = define("causal", scores.dims, masked)
-    y = attended(scores, window(values, 2, ix.ZERO, total), may_be_empty=False)
+    y = attended(scores, window(values, 2, ix.ZERO, total), may_be_empty=False)[0]
     if node.attribute("smooth_softmax", 0) > 0 or node.has(11):  # one more key, whose value is 0
         sink = node.tensor(11)[:, None, None] if node.has(11) else 0
         y = y * fn.sigmoid(ops.logsumexp(scores, -1, True) - sink)
