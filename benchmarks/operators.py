@@ -10,7 +10,7 @@ import texpr as tx
 from benchmarks import formulas, method
 
 
-def _cases() -> list[tuple[str, tx.Op, list[np.ndarray], Callable[..., Any]]]:
+def cases() -> list[tuple[str, tx.Op, list[np.ndarray], Callable[..., Any]]]:
     import torch
     from torch.nn import functional as f
 
@@ -57,7 +57,7 @@ def main(rounds: int) -> None:
 
     torch.set_num_threads(method.THREADS)
     rows, ratios = [], []
-    for name, op, arrays, eager in _cases():
+    for name, op, arrays, eager in cases():
         method.progress(name)
         tensors = list(map(torch.from_numpy, arrays))
         exact = eager(*(x.double() if x.is_floating_point() else x for x in tensors))

@@ -8,7 +8,9 @@ DECODER = TEXT | dict(num_key_value_heads=2, use_cache=False, pad_token_id=0, bo
 GPT = dict(vocab_size=99, n_embd=32, n_layer=2, n_head=4, use_cache=False, bos_token_id=1, eos_token_id=2)
 SEQ2SEQ = dict(vocab_size=99, d_model=32, encoder_layers=1, decoder_layers=1, use_cache=False, pad_token_id=0)
 SEQ2SEQ |= dict(encoder_attention_heads=4, decoder_attention_heads=4, encoder_ffn_dim=48, decoder_ffn_dim=48)
-T5 = dict(vocab_size=99, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4, use_cache=False, decoder_start_token_id=0)
+T5 = dict(
+    vocab_size=99, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4, use_cache=False, decoder_start_token_id=0
+)
 PATCHES = {key: TEXT[key] for key in TEXT if key != "vocab_size"} | dict(image_size=32, patch_size=8)
 EXPERTS = dict(num_experts_per_tok=2, experts_implementation="batched_mm")
 
@@ -26,7 +28,11 @@ ARCHITECTURES = {
     "gpt_neox": ("ForCausalLM", "text", TEXT | dict(use_cache=False)),
     "opt": ("ForCausalLM", "text", TEXT | dict(ffn_dim=48, word_embed_proj_dim=32, use_cache=False)),
     "bloom": ("ForCausalLM", "text", dict(vocab_size=99, hidden_size=32, n_layer=2, n_head=4, use_cache=False)),
-    "falcon": ("ForCausalLM", "text", {key: TEXT[key] for key in TEXT if key != "intermediate_size"} | dict(use_cache=False)),
+    "falcon": (
+        "ForCausalLM",
+        "text",
+        {key: TEXT[key] for key in TEXT if key != "intermediate_size"} | dict(use_cache=False),
+    ),
     "llama": ("ForCausalLM", "text", DECODER),
     "mistral": ("ForCausalLM", "text", DECODER | dict(sliding_window=4)),
     "qwen2": ("ForCausalLM", "text", DECODER),
@@ -38,17 +44,28 @@ ARCHITECTURES = {
     "bart": ("ForSeq2SeqLM", "pairs", SEQ2SEQ),
     "vit": ("ForImageClassification", "pictures", PATCHES),
     "dinov2": ("ForImageClassification", "pictures", PATCHES),
-    "swin": ("ForImageClassification", "pictures", dict(image_size=32, patch_size=2, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4)),
+    "swin": (
+        "ForImageClassification",
+        "pictures",
+        dict(image_size=32, patch_size=2, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4),
+    ),
     "resnet": ("ForImageClassification", "images", dict(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])),
     "convnext": ("ForImageClassification", "images", dict(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])),
-    "whisper": ("", "sound", SEQ2SEQ | dict(num_mel_bins=8, max_source_positions=10, bos_token_id=1, eos_token_id=2)),
+    "whisper": (
+        "",
+        "sound",
+        SEQ2SEQ
+        | dict(num_mel_bins=8, max_source_positions=10, decoder_start_token_id=1, bos_token_id=1, eos_token_id=2),
+    ),
 }
 
 
 def model_of(name, head, settings):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **settings)
-    return getattr(transformers, f"AutoModel{head}").from_config(config).eval()
+    model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
+    model.loss_type = head  # some would log a guess, which ends a graph
+    return model
 
 
 def inputs_of(kind, batch, length):

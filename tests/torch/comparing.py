@@ -48,5 +48,7 @@ def assert_matches_eager(function, *cases, tolerance=1e-5, graphs=1, **options):
                 assert_all_close(got, wanted, tolerance)
     assert backend.frame_count == graphs, f"{backend.frame_count} graphs"
     messages = [str(each.message) for each in caught if str(each.message).startswith("texpr compiled")]
-    shares = [int(done) / int(count) for text in messages for done, count in re.findall(r"compiled (\d+) of (\d+)", text)]
+    shares = [
+        int(done) / int(count) for text in messages for done, count in re.findall(r"compiled (\d+) of (\d+)", text)
+    ]
     return min(shares, default=1), messages

@@ -97,21 +97,22 @@ class _BackwardTracer(Tracer):
 
         return dict(zip(leaves, pull_back(outputs, list(leaves.values()), gradients)))
 
-    def program(self, types: Settings = None, dims: Settings = None, params: Settings = None) -> Program:
+    def arguments(
+        self, types: Settings, dims: Settings, params: Settings
+    ) -> tuple[dict[str, Any], dict[str, TensorType]]:
         """The gradients take their types from the outputs, whatever types and parameters the op is given."""
-        if self.is_complete() and not (types or dims or params) and all(p.type for p in self.definition.parameters):
-            return super().program()
         names = [p.name for p in self.forward.definition.parameters]
-        own = {name: text for name, text in (types or {}).items() if name in names or not name.startswith("d_")}
-        gradients = _gradient_types(self.forward.program(own, dims, params), names)
-        definition = self._definition([Parameter(name) for name in gradients])
+        own = {name: text for name, text in (types or {}).items() if name in names}
+        self.definition.check_names({**(types or {}), **(params or {})})
         arguments, declared = self.forward.arguments(own, dims, params)
-        arguments |= {name: replace(each, inout=False) for name, each in declared.items()} | gradients
-        given = parse_types({name: text for name, text in (types or {}).items() if name not in own})
-        definition.check_names(given)
+        declared = {name: replace(each, inout=False) for name, each in declared.items()}
+        found = list(_gradient_types(self.forward.program(own, dims, params), names).values())
+        wanted = [p.name for p in self.definition.parameters if p.name not in names]
+        arguments |= declared | (dict(zip(wanted, found)) if len(wanted) == len(found) else dict.fromkeys(wanted, found))
         fixed = {ix.dim(name): size for name, size in (dims or {}).items()}
+        given = parse_types({name: text for name, text in (types or {}).items() if name not in names})
         arguments |= {name: each.substituted(fixed) for name, each in given.items()}
-        return definition.program({p.name: arguments[p.name] for p in definition.parameters}, dims_of(declared))
+        return {p.name: arguments[p.name] for p in self.definition.parameters}, declared
 
 
 def _listed(value: Any) -> list[Any]:

@@ -103,7 +103,7 @@ def adaptive_layer_norm(
     return layer_norm(x, weight, bias, eps, axis) * gain + shift
 
 
-def _channelwise(x: Tensor, weight: Any, bias: Any) -> Any:
+def channelwise(x: Tensor, weight: Any, bias: Any) -> Any:
     return affine(x, *(None if values is None else along_channels(values, x) for values in (weight, bias)))
 
 
@@ -119,11 +119,11 @@ def batch_norm(
     """Normalises each channel by the given statistics, or without them by those of the batch."""
     x = tensor(x)
     if running_mean is None and running_var is None and x.ndim > 1:
-        return _channelwise(standardised(x, (0, *range(2, x.ndim)), eps)[0], weight, bias)
+        return channelwise(standardised(x, (0, *range(2, x.ndim)), eps)[0], weight, bias)
     if running_mean is None or running_var is None:
         raise InvalidValue("give both running_mean and running_var or neither, and an input with a channel axis")
     scale = affine(fn.rsqrt(tensor(running_var) + eps), weight, None)
-    return _channelwise(x, scale, affine(-tensor(running_mean), scale, bias))
+    return channelwise(x, scale, affine(-tensor(running_mean), scale, bias))
 
 
 @op
@@ -132,7 +132,7 @@ def instance_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None =
     x = tensor(x)
     if x.ndim < 3:
         raise InvalidValue(f"{x!r} must have a batch axis, a channel axis and at least one more")
-    return _channelwise(standardised(x, tuple(range(2, x.ndim)), eps)[0], weight, bias)
+    return channelwise(standardised(x, tuple(range(2, x.ndim)), eps)[0], weight, bias)
 
 
 @op
@@ -150,4 +150,4 @@ def group_norm(
     joined = define(
         "channels", [x.dims[0], each * num_groups, *x.dims[2:]], lambda p: y.at([p[0], *ix.divide(p[1], each), *p[2:]])
     )
-    return _channelwise(joined, weight, bias)
+    return channelwise(joined, weight, bias)

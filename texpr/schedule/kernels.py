@@ -150,7 +150,7 @@ class KernelMaker:
         while True:
             tiler = self.machine.strategy.tiler(nest, plan, self.machine)
             tiled = tiler.tiled(name, (*map(Printer().definition, stages), "plan: " + "; ".join(tiler.describe())))
-            if not must_fit or _least(tiled.spare_bytes) >= 0:
+            if not must_fit or _least(tiled.spare_bytes, nest) >= 0:
                 return tiled
             if plan == (plan := plan.smaller(nest)):
                 if nest.is_fused:
@@ -158,10 +158,15 @@ class KernelMaker:
                 raise Unsupported(f"{stages[0].name} does not fit in the local memory of {self.machine.name}")
 
 
-def _least(spare: Index) -> int:
+def _least(spare: Index, nest: Nest) -> int:
     """Tiles are widest where each size is huge or 1: a tile with few terms has more columns."""
     dims = [var for var in spare.free if var is not WORKERS]
     corners: Sequence[Sequence[int]] = [[_HUGE] * len(dims)]
     if len(dims) <= 6:
         corners = list(itertools.product((_HUGE, 1), repeat=len(dims)))
-    return min(ix.evaluate(spare, {WORKERS: 1, **dict(zip(dims, corner))}) for corner in corners)
+    # A corner may give a loop a negative extent, as a huge window over a short axis does. No call has such sizes.
+    loops = (axis for node in nest.nodes for axis in (*node.axes, *(node.reduction.axes if node.reduction else ())))
+    extents = [axis.size for axis in loops if axis.size.is_size and axis.size.free.issubset(dims)]
+    points = [{WORKERS: 1, **dict(zip(dims, corner))} for corner in corners]
+    possible = [point for point in points if all(ix.evaluate(extent, point) >= 0 for extent in extents)]
+    return min(ix.evaluate(spare, point) for point in possible or points)

@@ -42,8 +42,9 @@ class Shapes:
         given = (x for value in arguments.values() for x in (value if isinstance(value, list) else [value]))
         tensors = [x for x in given if isinstance(x, torch.Tensor)]
         dims = _dims_of(program, tensors)
-        for size in program.sizes:
-            most = None if size.most is None else evaluated(size.most, dims)
+        used = {dim for x in program.outputs.values() for size in x.shape for dim in size.free}
+        for size in (size for size in program.sizes if size.dim in used):
+            most = evaluated(size.most, dims) if size.most is not None and size.most.free <= dims.keys() else None
             dims[size.dim] = torch.library.get_ctx().new_dynamic_size(max=most if isinstance(most, int) else None)
         device = next((x.device for x in tensors if x.device.type != "cpu"), "cpu")
         return {

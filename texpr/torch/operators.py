@@ -19,8 +19,8 @@ from texpr.torch.sizes import dtype_to
 
 _lock = forks.lock()
 _names = Names()
-# torch never forgets an operator, so these hold their ops for good, and an id stays that op's.
-_by_id: dict[int, "CustomOp"] = {}
+# torch never forgets an operator, so this holds each op for good, by its id. As a number, torch.compile would trace that.
+_by_key: dict[str, "CustomOp"] = {}
 
 
 def _listed(results: Any) -> list[Any]:
@@ -118,7 +118,7 @@ class CustomOp(CustomOpDef):  # type: ignore[misc]
         self.outputs = list(tracer.program().outputs) if tracer.is_complete() else None
         self.states = [p.name for p in definition.parameters if p.type is not None and p.type.inout]
         # What a call needs is in plain values, which torch.compile can trace.
-        self.key, self.bind = id(op), definition.bind
+        self.key, self.bind = str(id(op)), definition.bind
         self.optional = [p.default is None for p in definition.parameters]
         self.dtypes = [p.type and dtype_to(p.type.dtype) for p in definition.parameters]
         function = getattr(op, "__wrapped__", None)
@@ -187,8 +187,8 @@ def _needs_gradient(arguments: dict[str, Any]) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _operator_name(key: int, kinds: tuple[Kind, ...], mutates: bool) -> str:
-    return _by_id[key].operator_name(kinds, mutates)
+def _operator_name(key: str, kinds: tuple[Kind, ...], mutates: bool) -> str:
+    return _by_key[key].operator_name(kinds, mutates)
 
 
 def custom_op(op: Op, name: str | None = None) -> CustomOp:
@@ -201,16 +201,16 @@ def custom_op(op: Op, name: str | None = None) -> CustomOp:
         hint = "; decorate the function with tx.op" if callable(op) else ""
         raise InvalidType(f"custom_op takes an op, not {type(op).__name__}{hint}")
     with _lock:
-        if id(op) not in _by_id:
+        if (key := str(id(op))) not in _by_key:
             tracer = tracer_of(op)
             if not tracer.is_complete() and any(p.type and p.type.inout for p in tracer.definition.parameters):
                 raise InvalidType(f"{op.__name__} has state, so each of its parameters needs a type or a default")
-            _by_id[id(op)] = CustomOp(op, identifier(op.__name__ if name is None else name))
-        return _by_id[id(op)]
+            _by_key[key] = CustomOp(op, identifier(op.__name__ if name is None else name))
+        return _by_key[key]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _key_of(op: Op, loses_gradient: bool) -> int:
+def _key_of(op: Op, loses_gradient: bool) -> str:
     if loses_gradient:
         torch_interop.warn_of_no_gradient(op.__name__)
     return custom_op(op).key
@@ -220,4 +220,4 @@ def call_in_graph(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Puts the call of a plain op into the graph that torch is tracing. Its results carry no gradient, as ever."""
     key = _key_of(op, _needs_gradient({"args": [*args, *kwargs.values()]}))
     with torch.no_grad():
-        return _by_id[key](*args, **kwargs)
+        return _by_key[key](*args, **kwargs)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import sympy
 import torch
 
 from texpr.dsl.scalar import Scalar, apply, scalar
@@ -88,8 +89,7 @@ class Symbols:
             elif _is_size_arithmetic(expr):
                 self._indices[expr] = self._combined(type(expr).__name__, [self._index(x, env) for x in expr.args])
             else:
-                dim = self._new_dim(expr, env)
-                self._indices[expr] = self.values.get(dim, ix.index(dim))
+                self._indices[expr] = self._unknown(expr, env)
         return self._indices[expr]
 
     @staticmethod
@@ -100,16 +100,20 @@ class Symbols:
         result: Index = functools.reduce(extremes.get(_OF_SIZES[kind]) or getattr(operator, _OF_SIZES[kind]), parts)
         return result
 
-    def _new_dim(self, expr: Any, env: Any) -> Var:
+    def _unknown(self, expr: Any, env: Any) -> Index:
+        """A dim is never negative, so an integer that may be is the difference of two."""
         bounds = env.bound_sympy(expr)
-        if not bounds.lower >= 0:
-            raise Unsupported(f"the integer {expr} may be negative")
+        if bounds.lower >= 0:
+            return self._dim(expr, env, int(bounds.lower), int(bounds.upper) if bounds.upper < 1 << 31 else None)
+        return self._dim(sympy.Max(expr, 0), env, 0, None) - self._dim(sympy.Max(-expr, 0), env, 0, None)
+
+    def _dim(self, expr: Any, env: Any, least: int, most: int | None) -> Index:
         dim = ix.dim(str(expr) if expr.is_Symbol else f"size{len(self.meanings)}")
         self.meanings[dim] = expr
-        self.ranges[dim] = int(bounds.lower), int(bounds.upper) if bounds.upper < 1 << 31 else None
+        self.ranges[dim] = least, most
         hint = expr.xreplace(env.backed_var_to_val)
         self.likely[dim] = int(hint) if hint.is_number else _LIKELY_SIZE
-        return dim
+        return self.values.get(dim, ix.index(dim))
 
     def number(self, value: Any) -> Index | Scalar:
         """Returns a symbolic argument of an operator as a size, or as a weak float that follows from sizes."""

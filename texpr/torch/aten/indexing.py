@@ -145,6 +145,15 @@ def _index_put(
     return _scatter(x, subscripts.shape, lambda p: element(values, p), subscripts.at, "sum" if accumulate else None)
 
 
+@converts("masked_scatter")
+def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    chosen, values = define("chosen", call.shape, lambda point: element(mask, point)), source.reshape(-1)
+    counts = build.scan(chosen.reshape(-1), 0).reshape(call.shape)
+    return call.define(
+        lambda p: fn.where(chosen.at(p), values.at([_along(values, 0, counts.at(p) - 1)]), element(x, p))
+    )
+
+
 def _is_given(ids: Tensor | None) -> bool:
     return ids is not None
 

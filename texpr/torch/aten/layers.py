@@ -12,7 +12,7 @@ from texpr.dsl.tensor import Tensor, define, tensor
 from texpr.errors import Unsupported
 from texpr.gradients.pullback import distinct, pull_back
 from texpr.ir import index as ix
-from texpr.ops.norms import affine, standardised
+from texpr.ops.norms import affine, channelwise, standardised
 from texpr.ops.transformer import attended, scores_of, shared
 from texpr.torch.aten.reductions import cast
 from texpr.torch.aten.table import Call, converts, typed
@@ -33,6 +33,8 @@ converts("mm.default bmm.default mv dot")(lambda call, a, b: a @ b)
 
 @converts("addmm.default baddbmm.default addmv")
 def _addmm(call: Call, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    if not call.dtype.is_float and not (isinstance(alpha, int) and isinstance(beta, int)):
+        raise Unsupported("it scales integers by a float")
     return call.map(lambda p, c: p * alpha if beta == 0 else p * alpha + c * beta, a @ b, bias)
 
 
@@ -115,6 +117,16 @@ def _batch_norm(
 def _layer_norm(call: Call, x: Tensor, shape: Sequence[Any], weight: Any, bias: Any, eps: float) -> Any:
     y, mean, scale = standardised(x, list(range(-len(shape), 0)), eps)
     return affine(y, weight, bias), mean, scale
+
+
+@converts("native_group_norm")
+def _group_norm(
+    call: Call, x: Tensor, weight: Any, bias: Any, batch: Any, channels: Any, _: Any, groups: Any, eps: float
+) -> Any:
+    y, mean, scale = standardised(
+        x.reshape(batch, groups, x.dims[1] // groups, *x.dims[2:]), list(range(2, x.ndim + 1)), eps
+    )
+    return channelwise(y.reshape(x.dims), weight, bias), mean.reshape(batch, groups), scale.reshape(batch, groups)
 
 
 @converts("native_layer_norm_backward")

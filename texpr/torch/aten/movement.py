@@ -181,3 +181,15 @@ def _select_scatter(call: Call, x: Any, part: Tensor, dim: int, index: Any) -> T
 
 converts("slice_backward")(lambda call, g, _, *where: _slice_scatter(call, 0, g, *where))
 converts("select_backward")(lambda call, g, _, *where: _select_scatter(call, 0, g, *where))
+
+
+@converts("diagonal_scatter")
+def _diagonal_scatter(call: Call, x: Tensor, part: Tensor, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    first, second = axis_of(dim1, x), axis_of(dim2, x)
+
+    def formula(point: Point) -> Scalar:
+        others = [i for axis, i in enumerate(point) if axis not in (first, second)]
+        value = part.at([*others, point[first] - ix.maximum(-offset, 0)])
+        return apply("branch", apply("eq", point[second], point[first] + offset), typed(value, x.dtype), x.at(point))
+
+    return x if ix.ZERO in part.dims else call.define(formula)

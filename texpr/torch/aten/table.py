@@ -20,10 +20,10 @@ _Function = TypeVar("_Function", bound=Converter)
 CONVERTERS: dict[Any, Converter] = {}
 
 # Beyond the core set, torch has these in terms of operators that the table has.
-_ALSO_DECOMPOSED = """_adaptive_avg_pool2d _native_batch_norm_legit _native_batch_norm_legit_functional
+_ALSO_DECOMPOSED = """_native_batch_norm_legit _native_batch_norm_legit_functional
 _batch_norm_with_update _batch_norm_with_update_functional _batch_norm_no_update native_batch_norm
-native_batch_norm_backward batch_norm_backward native_group_norm native_group_norm_backward _fused_rms_norm
-_fused_rms_norm_backward addmv aminmax baddbmm dist elu glu grid_sampler_2d hardtanh leaky_relu linalg_vector_norm
+native_batch_norm_backward batch_norm_backward native_group_norm_backward _fused_rms_norm
+_fused_rms_norm_backward aminmax dist elu glu grid_sampler_2d hardtanh leaky_relu linalg_vector_norm
 log_sigmoid_forward native_dropout_backward pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d
 reflection_pad3d replication_pad1d replication_pad2d replication_pad3d std std_mean tril_indices triu_indices
 unfold_backward upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
