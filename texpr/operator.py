@@ -125,7 +125,7 @@ class Op:
         """torch.compile and torch.export must not look into the compiler, so they get an operator or a plain call."""
         if not any(map(torch_interop.holds_tensors, (*args, *kwargs.values()))):
             return torch_interop.untraced(Op.__call__)(self, *args, **kwargs)
-        from texpr.torch.operators import call_in_graph
+        from texpr.torch.custom import call_in_graph
 
         return call_in_graph(self, args, kwargs)
 

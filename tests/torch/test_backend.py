@@ -8,7 +8,7 @@ from torch.nn import functional as f
 
 import texpr as tx
 from tests.torch.comparing import assert_all_close, assert_matches_eager, results_and_gradients
-from texpr.runtime import calls
+from texpr.runtime.calls import Caller
 
 pytestmark = pytest.mark.models
 
@@ -119,15 +119,15 @@ def test_against_eager(name):
     ],
 )
 def test_inputs_keep_their_strides_without_a_copy(view, monkeypatch):
-    passed, plain = [], calls.plain
-    monkeypatch.setattr(calls, "plain", lambda array, *rest: passed.append(plain(array, *rest)) or passed[-1])
+    passed, run = [], Caller.run
+    monkeypatch.setattr(Caller, "run", lambda self, values, *rest: passed.extend(values) or run(self, values, *rest))
     compiled = torch.compile(lambda x: (x * 2, x.sum(1)), backend="texpr", dynamic=True)
     for shape in [(4, 6, 9, 11), (7, 8, 13, 10)]:
         x = view(torch.randn(shape))
         doubled, total = compiled(x)
         torch.testing.assert_close((doubled, total), (x * 2, x.sum(1)))
         assert doubled.stride() == (x * 2).stride()
-        assert x.data_ptr() in [array.ctypes.data for array in passed]
+        assert x.data_ptr() in [array.ctypes.data for array in passed if array.flags.c_contiguous]
 
 
 def test_a_network_in_channels_last_that_trains():

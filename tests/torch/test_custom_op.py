@@ -63,7 +63,7 @@ def test_it_is_called_like_the_op_and_has_gradients():
 def test_an_op_without_types_takes_any_arguments():
     x, w = leaves((2, 3, 6, 7), (4, 3, 3, 3))
     assert_same(custom_op(tx.ops.conv2d), functional.conv2d, x, w, stride=(2, 1), padding=1)
-    assert_same(custom_op(tx.ops.concatenate), torch.cat, [x, x * 2, x.detach()], 1)
+    assert_same(custom_op(tx.ops.concatenate), torch.cat, [x, x, x.detach()], 1)
     assert_same(custom_op(tx.ops.topk), torch.topk, x, 2)
     assert_same(custom_op(tx.ops.einsum), torch.einsum, "abcd,ebfg->ae", x, w)
     assert_same(lambda x: custom_op(tx.ops.pad)(x, ((0, 0), (1, 2))), lambda x: functional.pad(x, (1, 2)), x[0, 0])

@@ -13,7 +13,7 @@ from texpr.ir.index import Index
 from texpr.ir.program import Program, TensorType
 from texpr.ir.text import Names
 from texpr.operator import Op, is_tensor_like, tracer_of
-from texpr.tracer import Settings, Tracer, dims_of, parse_types
+from texpr.tracer import Settings, Tracer, parse_types
 
 
 def _gradient_types(program: Program, taken: Sequence[str]) -> dict[str, TensorType]:
@@ -108,7 +108,9 @@ class _BackwardTracer(Tracer):
         declared = {name: replace(each, inout=False) for name, each in declared.items()}
         found = list(_gradient_types(self.forward.program(own, dims, params), names).values())
         wanted = [p.name for p in self.definition.parameters if p.name not in names]
-        arguments |= declared | (dict(zip(wanted, found)) if len(wanted) == len(found) else dict.fromkeys(wanted, found))
+        arguments |= declared | (
+            dict(zip(wanted, found)) if len(wanted) == len(found) else dict.fromkeys(wanted, found)
+        )
         fixed = {ix.dim(name): size for name, size in (dims or {}).items()}
         given = parse_types({name: text for name, text in (types or {}).items() if name not in names})
         arguments |= {name: each.substituted(fixed) for name, each in given.items()}

@@ -4,8 +4,9 @@ A sum of data times weights is fastest with the weights' own axis last in its re
 factors share last in its data. For convolution that is channels-last. Other stages follow what they read.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from texpr.graph.axes import estimate, split_axes
@@ -63,7 +64,19 @@ def _is_fixed(operand: Expr) -> bool:
     return all(isinstance(read.stage, Constant) for read in ex.loads(operand))
 
 
-def _weighted(stage: Compute) -> _Weighted | None:
+def _overlaps(offset: Index, found: Contraction) -> bool:
+    """Returns whether the terms of neighbouring rows lie in the same stretch of memory."""
+
+    def passes(axis: Var, other: Var) -> bool:
+        step, gap = offset.stride(axis), offset.stride(other)
+        return step is None or gap is None or estimate(step) * (estimate(axis.size) - 1) >= estimate(gap)
+
+    pairs = itertools.product(found.terms & offset.free, found.rows & offset.free)
+    return any(passes(term, row) and passes(row, term) for term, row in pairs)
+
+
+def _weighted(stage: Compute, order: Callable[[Stage], Order]) -> _Weighted | None:
+    """`order` gives that of each earlier stage."""
     totals = ex.reductions(stage.body)
     if len(totals) != 1:
         return None
@@ -82,14 +95,24 @@ def _weighted(stage: Compute) -> _Weighted | None:
     def slides(found: Contraction) -> bool:
         """A result whose neighbours take different weights, as when a convolution enlarges, is treated alike."""
         has_phases = any(value.free & found.rows and value.free & found.columns for value in split.values())
+        if len(offsets := _data(found).subscripts) == 1:  # flat memory, in which every axis has a stride
+            return has_phases or _overlaps(ex.substitute_index(offsets[0], split), found)
         return has_phases or any(free & found.terms and free & found.rows for free in subscripts(found))
+
+    def has_weights(found: Contraction) -> bool:
+        """An input counts as weights if it mixes the channels of an image that already has those last."""
+        if _is_fixed(found.b) or not all(isinstance(read.stage, Input) for read in ex.loads(found.b)):
+            return _is_fixed(found.b) and not _is_fixed(found.a)
+        source = _data(found).stage
+        is_turned = len(source.shape) > 2 and order(source)[-1] < len(source.shape) - 1
+        return is_turned and not found.batch and bool(subscripts(found)[order(source)[-1]] & found.terms)
 
     written = contraction.of_two_factors(total, lambda factor: ex.contains(factor, Load), axes_of)
     if written is None or not written.has_fixed_terms:
         return None
     # The data is the first operand, and the weights are the second.
     ways = written, written.swapped()
-    found = next((way for way in ways if slides(way) or (_is_fixed(way.b) and not _is_fixed(way.a))), None)
+    found = next((way for way in ways if slides(way) or has_weights(way)), None)
     if found is None:
         return None
     data, parts = _data(found), [split[axis].free for axis in stage.axes]
@@ -149,7 +172,7 @@ class _Chooser:
             source, channels, self.last[stage] = sampled
             self.images[stage] = {source: _ending_in(channels, len(source.shape))}
             return
-        if (found := _weighted(stage)) is None or _is_best_as_it_lies(found):
+        if (found := _weighted(stage, self.order)) is None or _is_best_as_it_lies(found):
             self._follow(stage)
             return
         self.sums[stage], source = found, found.data.stage

@@ -4,7 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -51,7 +51,10 @@ def torch_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def as_array(tensor: Any) -> Array:
-    tensor = tensor.detach().resolve_conj().resolve_neg()
+    try:  # this is much quicker, but refuses a tensor that autograd is recording, a lazy negation and narrow floats
+        return cast(Array, tensor.numpy())
+    except (RuntimeError, TypeError):
+        tensor = tensor.detach().resolve_conj().resolve_neg()
     array: Array = from_dlpack(tensor) if tensor.dtype.is_floating_point and narrow_float(tensor) else tensor.numpy()
     return array
 

@@ -1,5 +1,5 @@
 """texpr inside PyTorch: ops as registered operators, and a backend for `torch.compile`. Importing this imports torch."""
 
-from texpr.torch.operators import custom_op
+from texpr.torch.custom import custom_op
 
 __all__ = ["custom_op"]

@@ -1,223 +1,154 @@
-"""Registers an op with torch: its kernel, the shapes of its results, its gradient and the inputs that it changes."""
+"""An op as one torch operator: its kernel, the shapes of its results, its gradient and the inputs that it changes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
 
-from texpr import forks
-from texpr.errors import InvalidType, InvalidValue
-from texpr.gradients.vjp import vjp
-from texpr.ir.text import Names, identifier
+from texpr.errors import InvalidValue
 from texpr.operator import Op, tracer_of
-from texpr.runtime import torch_interop
+from texpr.runtime.torch_interop import as_array, as_tensor
 from texpr.torch.aten import CONVERTERS
 from texpr.torch.fakes import Shapes
-from texpr.torch.schemas import Kind, frozen, kind_of, schema_of, usual_kind
-from texpr.torch.sizes import dtype_to
+from texpr.torch.schemas import Kind, frozen, schema_of
 
-_lock = forks.lock()
-_names = Names()
-# torch never forgets an operator, so this holds each op for good, by its id. As a number, torch.compile would trace that.
-_by_key: dict[str, "CustomOp"] = {}
+# Takes the names of some inputs, the op's arguments and the gradients of its float outputs. Returns the inputs'.
+Gradients = Callable[[tuple[str, ...], dict[str, Any], list[Any]], list[Any]]
 
-
-def _listed(results: Any) -> list[Any]:
-    values = results.values() if isinstance(results, dict) else results
-    return list(values) if isinstance(results, dict | list | tuple) else [results]
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def _tensors(value: Any) -> list[Any]:
-    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
+def listed(results: Any) -> list[Any]:
+    if isinstance(results, dict):
+        return list(results.values())
+    return list(results) if isinstance(results, (list, tuple)) else [results]
 
 
-class _Operator:
-    """One torch operator: an op for arguments of certain kinds. Unless it `mutates`, it returns new values of state."""
+def tensors_in(value: Any) -> list[Any]:
+    return [x for x in (value if isinstance(value, (list, tuple)) else [value]) if isinstance(x, torch.Tensor)]
 
-    def __init__(self, owner: "CustomOp", kinds: Sequence[Kind], mutates: bool) -> None:
-        self.owner, self.kinds, self.mutates = owner, kinds, mutates
-        self.definition = tracer_of(owner.op).definition
-        self.passed = [p.name for p, kind in zip(self.definition.parameters, kinds) if isinstance(kind, str)]
-        self.name = _names.fresh(owner.name + "_" * mutates)
-        self.count = None if owner.outputs is None else len(owner.outputs) - len(owner.states) * mutates
-        self.schema = schema_of(self.definition.parameters, kinds, owner.states if mutates else (), self.count)
+
+def _is_watched() -> bool:
+    """Returns whether anything wants to see each operator: a tracer, a transform, a mode or the profiler."""
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled()
+    is_traced = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return bool(has_modes or is_traced or torch._C._autograd._profiler_enabled())
+
+
+class Operator:
+    """An op for arguments of certain kinds. Unless it `mutates`, it returns the new values of its state."""
+
+    def __init__(
+        self, name: str, op: Op, kinds: Sequence[Kind], mutates: bool, shapes: Shapes, gradients: Gradients
+    ) -> None:
+        self.name, self.op, self.mutates, self.shapes, self.gradients = name, op, mutates, shapes, gradients
+        tracer = tracer_of(op)
+        self.definition, parameters = tracer.definition, tracer.definition.parameters
+        self.outputs = list(tracer.program().outputs) if tracer.is_complete() else None
+        self.states = [p.name for p in parameters if p.type is not None and p.type.inout]
+        self.passed = {p.name: kind for p, kind in zip(parameters, kinds) if isinstance(kind, str)}
+        self.defaults = {p.name: p.default if isinstance(kind, str) else kind[0] for p, kind in zip(parameters, kinds)}
+        self.lists = [name for name, kind in self.passed.items() if kind.endswith("[]")]
+        count = None if self.outputs is None else len(self.outputs) - len(self.states) * mutates
+        self.schema = schema_of(parameters, kinds, self.states if mutates else (), count)
+        self.has_plain_tensors = not mutates and "Tensor[]" not in kinds
 
     def register(self, definition: Any) -> None:
+        self.overload = getattr(torch.ops.texpr, self.name).default
         definition.register_kernel(None)(self.run)
         definition.register_fake(self.fake)
         if not self.mutates:
             definition.register_autograd(self.backward, setup_context=self.save)
-            CONVERTERS[getattr(torch.ops.texpr, self.name).default] = self.formula
+            CONVERTERS[self.overload] = self.formula
+
+    def __call__(self, *values: Any) -> Any:
+        """Where nobody could tell, it leaves out torch's dispatcher, which takes longer than a small kernel."""
+        tensors = [x for x in values if isinstance(x, torch.Tensor)]
+        is_plain = self.has_plain_tensors and all(type(x) in _PLAIN and not x.is_meta for x in tensors)
+        if not is_plain or _is_watched():
+            return self.overload(*values)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return _Recorded.apply(*values, self)
+        return self.run(*values)
 
     def _arguments(self, values: Sequence[Any]) -> dict[str, Any]:
-        """torch leaves out the last arguments if they are the defaults."""
-        given = dict(zip(self.passed, values))
-        return {
-            p.name: (frozen(value) if kind in ("int[]", "float[]") else value) if isinstance(kind, str) else kind[0]
-            for p, kind in zip(self.definition.parameters, self.kinds)
-            for value in [given.get(p.name, p.default)]
-        }
+        """torch leaves out the last arguments if they are the defaults, and makes lists of tuples."""
+        arguments = self.defaults | dict(zip(self.passed, values))
+        for name in self.lists:
+            arguments[name] = list(arguments[name]) if self.passed[name] == "Tensor[]" else frozen(arguments[name])
+        return arguments
 
     def _called(self, arguments: dict[str, Any]) -> list[Any]:
         args, kwargs = self.definition.unbound(arguments)
-        return _listed(self.owner.op(*args, **kwargs))
+        return listed(self.op(*args, **kwargs))
 
     def _returned(self, results: list[Any]) -> Any:
-        outputs = self.owner.outputs
-        if outputs is None:
+        if self.outputs is None:
             return results
-        if len(results) != len(outputs):
-            raise InvalidValue(
-                f"{self.owner.name} was registered with {len(outputs)} outputs, but gives {len(results)}"
-            )
-        results = [x for name, x in zip(outputs, results) if not self.mutates or name not in self.owner.states]
+        if len(results) != len(self.outputs):
+            raise InvalidValue(f"{self.name} was registered with {len(self.outputs)} outputs, but gives {len(results)}")
+        if self.mutates:
+            results = [x for name, x in zip(self.outputs, results) if name not in self.states]
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def run(self, *values: Any) -> Any:
         arguments = self._arguments(values)
-        for name in () if self.mutates else self.owner.states:
+        for name in () if self.mutates else self.states:
             arguments[name] = arguments[name].clone(memory_format=torch.contiguous_format)
+        tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+        if self.has_plain_tensors and all(x.is_cpu for x in tensors.values()):  # an op checks arrays much sooner
+            results = self._called(arguments | {name: as_array(x) for name, x in tensors.items()})
+            return self._returned([*map(as_tensor, results)])
         with torch.no_grad():
             return self._returned(self._called(arguments))
 
     def fake(self, *values: Any) -> Any:
-        return self._returned(list(self.owner.shapes.results(self._arguments(values)).values()))
+        return self._returned(list(self.shapes.results(self._arguments(values)).values()))
 
     def formula(self, call: Any, *values: Any) -> Any:
         """In a graph that texpr compiles, the op is fused with its neighbours."""
         return self._called(self._arguments(values))
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.save_for_backward(*(x for value in inputs for x in _tensors(value)))
-        ctx.others = [None if _tensors(value) else value for value in inputs]
-        ctx.is_float = [x.is_floating_point() for x in _listed(output)]
-        ctx.counts = [len(_tensors(value)) for value in inputs]
+        """Only the inputs are kept. The backward pass computes what else it needs."""
+        tensors = [*map(tensors_in, inputs)]
+        ctx.save_for_backward(*[x for own in tensors for x in own])
+        ctx.inputs = [(len(own), None if own else value) for own, value in zip(tensors, inputs)]
+        ctx.is_float = [x.is_floating_point() for x in listed(output)]
 
     def backward(self, ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        saved, values = iter(ctx.saved_tensors), []
-        for kind, other, count in zip((kind for kind in self.kinds if isinstance(kind, str)), ctx.others, ctx.counts):
-            tensors = [next(saved) for _ in range(count)]
-            values.append(tensors if kind == "Tensor[]" else tensors[0] if tensors else other)
-        wrt = tuple(name for name, needs in zip(self.passed, ctx.needs_input_grad) if any(_listed(needs)))
-        given = [x for x, is_float in zip(gradients[0] if self.count is None else gradients, ctx.is_float) if is_float]
-        found = iter(self.owner.gradients(wrt, self._arguments(values), given))
-        results = []
-        for name, value in zip(self.passed, values):
-            own = [next(found) if name in wrt and x.is_floating_point() else None for x in _tensors(value)]
-            results.append(own if isinstance(value, list) and own else own[0] if own else None)
-        return tuple(results[: len(ctx.needs_input_grad)])
+        return _backward(self, ctx, gradients[0] if self.outputs is None else gradients)
+
+    def input_gradients(self, ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+        saved, values = iter(ctx.saved_tensors), list[Any]()
+        for kind, (count, other) in zip(self.passed.values(), ctx.inputs):
+            values.append(
+                [next(saved) for _ in range(count)] if kind == "Tensor[]" else next(saved) if count else other
+            )
+        needs = dict(zip(self.passed, ctx.needs_input_grad))
+        wrt = tuple([name for name, own in needs.items() if (any(own) if isinstance(own, list) else own)])
+        given = [x for x, is_float in zip(gradients, ctx.is_float) if is_float]
+        found, results = iter(self.gradients(wrt, self._arguments(values), given)), list[Any]()
+        for name, value in zip(needs, values):
+            own = [next(found) if name in wrt and x.is_floating_point() else None for x in tensors_in(value)]
+            results.append(own if self.passed[name] == "Tensor[]" else own[0] if own else None)
+        return tuple(results)
 
 
-class CustomOp(CustomOpDef):  # type: ignore[misc]
-    """An op as torch knows it. It is itself the operator for the usual kinds of arguments, and registers any others."""
-
-    def __init__(self, op: Op, name: str) -> None:
-        tracer = tracer_of(op)
-        definition, self.op, self.name, self.shapes = tracer.definition, op, name, Shapes(tracer)
-        self.outputs = list(tracer.program().outputs) if tracer.is_complete() else None
-        self.states = [p.name for p in definition.parameters if p.type is not None and p.type.inout]
-        # What a call needs is in plain values, which torch.compile can trace.
-        self.key, self.bind = str(id(op)), definition.bind
-        self.optional = [p.default is None for p in definition.parameters]
-        self.dtypes = [p.type and dtype_to(p.type.dtype) for p in definition.parameters]
-        function = getattr(op, "__wrapped__", None)
-        kinds = tuple(usual_kind(p, function, p.name == definition.rest) for p in definition.parameters)
-        usual = _Operator(self, kinds, mutates=bool(self.states) and self.outputs is not None)
-        super().__init__("texpr", usual.name, usual.schema, usual.run, ())
-        usual.register(self)
-        self._registered = {(kinds, usual.mutates): usual.name}
-        self._backward: dict[tuple[str, ...], CustomOp] = {}
-        self.__name__, self.__doc__ = op.__name__, op.__doc__
-
-    def operator_name(self, kinds: tuple[Kind, ...], mutates: bool) -> str:
-        if (kinds, mutates) not in self._registered:
-            with _lock:
-                found = _Operator(self, kinds, mutates)
-                found.register(CustomOpDef("texpr", found.name, found.schema, found.run, ()))
-                self._registered.setdefault((kinds, mutates), found.name)
-        return self._registered[kinds, mutates]
-
-    def gradients(self, wrt: tuple[str, ...], arguments: dict[str, Any], given: list[Any]) -> list[Any]:
-        """Returns the gradients of some inputs, from an operator that is the op's backward pass."""
-        if wrt not in self._backward:
-            self._backward[wrt] = custom_op(vjp(self.op, wrt))
-        backward = self._backward[wrt]
-        definition = tracer_of(backward.op).definition
-        names = [p.name for p in definition.parameters if p.name not in arguments]
-        arguments = arguments | (dict(zip(names, given)) if self.outputs is not None else {names[0]: given})
-        return _listed(backward.call({p.name: arguments[p.name] for p in definition.parameters}))
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call(self.bind(args, kwargs))
-
-    def call(self, arguments: dict[str, Any]) -> Any:
-        """Takes every argument by name, in the order of the parameters."""
-        for name, dtype in zip(list(arguments), self.dtypes):
-            if dtype is not None and not isinstance(arguments[name], torch.Tensor):
-                arguments[name] = torch.tensor(arguments[name], dtype=dtype)
-        kinds = tuple([kind_of(value, is_optional) for value, is_optional in zip(arguments.values(), self.optional)])
-        states = {name: arguments[name] for name in self.states}
-        # torch differentiates no operator that writes in place. So then the new state is a result, which is copied.
-        mutates = bool(states) and self.outputs is not None and not _needs_gradient(arguments)
-        if not mutates:
-            arguments = arguments | {name: state.clone() for name, state in states.items()}
-        operator = getattr(torch.ops.texpr, _operator_name(self.key, kinds, mutates)).default
-        results = operator(*[value for value, kind in zip(arguments.values(), kinds) if isinstance(kind, str)])
-        if states:
-            results = self._with_states(results, states, mutates)
-        return results if isinstance(results, torch.Tensor) else results[0] if len(results) == 1 else tuple(results)
-
-    def _with_states(self, results: Any, states: dict[str, Any], are_written: bool) -> list[Any]:
-        assert self.outputs is not None
-        others = [] if results is None else [results] if isinstance(results, torch.Tensor) else list(results)
-        if are_written:
-            return [states[name] if name in states else others.pop(0) for name in self.outputs]
-        return [states[name].copy_(x) if name in states else x for name, x in zip(self.outputs, others)]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return custom_op, (self.op,)
-
-    def __deepcopy__(self, memo: Any) -> "CustomOp":
-        return self
+# A backward pass that starts inside a compiled function would otherwise be traced.
+_backward: Callable[..., tuple[Any, ...]] = torch.compiler.disable(Operator.input_gradients)
 
 
-def _needs_gradient(arguments: dict[str, Any]) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for value in arguments.values() for x in _tensors(value))
+class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+    """Takes an operator's arguments, and then the operator."""
 
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *values, ctx.operator = arguments
+        results = ctx.operator.run(*values)
+        ctx.operator.save(ctx, values, results)
+        return tuple(results) if isinstance(results, list) else results
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _operator_name(key: str, kinds: tuple[Kind, ...], mutates: bool) -> str:
-    return _by_key[key].operator_name(kinds, mutates)
-
-
-def custom_op(op: Op, name: str | None = None) -> CustomOp:
-    """Registers an op as `torch.ops.texpr.NAME`, and returns something to call just as the op is called.
-
-    It has autograd, from `tx.vjp`. `torch.compile` and `torch.export` know the shapes of its results, and that it
-    writes to its `inout` inputs. The name is by default the op's own, with a number if that is taken.
-    """
-    if not isinstance(op, Op):
-        hint = "; decorate the function with tx.op" if callable(op) else ""
-        raise InvalidType(f"custom_op takes an op, not {type(op).__name__}{hint}")
-    with _lock:
-        if (key := str(id(op))) not in _by_key:
-            tracer = tracer_of(op)
-            if not tracer.is_complete() and any(p.type and p.type.inout for p in tracer.definition.parameters):
-                raise InvalidType(f"{op.__name__} has state, so each of its parameters needs a type or a default")
-            _by_key[key] = CustomOp(op, identifier(op.__name__ if name is None else name))
-        return _by_key[key]
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _key_of(op: Op, loses_gradient: bool) -> str:
-    if loses_gradient:
-        torch_interop.warn_of_no_gradient(op.__name__)
-    return custom_op(op).key
-
-
-def call_in_graph(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Puts the call of a plain op into the graph that torch is tracing. Its results carry no gradient, as ever."""
-    key = _key_of(op, _needs_gradient({"args": [*args, *kwargs.values()]}))
-    with torch.no_grad():
-        return _by_key[key](*args, **kwargs)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        return *_backward(ctx.operator, ctx, gradients), None

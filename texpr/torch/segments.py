@@ -17,6 +17,7 @@ from texpr.ir.program import Program, TensorType
 from texpr.ir.solve import solvable
 from texpr.ir.text import Names
 from texpr.runtime.module import Module, artifact_of
+from texpr.runtime.torch_interop import as_array, as_tensor
 from texpr.torch.layouts import Layout, View
 from texpr.torch.partition import Segment, Source, symbol_values
 from texpr.torch.sizes import SYMBOLIC, Symbols, dtype_from
@@ -120,8 +121,11 @@ class SegmentCall:
             values[number] = view(values[number])
         if self._seeds:
             values.append(torch.randint(1 << 62, (self._seeds,), device=self._device))
-        with torch.no_grad():
-            results = list(self._run(values, {}, True))
+        if self._device.type == "cpu":  # a module checks arrays much sooner than tensors
+            results = [*map(as_tensor, self._run([*map(as_array, values)], {}, True))]
+        else:
+            with torch.no_grad():
+                results = [*self._run(values, {}, True)]
         for number, view in sizes.outputs:
             results[number] = view(results[number])
         return results

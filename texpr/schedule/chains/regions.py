@@ -51,8 +51,10 @@ def _products(e: Expr) -> list[Reduce]:
 
 
 def _is_slab(stage: Compute) -> bool:
-    """A convolution is left out, since a chain could not run it as a product of matrices."""
+    """A chain could not run a convolution as a product of matrices, nor several heads that a reshape has merged."""
     products = _products(stage.body)
+    if len(node_of(stage).axes) > sum(size is not ix.ONE for size in stage.shape):
+        return False
     return bool(products) and not any(len(total.axes) > 1 and _slides(total) for total in products)
 
 

@@ -18,7 +18,7 @@ from texpr.ir import index as ix
 from texpr.ir.dtypes import BOOL, I64, U32, DType
 from texpr.ir.expr import Load
 from texpr.ir.index import Index, Var
-from texpr.schedule.strategies.cached.strategy import CACHE_LINE
+from texpr.schedule.strategies.cached.panels import CACHE_LINE
 
 Sums = dict[tuple[int, int], Reg]  # a register for each row and each first column
 

@@ -135,7 +135,8 @@ def _layer_norm_backward(
 ) -> Any:
     outer, inner = list(range(x.ndim - len(shape))), list(range(-len(shape), 0))
     g, x = cast(g, x.dtype.computed), cast(x, x.dtype.computed)
-    normed, scaled = (x - mean) * scale, affine(g, weight, None)
+    normed = call.map(lambda each, centre, factor: (each - centre) * factor, x, mean, scale)
+    scaled = affine(g, weight, None)
     d_x = scale * (scaled - build.mean(scaled, inner, True) - normed * build.mean(scaled * normed, inner, True))
     return d_x, build.sum(g * normed, outer), build.sum(g, outer)
 

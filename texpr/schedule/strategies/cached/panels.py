@@ -15,6 +15,7 @@ from texpr.schedule.machine import Machine, unwidened
 from texpr.schedule.nodes import MatrixForm, Node
 from texpr.schedule.plan import Plan
 
+CACHE_LINE = 64  # bytes
 _SLABS_PER_FLUSH = 64  # a long sum moves into its carry this often
 
 
@@ -200,15 +201,18 @@ class PanelTiler:
             offset = ex.substitute_index(value.subscripts[0], {run: 0})
             if (pitch := offset.stride(i)) is not None and pitch % group is ix.ZERO and offset.stride(k) is ix.ONE:
                 return Matrix(buffer_of(value).at(offset - pitch * i - k), pitch)
-        a = builder.local(f"{self.node.stage.name}.a", value.dtype, [i.size, slab.length, group])
+        # A transposed copy writes many rows at once, which must not all fall in one set of the cache.
+        is_turned = any(read.subscripts[0].stride(i) is ix.ONE for read in ex.loads(value))
+        pitch = slab.length * group + CACHE_LINE // value.dtype.size * is_turned
+        a = builder.local(f"{self.node.stage.name}.a", value.dtype, [i.size, pitch])
         width = slab.steps * group
-        start = i * slab.length * group + run * width
+        start = i * pitch + run * width
         if k.size % group is not ix.ZERO:  # the last step is filled out with zeros
             spare = Var("k", group)
             with builder.when(ex.compare("lt", 0, slab.steps)):
                 builder.map([i, run, spare], a.at(start + width - group + spare), ex.const(0, value.dtype))
         builder.map([i, run, k], a.at(start + k), value)
-        return Matrix(a.at(0), slab.length * group)
+        return Matrix(a.at(0), pitch)
 
     def _soon(self, box: Box, slab: _Slab) -> tuple[Var, Load, Load] | None:
         """With few columns, there is too little arithmetic to hide the wait for the first operand."""

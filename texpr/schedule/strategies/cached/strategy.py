@@ -26,20 +26,27 @@ from texpr.schedule.nodes import MatrixForm, Node
 from texpr.schedule.packing import Packed, Packer
 from texpr.schedule.plan import UNLIMITED, Plan, tiles_by_role
 from texpr.schedule.strategies.cached.chains import PanelChainTiler
-from texpr.schedule.strategies.cached.panels import PanelTiler, RegisterBlocks, scaled_terms
+from texpr.schedule.strategies.cached.panels import CACHE_LINE, PanelTiler, RegisterBlocks, scaled_terms
 from texpr.schedule.strategies.cached.prefix import prefix_of, tile_prefix
 from texpr.schedule.strategy import Strategy
 from texpr.schedule.tiler import Tiled, Tiler
 
-CACHE_LINE = 64  # bytes
 _TASKS_PER_WORKER = 6  # enough that a slow core can be helped out
 _THIN = 128  # with an operand this narrow, moving the other one costs more than the arithmetic
 _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = 72, 256, 1024  # of a contraction's tile
+_TURNED_TILE = 288, 256, 256  # rows, columns and terms, where both operands' tiles are copied
 _CHAIN_ROWS, _CHAIN_SLAB = 384, 256
 _LEAST_BLOCKS = 4  # of rows, in a tile that is cut down to give every core a task
 _LEAST_TO_SPLIT = 8192  # terms
 _SQUARE = 64  # the side of a tile that is transposed
 _FEWEST_ROWS = 5  # that repay packing their second operand
+
+
+def _turns_first_operand(nest: Nest) -> bool:
+    """Returns whether each task transposes its first operand and packs its second, as for a gradient of weights."""
+    forms = [form for node, form in nest.contractions.items() if node not in nest.packed and form.m is not None]
+    reads = [(form.m, read) for form in forms if form.n in nest.parallel for read in ex.loads(form.a)]
+    return not nest.online and any(m is not None and step_of(read, m) is ix.ONE for m, read in reads)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,14 +69,16 @@ class Cached(Strategy):
     def default_plan(self, nest: Nest, machine: Machine) -> Plan:
         if not nest.contractions:
             return super().default_plan(nest, machine)
-        rows, columns = _MOST_ROWS, _MOST_COLUMNS
-        if len(nest.packed) < len(nest.contractions):
+        rows, columns, depth = _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH
+        if _turns_first_operand(nest):
+            rows, columns, depth = _TURNED_TILE
+        elif len(nest.packed) < len(nest.contractions):
             # Each task packs its own panels: more rows repay that, and fewer columns keep them in cache.
             rows, columns = 16 * rows, columns // 4
         block_rows = min(self.registers.block(form, machine)[0] for form in nest.contractions.values())
         rows, step = (_CHAIN_ROWS, _CHAIN_SLAB) if nest.online else (rows, 4 * block_rows)
         tiles = tiles_by_role(nest, {nest.roles.rows: rows, nest.roles.columns: columns}, others=1)
-        return Plan(tiles, self.grain, _MOST_DEPTH, step, block_rows)
+        return Plan(tiles, self.grain, depth, step, block_rows)
 
     def streams(self, region: Region) -> bool:
         """Rows that lead to one wide result are held whole, in the cache, unless some of their terms can be skipped."""
@@ -164,7 +173,7 @@ class _CachedTiler(Tiler):
             return
         builder, (rows, columns) = self.builder, self.roles.axes
         tasks = ix.product(axis.size for axis in self.nest.parallel if axis not in (rows, columns))
-        wanted = WORKERS * _TASKS_PER_WORKER
+        wanted, is_turned = WORKERS * _TASKS_PER_WORKER, _turns_first_operand(self.nest)
         panels = ix.ONE
         if columns is not None:
             self.units[columns] = next(iter(self.panels.values())).columns
@@ -176,6 +185,9 @@ class _CachedTiler(Tiler):
             self.units[rows] = self.plan.block_rows
             blocks = ix.ceildiv(rows.size, self.units[rows])
             needed = ix.ceildiv(blocks, max(self.limits[rows] // self.units[rows], 1))
+            if is_turned and columns is not None:  # it is copied again for each tile of columns, so those stay wide
+                wanted, across = WORKERS, ix.ceildiv(panels, max(self.limits[columns] // self.units[columns], 1))
+                needed = ix.round_up(needed, ix.ceildiv(WORKERS, self.positive(tasks * across)))
             useful = ix.minimum(ix.ceildiv(wanted, ix.maximum(tasks * panels, 1)), ix.ceildiv(blocks, _LEAST_BLOCKS))
             parts = builder.size(f"{rows.name}_parts", ix.maximum(ix.maximum(needed, useful), 1))
             self.set_count(rows, ix.ceildiv(blocks, parts))
@@ -184,7 +196,7 @@ class _CachedTiler(Tiler):
             # As many tiles as the limit asks for, rounded up so that every core gets the same number.
             needed = ix.ceildiv(panels, max(self.limits[columns] // self.units[columns], 1))
             parts = ix.maximum(needed, ix.ceildiv(wanted, self.positive(tasks)))
-            parts = ix.round_up(parts, WORKERS)
+            parts = parts if is_turned else ix.round_up(parts, WORKERS)
             self.set_count(columns, ix.ceildiv(panels, builder.size(f"{columns.name}_parts", ix.maximum(parts, 1))))
 
     def wanted_count(self, axis: Var, for_grain: Index) -> Index:
