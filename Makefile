@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Each core has a worker, so the idle threads of NumPy's BLAS would spin on another worker's core.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-slow test-emulated test-models test-long test-gpu sanitize-gpu replay lint bench bench-kernels bench-dense bench-language bench-gpu traffic calibration
+.PHONY: demo test test-slow test-emulated test-models test-long test-gpu sanitize-gpu replay lint bench bench-kernels bench-dense bench-language bench-gpu bench-torch traffic calibration
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -53,6 +53,9 @@ bench: .venv/installed-peers
 
 bench-kernels: .venv/installed-peers
 	$(BIN)/python -m benchmarks.kernels
+
+bench-torch: .venv/installed-peers
+	$(BIN)/python -m benchmarks.pytorch
 
 bench-language: .venv/installed-llama
 	$(BIN)/python -m benchmarks.language

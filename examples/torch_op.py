@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import texpr as tx
+from texpr.torch import custom_op
 
 # For each target, the package that adds its cards to torch, and torch's name for them.
 DEVICES = {
@@ -30,15 +31,7 @@ def rms_norm(x: tx.Tensor, weight: tx.Tensor, eps: float) -> tx.Tensor:
     return (scaled.astype(x.dtype) * weight).astype(x.dtype)
 
 
-@torch.library.custom_op("example::rms_norm", mutates_args=())
-def registered(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    return rms_norm(x, weight, eps)
-
-
-@registered.register_fake
-def _(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    """The result's shape and type, for torch.compile and torch.export."""
-    return x.new_empty(x.shape)
+registered = custom_op(rms_norm)
 
 
 class RMSNorm(torch.nn.Module):
@@ -47,7 +40,7 @@ class RMSNorm(torch.nn.Module):
         self.weight, self.eps = original.weight, original.variance_epsilon
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.ops.example.rms_norm(x, self.weight, self.eps)
+        return registered(x, self.weight, self.eps)
 
 
 def swap(model: torch.nn.Module) -> int:

@@ -17,7 +17,7 @@ from texpr.operator import tracer_of
 PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
 SETS_UP = ("pip install", "apt install", "make demo", "make test", "make bench")  # as .ci/run or the Makefile does
 MARKS = {
-    r"model\.onnx |HuggingFaceTB/|openai-community/": pytest.mark.models,
+    r"model\.onnx |HuggingFaceTB/|openai-community/|import torch": pytest.mark.models,
     "texpr generate": pytest.mark.long,
     "qemu-": pytest.mark.emulated,
 }

@@ -3,7 +3,7 @@
 import numpy as np
 
 import texpr as tx
-from tests.support import assert_close, build
+from tests.support import build
 
 STEP = 2e-8  # so small that hardly any element crosses a corner
 
@@ -60,6 +60,8 @@ def assert_gradient_on(target, op, *cases, tolerance=2e-5):
     for inputs in cases:
         weights = gradients_for(forward(*map(np.copy, inputs)), rng)
         for actual, expected in zip(*(listed(each(*inputs, *weights)) for each in (module, reference)), strict=True):
-            largest = np.abs(expected.astype(np.float64)).max(initial=0)
-            assert_close(actual, expected, tolerance * max(1, 1 / largest) if largest else tolerance)
+            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+            actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+            # A gradient that is 0 is often a difference of terms near 1.
+            np.testing.assert_allclose(actual, expected, 0, tolerance * np.abs(expected).max(initial=1))
     return module

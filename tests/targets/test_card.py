@@ -57,7 +57,7 @@ def test_llama_decodes_with_its_caches_on_the_card(sdk):
 
 @pytest.mark.long
 def test_the_real_torch_does_the_same(sdk):
-    play(sdk[0], *WITH_TENSORS, "plain_op", "example_model", torch="real_torch")
+    play(sdk[0], *WITH_TENSORS, "plain_op", "example_model", "compiled_model", torch="real_torch")
 
 
 @pytest.mark.long

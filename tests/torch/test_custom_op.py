@@ -1,6 +1,7 @@
 """Ops as torch's operators: in eager mode, under torch.compile and in torch.export."""
 
 import copy
+import runpy
 import subprocess
 import sys
 import warnings
@@ -183,3 +184,9 @@ def test_texpr_does_not_import_torch_and_torch_finds_the_backend():
     subprocess.run([sys.executable, "-c", code], check=True)
     code = "import torch; assert torch.compile(lambda x: x + 1, backend='texpr')(torch.ones(2)).sum() == 4"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_example_trains_as_eager_mode_does():
+    losses, expected = runpy.run_path("examples/train.py")["both_losses"](40)
+    np.testing.assert_allclose(losses, expected, rtol=1e-2, atol=1e-4)
+    assert losses[-1] < losses[0] / 10

@@ -100,6 +100,6 @@ def warn_of_no_gradient(op: str) -> None:
         frame, level = frame.f_back, level + 1
     warnings.warn(
         f"{op} was given a tensor that requires grad, but its outputs carry no gradient. Call it under "
-        "torch.no_grad(), detach the tensor, or give it a backward in a torch.autograd.Function",
+        "torch.no_grad(), detach the tensor, or give the op a gradient with texpr.torch.custom_op",
         stacklevel=level,
     )

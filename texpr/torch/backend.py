@@ -117,6 +117,8 @@ class _GraphCompiler:
         """Returns why a node cannot be compiled, as far as that is plain before it is translated."""
         if node.target not in CONVERTERS:
             return ""
+        if node.meta.get("unbacked_bindings"):
+            return "the data decides its size"
         results, operands = tensors_of(node), [x for each in node.all_input_nodes for x in tensors_of(each)]
         if any(x.device != self.device for x in (*results, *(x for x in operands if x.ndim))):
             return "it moves between devices"
@@ -150,6 +152,8 @@ class _GraphCompiler:
                     traced[phase] = Traced(name, segment, partition.sources, self.device)
                 except Untranslated as error:
                     failures |= error.reasons
+                except Unsupported as error:
+                    failures |= dict.fromkeys(segment.nodes, str(error))
             modules = {} if failures else {phase: self._built(each, failures) for phase, each in traced.items()}
             if not failures:
                 return self._joined(

@@ -18,20 +18,20 @@ from texpr.torch.sizes import dtype_to
 
 _lock = forks.lock()
 _names = Names()
-# torch never forgets an operator, so this holds each op for good, by its id. As a number, torch.compile would trace that.
+# torch never forgets an operator, so this holds each op for good. A key is text, which torch.compile never traces.
 _by_key: dict[str, "CustomOp"] = {}
 
 
 class CustomOp(CustomOpDef):  # type: ignore[misc]
     """An op as torch knows it. It is itself the operator for the usual kinds of arguments, and registers any others."""
 
-    def __init__(self, op: Op, name: str) -> None:
+    def __init__(self, op: Op, key: str, name: str) -> None:
         tracer = tracer_of(op)
         definition, self.op, self.name, self.shapes = tracer.definition, op, name, Shapes(tracer)
         self.outputs = list(tracer.program().outputs) if tracer.is_complete() else None
         self.states = [p.name for p in definition.parameters if p.type is not None and p.type.inout]
         # What a call needs is in plain values, which torch.compile can trace.
-        self.key, self.bind = str(id(op)), definition.bind
+        self.key, self.bind = key, definition.bind
         self.optional = [p.default is None for p in definition.parameters]
         self.dtypes = [p.type and dtype_to(p.type.dtype) for p in definition.parameters]
         function = getattr(op, "__wrapped__", None)
@@ -122,11 +122,11 @@ def custom_op(op: Op, name: str | None = None) -> CustomOp:
         hint = "; decorate the function with tx.op" if callable(op) else ""
         raise InvalidType(f"custom_op takes an op, not {type(op).__name__}{hint}")
     with _lock:
-        if (key := str(id(op))) not in _by_key:
+        if (key := f"{name} {id(op)}") not in _by_key:
             tracer = tracer_of(op)
             if not tracer.is_complete() and any(p.type and p.type.inout for p in tracer.definition.parameters):
                 raise InvalidType(f"{op.__name__} has state, so each of its parameters needs a type or a default")
-            _by_key[key] = CustomOp(op, identifier(op.__name__ if name is None else name))
+            _by_key[key] = CustomOp(op, key, identifier(op.__name__ if name is None else name))
         return _by_key[key]
 
 

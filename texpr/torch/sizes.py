@@ -17,6 +17,8 @@ from texpr.ir.index import Call, Index, Var
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DTYPES = {getattr(torch, each.long_name): each for each in ALL if each.bits >= 8}
 _LIKELY_SIZE = 64  # of a size from data
+_FINEST_SCALE = 1024  # a float that is a multiple of one over this scales any size exactly
+_ROUNDINGS = ("TruncToInt", "FloorToInt", "CeilToInt")
 _OF_SIZES = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min"}
 _OF_SIZES |= dict.fromkeys(("FloorDiv", "CleanDiv"), "floordiv") | dict.fromkeys(("Mod", "PythonMod"), "mod")
 _OF_FLOATS = {"IntTrueDiv": "div", "FloatTrueDiv": "div", "FloatPow": "pow", "OpaqueUnaryFn_sqrt": "sqrt"}
@@ -53,10 +55,20 @@ def _is_size_arithmetic(expr: Any) -> bool:
     return (kind in _OF_SIZES or kind == "Identity" or is_power) and all(arg.is_integer for arg in expr.args)
 
 
+def _fraction(expr: Any) -> tuple[Any, Any] | None:
+    """Returns a float that is a quotient of two integers as those, if rounding it gives what exact arithmetic would."""
+    kind, (scale, rest) = type(expr).__name__, expr.as_coeff_Mul()
+    if kind == "IntTrueDiv":
+        return expr.args[0], expr.args[1]
+    if type(rest).__name__ != "ToFloat" or (ratio := sympy.Rational(scale)).q > _FINEST_SCALE:
+        return None
+    return ratio.p * rest.args[0], sympy.Integer(ratio.q)
+
+
 class Symbols:
     """The dims that stand for torch's symbols in one graph.
 
-    An integer that the index algebra cannot say, such as a size times a float, becomes a dim of its own.
+    An integer that the index algebra cannot say, such as the root of a size, becomes a dim of its own.
     """
 
     def __init__(self, values: Mapping[Var, Index] | None = None) -> None:
@@ -89,7 +101,7 @@ class Symbols:
             elif _is_size_arithmetic(expr):
                 self._indices[expr] = self._combined(type(expr).__name__, [self._index(x, env) for x in expr.args])
             else:
-                self._indices[expr] = self._unknown(expr, env)
+                self._indices[expr] = self._rounded(expr, env) or self._unknown(expr, env)
         return self._indices[expr]
 
     @staticmethod
@@ -99,6 +111,15 @@ class Symbols:
         extremes = {"min": ix.minimum, "max": ix.maximum}
         result: Index = functools.reduce(extremes.get(_OF_SIZES[kind]) or getattr(operator, _OF_SIZES[kind]), parts)
         return result
+
+    def _rounded(self, expr: Any, env: Any) -> Index | None:
+        """Returns a size that Python has computed through a float, such as `int(n * 1.5)` or `math.ceil(n / 2)`."""
+        if type(expr).__name__ not in _ROUNDINGS or (fraction := _fraction(expr.args[0])) is None:
+            return None
+        above, below = (self._index(part, env) for part in fraction)
+        if not ix.nonneg(above) or not ix.nonneg(below):
+            return None
+        return ix.ceildiv(above, below) if type(expr).__name__ == "CeilToInt" else above // below
 
     def _unknown(self, expr: Any, env: Any) -> Index:
         """A dim is never negative, so an integer that may be is the difference of two."""

@@ -245,6 +245,20 @@ def example_model(bench):
     assert len(sizes(bench.events(), "run")) == 5
 
 
+def compiled_model(bench):
+    """The backend of torch.compile takes its target from the tensors. This needs the real torch."""
+    torch = bench.torch
+    model = torch.nn.Sequential(torch.nn.Linear(24, 40), torch.nn.GELU(), torch.nn.LayerNorm(40)).requires_grad_(False)
+    cases = [(x, model(x).numpy()) for x in (torch.randn(7, 24), torch.randn(12, 24))]
+    compiled = torch.compile(model.to(bench.kind), backend="texpr", dynamic=True, fullgraph=True)
+    for x, expected in cases:
+        x = x.to(bench.kind)
+        bench.events()
+        result = compiled(x)
+        assert len(sizes(bench.events(), "run")) == 1 and result.device == x.device
+        assert_close(get(result), expected, 1e-4)
+
+
 def torch_extension(bench):
     """An export's glue builds into a package that needs the folder no more. This needs the real torch."""
     torch, site = bench.torch, tempfile.TemporaryDirectory()
