@@ -23,7 +23,7 @@ def whole(gradient: Stage, gated: bool = False) -> Read:
     return Read(element.subscripts, Term(axes, value, value if gated else None))
 
 
-def _is_worth_repeating(test: Expr, axes: Sequence[Var]) -> bool:
+def is_worth_repeating(test: Expr, axes: Sequence[Var]) -> bool:
     """A test is evaluated again for each stage that the gradient passes through, where a gate would cost less."""
     if ex.cost(test) > _COSTLIEST_TEST or ex.contains(test, Reduce) or ex.contains(test, Check):
         return False
@@ -44,7 +44,7 @@ def total_of(stage: Stage, axes: Sequence[Var], reads: Sequence[Read], start: St
         value = ex.load(result, axes)
         return Term(tuple(axes), value, value if is_masked or total.is_masked else None)
     tests = total.tests[:_MOST_TESTS]
-    kept = next((tests[:n] for n, test in enumerate(tests) if not _is_worth_repeating(test, axes)), tests)
+    kept = next((tests[:n] for n, test in enumerate(tests) if not is_worth_repeating(test, axes)), tests)
     if len(kept) < len(total.tests):
         total = Term((*axes, *kept), value := total.dense, value)
     narrow = stage.narrow or stage.dtype if isinstance(stage, Compute) else None

@@ -39,7 +39,8 @@ def scattered(name: str, target: Stage, read: Read) -> Stage:
     term = read.term
     are_safe = all(is_safe(test, term.loops) for test in term.tests)
     where = ex.fold("and", [ex.TRUE, *term.tests]) if are_safe else guarded(term.tests, ex.TRUE)
-    return scatter_of(name, target, term.loops, read.subscripts, term.gated, "sum", where)
+    axes = [*(loop for loop in term.loops if loop not in read.loops), *read.loops]  # so that the last runs along memory
+    return scatter_of(name, target, axes, read.subscripts, term.gated, "sum", where)
 
 
 def _in_a_box(read: Read) -> Read:

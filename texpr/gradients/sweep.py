@@ -12,8 +12,9 @@ from texpr.gradients.accumulations import scan_gradient, scatter_gradients
 from texpr.gradients.derivatives import operand_gradient, smooth_operands
 from texpr.gradients.invariance import cancelling_maxima
 from texpr.gradients.inversion import Read
-from texpr.gradients.reads import stage_for, total_of, whole
+from texpr.gradients.reads import is_worth_repeating, stage_for, total_of, whole
 from texpr.gradients.recurrences import Reads, Reversal
+from texpr.gradients.supports import support
 from texpr.gradients.terms import Term, has_reduction, is_safe, merged, point_of, reduced, stored, summed_to, zero
 from texpr.graph.normalize import Hoisting
 from texpr.ir import expr as ex
@@ -109,6 +110,13 @@ def _prepared(flow: _Flow) -> _Flow:
     return flow.rebuilt(change).without_cancelling_maxima()
 
 
+def _of_operand(node: Apply, position: int, term: Term, result: Expr) -> Term:
+    part = replace(term, value=operand_gradient(node, position, term.value, result))
+    for test in support(node.args[1 - position]) if node.op == "mul" else ():
+        part = part.under(test) if is_worth_repeating(test, term.loops) else part
+    return part
+
+
 class _Sweep:
     def __init__(self, flow: _Flow) -> None:
         self.flow = flow
@@ -191,8 +199,7 @@ class _Sweep:
         """Returns the terms of the operands that are always evaluated."""
         positions = [position for position in smooth_operands(node) if node.args[position] in self.flow.active]
         if node.op not in ("select", "branch"):
-            values = (operand_gradient(node, position, term.value, result) for position in positions)
-            return [(node.args[position], replace(term, value=value)) for position, value in zip(positions, values)]
+            return [(node.args[position], _of_operand(node, position, term, result)) for position in positions]
         arms = [(node.args[position], term.under(node.args[0], position == 1)) for position in positions]
         for arm, part in arms if node.op == "branch" else ():
             self._through_formula(arm, part, arm)

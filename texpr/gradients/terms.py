@@ -61,7 +61,8 @@ class Term:
     @property
     def dense(self) -> Expr:
         """Its value at every point of its loops."""
-        return guarded(self.tests, self.gated)
+        is_masked_already = set(self.tests).issubset(_tested(self.value)) and is_safe(self.value, self.loops)
+        return self.value if self.tests and is_masked_already else guarded(self.tests, self.gated)
 
     def under(self, condition: Expr, holds: bool = True) -> "Term":
         return replace(
@@ -113,6 +114,16 @@ def _is_multiple(value: Expr, of: Expr) -> bool:
             break
         value = value.args[0]
     return value is of
+
+
+def _tested(value: Expr) -> list[Expr]:
+    """Returns the tests that a stage has applied already, if a value is one of its elements."""
+    found: list[Expr] = []
+    if isinstance(value, Load) and isinstance(value.stage, Compute):
+        body, at = value.stage.body, dict(zip(value.stage.axes, value.subscripts))
+        while isinstance(body, Apply) and body.op in ("select", "branch") and body.args[2] is zero(body):
+            found, body = found + conjuncts(ex.substitute(body.args[0], at)), body.args[1]
+    return found
 
 
 def guarded(tests: Sequence[Expr], value: Expr) -> Expr:
@@ -215,7 +226,8 @@ def _masked_factors(term: Term, outer: Sequence[Step], inner: Sequence[Step]) ->
     fitting = [[test for test in tests if loop_axes(test) <= loop_axes(factor)] for factor in factors]
     if set().union(*fitting) != set(tests):
         return None
-    product = ex.fold("mul", map(guarded, fitting, factors))
+    lacking = ([test for test in own if test not in _tested(factor)] for own, factor in zip(fitting, factors))
+    product = ex.fold("mul", map(guarded, lacking, factors))
     extents = [ex.value_of(loop.size) for loop in loops_of(inner)]
     return product if all(is_safe(e, everywhere) for e in (product, *extents)) else None
 

@@ -6,7 +6,7 @@ factors share last in its data. For convolution that is channels-last. Other sta
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from texpr.graph.axes import estimate, split_axes
@@ -143,11 +143,15 @@ def _sampled(stage: Compute) -> tuple[Stage, int, int] | None:
     return None
 
 
-def _is_best_as_it_lies(found: _Weighted) -> bool:
-    """A window over each channel of an input by itself has nothing to gain from a copy, if its rows fill vectors."""
+def _is_best_as_it_lies(found: _Weighted, chosen: Container[Stage]) -> bool:
+    """A window over each channel by itself has nothing to gain from a copy, if its rows fill vectors.
+
+    That holds for an input, and for a sum whose order is not `chosen` by its own weights.
+    """
     data = found.data
     is_long = estimate(data.stage.shape[-1]) >= _LONG_ROW and data.subscripts[-1].free - {*found.total.axes}
-    return found.slides and found.is_depthwise and isinstance(data.stage, Input) and bool(is_long)
+    is_sum = isinstance(data.stage, Compute) and data.stage not in chosen and ex.contains(data.stage.body, Reduce)
+    return found.slides and found.is_depthwise and (isinstance(data.stage, Input) or is_sum) and bool(is_long)
 
 
 def _has_few_channels(found: _Weighted) -> bool:
@@ -172,7 +176,7 @@ class _Chooser:
             source, channels, self.last[stage] = sampled
             self.images[stage] = {source: _ending_in(channels, len(source.shape))}
             return
-        if (found := _weighted(stage, self.order)) is None or _is_best_as_it_lies(found):
+        if (found := _weighted(stage, self.order)) is None or _is_best_as_it_lies(found, self.last):
             self._follow(stage)
             return
         self.sums[stage], source = found, found.data.stage

@@ -63,6 +63,12 @@ def _slides(total: Reduce) -> bool:
     return any(not axes.isdisjoint(total.axes) and not axes.issubset(total.axes) for axes in subscripts)
 
 
+def _is_batch_of(product: Reduce, axis: Var) -> bool:
+    """Returns whether each value of an axis has a matrix product of its own. A slab along it would reuse nothing."""
+    found = contraction.of_two_factors(product)
+    return found is not None and axis in found.batch and bool(found.rows) and bool(found.columns)
+
+
 def _is_empty_unless(total: Reduce, guard: Expr) -> bool:
     """Returns whether a reduction has no terms where its guard fails, so that it may be evaluated there too."""
     if not isinstance(guard, Apply) or guard.op not in ("lt", "le", "ne") or guard.args[0].dtype.kind != "i":
@@ -143,6 +149,8 @@ class _Planner:
             if total in streamed:
                 opened = _Inliner(self.inlined).expr(total)
                 if not isinstance(opened, Reduce) or len(opened.axes) > 1:
+                    return None
+                if any(_is_batch_of(product, opened.axes[0]) for product in _products(opened.body)):
                     return None
                 if guard is not ex.TRUE and not is_safe(opened, facts) and not _is_empty_unless(total, guard):
                     return None
