@@ -15,7 +15,15 @@ from texpr.torch import custom_op
 
 BACKENDS = ("texpr", "inductor")
 BATCHES = (1, 4)
-GPT = dict(vocab_size=4096, n_positions=256, n_embd=256, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
+GPT = {
+    "vocab_size": 4096,
+    "n_positions": 256,
+    "n_embd": 256,
+    "n_layer": 4,
+    "n_head": 4,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+}
 
 
 def _pictures(batch: int) -> dict[str, Any]:

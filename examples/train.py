@@ -55,7 +55,9 @@ def batches(count: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     generator = torch.Generator().manual_seed(1)
     for _ in range(count):
         length = int(torch.randint(9, 24, (), generator=generator))
-        answers, places = (torch.randint(low, high, (64, 1), generator=generator) for low, high in ((1, TOKENS), (0, length)))
+        answers, places = (
+            torch.randint(low, high, (64, 1), generator=generator) for low, high in ((1, TOKENS), (0, length))
+        )
         yield torch.zeros(64, length, dtype=torch.long).scatter(1, places, answers), answers[:, 0]
 
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import texpr as tx
+from texpr.codegen.bounds import Bounds
 from texpr.codegen.c_indices import HELPERS, IndexPrinter
 from texpr.ir import index as ix
 from texpr.ir.index import Var
@@ -69,3 +70,9 @@ def test_only_the_loop_over_tasks_counts_in_64_bits_on_xpu():
     kernels = source[source.index("__global__") : source.index('extern "C"')]
     assert set(re.findall(r"for \(int64_t (\w+)", kernels)) == {"task"}
     assert "tx_tested_mod(task, " in kernels
+
+
+def test_a_loop_that_never_runs_bounds_its_products_by_zero():
+    bounds, step = Bounds(), ix.Var("step")
+    bounds.learn(step, ix.index(-1))
+    assert bounds.most(step * ix.dim("N") + 3) == 3

@@ -38,8 +38,7 @@ def test_against_finite_differences(case):
     assert_gradient(op, arrays)
 
 
-@pytest.mark.quick(2)
-@pytest.mark.sampled
+@pytest.mark.long
 @each_case
 @pytest.mark.parametrize("target", ["cpu", "cuda", "bang", "xpu"])
 def test_on_a_target(case, target):

@@ -7,6 +7,7 @@ import texpr as tx
 from benchmarks.kernels import formulas
 from tests.gradients.checking import assert_gradient, assert_gradient_on
 from tests.support import arena_bytes, assert_close, build, normal, program_of
+from texpr.dsl.scalar import apply
 from texpr.gradients.derivatives import RULES
 from texpr.ir import primitives
 from texpr.ir.program import Scatter, all_stages
@@ -115,8 +116,6 @@ def test_every_smooth_primitive_has_a_rule():
 
 @pytest.mark.parametrize("name", sorted(RULES.keys() - {"fma"}))
 def test_a_primitive(name):
-    from texpr.dsl.scalar import apply
-
     arity, rng = len(RULES[name]), np.random.default_rng(0)
     signs = 1 if name in ("pow", "sqrt", "rsqrt", "arccosh") or "log" in name else rng.choice([-1, 1], (2, 30))
     a, b = rng.uniform(0.1, 0.9, (2, 30)) * signs + (name == "arccosh")
@@ -250,6 +249,7 @@ KERNELS = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("target", ["cpu", "cuda", "bang", "xpu"])
 def test_on_every_target(name, target):
@@ -265,6 +265,16 @@ def test_attention_stores_nothing_of_the_square_of_its_length(target, dtype, cau
         lambda q, k, v: tx.ops.attention(q, k, v, causal=causal)
     )
     assert arena_bytes(build(tx.vjp(op), target), {"B": 1, "N": 2, "S": 8192}) < 8192**2 // 2
+
+
+def test_each_pass_of_masked_attention_skips_dead_tiles():
+    kernels = tx.compile(tx.vjp(KERNELS["attention"][0])).kernels
+    assert len(kernels) == 3 and all("dead terms are skipped" in kernel.plan for kernel in kernels)
+
+
+def test_a_gradient_whose_shape_has_a_maximum_prints_and_parses():
+    backward = tx.vjp(tx.op(x="f32[N]")(lambda x: x[2:] * 3))
+    assert_close(tx.compile(tx.parse(str(backward)), "reference")(W, W[2:]), np.append([0, 0], W[2:] * 3))
 
 
 def _scan_inputs(length):

@@ -266,5 +266,5 @@ class Lacking(nn.Module):
 def test_an_exported_program_with_unknown_operators():
     with pytest.raises(NotImplementedError, match=r"no formula for aten\.\w*i0.*aten\.erfinv"):
         tx.compile(torch.export.export(Lacking(), (torch.rand(3),)))
-    with pytest.raises(TypeError, match="torch.export.export"):
+    with pytest.raises(TypeError, match=r"torch\.export\.export"):
         tx.compile(Lacking())

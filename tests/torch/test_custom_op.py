@@ -175,7 +175,7 @@ def test_mistakes():
         custom_op(lambda x: x)
     with pytest.raises(ValueError, match="w must be f32\\[H\\]"):
         custom_op(rms_norm)(torch.randn(2, 3), torch.randn(4))
-    with pytest.raises(Exception, match="x must be f32\\[B, H\\], but is torch.float64"):
+    with pytest.raises(Exception, match=r"x must be f32\[B, H\], but is torch\.float64"):
         torch.compile(custom_op(rms_norm), backend="eager", fullgraph=True)(torch.randn(2, 3).double(), torch.randn(3))
 
 

@@ -28,7 +28,12 @@ class Bounds:
         """Infinite if nothing is known."""
         if not all(atom.nonnegative for atom in x.atoms()) and x.atom is None:
             return math.inf
-        terms = ([c, *map(self._atom, monomial)] for monomial, c in x.terms if c > 0 or not monomial)
+
+        def factor(atom: Atom) -> float:
+            """A limit below 0 on what cannot be negative is that of a loop which never runs."""
+            return max(self._atom(atom), 0) if atom.nonnegative else self._atom(atom)
+
+        terms = ([c, *map(factor, monomial)] for monomial, c in x.terms if c > 0 or not monomial)
         return sum(0 if 0 in factors else math.prod(factors) for factors in terms)
 
     def _atom(self, atom: Atom) -> float:

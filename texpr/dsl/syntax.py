@@ -114,9 +114,9 @@ def dim_of(node: Node) -> Index:
     if node.data == "number" and symbol_of(node).isdigit() and len(symbol_of(node)) < 100:
         return ix.index(int(symbol_of(node)))
     if node.data == "call" and len(node.children) == 3 and node.children[0].data == "name":
-        function, *sides = node.children
+        function, a, b = node.children
         if name_of(function) in ("minimum", "maximum"):
-            return ix.call(name_of(function)[:3], *map(dim_of, sides))
+            return ix.call(name_of(function)[:3], dim_of(a), dim_of(b))
     if node.data == "unary" and symbol_of(node) == "-":
         return -dim_of(node.children[1])
     first, later = terms_of(node)

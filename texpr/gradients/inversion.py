@@ -188,7 +188,7 @@ def _without_overlaps(read: Read) -> Read:
     weights = [ex.substitute(factor, values) for factor in factors if factor not in sliding]
     value = ex.fold("mul", [ex.load(source, [at.get(loop, loop) for loop in own]), *weights])
     outer = [test for test in term.tests if places.isdisjoint(test.free)]
-    steps = (*loops, *inner, *outer, *(test for test in tests if test is not ex.TRUE))
+    steps: tuple[Step, ...] = (*loops, *inner, *outer, *(test for test in tests if test is not ex.TRUE))
     turned = Term(steps, value, value if term.is_masked else None, term.narrow)
     return Read(tuple(ex.substitute_index(x, values) for x in read.subscripts), turned)
 
@@ -249,7 +249,8 @@ class _Solver:
         is_doubtful = any(Scope(tuple(self.axes)).doubtful_divisors(place // step))
         value, remainder = ix.divide(target, ix.maximum(step, 1) if is_doubtful else step, trace.current().facts)
         self.open.remove(loop)
-        known = {loop: value}
-        self.values = {var: ex.substitute_index(ix.index(old), known) for var, old in self.values.items()} | known
+        known: dict[Var, IndexLike] = {loop: value}
+        self.values = {var: ex.substitute_index(ix.index(old), known) for var, old in self.values.items()}
+        self.values |= known
         pending = [(ex.substitute_index(a, known), ex.substitute_index(b, known)) for a, b in self.equations]
         self.equations = [*pending, (low, remainder)]

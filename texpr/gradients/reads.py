@@ -34,15 +34,15 @@ def total_of(stage: Stage, axes: Sequence[Var], reads: Sequence[Read], start: St
     """Returns the gradient of a stage, added to `start`, as a term over `axes` that is safe at each of their points."""
     name, gathers = f"d_{stage.name}", [gathered(stage, axes, read) for read in reads]
     terms = [term for term in gathers if term is not None]
-    terms += [Term(tuple(axes), ex.load(start, axes))] if start else []
+    terms += [Term(tuple(axes), ex.load(start, point_of(axes)))] if start else []
     total = merged(terms) if terms else Term(tuple(axes), ex.const(0, stage.dtype.computed))
     if scatters := [read for read, term in zip(reads, gathers) if term is None]:
         result = start if start and len(terms) == 1 else stage_of(name, axes, total.dense)
         for read in scatters:
             result = scattered(name, result, read)
-        is_masked = (total.is_masked or not terms) and any(read.term.is_masked for read in scatters)
-        value = ex.load(result, axes)
-        return Term(tuple(axes), value, value if is_masked or total.is_masked else None)
+        is_masked = total.is_masked or any(read.term.is_masked for read in scatters)
+        element = ex.load(result, point_of(axes))
+        return Term(tuple(axes), element, element if is_masked else None)
     tests = total.tests[:_MOST_TESTS]
     kept = next((tests[:n] for n, test in enumerate(tests) if not is_worth_repeating(test, axes)), tests)
     if len(kept) < len(total.tests):

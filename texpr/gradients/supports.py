@@ -15,13 +15,16 @@ _FURTHEST = 12  # operations and stages between a mask and the value
 
 
 def support(e: Expr, outside: float = 0.0, reach: int = _FURTHEST) -> list[Expr]:
-    """Returns tests without which a value is `outside`, or is NaN because its whole row is masked."""
+    """Returns tests without which a value is `outside`, or is NaN because its whole row is masked.
+
+    Each test may need those before it to be safe.
+    """
     if reach and isinstance(e, Load) and isinstance(e.stage, Compute) and not ex.contains(e.stage.body, ex.Reduce):
         return support(e.stage.at(e.subscripts), outside, reach - 1)
     if not reach or not isinstance(e, Apply) or not e.dtype.is_float:
         return []
     first, *others = e.args
-    if e.op == "select":
+    if e.op in ("select", "branch"):
         for holds, (chosen, other) in ((True, others), (False, others[::-1])):
             if isinstance(other, Const) and other.value == outside:
                 return [*conjuncts(first, holds), *support(chosen, outside, reach - 1)]

@@ -1,6 +1,7 @@
 """The reverse sweep: from the outputs back to the leaves, through each stage and each node of its formula."""
 
 import collections
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
@@ -112,8 +113,9 @@ def _prepared(flow: _Flow) -> _Flow:
 
 def _of_operand(node: Apply, position: int, term: Term, result: Expr) -> Term:
     part = replace(term, value=operand_gradient(node, position, term.value, result))
-    for test in support(node.args[1 - position]) if node.op == "mul" else ():
-        part = part.under(test) if is_worth_repeating(test, term.loops) else part
+    tests = support(node.args[1 - position]) if node.op == "mul" else []
+    for test in itertools.takewhile(lambda test: is_worth_repeating(test, term.loops), tests):
+        part = part.under(test)
     return part
 
 
@@ -214,7 +216,7 @@ class _Sweep:
             return stored(self.name, Term(term.steps, value)).value
 
         if node.combine == "sum":
-            term = stored(self.name, term, node.narrow)
+            term = stored(self.name, term, node.narrow, masks=True)
             part = Term((*term.steps, *axes), term.value, term.gate, node.narrow)
         elif node.combine == "prod":
             is_zero = ex.op("eq", body, zero(body))

@@ -237,6 +237,7 @@ def _without_invariants(
 ) -> tuple[Expr, list[tuple[str, Expr]]]:
     """Takes the scales and divisors that no loop changes off a value. Returns them with their primitives."""
     outside: list[tuple[str, Expr]] = []
+    factor: Expr
     while isinstance(value, Apply) and value.op in ("mul", "div", "neg"):
         if value.op == "neg":
             rest, name, factor = value.args[0], "mul", ex.const(-1, value.dtype)
@@ -272,13 +273,20 @@ def stage_of(name: str, axes: Sequence[Var], body: Expr, narrow: DType | None = 
     return compute(name, own, checked(own, fresh.expr(body), speculates=True), narrow)
 
 
-def stored(name: str, term: Term, narrow: DType | None = None, order: Sequence[Var] | None = None) -> Term:
-    """Returns a term that reads its value from a stage, so that all who use it share the work."""
-    plain = term.value.args[0] if isinstance(term.value, Apply) and term.value.op == "cast" else term.value
-    if not term.is_box or (isinstance(plain, Load | Const) and term.gated is term.value):
+def stored(
+    name: str, term: Term, narrow: DType | None = None, order: Sequence[Var] | None = None, masks: bool = False
+) -> Term:
+    """Returns a term that reads its value from a stage, so that all who use it share the work.
+
+    The term keeps its tests, so the stage applies them only if it `masks`, or would not be safe without them.
+    """
+    is_lazy = not term.tests or (not masks and is_safe(term.gated, term.loops))
+    value = term.gated if is_lazy else term.dense
+    plain = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
+    if not term.is_box or isinstance(plain, Load | Const):
         return term
     axes = term.loops if order is None else order
-    read = ex.load(stage_of(name, axes, term.dense, narrow), point_of(axes))
+    read = ex.load(stage_of(name, axes, value, narrow), point_of(axes))
     return replace(term, value=read, gate=None if term.gate is None else read)
 
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
-from texpr.graph.axes import estimate, split_axes
+from texpr.graph.axes import estimate, points, split_axes
 from texpr.ir import contraction
 from texpr.ir import expr as ex
 from texpr.ir.contraction import Contraction
@@ -75,6 +75,16 @@ def _overlaps(offset: Index, found: Contraction) -> bool:
     return any(passes(term, row) and passes(row, term) for term, row in pairs)
 
 
+def _gives_window(found: Contraction, sliding: Sequence[frozenset[Var]]) -> bool:
+    """Returns whether a sum runs over an image and gives the taps of a window, as a convolution's weight gradient does.
+
+    Both operands then want their channels last, and the image's become the columns of the result.
+    """
+    sizes = ([estimate(points(free & part)) for part in (found.rows, found.terms)] for free in sliding)
+    has_channels = bool(found.columns) and estimate(points(found.rows.difference(*sliding))) >= _WIDE
+    return bool(sliding) and has_channels and all(taps < places for taps, places in sizes)
+
+
 def _weighted(stage: Compute, order: Callable[[Stage], Order]) -> _Weighted | None:
     """`order` gives that of each earlier stage."""
     totals = ex.reductions(stage.body)
@@ -115,6 +125,9 @@ def _weighted(stage: Compute, order: Callable[[Stage], Order]) -> _Weighted | No
     found = next((way for way in ways if slides(way) or has_weights(way)), None)
     if found is None:
         return None
+    sliding = [free for free in subscripts(found) if free & found.terms and free & found.rows]
+    gives_window = _gives_window(found, sliding)
+    found = found.swapped() if gives_window else found
     data, parts = _data(found), [split[axis].free for axis in stage.axes]
     own = [n for n, part in enumerate(parts) if part & found.b_axes]
     if not own:
@@ -122,9 +135,9 @@ def _weighted(stage: Compute, order: Callable[[Stage], Order]) -> _Weighted | No
     wide = [n for n in own if estimate(stage.shape[n]) >= _WIDE]  # the phases of a transposed convolution are not
     lane = max(own, key=lambda n: (not parts[n] & found.rows, not parts[n] & found.a_axes, n in wide, n))
     used = [free & found.a_axes for free in subscripts(found)]
-    shared = [n for n, axes in enumerate(used) if axes and axes <= found.b_axes]
+    shared = [n for n, axes in enumerate(used) if axes and axes <= (found.rows if gives_window else found.b_axes)]
     data_axis = max(shared, key=lambda n: (estimate(data.stage.shape[n]), n), default=None)
-    return _Weighted(total, data, ex.loads(found.b), lane, data_axis, slides(found), not found.columns)
+    return _Weighted(total, data, ex.loads(found.b), lane, data_axis, gives_window or slides(found), not found.columns)
 
 
 def _sampled(stage: Compute) -> tuple[Stage, int, int] | None:
@@ -182,9 +195,16 @@ class _Chooser:
         self.sums[stage], source = found, found.data.stage
         if found.slides or stage not in self.fixed:
             self.last[stage] = found.result_axis
-        is_free = isinstance(source, Compute) and source not in self.fixed and source not in self.last
-        if is_free and found.data_axis is not None and not ex.contains(source.body, Reduce):  # type: ignore[attr-defined]
-            self.last[source] = found.data_axis
+        self._suggest(source, found.data_axis)
+        for read in found.weights if found.slides else ():
+            along = [n for n, x in enumerate(read.subscripts) if x.var is stage.axes[found.result_axis]]
+            self._suggest(read.stage, along[0] if along else None)
+
+    def _suggest(self, source: Stage, last: int | None) -> None:
+        """Gives an operand the order that its reader wants, if it is a map that nothing has given one."""
+        is_free = isinstance(source, Compute) and not ex.contains(source.body, Reduce)
+        if is_free and last is not None and source not in self.fixed:
+            self.last.setdefault(source, last)
 
     def _follow(self, stage: Compute) -> None:
         turned = [read for read in ex.loads(stage.body) if self.order(read.stage)[-1:] < (len(read.subscripts) - 1,)]

@@ -66,12 +66,14 @@ def attention(
     scores = scores_of(q, k, scale)
     if mask is not None:
         scores = fn.where(mask, scores, -math.inf) if tensor(mask).dtype is BOOL else scores + mask
+    lead, visible = scores.dims[-1] - scores.dims[-2], scores
     if causal:  # the last query meets the last key
-        lead, visible = scores.dims[-1] - scores.dims[-2], scores
         scores = define(
             "causal", scores.dims, lambda p: fn.where(scalar(p[-1]) <= p[-2] + lead, visible.at(p), -math.inf)
         )
-    return attended(scores, v, may_be_empty=mask is not None or causal)[0]
+    # A test for empty rows is nearly free in the forward pass, but masks every operand of the backward pass.
+    has_keys = not causal or (trace.current().is_differentiated and trace.proves(lead))
+    return attended(scores, v, may_be_empty=mask is not None or not has_keys)[0]
 
 
 def _appended(cache: Tensor, new: Tensor, position: Callable[[Any], Any]) -> Tensor:

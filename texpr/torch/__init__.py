@@ -1,4 +1,4 @@
-"""texpr inside PyTorch: ops as registered operators, and a backend for `torch.compile`. Importing this imports torch."""
+"""texpr inside PyTorch: ops as its operators, and a backend for `torch.compile`. Importing this imports torch."""
 
 from texpr.torch.custom import custom_op
 

@@ -143,7 +143,7 @@ class _GraphCompiler:
         work = [*filter(is_work, self.module.graph.nodes)]
         while True:
             partition = Partition(self.module.graph, {node for node in work if node not in self.reasons})
-            segments = {phase: segment for phase, segment in sorted(partition.segments.items()) if segment.outputs}
+            segments = partition.segments
             names = [self.name] if len(segments) == 1 else [f"{self.name}{n}" for n in range(len(segments))]
             traced: dict[int, Traced] = {}
             failures: dict[Node, str] = {}
@@ -196,10 +196,10 @@ class _GraphCompiler:
             size.__name__ = "size"
             return graph.call_function(size, tuple(map(number, symbols)))
 
-        *own, output = partition.in_torch()
+        *own, output = partition.in_torch
         for phase in range(max([0, *partition.phases.values()]) + 1):
             for node in (node for node in own if partition.phases[node] == phase):
-                new[node] = derived(value_of(node)) if partition.is_derived(node) else graph.node_copy(node, new.get)
+                new[node] = derived(value_of(node)) if node in partition.derived else graph.node_copy(node, new.get)
             if phase in compiled:
                 traced, module = compiled[phase]
                 given = tuple(map(number, traced.given)), [new[node] for node in traced.segment.inputs]
@@ -219,7 +219,7 @@ def _function_of(call: SegmentCall) -> Callable[..., Any]:
 def compile_graph(
     module: GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
-    """Is what `torch.compile` calls for each graph that it captures. torch's modes are its own backend's, and ignored."""
+    """Is what `torch.compile` calls for each graph that it captures. `mode` is Inductor's, and is ignored."""
     compiler = _Compiler(Settings.of(options or {}))
     fix_floats(module)
     return aot_autograd(

@@ -76,7 +76,9 @@ class _Importer:
                 f'texpr has no formula for {listed}; torch.compile with backend="texpr" can run those in torch'
             )
         if unknown := [expr for dim, expr in symbols.meanings.items() if dim not in symbols.values]:
-            raise Unsupported(f"the exported program uses the number {unknown[0]}, which no formula of its inputs' sizes gives")
+            raise Unsupported(
+                f"the exported program uses the number {unknown[0]}, which no formula of its inputs' sizes gives"
+            )
         return self._outputs(translator)
 
     def _outputs(self, translator: Translator) -> dict[str, Tensor]:

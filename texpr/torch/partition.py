@@ -4,8 +4,9 @@ A view belongs to no one segment. Each segment that reads it has its formula, an
 whoever needs the tensor, so that it shares memory just as it does in eager mode.
 """
 
+import collections
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class Source:
     axis: int = 0
 
 
-def _symbols_in(node: Node) -> Iterator[tuple[Any, Source]]:
+def _sizes_in(node: Node) -> Iterator[tuple[Any, Source]]:
     value = value_of(node)
     if isinstance(value, torch.SymInt):
         yield value.node.expr, Source(node)
@@ -50,11 +51,11 @@ def _symbols_in(node: Node) -> Iterator[tuple[Any, Source]]:
         yield from ((x.node.expr, Source(node, method, axis)) for axis, x in sizes if isinstance(x, torch.SymInt))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Segment:
-    nodes: list[Node] = field(default_factory=list)  # in order, with the views that they read
-    inputs: list[Node] = field(default_factory=list)
-    outputs: list[Node] = field(default_factory=list)
+    nodes: list[Node]  # in order, with the views that they read
+    inputs: list[Node]
+    outputs: list[Node]
 
 
 class Partition:
@@ -63,77 +64,63 @@ class Partition:
     def __init__(self, graph: Graph, compiled: Collection[Node]) -> None:
         self.graph = graph
         self.compiled = {node for node in graph.nodes if (node.args[0] if is_part(node) else node) in compiled}
+        self.stored = {node for node in self.compiled if not is_view(node)}
+        self.derived: set[Node] = set()  # those that ask for a size which earlier symbols give, and so need no tensor
         self.sources: dict[Any, Source] = {}  # by sympy expression
         self.phases: dict[Node, int] = {}
-        self._assign()
-        self.segments = self._segments()
+        self._assign_phases()
+        needed = self._needed_by_torch()
+        self.in_torch = [node for node in graph.nodes if node in needed and node not in self.stored]
+        self.segments = self._segments(needed)
 
-    def _is_stored(self, node: Node) -> bool:
-        return node in self.compiled and not is_view(node)
-
-    def _assign(self) -> None:
+    def _assign_phases(self) -> None:
         ready: dict[Node, int] = {}  # the first segment that can use each value
         done: dict[Node, int] = {}  # the first phase in which torch can
         latest = 0
         for node in self.graph.nodes:
-            inputs, own = node.all_input_nodes, list(_symbols_in(node))
-            symbols = {symbol for expr, _ in own for symbol in expr.free_symbols}
+            inputs, sizes = node.all_input_nodes, dict(_sizes_in(node))
+            symbols = {symbol for expr in sizes for symbol in expr.free_symbols}
             known = [ready[self.sources[symbol].node] for symbol in symbols if symbol in self.sources]
-            if self.is_derived(node):
+            if is_query(node) and len(known) == len(symbols):
+                self.derived.add(node)
                 ready[node] = done[node] = max(known, default=0)
-            elif node in self.compiled or (is_number(node) and not any(map(_has_tensors, inputs))):
+            elif node in self.compiled or (is_number(node) and all(map(is_number, inputs))):
                 ready[node] = max([*known, *(ready[each] for each in inputs)], default=0)
-                done[node] = ready[node] + 1 if self._is_stored(node) else max((done[x] for x in inputs), default=0)
+                done[node] = ready[node] + 1 if node in self.stored else max((done[x] for x in inputs), default=0)
             else:
                 ready[node] = done[node] = latest = max([latest, *(done[each] for each in inputs)])
-            if node not in self.compiled and not self.is_derived(node):
-                self.sources = (
-                    dict(own) | self.sources if node.op == "placeholder" or len(known) < len(symbols) else self.sources
-                )
-            self.phases[node] = ready[node] if self._is_stored(node) else done[node]
+            if len(known) < len(symbols) and node not in self.compiled:
+                self.sources = sizes | self.sources
+            self.phases[node] = ready[node] if node in self.stored else done[node]
 
-    def is_derived(self, node: Node) -> bool:
-        """Returns whether a node asks for a size that follows from earlier symbols, and so does not need its tensor."""
-        if not is_query(node):
-            return False
-        symbols = value_of(node).node.expr.free_symbols if isinstance(value_of(node), torch.SymInt) else ()
-        return all(symbol in self.sources and self.sources[symbol].node is not node for symbol in symbols)
-
-    def in_torch(self) -> list[Node]:
-        """Returns the nodes that torch must run: those with no formula, and the views and sizes that those need."""
+    def _needed_by_torch(self) -> set[Node]:
+        """Returns the nodes with no formula, and all that they read, through any views."""
         needed: set[Node] = set()
         for node in reversed(self.graph.nodes):
-            is_optional = node in self.compiled or (node.op == "call_function" and self.is_derived(node))
-            if not self._is_stored(node) and (node in needed or not is_optional):
-                needed.update([node] if self.is_derived(node) else [node, *node.all_input_nodes])
-        self.needed = needed
-        return [node for node in self.graph.nodes if node in needed and not self._is_stored(node)]
+            if node not in self.stored and (node in needed or not (node in self.compiled or node in self.derived)):
+                needed.update([node] if node in self.derived else [node, *node.all_input_nodes])
+        return needed
 
-    def _segments(self) -> dict[int, Segment]:
-        self.in_torch()
-        members: dict[int, set[Node]] = {}
-        inputs: dict[int, dict[Node, None]] = {}
-        for node in filter(self._is_stored, self.graph.nodes):
+    def _segments(self, needed: set[Node]) -> dict[int, Segment]:
+        members: dict[int, set[Node]] = collections.defaultdict(set)
+        inputs: dict[int, dict[Node, None]] = collections.defaultdict(dict)
+        for node in (node for node in self.graph.nodes if node in self.stored):
             phase, pending = self.phases[node], [node]
-            own, given = members.setdefault(phase, set()), inputs.setdefault(phase, {})
             while pending:
-                if (each := pending.pop()) in own or is_number(each):
+                if (each := pending.pop()) in members[phase] or is_number(each):
                     continue
-                if each in self.compiled and (is_view(each) or self.phases[each] == phase):
-                    own.add(each)
+                if each in self.compiled and (each not in self.stored or self.phases[each] == phase):
+                    members[phase].add(each)
                     pending += reversed(each.all_input_nodes)
                 else:
-                    given[each] = None
-        wanted = self.needed.union(*inputs.values())
+                    inputs[phase][each] = None
+        results = self.stored & needed.union(*inputs.values())
+        ordered = {phase: [node for node in self.graph.nodes if node in members[phase]] for phase in sorted(members)}
         return {
-            phase: Segment(nodes, list(inputs[phase]), [x for x in nodes if x in wanted and self._is_stored(x)])
-            for phase, own in members.items()
-            for nodes in [[node for node in self.graph.nodes if node in own]]
+            phase: Segment(nodes, list(inputs[phase]), [node for node in nodes if node in results])
+            for phase, nodes in ordered.items()
+            if not results.isdisjoint(nodes)
         }
-
-
-def _has_tensors(node: Node) -> bool:
-    return not is_number(node)
 
 
 def symbol_values(sources: Mapping[Any, Source], expr: Any) -> list[Any] | None:

@@ -35,7 +35,7 @@ def dtype_to(dtype: DType) -> Any:
 
 
 def evaluated(size: Index, dims: Mapping[Var, Any]) -> Any:
-    """Returns the value of a size for dims that may be torch's symbolic integers, without making torch guard on them."""
+    """Returns the value of a size for dims that may be torch's symbolic integers. It makes no guard."""
 
     def factor(atom: ix.Atom) -> Any:
         if isinstance(atom, Var):

@@ -13,6 +13,7 @@ from texpr.dsl.tensor import Tensor, define, tensor
 from texpr.errors import InvalidValue, TexprError, Unsupported
 from texpr.ir import expr as ex
 from texpr.ir.dtypes import DType
+from texpr.ir.index import Index
 from texpr.ir.program import Input
 from texpr.torch.aten import CONVERTERS, Call
 from texpr.torch.aten.table import typed
@@ -94,7 +95,7 @@ class Translator:
         if isinstance(value, torch.SymBool):
             raise Unsupported("an argument is a symbolic bool")
         number = self.symbols.number(value) if isinstance(value, SYMBOLIC) else value
-        return number if getattr(number, "const", None) is None else number.const
+        return number.const if isinstance(number, Index) and number.const is not None else number
 
 
 def _by_position(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """ATen's operators that read or write at places from data."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,8 +88,8 @@ def _scattered_along(call: Call, x: Tensor, dim: int, ids: Tensor, values: Any, 
     return result if call.shape else result.reshape(())
 
 
-converts("scatter.src scatter.value")(lambda *args: _scattered_along(*args, None))
-converts("scatter_add.default")(lambda *args: _scattered_along(*args, "sum"))
+converts("scatter.src scatter.value")(functools.partial(_scattered_along, combine=None))
+converts("scatter_add.default")(functools.partial(_scattered_along, combine="sum"))
 
 
 @converts("scatter_reduce.two")
@@ -134,7 +135,7 @@ def _index_put(
     call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:
     *before, mask = indices
-    if mask is not None and mask.dtype == "bool" and not any(map(_is_given, before)) and not values.ndim:
+    if mask is not None and mask.dtype == "bool" and all(ids is None for ids in before) and not values.ndim:
         # One value where a mask holds needs no list of places.
         def formula(point: Point) -> Scalar:
             old, new = x.at(point), typed(values.at([]), x.dtype)
@@ -152,10 +153,6 @@ def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tens
     return call.define(
         lambda p: fn.where(chosen.at(p), values.at([_along(values, 0, counts.at(p) - 1)]), element(x, p))
     )
-
-
-def _is_given(ids: Tensor | None) -> bool:
-    return ids is not None
 
 
 def _loss_weights(x: Tensor, target: Tensor, weight: Tensor | None, ignored: Any) -> Callable[..., Scalar]:

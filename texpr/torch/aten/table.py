@@ -33,7 +33,7 @@ _weight_norm_interface col2im im2col bucketize"""
 
 @dataclass(frozen=True)
 class Call:
-    """One node of a graph. torch has worked out the shape and the type of each result, and None stands for no result."""
+    """One node of a graph. torch gives the shape and the type of each result, or None for one that is left out."""
 
     node: Any
     shapes: Sequence[Shape | None]

@@ -186,7 +186,10 @@ class _CachedTiler(Tiler):
             blocks = ix.ceildiv(rows.size, self.units[rows])
             needed = ix.ceildiv(blocks, max(self.limits[rows] // self.units[rows], 1))
             if is_turned and columns is not None:  # it is copied again for each tile of columns, so those stay wide
-                wanted, across = WORKERS, ix.ceildiv(panels, max(self.limits[columns] // self.units[columns], 1))
+                wanted, across = (
+                    ix.index(WORKERS),
+                    ix.ceildiv(panels, max(self.limits[columns] // self.units[columns], 1)),
+                )
                 needed = ix.round_up(needed, ix.ceildiv(WORKERS, self.positive(tasks * across)))
             useful = ix.minimum(ix.ceildiv(wanted, ix.maximum(tasks * panels, 1)), ix.ceildiv(blocks, _LEAST_BLOCKS))
             parts = builder.size(f"{rows.name}_parts", ix.maximum(ix.maximum(needed, useful), 1))
