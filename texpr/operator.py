@@ -104,9 +104,9 @@ class Op:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """A call like an earlier one, with arrays and plain values, goes straight to its module."""
-        values = (*args, *kwargs.values()) if kwargs else args
-        if "torch._dynamo" in sys.modules and torch_interop.is_being_traced(values):
+        if "torch._dynamo" in sys.modules and torch_interop.is_being_compiled():
             return self._call_under_torch(args, kwargs)
+        values = (*args, *kwargs.values()) if kwargs else args
         found: list[Hashable] = [*kwargs]
         try:
             for value in values:  # before Python 3.12, a comprehension is a call
@@ -130,6 +130,8 @@ class Op:
         return call_in_graph(self, args, kwargs)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], forms: Hashable) -> Any:
+        if torch_interop.is_being_exported((*args, *kwargs.values())):
+            return self._call_under_torch(args, kwargs)
         definition = self._tracer.definition
         arguments = definition.bind(args, kwargs)
         # Outside any op, a tx.constant beside arrays is a weight of this call.

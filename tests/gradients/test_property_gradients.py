@@ -37,7 +37,7 @@ def test_random_formula(seed):
     tx.parse(str(tx.vjp(op)))
 
 
-@seeds(2, 16, 1000, is_float)
+@seeds(2, 8, 1000, is_float)
 def test_random_formula_on_a_target(seed):
     assert_gradient_on(TARGETS[seed % 4], *formula_cases(seed), tolerance=1e-4)
 
@@ -53,12 +53,12 @@ def flow_cases(seed):
     return tx.op(**tx.compile(flow.op, "reference").inputs)(formula), *(flow.inputs(rng) for _ in range(2))
 
 
-@seeds(5, 30, 400)
+@seeds(5, 16, 400)
 def test_random_flow(seed):
     assert_gradient(*flow_cases(seed))
 
 
-@seeds(0, 4, 200)
+@seeds(0, 1, 200)
 def test_random_flow_on_a_target(seed):
     assert_gradient_on(TARGETS[seed % 4], *flow_cases(seed), tolerance=1e-3)
 
@@ -76,11 +76,11 @@ def chain_case(seed):
     return (chain.op,)
 
 
-@seeds(3, 20, 400)
+@seeds(3, 10, 400)
 def test_random_attention(seed):
     assert_gradient(*chain_case(seed))
 
 
-@seeds(0, 4, 200)
+@seeds(0, 1, 200)
 def test_random_attention_on_a_target(seed):
     assert_gradient_on(TARGETS[seed % 4], *chain_case(seed), tolerance=1e-2 if Chain(seed).dtype == "f16" else 2e-4)

@@ -1,12 +1,14 @@
 """What `tx.vjp` takes and gives, and its gradients at the edges: ties, masks, ragged extents and long recurrences."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx import helper
 
 import texpr as tx
 from benchmarks.kernels import formulas
 from tests.gradients.checking import assert_gradient, assert_gradient_on
-from tests.support import arena_bytes, assert_close, build, normal, program_of
+from tests.support import arena_bytes, assert_close, build, normal, onnx_model, program_of
 from texpr.dsl.scalar import apply
 from texpr.gradients.derivatives import RULES
 from texpr.ir import primitives
@@ -55,6 +57,21 @@ def test_it_prints_saves_and_is_called_from_other_ops(tmp_path):
     assert_close(tx.load(tmp_path / "backward.txm")(X, W, G), expected)
     step = tx.op(lambda x, w, g: w - 0.5 * backward(x, w, g)[1])
     assert_close(step(X, W, G), W - 0.5 * expected[1])
+
+
+def test_of_text_a_saved_module_and_an_onnx_model(tmp_path):
+    tx.compile(rms_norm).save(tmp_path / "norm.txm")
+    for op in (tx.parse(str(rms_norm)), tx.load(tmp_path / "norm.txm")):
+        assert_close(tx.compile(tx.vjp(op), "reference")(X, W, G), rms_norm_gradients(X, W, G))
+    onnx.save(onnx_model([helper.make_node("Mul", ["x", "w"], ["y"])], {"x": ["B", 8]}, w=W), tmp_path / "scale.onnx")
+    assert_close(tx.vjp(tx.load(tmp_path / "scale.onnx"))(X, G), G * W)
+
+
+def test_the_command_finds_it_in_a_file(tmp_path, texpr):
+    lines = "import texpr as tx", "square = tx.op(x='f32[N]')(lambda x: x * x)", "backward = tx.vjp(square)"
+    (tmp_path / "ops.py").write_text("\n".join(lines))
+    status, source = texpr("compile", f"{tmp_path / 'ops.py'}:backward", "--target", "bang")
+    assert status == 0 and "d_out" in source
 
 
 def test_an_op_without_types():
@@ -192,8 +209,9 @@ def test_a_nan_in_a_chosen_branch_stays():
 def test_a_query_with_no_key_and_keys_that_no_query_sees():
     q, k, v, g = (normal(1, 4, 8, seed=seed) for seed in range(4))
     mask = np.arange(4)[:, None] > np.arange(4)
-    d_q, d_k, d_v = tx.vjp(tx.ops.attention)(q, k, v, mask, g)
-    expected = tx.vjp(tx.ops.attention)(q[:, 1:], k[:, :3], v[:, :3], mask[1:, :3], g[:, 1:])
+    backward = tx.vjp(tx.ops.attention)
+    d_q, d_k, d_v = backward(q, k, v, mask, g)
+    expected = backward(q[:, 1:], k[:, :3], v[:, :3], mask[1:, :3], g[:, 1:])
     assert_close((d_q[:, 1:], d_k[:, :3], d_v[:, :3]), expected)
     assert not (d_q[:, 0].any() or d_k[:, 3].any() or d_v[:, 3].any())
 
@@ -282,6 +300,7 @@ def _scan_inputs(length):
     return u, np.abs(dt) / 4, -np.abs(normal(3, 4)), b, c
 
 
+@pytest.mark.slow
 def test_a_recurrence_with_a_large_state_keeps_it_only_for_each_chunk():
     assert_gradient(formulas.selective_scan, *map(_scan_inputs, (0, 5, 64, 150)))
     module = assert_gradient_on("cpu", formulas.selective_scan, _scan_inputs(150))

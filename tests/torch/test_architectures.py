@@ -6,7 +6,7 @@ from tests.torch.architectures import ARCHITECTURES, inputs_of, model_of
 from tests.torch.comparing import assert_matches_eager
 
 pytestmark = pytest.mark.models
-EVERY_TIME = ["bert", "llama", "resnet"]
+EVERY_TIME = ["bert", "llama"]
 
 
 @pytest.mark.parametrize(

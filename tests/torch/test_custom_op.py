@@ -190,3 +190,20 @@ def test_the_example_trains_as_eager_mode_does():
     losses, expected = runpy.run_path("examples/train.py")["both_losses"](40)
     np.testing.assert_allclose(losses, expected, rtol=1e-2, atol=1e-4)
     assert losses[-1] < losses[0] / 10
+
+
+@each_backend
+def test_calls_from_code_that_torch_compile_leaves_alone(backend):
+    """It gives up on a loop with a graph break, but still reads each function that the loop calls."""
+    norm, module, (x, w) = custom_op(rms_norm), tx.compile(rms_norm), leaves((4, 8), (8,))
+
+    def model(x, w):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = norm(x, w) + rms_norm(x.detach(), w.detach()) - module(x.detach(), w.detach())
+        x.sum().backward()
+        return x
+
+    torch.testing.assert_close(torch.compile(model, backend=backend)(x, w), norm_in_torch(norm_in_torch(x, w), w))
+    assert w.grad is not None
+    torch.testing.assert_close(torch.compile(tx.ops.relu, backend=backend)(w.detach()), w.relu())

@@ -1,5 +1,6 @@
 """`tx.vjp`, which makes an op of another op's backward pass."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -155,4 +156,6 @@ def vjp(op: Op, wrt: str | Sequence[str] | None = None) -> Op:
         tracer_of(op).definition.check_names(dict.fromkeys(names))
     tracer = _BackwardTracer(tracer_of(op), names)
     tracer.check()
-    return Op(tracer) if tracer.is_complete() else _UntypedBackward(tracer)
+    result = Op(tracer) if tracer.is_complete() else _UntypedBackward(tracer)
+    result.__module__ = sys._getframe(1).f_globals.get("__name__", __name__)  # `tx.load` finds a file's own ops by this
+    return result

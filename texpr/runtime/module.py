@@ -98,7 +98,7 @@ class Module:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes the inputs by position or by name. Returns the one output, or a tuple of them."""
-        if "torch._dynamo" in sys.modules and torch_interop.is_being_traced(()):
+        if "torch._dynamo" in sys.modules and torch_interop.is_being_compiled():
             return torch_interop.untraced(Module.__call__)(self, *args, **kwargs)
         if kwargs or len(args) != len(self._names):
             args = self._positional(args, kwargs)
@@ -109,7 +109,7 @@ class Module:
         self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None, check: bool = True
     ) -> dict[str, Any]:
         """The outputs by name. `out` supplies buffers for some; `check=False` ignores bad indices."""
-        if "torch._dynamo" in sys.modules and torch_interop.is_being_traced(()):
+        if "torch._dynamo" in sys.modules and torch_interop.is_being_compiled():
             results: dict[str, Any] = torch_interop.untraced(Module.run)(self, inputs, out, check)
             return results
         if not isinstance(inputs, _MAPPINGS) or not (out is None or isinstance(out, _MAPPINGS)):

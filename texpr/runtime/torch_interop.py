@@ -22,13 +22,22 @@ def holds_tensors(value: Any) -> bool:
     return is_tensor(value[0] if isinstance(value, (list, tuple)) and value else value)
 
 
-def is_being_traced(values: Sequence[Any]) -> bool:
-    """Returns whether torch.compile is reading this code, or torch.export is running it on fake tensors."""
-    torch = sys.modules["torch"]
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    if not torch.compiler.is_exporting():
+def __getattr__(name: str) -> Callable[[], bool]:
+    """Makes `is_being_compiled`, which says whether torch.compile is reading the code that asks.
+
+    Every call asks, once torch.compile is loaded, and the cache makes that native. torch.compile looks past the cache.
+    """
+    if name != "is_being_compiled":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = test = functools.cache(sys.modules["torch.compiler"].is_dynamo_compiling)
+    return test
+
+
+def is_being_exported(values: Sequence[Any]) -> bool:
+    """Returns whether torch.export is making a call with its fake tensors."""
+    if "torch._dynamo" not in sys.modules or not getattr(sys.modules["torch.compiler"], "is_exporting", bool)():
         return False
+    torch = sys.modules["torch"]
     firsts = (value[0] if isinstance(value, list | tuple) else value for value in values if holds_tensors(value))
     return any(type(tensor) not in (torch.Tensor, torch.nn.Parameter) for tensor in firsts)
 

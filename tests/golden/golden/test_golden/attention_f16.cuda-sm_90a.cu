@@ -368,9 +368,9 @@ template <typename T> static __device__ __forceinline__ T team_max(T a, int team
 // scores[i0 < H, i1 < S, i2 < T] = sum[k < 64](cast(q[i0, i1, k], f32) * cast(k[i0, i2, k], f32)) * 0.125
 // top[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
 // weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - top[i0, i1, 0])
-// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
+// total[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
 // y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
-//     sum[i0, i1, 0], 0.0), f16)
+//     total[i0, i1, 0], 0.0), f16)
 // plan: tasks divide i0 < H by 1, i1 < S by at most 192; f16 products, 64 terms at a time; rows stream past 128
 //     elements at a time, rescaled online; up to 64 results of each row; bulk copies
 extern "C" __global__ void __launch_bounds__(512, 1) attention_f16_y(const __half* q, const __half* k,
@@ -920,9 +920,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) attention_f16_y(const __hal
 // scores[i0 < H, i1 < S, i2 < T] = sum[k < 64](cast(q[i0, i1, k], f32) * cast(k[i0, i2, k], f32)) * 0.125
 // top[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
 // weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - top[i0, i1, 0])
-// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
+// total[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
 // y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
-//     sum[i0, i1, 0], 0.0), f16)
+//     total[i0, i1, 0], 0.0), f16)
 // plan: tasks divide i0 < H by 1, i1 < S by at most 128; f16 products, 64 terms at a time; rows stream past 128
 //     elements at a time, rescaled online; up to 64 results of each row; bulk copies
 extern "C" __global__ void __launch_bounds__(384, 1) attention_f16_y_1(const __half* q, const __half* k,
@@ -1472,9 +1472,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_f16_y_1(const __h
 // scores[i0 < H, i1 < S, i2 < T] = sum[k < 64](cast(q[i0, i1, k], f32) * cast(k[i0, i2, k], f32)) * 0.125
 // top[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
 // weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - top[i0, i1, 0])
-// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
+// total[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
 // y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
-//     sum[i0, i1, 0], 0.0), f16)
+//     total[i0, i1, 0], 0.0), f16)
 // plan: tasks divide i0 < H by 1, i1 < S by at most 64; f16 products, 64 terms at a time; rows stream past 64
 //     elements at a time, rescaled online; up to 64 results of each row; bulk copies
 extern "C" __global__ void __launch_bounds__(160, 1) attention_f16_y_2(const __half* q, const __half* k,
@@ -2113,9 +2113,9 @@ extern "C" __global__ void __launch_bounds__(160, 1) attention_f16_y_2(const __h
 // scores[i0 < H, i1 < S, i2 < T] = sum[k < 64](cast(q[i0, i1, k], f32) * cast(k[i0, i2, k], f32)) * 0.125
 // top[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
 // weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - top[i0, i1, 0])
-// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
+// total[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
 // y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
-//     sum[i0, i1, 0], 0.0), f16)
+//     total[i0, i1, 0], 0.0), f16)
 // plan: blocks of 128 threads, each with 4 of i2 by 8 of part at a time; teams of 4 share part < parts; 2 passes
 //     read them
 extern "C" __global__ void __launch_bounds__(128, 1) attention_f16_y_join(const float* y_max_parts,
@@ -2240,9 +2240,9 @@ extern "C" __global__ void __launch_bounds__(128, 1) attention_f16_y_join(const 
 // scores[i0 < H, i1 < S, i2 < T] = sum[k < 64](cast(q[i0, i1, k], f32) * cast(k[i0, i2, k], f32)) * 0.125
 // top[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
 // weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - top[i0, i1, 0])
-// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
+// total[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
 // y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
-//     sum[i0, i1, 0], 0.0), f16)
+//     total[i0, i1, 0], 0.0), f16)
 // plan: tasks divide i0 < H by 1, i1 < S by at most 8; rows stream past 64 elements at a time, rescaled online;
 //     up to 64 results of each row
 extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y_3(const __half* q, const __half* k,
@@ -2680,9 +2680,9 @@ extern "C" __global__ void __launch_bounds__(256, 1) attention_f16_y_3(const __h
 // scores[i0 < H, i1 < S, i2 < T] = sum[k < 64](cast(q[i0, i1, k], f32) * cast(k[i0, i2, k], f32)) * 0.125
 // top[i0 < H, i1 < S, i2 < 1] = max[k < T](scores[i0, i1, k])
 // weights[i0 < H, i1 < S, i2 < T] = exp(scores[i0, i1, i2] - top[i0, i1, 0])
-// sum[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
+// total[i0 < H, i1 < S, i2 < 1] = sum[k < T](weights[i0, i1, k])
 // y[i0 < H, i1 < S, i2 < 64] = cast(where(0 < T, sum[k < T](weights[i0, i1, k] * cast(v[i0, k, i2], f32)) /
-//     sum[i0, i1, 0], 0.0), f16)
+//     total[i0, i1, 0], 0.0), f16)
 // plan: blocks of 128 threads, each with 4 of i2 by 8 of part at a time; teams of 4 share part < parts; 2 passes
 //     read them
 extern "C" __global__ void __launch_bounds__(128, 1) attention_f16_y_join_1(const float* y_max_parts,
