@@ -199,6 +199,13 @@ def test_dropout_follows_torchs_seed():
     torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first)
 
 
+def test_attention_without_dropout_draws_no_random_number():
+    x = torch.randn(1, 2, 5, 8)
+    before = torch.get_rng_state()
+    torch.compile(lambda x: f.scaled_dot_product_attention(x, x, x), backend="texpr")(x)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 @pytest.mark.parametrize("place", [-1, 5])
 def test_an_index_out_of_range_is_an_error(place):
     with pytest.raises(IndexError, match="out of range"):

@@ -49,7 +49,7 @@ class Traced:
         self.carried = [ix.index(dim) for dim in self.symbols.meanings if dim not in solved]
         if not self.carried and not any(value_of(node).device == device for node in segment.inputs):
             self.carried = [ix.ONE]  # a program runs where its arguments lie
-        self.seeds = sum(torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) for x in segment.nodes)
+        self.seeds = sum(node.target is torch.ops.aten.native_dropout.default for node in segment.nodes)
         self.program = self._program(name)
 
     def _find_dims(self) -> None:
