@@ -145,6 +145,7 @@ def test_export(wrap, strict):
     expected = norm_in_torch(x, model.weight) + 1
     torch.testing.assert_close(exported.module()(x), expected)
     torch.testing.assert_close(tx.compile(exported)(x), expected)
+    assert tx.compile(exported, "reference", dims={"B": 11}).inputs == {"x": "f32[11, 8]"}
 
 
 @each_backend

@@ -13,6 +13,7 @@ from texpr.errors import Unsupported
 from texpr.ir import index as ix
 from texpr.ir.dtypes import ALL, DType
 from texpr.ir.index import Call, Index, Var
+from texpr.ir.text import Names
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DTYPES = {getattr(torch, each.long_name): each for each in ALL if each.bits >= 8}
@@ -65,6 +66,12 @@ def _fraction(expr: Any) -> tuple[Any, Any] | None:
     return ratio.p * rest.args[0], sympy.Integer(ratio.q)
 
 
+def _name_of(expr: Any, env: Any) -> str:
+    """Returns the name that a user has given a size in `torch.export.Dim`, or else torch's own."""
+    given = (env.source_name_to_debug_name.get(source.name, "") for source in env.var_to_sources.get(expr, ()))
+    return next((name for name in given if name.isidentifier()), str(expr) if expr.is_Symbol else "size")
+
+
 class Symbols:
     """The dims that stand for torch's symbols in one graph.
 
@@ -77,6 +84,7 @@ class Symbols:
         self.ranges: dict[Var, tuple[int, int | None]] = {}
         self.likely: dict[Var, int] = {}
         self._indices: dict[Any, Index] = {}
+        self._names = Names()
 
     def index(self, size: Any) -> Index:
         if not isinstance(size, torch.SymInt):
@@ -129,7 +137,7 @@ class Symbols:
         return self._dim(sympy.Max(expr, 0), env, 0, None) - self._dim(sympy.Max(-expr, 0), env, 0, None)
 
     def _dim(self, expr: Any, env: Any, least: int, most: int | None) -> Index:
-        dim = ix.dim(str(expr) if expr.is_Symbol else f"size{len(self.meanings)}")
+        dim = ix.dim(self._names.fresh(_name_of(expr, env)))
         self.meanings[dim] = expr
         self.ranges[dim] = least, most
         hint = expr.xreplace(env.backed_var_to_val)
