@@ -35,7 +35,7 @@ def case(page, code):
 @pytest.mark.parametrize(("page", "code"), [case(page, code) for page in PAGES for code in blocks(page, "python")])
 def test_python(page, code, tmp_path, capsys):
     (tmp_path / "example.py").write_text(code)
-    ops = [value for value in runpy.run_path(tmp_path / "example.py").values() if isinstance(value, tx.Op)]
+    ops = [value for value in runpy.run_path(str(tmp_path / "example.py")).values() if isinstance(value, tx.Op)]
     assert ops or capsys.readouterr().out
     assert all(tx.compile(op).kernels for op in ops if tracer_of(op).is_complete())
 
