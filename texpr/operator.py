@@ -217,6 +217,13 @@ class Op:
         return str(getattr(self, "__qualname__", self.__name__))
 
 
+def require_op(value: Any, caller: str) -> None:
+    """Refuses anything but an op, as the argument of the public function `caller`."""
+    if not isinstance(value, Op):
+        hint = "; decorate the function with tx.op" if callable(value) else ""
+        raise InvalidType(f"{caller} takes an op, not {type(value).__name__}{hint}")
+
+
 def tracer_of(op: Op) -> Tracer:
     """Returns what an op wraps. This is for texpr's own code, and is no part of the public API."""
     return op._tracer  # noqa: SLF001

@@ -61,6 +61,11 @@ class Definition:
             raise InvalidType(f"{self.name} is missing {', '.join(missing)}")
         return {p.name: given.get(p.name, p.default) for p in self.parameters}
 
+    @property
+    def states(self) -> list[str]:
+        """The names of the parameters that are declared `inout`."""
+        return [p.name for p in self.parameters if p.type is not None and p.type.inout]
+
     def unbound(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Returns the positional and the keyword arguments of the call that `bind` gives these for."""
         positional = [arguments[p.name] for p in self.parameters if not p.keyword_only and p.name != self.rest]

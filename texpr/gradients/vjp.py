@@ -13,7 +13,7 @@ from texpr.ir import index as ix
 from texpr.ir.index import Index
 from texpr.ir.program import Program, TensorType
 from texpr.ir.text import Names
-from texpr.operator import Op, is_tensor_like, tracer_of
+from texpr.operator import Op, is_tensor_like, require_op, tracer_of
 from texpr.tracer import Settings, Tracer, parse_types
 
 
@@ -144,9 +144,7 @@ def vjp(op: Op, wrt: str | Sequence[str] | None = None) -> Op:
     It takes the op's inputs, and then the gradient of each float output. It returns the gradients of the inputs that
     `wrt` names, in that order, or of every float input. What it needs of the forward pass, it computes again.
     """
-    if not isinstance(op, Op):
-        hint = "; decorate the function with tx.op" if callable(op) else ""
-        raise InvalidType(f"tx.vjp takes an op, not {type(op).__name__}{hint}")
+    require_op(op, "tx.vjp")
     names = None if wrt is None else tuple(wrt) if isinstance(wrt, list | tuple) else (wrt,)
     if names is not None:
         if not all(isinstance(name, str) for name in names):

@@ -9,7 +9,7 @@ from texpr import forks
 from texpr.errors import InvalidType
 from texpr.gradients.vjp import vjp
 from texpr.ir.text import Names, identifier
-from texpr.operator import Op, tracer_of
+from texpr.operator import Op, require_op, tracer_of
 from texpr.runtime import torch_interop
 from texpr.torch.fakes import Shapes
 from texpr.torch.operators import Operator, listed, tensors_in
@@ -28,8 +28,7 @@ class CustomOp(CustomOpDef):  # type: ignore[misc]
     def __init__(self, op: Op, key: str, name: str) -> None:
         tracer = tracer_of(op)
         definition, self.op, self.name, self.shapes = tracer.definition, op, name, Shapes(tracer)
-        self.outputs = list(tracer.program().outputs) if tracer.is_complete() else None
-        self.states = [p.name for p in definition.parameters if p.type is not None and p.type.inout]
+        self.states = definition.states
         # What a call needs is in plain values, which torch.compile can trace.
         self.key, self.bind = key, definition.bind
         self.optional = [p.default is None for p in definition.parameters]
@@ -37,6 +36,7 @@ class CustomOp(CustomOpDef):  # type: ignore[misc]
         function = getattr(op, "__wrapped__", None)
         kinds = tuple(usual_kind(p, function, p.name == definition.rest) for p in definition.parameters)
         usual = self._new_operator(kinds, mutates=bool(self.states))
+        self.outputs = usual.outputs
         super().__init__("texpr", usual.name, usual.schema, usual.run, ())
         usual.register(self)
         self._registered = {(kinds, usual.mutates): usual}
@@ -118,13 +118,11 @@ def custom_op(op: Op, name: str | None = None) -> CustomOp:
     It has autograd, from `tx.vjp`. `torch.compile` and `torch.export` know the shapes of its results, and that it
     writes to its `inout` inputs. The name is by default the op's own, with a number if that is taken.
     """
-    if not isinstance(op, Op):
-        hint = "; decorate the function with tx.op" if callable(op) else ""
-        raise InvalidType(f"custom_op takes an op, not {type(op).__name__}{hint}")
+    require_op(op, "custom_op")
     with _lock:
         if (key := f"{name} {id(op)}") not in _by_key:
             tracer = tracer_of(op)
-            if not tracer.is_complete() and any(p.type and p.type.inout for p in tracer.definition.parameters):
+            if not tracer.is_complete() and tracer.definition.states:
                 raise InvalidType(f"{op.__name__} has state, so each of its parameters needs a type or a default")
             _by_key[key] = CustomOp(op, key, identifier(op.__name__ if name is None else name))
         return _by_key[key]

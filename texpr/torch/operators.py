@@ -45,7 +45,7 @@ class Operator:
         tracer = tracer_of(op)
         self.definition, parameters = tracer.definition, tracer.definition.parameters
         self.outputs = list(tracer.program().outputs) if tracer.is_complete() else None
-        self.states = [p.name for p in parameters if p.type is not None and p.type.inout]
+        self.states = self.definition.states
         self.passed = {p.name: kind for p, kind in zip(parameters, kinds) if isinstance(kind, str)}
         self.defaults = {p.name: p.default if isinstance(kind, str) else kind[0] for p, kind in zip(parameters, kinds)}
         self.lists = [name for name, kind in self.passed.items() if kind.endswith("[]")]
